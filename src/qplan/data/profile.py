@@ -1,0 +1,95 @@
+"""What a model costs, layer by layer, on no device in particular."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Step:
+    """One pass: `batch` sequences each add `new_tokens` to the `context` tokens already cached.
+
+    Prefill is `Step(prompt, 0)` and decode is `Step(1, context)`. A model with no phases ignores it.
+    """
+
+    new_tokens: int = 1
+    context: int = 0
+    batch: int = 1
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A quantity that grows with a pass's tokens, and with its sequences (one row of logits each)."""
+
+    fixed: float = 0.0
+    per_token: float = 0.0
+    per_sequence: float = 0.0
+
+    def __add__(self, other: Scaled) -> Scaled:
+        return Scaled(
+            self.fixed + other.fixed, self.per_token + other.per_token, self.per_sequence + other.per_sequence
+        )
+
+    def at(self, step: Step) -> float:
+        return self.fixed + (self.per_token * step.new_tokens + self.per_sequence) * step.batch
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: float = 0.0
+    bytes: float = 0.0  # read from or written to memory
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.flops + other.flops, self.bytes + other.bytes)
+
+
+@dataclass(frozen=True)
+class CacheCost:
+    """The part of one cached attention that depends on the context."""
+
+    flops_per_pair: float  # for one new token and one token that it attends to
+    bytes_per_token: int  # keys and values
+    window: int | None = None
+
+    def at(self, step: Step) -> Cost:
+        seen = step.context + step.new_tokens
+        if self.window is not None:
+            seen = min(seen, self.window + step.new_tokens - 1)
+        # The whole rectangle of scores counts, masked or not, as in torch's FLOP counter.
+        flops = self.flops_per_pair * step.new_tokens * seen
+        return Cost(flops * step.batch, self.bytes_per_token * (seen + step.new_tokens) * step.batch)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The run of nodes between two legal cuts."""
+
+    name: str
+    flops: Scaled
+    bytes: Scaled
+    weights: Mapping[str, int] = field(default_factory=dict)  # bytes by identity: tied weights share a key
+    caches: tuple[CacheCost, ...] = ()
+    scratch_bytes: Scaled = Scaled()  # the activations that exist while it runs
+    cut_bytes: Scaled = Scaled()  # every tensor that is live after it; the model's outputs for the last layer
+    operators: int = 1
+
+    def cost(self, step: Step) -> Cost:
+        own = Cost(self.flops.at(step), self.bytes.at(step))
+        return sum((cache.at(step) for cache in self.caches), own)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(cache.bytes_per_token for cache in self.caches)
+
+
+@dataclass(frozen=True)
+class Profile:
+    layers: tuple[Layer, ...]
+    decoder: bool
+    input_bytes: Scaled = Scaled()
+    uncosted: Mapping[str, str] = field(default_factory=dict)  # operators with no cost rule, and where
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return ("prefill", "decode") if self.decoder else ("forward",)

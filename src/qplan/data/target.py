@@ -1,0 +1,108 @@
+"""The hardware and the job, with every default filled in and every quantity in SI units or °C."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Backend = Literal["onnx", "openvino", "tvm"]
+Kind = Literal["cpu", "gpu", "igpu", "npu"]
+Precision = Literal["fp32", "fp16", "int8", "int4"]
+
+PREFILL_CHUNK = 512  # the runner feeds a long prompt in pieces of this many tokens, which bounds scratch
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    backend: Backend
+    kind: Kind
+    peak_flops: Mapping[Precision, float]
+    bandwidth_bytes_s: float
+    memory_bytes: int
+    tdp_w: float
+    idle_power_w: float
+    temperature_c: float
+    max_temperature_c: float
+    runs_on: str  # the engine's own name for it: "CPUExecutionProvider", "CPU", "llvm"
+    threads: int | None = None  # None: every core of the machine that runs it
+    pool: str | None = None
+    host: str | None = None
+    arch: str | None = None  # None: this machine's
+    static_shapes: bool = False
+    ambient_c: float | None = None
+    thermal_resistance_c_w: float | None = None
+    time_constant_s: float | None = None
+    sensor: str | None = None
+    place: str = ""  # "edge.yaml:14: devices.npu", to begin a message with
+
+
+@dataclass(frozen=True)
+class Pool:
+    memory_bytes: int | None = None
+    bandwidth_bytes_s: float | None = None
+    power_w: float | None = None
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Link:
+    between: tuple[str, str]  # names of devices, pools or hosts
+    bandwidth_bytes_s: float
+    latency_s: float
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int = 128
+    new_tokens: int = 64
+    max_context: int | None = None  # None until the model's own limit is known
+    concurrency: int = 1
+    weights: Precision = "fp32"
+    cache: Precision = "fp32"
+    inputs: tuple[str, ...] = ()  # as `--input` takes them
+
+
+@dataclass(frozen=True)
+class Limits:
+    latency_s: float | None = None
+    first_token_s: float | None = None
+    per_token_s: float | None = None
+    energy_j: float | None = None
+    power_w: float | None = None
+    kl: float | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Weights of the Chebyshev distance."""
+
+    energy: float = 0.5
+    latency: float = 0.3
+    utilization: float = 0.2
+    name: str | None = "balanced"  # None: the user gave the weights
+
+
+OBJECTIVES = {
+    "balanced": Objective(),
+    "latency": Objective(0.0, 1.0, 0.0, "latency"),
+    "energy": Objective(1.0, 0.0, 0.0, "energy"),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    devices: Mapping[str, Device]
+    pools: Mapping[str, Pool] = field(default_factory=dict)
+    hosts: Mapping[str, str] = field(default_factory=dict)  # address by name
+    links: tuple[Link, ...] = ()
+    workload: Workload = Workload()
+    limits: Limits = Limits()
+    objective: Objective = Objective()
+    survive_failures: int = 0
+    source: str = "this machine"
+    places: Mapping[str, str] = field(default_factory=dict)  # "edge.yaml:9" by key, as in "limits.latency"
+    notes: tuple[str, ...] = ()  # what was assumed for figures that the file leaves out
+
+    def place(self, key: str) -> str:
+        """Where `key` stands in the file, to begin a message with."""
+        return f"{self.places.get(key, self.source)}: {key}"

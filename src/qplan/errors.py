@@ -1,0 +1,19 @@
+"""Failures that the user can act on. Each message gives the place, the cause and the cure."""
+
+
+class QplanError(Exception):
+    """Bad input: a model, a target or an option."""
+
+    exit_status = 2
+
+
+class NoPlanError(QplanError):
+    """No plan fits the devices and meets the limits."""
+
+    exit_status = 3
+
+
+class MismatchError(QplanError):
+    """The emitted stages do not compute what the model does."""
+
+    exit_status = 4
