@@ -1,8 +1,10 @@
 """The hardware and the job, with every default filled in and every quantity in SI units or °C."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from qplan.errors import QplanError
 
 Backend = Literal["onnx", "openvino", "tvm"]
 Kind = Literal["cpu", "gpu", "igpu", "npu"]
@@ -42,6 +44,7 @@ class Pool:
     bandwidth_bytes_s: float | None = None
     power_w: float | None = None
     place: str = ""
+    idle_power_w: float = 0.0  # of members that are one piece of silicon: drawn while none of them works
 
 
 @dataclass(frozen=True)
@@ -106,3 +109,22 @@ class Target:
     def place(self, key: str) -> str:
         """Where `key` stands in the file, to begin a message with."""
         return f"{self.places.get(key, self.source)}: {key}"
+
+    def with_context(self, max_context: int) -> Self:
+        """This target with `max_context` set. Default lengths shrink to fit it; stated ones must fit."""
+        prompt, new, notes = self.workload.prompt_tokens, self.workload.new_tokens, self.notes
+        if prompt + new > max_context:
+            prompt_stated = "workload.prompt_tokens" in self.places or prompt != Workload.prompt_tokens
+            new_stated = "workload.new_tokens" in self.places or new != Workload.new_tokens
+            if not prompt_stated:
+                prompt = max(1, max_context - new if new_stated else max_context * prompt // (prompt + new))
+            if not new_stated:
+                new = max(1, max_context - prompt)
+            if prompt + new > max_context:
+                raise QplanError(
+                    f"{self.place('workload')}: {prompt} prompt tokens and {new} new ones exceed the context "
+                    f"of {max_context}; shorten them, or raise max_context to {prompt + new}"
+                )
+            notes += (f"workload: assumed {prompt} prompt tokens and {new} new ones, to fit the context",)
+        workload = replace(self.workload, prompt_tokens=prompt, new_tokens=new, max_context=max_context)
+        return replace(self, workload=workload, notes=notes)

@@ -1,0 +1,156 @@
+"""Fills in what a device's entry leaves out: from its pool, from this machine, or from stated defaults."""
+
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from qplan.data.target import Backend, Device, Kind, Precision
+from qplan.data.units import format_watts
+from qplan.target.document import Source
+from qplan.target.machine import Machine
+from qplan.target.schema import DeviceSpec, PoolSpec
+
+# Estimates for a small device of each kind.
+DEFAULT_TDP_W: Mapping[Kind, float] = {"cpu": 15.0, "gpu": 150.0, "igpu": 15.0, "npu": 5.0}
+DEFAULT_IDLE_SHARE = 0.1  # of the TDP
+DEFAULT_TEMPERATURE_C = 40.0
+DEFAULT_MAX_TEMPERATURE_C = 100.0
+
+_AUTO_BACKEND: Mapping[Kind, Backend] = {"cpu": "onnx", "gpu": "onnx", "igpu": "openvino", "npu": "openvino"}
+_RUNS_ON: Mapping[Backend, Mapping[Kind, str]] = {
+    "onnx": {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"},
+    "openvino": {"cpu": "CPU", "gpu": "GPU", "igpu": "GPU", "npu": "NPU"},
+    "tvm": {"cpu": "llvm", "gpu": "cuda"},
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One device as the file gives it."""
+
+    name: str
+    spec: DeviceSpec
+    pool: PoolSpec
+    source: Source
+
+    @property
+    def kind(self) -> Kind:
+        """As stated; else the kind that the name spells, as `gpu` or `npu0` do; else a CPU."""
+        spelt = self.name.lower().rstrip("0123456789_-")
+        return self.spec.kind or next((kind for kind in DEFAULT_TDP_W if kind == spelt), "cpu")
+
+    @property
+    def bandwidth_bytes_s(self) -> float | None:
+        return min(filter(None, (self.spec.bandwidth, self.pool.bandwidth)), default=None)
+
+    @property
+    def memory_bytes(self) -> float | None:
+        return min(filter(None, (self.spec.memory, self.pool.memory)), default=None)
+
+    @property
+    def missing(self) -> list[str]:
+        """The figures that no plan can do without."""
+        figures = self.spec.peak_flops, self.bandwidth_bytes_s, self.memory_bytes
+        return [
+            key
+            for key, given in zip(("peak_flops", "bandwidth", "memory"), figures, strict=True)
+            if not given
+        ]
+
+    @property
+    def is_this_machine(self) -> bool:
+        local = self.spec.host is None and self.spec.arch in (None, platform.machine())
+        return local and self.kind == "cpu" and bool(self.missing)
+
+
+def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
+    """The device, and what was assumed for it. `machine` supplies figures when the entry is this machine."""
+    spec, kind, key = entry.spec, entry.kind, ("devices", entry.name)
+    if machine is not None:
+        machine = machine.limited_to(spec.threads)
+        peak_flops = spec.peak_flops or dict.fromkeys(get_args(Precision), machine.rates.flops)
+        bandwidth = entry.bandwidth_bytes_s or machine.rates.bytes_s
+        memory = entry.memory_bytes or machine.memory_bytes
+    elif spec.peak_flops and entry.bandwidth_bytes_s and entry.memory_bytes:
+        peak_flops, bandwidth, memory = spec.peak_flops, entry.bandwidth_bytes_s, entry.memory_bytes
+    else:
+        missing = ", ".join(entry.missing)
+        raise entry.source.error(
+            key, f"only this machine's CPU is measured; state {missing} from the data sheet"
+        )
+
+    backend = _AUTO_BACKEND[kind] if spec.backend == "auto" else spec.backend
+    tdp = spec.tdp or (machine.tdp_w if machine else entry.pool.power or DEFAULT_TDP_W[kind])
+    idle = _stated(spec.idle_power, DEFAULT_IDLE_SHARE * tdp)
+    hottest = _stated(spec.max_temperature, DEFAULT_MAX_TEMPERATURE_C)
+    temperature = _stated(spec.temperature, min(hottest, DEFAULT_TEMPERATURE_C))
+    if idle > tdp:
+        raise entry.source.error(
+            (*key, "idle_power"),
+            f"{format_watts(idle)} is above the tdp of {format_watts(tdp)}; correct either",
+        )
+    if temperature > hottest:
+        raise entry.source.error(
+            (*key, "temperature"),
+            f"{temperature:g} °C is above max_temperature, {hottest:g} °C; correct either",
+        )
+
+    device = Device(
+        name=entry.name,
+        backend=backend,
+        kind=kind,
+        peak_flops=peak_flops,
+        bandwidth_bytes_s=bandwidth,
+        memory_bytes=round(memory),
+        tdp_w=tdp,
+        idle_power_w=idle,
+        temperature_c=temperature,
+        max_temperature_c=hottest,
+        runs_on=_runs_on(entry, backend),
+        threads=spec.threads,
+        pool=spec.pool,
+        host=spec.host,
+        arch=spec.arch,
+        static_shapes=spec.static_shapes,
+        ambient_c=spec.ambient,
+        thermal_resistance_c_w=spec.thermal_resistance,
+        time_constant_s=spec.time_constant,
+        sensor=spec.sensor,
+        place=entry.source.place(*key),
+    )
+    return device, _assumptions(entry, device)
+
+
+def _stated(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def _runs_on(entry: Entry, backend: Backend) -> str:
+    names = _RUNS_ON[backend]
+    if stated := entry.spec.runs_on:
+        return names["cpu"] if stated.upper() == "CPU" else stated
+    if entry.kind not in names:
+        raise entry.source.error(
+            ("devices", entry.name, "backend"),
+            f"{backend} has no default device for kind {entry.kind}; set runs_on, or use backend openvino",
+        )
+    return names[entry.kind]
+
+
+def _assumptions(entry: Entry, device: Device) -> list[str]:
+    defaults = {
+        "kind": device.kind,
+        "tdp": format_watts(device.tdp_w),
+        "idle_power": format_watts(device.idle_power_w),
+        "temperature": f"{device.temperature_c:g} °C",
+        "max_temperature": f"{device.max_temperature_c:g} °C",
+    }
+    notes = []
+    if entry.spec.backend == "auto":
+        notes.append(f"backend auto is {device.backend}, by a fixed rule for kind {device.kind}")
+    if entry.is_this_machine:
+        notes.append(f"took this machine's {', '.join(entry.missing)}")
+    if assumed := [f"{key} {text}" for key, text in defaults.items() if getattr(entry.spec, key) is None]:
+        notes.append(f"assumed {', '.join(assumed)}")
+    return [f"devices.{entry.name}: {'; '.join(notes)}"] if notes else []

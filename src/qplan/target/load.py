@@ -1,0 +1,83 @@
+"""Reads a target file, checks its parts against each other, and fills in every default."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from qplan.data.target import Device, Limits, Link, Pool, Target, Workload
+from qplan.target.devices import DEFAULT_IDLE_SHARE, Entry, complete
+from qplan.target.document import Source, read_document
+from qplan.target.machine import Machine, this_machine
+from qplan.target.references import check_references
+from qplan.target.schema import NAMED, PoolSpec, TargetSpec, validate
+
+THIS_MACHINE = "this machine"  # the space keeps it apart from any pool that a file can name
+
+
+def load_target(path: Path | None) -> Target:
+    """The target in `path`; with `None`, this machine as one device named `cpu`."""
+    data: object
+    if path is None:
+        data, source = {"devices": {"cpu": {"kind": "cpu"}}}, Source(THIS_MACHINE)
+    else:
+        data, source = read_document(path, named=NAMED)
+    spec = validate(data, source)
+    check_references(spec, source)
+
+    devices, pools, notes = _hardware(spec, source)
+    notes += [f"links[{i}]: assumed latency 0 s" for i, link in enumerate(spec.links) if link.latency is None]
+    limits = spec.limits
+    target = Target(
+        devices=devices,
+        pools=pools,
+        hosts={name: host.address for name, host in spec.hosts.items()},
+        links=tuple(Link((x.between[0], x.between[1]), x.bandwidth, x.latency or 0.0) for x in spec.links),
+        workload=Workload(**dict(spec.workload)),
+        limits=Limits(
+            limits.latency, limits.first_token, limits.per_token, limits.energy, limits.power, limits.kl
+        ),
+        objective=spec.objective,
+        survive_failures=spec.survive_failures,
+        source=source.name,
+        places=source.places,
+        notes=tuple(notes),
+    )
+    return target.with_context(spec.workload.max_context) if spec.workload.max_context else target
+
+
+def _hardware(spec: TargetSpec, source: Source) -> tuple[dict[str, Device], dict[str, Pool], list[str]]:
+    entries = [
+        Entry(name, device, spec.pools[device.pool] if device.pool else PoolSpec(), source)
+        for name, device in spec.devices.items()
+    ]
+    machine, notes = this_machine() if any(entry.is_this_machine for entry in entries) else (None, [])
+    devices = {}
+    for entry in entries:
+        devices[entry.name], assumed = complete(entry, machine if entry.is_this_machine else None)
+        notes += assumed
+    pools = {
+        name: Pool(round(p.memory) if p.memory else None, p.bandwidth, p.power, source.place("pools", name))
+        for name, p in spec.pools.items()
+    }
+
+    views = {entry.name: entry for entry in entries if entry.is_this_machine and entry.spec.pool is None}
+    if machine and len(views) > 1:
+        pools[THIS_MACHINE] = _machine_pool(machine, views, source)
+        for name, entry in views.items():
+            devices[name] = replace(
+                devices[name], pool=THIS_MACHINE, idle_power_w=entry.spec.idle_power or 0.0
+            )
+        notes.append(f"devices: {', '.join(views)} are one CPU, and share its memory and idle power")
+    return devices, pools, notes
+
+
+def _machine_pool(machine: Machine, views: Mapping[str, Entry], source: Source) -> Pool:
+    """What several views of this machine's CPU share. It never overrides a figure that they state."""
+    stated_bytes = round(sum(entry.spec.memory or 0 for entry in views.values()))
+    idle_stated = any(entry.spec.idle_power is not None for entry in views.values())
+    tdp_w = max(entry.spec.tdp or machine.tdp_w for entry in views.values())
+    return Pool(
+        memory_bytes=max(machine.memory_bytes, stated_bytes),
+        idle_power_w=0.0 if idle_stated else DEFAULT_IDLE_SHARE * tdp_w,
+        place=source.place("devices"),
+    )

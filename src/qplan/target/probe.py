@@ -1,0 +1,33 @@
+"""Writes a target file for this machine."""
+
+from qplan.target.devices import DEFAULT_IDLE_SHARE, DEFAULT_MAX_TEMPERATURE_C, DEFAULT_TEMPERATURE_C
+from qplan.target.machine import this_machine
+from qplan.target.schema import VERSION
+
+
+def probe_yaml() -> str:
+    """Measures afresh. The file states the figures that `load_target(None)` gives from now on."""
+    machine, notes = this_machine(refresh=True)
+    figures = {
+        f"peak_flops: {machine.rates.flops / 1e9:g} GFLOP/s": "measured: fp32 matrix products",
+        f"bandwidth: {machine.rates.bytes_s / 1e9:g} GB/s": "measured: streaming reads",
+        f"memory: {machine.memory_bytes // 2**20} MiB": "derived: installed memory, within any cgroup limit",
+        f"tdp: {machine.tdp_w:g} W": "estimate: from the number of CPUs; use the data sheet's",
+        f"idle_power: {DEFAULT_IDLE_SHARE * machine.tdp_w:g} W": f"estimate: {DEFAULT_IDLE_SHARE:.0%} of tdp",
+        f"temperature: {DEFAULT_TEMPERATURE_C:g} C": "estimate: a cool chip",
+        f"max_temperature: {DEFAULT_MAX_TEMPERATURE_C:g} C": "estimate: use the data sheet's",
+    }
+    lines = [
+        f"# {machine.name} ({machine.arch}), usable CPUs: {machine.cpus}. Written by `qplan probe`.",
+        *(f"# {note}" for note in notes),
+        f"version: {VERSION}",
+        "devices:",
+        "  cpu:",
+        "    kind: cpu",
+        f"    {'backend: onnx':<28}  # or openvino, or tvm",
+        *(f"    {figure:<28}  # {origin}" for figure, origin in figures.items()),
+        "",
+        "# workload: {prompt_tokens: 128, new_tokens: 64, max_context: 1024}",
+        "# limits: {latency: 5 s, power: 30 W}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,61 @@
+"""Checks that the names in a target file are distinct, and refer to things that it declares."""
+
+from qplan.target.document import Source
+from qplan.target.schema import TargetSpec, suggest
+
+
+def check_references(spec: TargetSpec, source: Source) -> None:
+    _check_distinct(spec, source)
+    _check_devices(spec, source)
+    _check_links(spec, source)
+    if spec.survive_failures >= len(spec.devices):
+        raise source.error(
+            ("survive_failures",),
+            f"losing {spec.survive_failures} of {len(spec.devices)} leaves no device; lower it, or add one",
+        )
+
+
+def _check_distinct(spec: TargetSpec, source: Source) -> None:
+    for section, names in (("devices", spec.devices), ("pools", spec.pools), ("hosts", spec.hosts)):
+        seen: dict[str, str] = {}
+        for name in names:  # names become file names, and some file systems ignore case
+            if (first := seen.setdefault(name.lower(), name)) != name:
+                raise source.error((section, name), f"differs from {first} only in case; rename one")
+    owners: dict[str, str] = {}
+    for name, host in spec.hosts.items():
+        if (first := owners.setdefault(host.address, name)) != name:
+            raise source.error(("hosts", name, "address"), f"{first} has the same address; use another port")
+
+
+def _check_devices(spec: TargetSpec, source: Source) -> None:
+    first_member: dict[str, str] = {}
+    for name, device in spec.devices.items():
+        for key, value, declared in (("pool", device.pool, spec.pools), ("host", device.host, spec.hosts)):
+            if value is not None and value not in declared:
+                raise source.error(
+                    ("devices", name, key), f"{key}s has no {value}; {suggest(value, declared)}"
+                )
+        if (
+            device.pool
+            and spec.devices[first := first_member.setdefault(device.pool, name)].host != device.host
+        ):
+            raise source.error(
+                ("devices", name, "pool"), f"{first} has this pool on another host; give each host its own"
+            )
+
+
+def _check_links(spec: TargetSpec, source: Source) -> None:
+    names = [*spec.devices, *spec.pools, *spec.hosts]
+    seen: dict[frozenset[str], int] = {}
+    for i, link in enumerate(spec.links):
+        key = ("links", i, "between")
+        for end in link.between:
+            if end not in names:
+                raise source.error(key, f"no device, pool or host is named {end}; {suggest(end, names)}")
+            device = spec.devices.get(end)  # a board and its one device may well share a name
+            if names.count(end) > 1 and not (device and end in (device.host, device.pool)):
+                raise source.error(key, f"{end} names more than one device, pool or host; rename one")
+        if len(ends := frozenset(link.between)) == 1:
+            raise source.error(key, f"links {link.between[0]} to itself; name two different ends")
+        if (first := seen.setdefault(ends, i)) != i:
+            raise source.error(key, f"links[{first}] already joins these, in both directions; keep one")

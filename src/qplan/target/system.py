@@ -1,0 +1,55 @@
+"""What the operating system lets this process use."""
+
+import math
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def cpu_name(root: Path = Path("/")) -> str:
+    found = re.search(
+        r"^(?:model name|Model|Hardware)\s*:\s*(.+)$", _read(root / "proc/cpuinfo"), re.MULTILINE
+    )
+    return found[1].strip() if found else platform.processor() or platform.machine()
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """Logical CPUs, within the affinity mask and the cgroup's quota."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _cgroups("cpu", root):
+        text = (
+            _read(group / "cpu.max")
+            or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+        )
+        if quota := re.fullmatch(r"(\d+) (\d+)", text):
+            counts.append(math.ceil(int(quota[1]) / int(quota[2])))
+    return min(counts)
+
+
+def usable_memory_bytes(root: Path = Path("/")) -> int:
+    """Installed memory, within the cgroup's limit. Free memory would change the plan from run to run."""
+    files = (
+        group / name for group in _cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    return min([psutil.virtual_memory().total, *(int(text) for text in map(_read, files) if text.isdigit())])
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's groups, v1 and v2, and their ancestors: a limit on any of them binds."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / part for part in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    """Empty where the system has no such file."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
