@@ -1,0 +1,89 @@
+"""The planner from top to bottom: tables, search, check."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from qplan.data.plan import Decision, Plan, Prediction, Stage
+from qplan.data.profile import Profile
+from qplan.data.target import Limits, Objective, Target
+from qplan.errors import NoPlanError
+from qplan.planner.archive import Archive, Candidate, Goal
+from qplan.planner.limits import misses, unchecked
+from qplan.planner.pgsam import pgsam
+from qplan.planner.pins import Pin, parse_split
+from qplan.planner.placement import Placement, spans
+from qplan.planner.predictor import Predictor
+from qplan.planner.reasons import explain_refusal, explain_unused
+from qplan.planner.space import Space
+
+
+def choose_plan(profile: Profile, target: Target, *, split: str | None = None, seed: int = 0) -> Decision:
+    """The best plan found that fits in memory, meets the limits and honours `split`, or `NoPlanError`."""
+    started = time.perf_counter()
+    if profile.decoder and target.workload.max_context is None:
+        raise ValueError("a decoder's cache has no size until Target.with_context sets one")
+    layer_count = len(profile.layers)
+    pin = None if split is None else parse_split(split, target.devices, layer_count)
+    predictor = Predictor(profile, target)
+    _check_precision(predictor, target, pin)
+
+    goal = _goal(target.objective, pin)
+    archive = Archive(partial(_evaluate, predictor, target.limits))
+    pgsam(Space(layer_count, predictor.devices, predictor.memory.fits, pin), archive, goal, seed)
+
+    for chosen in archive.ranked(goal):
+        prediction = predictor.estimate(chosen.placement).prediction
+        if not misses(prediction, target.limits):
+            break
+    else:
+        nearest = archive.nearest_miss().placement
+        raise NoPlanError(explain_refusal(nearest, profile, target, predictor, pinned=pin is not None))
+
+    notes = [
+        *explain_unused(chosen, archive, target, pinned=pin is not None),
+        *unchecked(prediction, target),
+        *predictor.topology.notes,
+    ]
+    if target.workload.concurrency > 1:
+        notes.append("workload.concurrency: it sizes the cache; the prediction is for one request at a time")
+    return Decision(
+        plan=Plan(dict.fromkeys(profile.phases, tuple(Stage(*span) for span in spans(chosen.placement)))),
+        prediction=prediction,
+        single_device={name: _alone(predictor, name, layer_count) for name in target.devices},
+        scores={table.name: table.scores for table in predictor.tables},
+        search_s=time.perf_counter() - started,
+        notes=tuple(notes),
+    )
+
+
+def _goal(objective: Objective, pin: Pin | None) -> Goal:
+    if objective.name is None:  # the user's own weights are taken as they are
+        return Goal(objective)
+    if pin is None:
+        return Goal(objective, efficient_only=True)
+    # A pin asks to share the work. Energy and latency alone would leave all but one device a single layer.
+    return Goal(replace(objective, utilization=1.0))
+
+
+def _evaluate(predictor: Predictor, limits: Limits, placement: Placement) -> Candidate:
+    prediction, underutilization, overflow = predictor.estimate(placement)
+    excess = sum(miss.excess for miss in misses(prediction, limits))
+    return Candidate(prediction.energy_j, prediction.latency_s, underutilization, overflow, excess, placement)
+
+
+def _alone(predictor: Predictor, device: str, layer_count: int) -> Prediction | None:
+    placement = ((device, layer_count),)
+    if device not in predictor.devices or not predictor.memory.fits(placement):
+        return None
+    return predictor.estimate(placement).prediction
+
+
+def _check_precision(predictor: Predictor, target: Target, pin: Pin | None) -> None:
+    """Refuses if a pinned device, or every device, has no rate for the weights' precision."""
+    lacking = [name for name in (dict(pin) if pin else target.devices) if name not in predictor.devices]
+    if lacking and (pin or not predictor.devices):
+        place = target.place(f"devices.{lacking[0]}.peak_flops")
+        raise NoPlanError(
+            f"{place}: no figure for {target.workload.weights}; state one, or use another device"
+        )

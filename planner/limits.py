@@ -1,0 +1,57 @@
+"""Checks a prediction against the target's limits."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from qplan.data.plan import Prediction
+from qplan.data.target import Limits, Target
+from qplan.data.units import format_joules, format_seconds, format_watts
+
+
+class _Format(Protocol):
+    def __call__(self, value: float, /, *, up: bool = False) -> str: ...
+
+
+# By key in the target file: the field of both `Limits` and `Prediction`, and how to print it.
+_CHECKED: Mapping[str, tuple[str, _Format]] = {
+    "latency": ("latency_s", format_seconds),
+    "first_token": ("first_token_s", format_seconds),
+    "per_token": ("per_token_s", format_seconds),
+    "energy": ("energy_j", format_joules),
+    "power": ("power_w", format_watts),
+}
+
+
+class Miss(NamedTuple):
+    key: str
+    predicted: float
+    allowed: float
+    format: _Format
+
+    @property
+    def excess(self) -> float:
+        return (self.predicted - self.allowed) / self.allowed
+
+
+def misses(prediction: Prediction, limits: Limits) -> list[Miss]:
+    return [
+        Miss(key, predicted, allowed, formatter)
+        for key, (field, formatter) in _CHECKED.items()
+        if (allowed := getattr(limits, field)) is not None
+        and (predicted := getattr(prediction, field)) is not None
+        and predicted > allowed
+    ]
+
+
+def unchecked(prediction: Prediction, target: Target) -> list[str]:
+    """A note for each stated limit that a prediction cannot answer."""
+    notes = [
+        f"{target.place(f'limits.{key}')}: not applied, as this model generates no tokens; use limits.latency"
+        for key, (field, _) in _CHECKED.items()
+        if getattr(target.limits, field) is not None and getattr(prediction, field) is None
+    ]
+    if target.limits.kl is not None:
+        notes.append(
+            f"{target.place('limits.kl')}: not applied, as placement does not change a model's output"
+        )
+    return notes

@@ -1,0 +1,42 @@
+"""Reads `--split`."""
+
+import difflib
+import re
+from collections.abc import Collection
+
+from qplan.errors import QplanError
+from qplan.planner.placement import repeats_only_at_ends
+
+# Devices in order, each with its number of layers, or None where the search decides.
+Pin = tuple[tuple[str, int | None], ...]
+
+_PART = re.compile(r"\s*([^\s:]+)\s*(?::\s*([0-9]{1,9})\s*)?")
+
+
+def parse_split(text: str, devices: Collection[str], layer_count: int) -> Pin:
+    """A pin that at least one placement of `layer_count` layers honours."""
+
+    def refuse(problem: str) -> QplanError:
+        return QplanError(f"--split {text!r}: {problem}")
+
+    pin: list[tuple[str, int | None]] = []
+    for part in text.split(","):
+        if not (match := _PART.fullmatch(part)):
+            raise refuse(f"{part.strip()!r} is not DEVICE or DEVICE:LAYERS; write a,b,c or a:4,b:9,c")
+        name, layers = match[1], int(match[2]) if match[2] else None
+        if name not in devices:
+            close = difflib.get_close_matches(name, devices, n=1)
+            cure = f"did you mean {close[0]}?" if close else f"use {', '.join(devices)}"
+            raise refuse(f"the target has no device {name}; {cure}")
+        if layers == 0:
+            raise refuse(f"{name} has no layers; give it at least one, or leave it out")
+        pin.append((name, layers))
+
+    if not repeats_only_at_ends([name for name, _ in pin]):
+        raise refuse("a device appears twice; only the two ends may share one, as in a,b,a")
+    least = sum(layers or 1 for _, layers in pin)
+    if least > layer_count:
+        raise refuse(f"needs {least} layers and the model has {layer_count}; ask for fewer")
+    if least < layer_count and all(layers for _, layers in pin):
+        raise refuse(f"places {least} of the model's {layer_count} layers; drop one count to place the rest")
+    return tuple(pin)
