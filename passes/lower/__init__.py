@@ -1,0 +1,70 @@
+"""Lowers a run of layers to a stage graph (see qplan.data.stage).
+
+Common operators have a rule here, which keeps every symbolic shape and takes microseconds. The rest go
+through torch.onnx, one at a time.
+"""
+
+import onnx_ir as ir
+from torch.fx import Node
+
+from qplan.data.stage import DOMAIN, OPSET, StageGraph
+from qplan.passes.layers import LayerNodes, recomputed
+from qplan.passes.lower import exporter, indexing, network, pointwise
+from qplan.passes.lower.builder import Builder, Rule
+from qplan.passes.ops import aten
+from qplan.passes.program import Program, is_constant, shape, size_arguments
+
+RULES: dict[object, Rule] = {**pointwise.RULES, **indexing.RULES, **network.RULES}
+# ONNX has these whole, and their expansions are slower or need a static length.
+KEPT_WHOLE = {aten.group_norm.default, aten.prelu.default, aten.elu.default, aten.softplus.default}
+
+
+def lower_stage(
+    program: Program, layers: tuple[LayerNodes, ...], start: int, stop: int, name: str
+) -> StageGraph:
+    """Tensors keep their fx names across a cut. The last stage's outputs take the model's output names."""
+    own = [node for layer in layers[start:stop] for node in layer.nodes]
+    last = stop == len(layers)
+    results = (
+        list(layers[stop - 1].live_after)
+        if last
+        else [n for n in layers[stop - 1].live_after if n in set(own)]
+    )
+    operands = [operand for node in own for operand in node.all_input_nodes]
+    nodes = sorted([*own, *recomputed([*operands, *results], layers)])
+
+    builder = Builder(program, _stage_inputs(program, nodes, results))
+    for node in nodes:
+        rule = RULES.get(node.target)
+        lowered = rule(builder, node) if rule else None
+        builder.bind(node, exporter.export_node(builder, node) if lowered is None else lowered)
+
+    names = (
+        [f"out.{name}" for name in program.output_names] if last else [f"cut.{node.name}" for node in results]
+    )
+    outputs = [builder.output(node, name) for node, name in zip(results, names, strict=True)]
+    graph = ir.Graph(
+        builder.inputs,
+        outputs,
+        nodes=builder.nodes,
+        initializers=builder.initializers,
+        opset_imports={"": OPSET, DOMAIN: 1},
+        name=name,
+    )
+    return StageGraph(name, graph, tuple(builder.caches), program.max_context)
+
+
+def _stage_inputs(program: Program, nodes: list[Node], results: list[Node]) -> list[Node]:
+    """What the nodes read from outside, and a model input for each axis whose size none of those shows."""
+    inside = set(nodes)
+    read = [*(operand for node in nodes for operand in node.all_input_nodes), *results]
+    inputs = sorted({node for node in read if node not in inside and not is_constant(node)})
+    sizes = [dim for node in inputs for dim in shape(node)] + [
+        dim for node in nodes for dim in size_arguments(node)
+    ]
+    needed = {symbol for dim in sizes if not isinstance(dim, int) for symbol in dim.free_symbols}
+    for node in program.graph.find_nodes(op="placeholder"):
+        shown = {dim for given in inputs for dim in shape(given)}
+        if (needed - shown) & set(shape(node)):
+            inputs.append(node)
+    return inputs

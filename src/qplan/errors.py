@@ -17,3 +17,9 @@ class MismatchError(QplanError):
     """The emitted stages do not compute what the model does."""
 
     exit_status = 4
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception, short enough for the middle of a message."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0][:300].rstrip(".:") if lines else type(error).__name__

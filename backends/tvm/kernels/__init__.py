@@ -1,0 +1,1 @@
+"""CPU kernels, written as TIR with their tiling, vectors and threads spelled out."""

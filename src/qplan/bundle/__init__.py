@@ -1,0 +1,1 @@
+"""Writes a bundle, verifies it against PyTorch, and puts it in place."""

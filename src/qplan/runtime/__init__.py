@@ -1,0 +1,14 @@
+"""Runs a bundle. It is copied into each one, so it imports nothing else of qplan, and never torch."""
+
+import os
+
+# The engines report usage by default, and read these when they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
+from .bundle import Bundle
+from .errors import BundleError
+from .generation import Completion
+from .sampling import Sampling
+
+__all__ = ["Bundle", "BundleError", "Completion", "Sampling"]

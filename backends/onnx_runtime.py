@@ -1,0 +1,98 @@
+"""Emits ONNX for ONNX Runtime, with its fused attention operators.
+
+Each cache `i` is the inputs `past.i.key` and `past.i.value`, [sequences, kv_heads, max_context, stored size],
+and the matching `present` outputs. The engine binds each pair to one buffer, so the update is in place.
+"""
+
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+
+from qplan.backends import plain_onnx
+from qplan.backends.plain_onnx import Expansion, operands
+from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph
+from qplan.data.target import Device
+from qplan.errors import QplanError
+
+_HEAD_MULTIPLE = 8  # GroupQueryAttention takes no other head size
+_ROPE_MULTIPLE = 16  # nor does it rotate any other
+
+
+def check(device: Device) -> None:
+    if device.runs_on not in (available := onnxruntime.get_available_providers()):
+        raise QplanError(
+            f"{device.place}: it runs on {device.runs_on}, but this machine's onnxruntime has only"
+            f" {', '.join(available)}; compile on a machine that has it, so that the stage can be verified"
+        )
+
+
+def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
+    rules = {
+        **plain_onnx.RULES,
+        "Linear": _linear,
+        "Attention": _attention,
+        "CachedAttention": _cached_attention,
+    }
+    Expansion(stage, rules).run()
+    del stage.graph.opset_imports[DOMAIN]
+    plain_onnx.save(stage.graph, folder / f"{stage.name}.onnx")
+    package = "onnxruntime-gpu" if device.runs_on == "CUDAExecutionProvider" else "onnxruntime"
+    options = {"stored_head_sizes": [_stored_size(cache) for cache in stage.caches]}
+    return Artifact(f"{stage.name}.onnx", (f"{package}>={onnxruntime.__version__}",), options)
+
+
+def _stored_size(cache: Cache) -> int:
+    return cache.head_size + -cache.head_size % _HEAD_MULTIPLE
+
+
+def _linear(e: Expansion, node: ir.Node) -> ir.Value:
+    x, weight, bias = operands(node, 3)
+    # It takes the weight as PyTorch stores it, so a tied embedding shares the file.
+    y = e.op("com.microsoft.FusedMatMul", x, weight, transB=1)
+    return y if bias is None else e.op("Add", y, bias)
+
+
+def _attention(e: Expansion, node: ir.Node) -> ir.Value:
+    q, k, v, bias = operands(node, 4)
+    heads, scale = node.attributes.get_int("heads"), node.attributes.get_float("scale")
+    return e.op("com.microsoft.MultiHeadAttention", q, k, v, None, None, bias, num_heads=heads, scale=scale)
+
+
+def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
+    qkv, _, cos, sin = operands(node, 4)
+    index, cache = e.cache(node)
+    size = _stored_size(cache)
+    if size != cache.head_size or (cos is not None and size % _ROPE_MULTIPLE):
+        heads = e.op("Concat", *plain_onnx.split_and_rotate(e, node), axis=1)
+        qkv = e.merge_heads(e.op("Pad", heads, e.constant([0] * 7 + [size - cache.head_size])))
+        cos = sin = None
+
+    last_positions = e.input("last_positions", ir.DataType.INT32, ["sequences"])
+    longest = e.input("longest", ir.DataType.INT32, [])
+    state = ["sequences", cache.kv_heads, "context", size]
+    past = [e.input(f"past.{index}.{part}", ir.DataType.FLOAT, state) for part in ("key", "value")]
+    # A pass is one sequence of many tokens, or many sequences of one.
+    by_sequence = e.op(
+        "Concat",
+        e.op("Shape", last_positions),
+        e.constant([-1, (cache.heads + 2 * cache.kv_heads) * size]),
+        axis=0,
+    )
+    attributes = {
+        "num_heads": cache.heads,
+        "kv_num_heads": cache.kv_heads,
+        "scale": cache.scale,
+        "do_rotary": int(cos is not None),
+        "local_window_size": cache.window or -1,
+        "softcap": float(cache.softcap or 0),
+    }
+    inputs = [e.op("Reshape", qkv, by_sequence), None, None, *past, last_positions, longest, cos, sin]
+    y, *present = e.node("com.microsoft.GroupQueryAttention", inputs, attributes, 3)
+    for value, part in zip(present, ("key", "value"), strict=True):
+        value.name, value.type, value.shape = f"present.{index}.{part}", past[0].type, ir.Shape(state)
+        e.stage.graph.outputs.append(value)
+    if size != cache.head_size:
+        y = e.op("Reshape", y, e.constant([-1, size]))
+        y = e.op("Slice", y, *(e.constant([n]) for n in (0, cache.head_size, 1)))
+    return e.op("Reshape", y, e.constant([1, -1, cache.heads * cache.head_size]))

@@ -1,0 +1,130 @@
+"""Emits OpenVINO IR: a stateful model, in the form that its plug-ins fuse into one attention kernel.
+
+Each cache `i` is the variables `cache.i.key` and `cache.i.value`, [1, kv_heads, length, head size]. They only
+grow; the inputs `mask.WINDOW`, [1, 1, tokens, length], say which of their rows each new token sees.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import openvino as ov
+import openvino.opset13 as ops
+from openvino.frontend import FrontEndManager
+from openvino.frontend.onnx import ConversionExtension
+from openvino.op.util import Variable, VariableInfo
+
+from qplan.backends import plain_onnx
+from qplan.backends.plain_onnx import Expansion, operands
+from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph
+from qplan.data.target import Device
+from qplan.errors import QplanError
+
+# Left to their defaults, these would compute in bf16, keep an 8-bit cache and quantise activations.
+_PRECISIONS = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "KV_CACHE_PRECISION": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+}
+
+
+def check(device: Device) -> None:
+    available = ov.Core().available_devices
+    if device.runs_on not in (*available, *(name.partition(".")[0] for name in available)):
+        raise QplanError(
+            f"{device.place}: it runs on {device.runs_on}, but OpenVINO finds only {', '.join(available)} here;"
+            " compile on a machine that has it, so that the stage can be verified"
+        )
+
+
+def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
+    Expansion(
+        stage, {**plain_onnx.RULES, "Attention": _attention, "CachedAttention": _cached_attention}
+    ).run()
+    sinks: list[ov.Node] = []
+    frontend = FrontEndManager().load_by_framework("onnx")
+    for name, convert in {
+        "Linear": _convert_linear,
+        "HeadsAttention": _convert_attention,
+        "StatefulAttention": lambda node: _convert_stateful_attention(node, stage, sinks),
+    }.items():
+        frontend.add_extension(ConversionExtension(name, DOMAIN, convert))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        plain_onnx.save(stage.graph, Path(scratch, "stage.onnx"))
+        graph = frontend.convert(frontend.load(str(Path(scratch, "stage.onnx"))))
+        model = ov.Model(graph.get_results(), sinks, graph.get_parameters(), stage.name)
+        ov.save_model(model, folder / f"{stage.name}.xml", compress_to_fp16=False)
+    release = ov.__version__.partition("-")[0]
+    return Artifact(f"{stage.name}.xml", (f"openvino>={release}",), {"properties": _PRECISIONS})
+
+
+def _attention(e: Expansion, node: ir.Node) -> ir.Value:
+    *parts, bias = operands(node, 4)
+    heads = [e.split_heads(part, node.attributes["heads"].as_int()) for part in parts]
+    masks = [] if bias is None else [bias]
+    return e.merge_heads(
+        e.op(f"{DOMAIN}.HeadsAttention", *heads, *masks, scale=node.attributes.get_float("scale"))
+    )
+
+
+def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
+    index, cache = e.cache(node)
+    mask = e.input(f"mask.{cache.window or 0}", ir.DataType.FLOAT, [1, 1, "tokens", "length"])
+    beams = e.input("beam_idx", ir.DataType.INT32, ["beams"])
+    return e.merge_heads(
+        e.op(f"{DOMAIN}.StatefulAttention", *plain_onnx.split_and_rotate(e, node), mask, beams, cache=index)
+    )
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [node.get_input(index) for index in range(node.get_input_size())]
+
+
+def _convert_linear(node: Any) -> Any:
+    x, weight, *bias = _inputs(node)
+    y = ops.matmul(x, weight, False, True)
+    return (ops.add(y, *bias) if bias else y).outputs()
+
+
+def _convert_attention(node: Any) -> Any:
+    q, k, v, *bias = _inputs(node)
+    mask = bias[0] if bias else ops.constant(0, np.float32)
+    scale = ops.constant(node.get_attribute("scale"), np.float32)
+    return ops.scaled_dot_product_attention(q, k, v, mask, scale).outputs()
+
+
+def _convert_stateful_attention(node: Any, stage: StageGraph, sinks: list[ov.Node]) -> Any:
+    q, k, v, mask, beams = _inputs(node)
+    index = node.get_attribute("cache")
+    cache = stage.caches[index]
+    k, v = (
+        _append(new, f"cache.{index}.{part}", beams, cache, sinks) for new, part in ((k, "key"), (v, "value"))
+    )
+    scale = ops.constant(cache.scale, np.float32)
+    if cache.softcap is None:
+        return ops.scaled_dot_product_attention(q, k, v, mask, scale).outputs()
+    # The fused kernel has no soft cap.
+    scores = ops.multiply(ops.matmul(q, k, False, True), np.float32(cache.scale / cache.softcap))
+    scores = ops.add(ops.multiply(ops.tanh(scores), np.float32(cache.softcap)), mask)
+    return ops.matmul(ops.softmax(scores, -1), v, False, False).outputs()
+
+
+def _append(new: Any, name: str, beams: Any, cache: Cache, sinks: list[ov.Node]) -> Any:
+    """The whole of one variable with `new` behind it, repeated for each query head."""
+    info = VariableInfo()
+    info.variable_id, info.data_type = name, ov.Type.f32
+    info.data_shape = ov.PartialShape([-1, cache.kv_heads, -1, cache.head_size])
+    variable = Variable(info)
+    empty = ops.constant(np.zeros((1, cache.kv_heads, 0, cache.head_size), np.float32))
+    # The fusion looks for beam search's gather, though there is one beam.
+    whole = ops.concat([ops.gather(ops.read_value(empty, variable), beams, 0), new], 2)
+    sinks.append(ops.assign(whole, variable))
+    group = cache.heads // cache.kv_heads
+    if group == 1:
+        return whole
+    repeated = ops.broadcast(
+        ops.unsqueeze(whole, 2), np.array([1, 1, group, 1, 1]), broadcast_spec="BIDIRECTIONAL"
+    )
+    return ops.reshape(repeated, np.array([0, cache.heads, -1, cache.head_size]), True)

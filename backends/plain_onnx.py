@@ -1,0 +1,149 @@
+"""Rewrites qplan's operators as ONNX ones and saves the model: what the two ONNX readers have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+
+from qplan.backends import sizes, weights
+from qplan.data.stage import DOMAIN, Cache, StageGraph, dims_of
+
+Rule = Callable[["Expansion", ir.Node], ir.Value]
+_IR_VERSION = 11
+
+
+class Expansion:
+    """Puts new nodes ahead of the node that is being replaced."""
+
+    def __init__(self, stage: StageGraph, rules: Mapping[str, Rule]) -> None:
+        self.stage, self._graph, self._rules = stage, stage.graph, rules
+        self._anchor: ir.Node = stage.graph[0]
+        self._inputs: dict[str, ir.Value] = {}
+
+    def run(self) -> None:
+        for node in [node for node in self._graph if node.domain == DOMAIN and node.op_type in self._rules]:
+            self._anchor = node
+            old, new = node.outputs[0], self._rules[node.op_type](self, node)
+            new.type, new.shape = old.type, old.shape
+            old.replace_all_uses_with(new)
+            self._graph.remove(node, safe=True)
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.node(op_type, inputs, attributes, 1)[0]
+
+    def node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], outputs: int
+    ) -> Sequence[ir.Value]:
+        domain, _, op_type = op_type.rpartition(".")
+        self._graph.opset_imports.setdefault(domain, 1)
+        node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
+        self._graph.insert_before(self._anchor, node)
+        return node.outputs
+
+    def constant(self, numbers: Any, dtype: type = np.int64) -> ir.Value:
+        return self.op("Constant", value=ir.Tensor(np.array(numbers, dtype)))
+
+    def input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
+        """An input of the engine's own, added on first use."""
+        if name not in self._inputs:
+            self._inputs[name] = ir.val(name, dtype, shape)
+            self._graph.inputs.append(self._inputs[name])
+        return self._inputs[name]
+
+    def cache(self, node: ir.Node) -> tuple[int, Cache]:
+        index = node.attributes.get_int("cache")
+        assert index is not None
+        return index, self.stage.caches[index]
+
+    def split_heads(self, x: ir.Value | None, heads: int) -> ir.Value:
+        """[B, T, heads * D] to [B, heads, T, D]"""
+        assert x is not None
+        size = int(dims_of(x)[2]) // heads
+        return self.op(
+            "Transpose", self.op("Reshape", x, self.constant([0, 0, heads, size])), perm=[0, 2, 1, 3]
+        )
+
+    def merge_heads(self, x: ir.Value) -> ir.Value:
+        return self.op("Reshape", self.op("Transpose", x, perm=[0, 2, 1, 3]), self.constant([0, 0, -1]))
+
+
+def operands(node: ir.Node, count: int) -> list[Any]:
+    """The node's inputs, with None for the optional ones that it leaves out."""
+    return [*node.inputs, *[None] * (count - len(node.inputs))]
+
+
+def split_and_rotate(e: Expansion, node: ir.Node) -> list[ir.Value]:
+    """A CachedAttention's q, k and v as [1, heads, tokens, D], with rope applied."""
+    qkv, positions, cos, sin = operands(node, 4)
+    _, cache = e.cache(node)
+    counts = (cache.heads, cache.kv_heads, cache.kv_heads)
+    parts = e.node("Split", [qkv, e.constant([count * cache.head_size for count in counts])], {"axis": 2}, 3)
+    for part, count in zip(parts, counts, strict=True):
+        part.type, part.shape = qkv.type, ir.Shape([1, "tokens", count * cache.head_size])
+    q, k, v = (e.split_heads(part, count) for part, count in zip(parts, counts, strict=True))
+    if cos is None:
+        return [q, k, v]
+    rows = [e.op("Unsqueeze", e.op("Gather", table, positions), e.constant([1])) for table in (cos, sin)]
+    cos, sin = (e.op("Concat", half, half, axis=-1) for half in rows)
+    half = cache.head_size // 2
+
+    def rotate(x: ir.Value) -> ir.Value:
+        first, second = (
+            e.op("Slice", x, *(e.constant([n]) for n in (start, stop, 3, 1)))
+            for start, stop in ((0, half), (half, np.iinfo(np.int64).max))
+        )
+        turned = e.op("Concat", e.op("Mul", second, e.constant(-1, np.float32)), first, axis=-1)
+        return e.op("Add", e.op("Mul", x, cos), e.op("Mul", turned, sin))
+
+    return [rotate(q), rotate(k), v]
+
+
+def _activation(e: Expansion, node: ir.Node) -> ir.Value:
+    x, kind = node.inputs[0], node.attributes.get_string("kind")
+    if kind == "relu":
+        return e.op("Relu", x)
+    if kind == "silu":
+        return e.op("Mul", x, e.op("Sigmoid", x))
+    return e.op("Gelu", x, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+
+def _sizes(e: Expansion, node: ir.Node) -> ir.Value:
+    axes: dict[str, ir.Value] = {}
+    for source in e.stage.graph.inputs:
+        for index, dim in enumerate(dims_of(source)):
+            if isinstance(dim, str) and dim not in axes:  # those that go unused are removed on saving
+                axes[dim] = e.op("Shape", source, start=index, end=index + 1)
+
+    def apply(op_type: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        if op_type == "FloorDiv":  # Div rounds towards zero
+            return e.op("Div", e.op("Sub", left, e.op("Mod", left, right)), right)
+        return e.op(op_type, left, right)
+
+    dims = node.attributes.get_strings("dims") or ()
+    return e.op(
+        "Concat", *(sizes.evaluate(dim, axes, lambda n: e.constant([n]), apply) for dim in dims), axis=0
+    )
+
+
+RULES: dict[str, Rule] = {"Activation": _activation, "Sizes": _sizes}
+
+
+def save(graph: ir.Graph, path: Path) -> None:
+    """Large weights go to side files, so a stage can pass protobuf's 2 GB."""
+    model = ir.Model(graph, ir_version=_IR_VERSION, producer_name="qplan")
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
+    for name, weight in graph.initializers.items():
+        tensor = weight.const_value
+        assert tensor is not None
+        if tensor.nbytes > weights.INLINE_BYTES:
+            location = weights.store(tensor.numpy(), path.parent)
+            weight.const_value = ir.ExternalTensor(
+                location, 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name, base_dir=path.parent
+            )
+    ir.save(model, path)

@@ -1,0 +1,39 @@
+"""Evaluates the expression of a dynamic dimension in a back end's own terms."""
+
+import ast
+import functools
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from qplan.errors import QplanError
+
+T = TypeVar("T")
+_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.FloorDiv: "FloorDiv", ast.Mod: "Mod"}
+
+
+def evaluate(
+    dim: int | str, axes: Mapping[str, T], number: Callable[[int], T], apply: Callable[[str, T, T], T]
+) -> T:
+    """`apply` is given one of Add, Sub, Mul, FloorDiv, Mod, Min and Max."""
+
+    def visit(node: ast.expr) -> T:
+        match node:
+            case ast.Constant(int(value)):
+                return number(value)
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(value))):
+                return number(-value)
+            case ast.UnaryOp(ast.USub(), operand):
+                return apply("Sub", number(0), visit(operand))
+            case ast.Name(name):
+                return axes[name]
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return apply(_OPERATORS[type(op)], visit(left), visit(right))
+            case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))) if power > 0:
+                return functools.reduce(functools.partial(apply, "Mul"), [visit(base)] * power)
+            case ast.Call(ast.Name("min" | "max" as name), operands):
+                return functools.reduce(functools.partial(apply, name.title()), map(visit, operands))
+        raise QplanError(
+            f"the size {dim} is not whole-number arithmetic on the inputs' sizes; give those inputs fixed sizes"
+        )
+
+    return visit(ast.parse(str(dim), mode="eval").body)

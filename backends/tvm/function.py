@@ -1,0 +1,115 @@
+"""The Relax function under construction: its values, its weights and its kernels."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax, tirx
+
+from qplan.backends import sizes, weights
+from qplan.backends.tvm.isa import Isa
+from qplan.backends.tvm.kernels.attention import cache_shapes
+from qplan.backends.tvm.kernels.builder import Kernel
+from qplan.data.stage import StageGraph, dims_of, dtype_of
+
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "FloorDiv": tirx.floordiv,
+    "Mod": tirx.floormod,
+    "Min": tirx.min,
+    "Max": tirx.max,
+}
+
+
+class Function:
+    def __init__(self, stage: StageGraph, isa: Isa, folder: Path) -> None:
+        self.stage, self.isa, self._folder = stage, isa, folder
+        self.blocks = relax.BlockBuilder()
+        names = {dim for value in stage.graph.inputs for dim in dims_of(value) if str(dim).isidentifier()}
+        self._axes = {str(name): tirx.Var(str(name), "int64") for name in names}
+        self.values: dict[ir.Value, Any] = {
+            value: relax.Var(f"input{index}", self.type_of(value))
+            for index, value in enumerate(stage.graph.inputs)
+        }
+        self.parameters = list(self.values.values())
+        self.weight_files: list[dict[str, object]] = []
+        self.channels_last: dict[ir.Value, Any] = {}  # the same tensors, in the layout that convolutions use
+        self._weights: dict[Hashable, Any] = {}
+        self._kernels: dict[Hashable, Any] = {}
+        self.caches: list[list[Any]] = []
+        if stage.caches:
+            self.slots = self._parameter((1, self._axes["tokens"]), "int64")
+            count = tirx.Var("slots", "int64")
+            for cache in stage.caches:
+                shapes = cache_shapes(cache, stage.max_context, isa)
+                self.caches.append([self._parameter((count, *shape), "float32") for shape in shapes])
+
+    def size(self, dim: int | str) -> Any:
+        return sizes.evaluate(
+            dim, self._axes, lambda n: tirx.const(n, "int64"), lambda op, a, b: _ARITHMETIC[op](a, b)
+        )
+
+    def shape_of(self, value: ir.Value) -> list[Any]:
+        return [self.size(dim) for dim in dims_of(value)]
+
+    def type_of(self, value: ir.Value) -> Any:
+        return relax.TensorType(self.shape_of(value), dtype_of(value))
+
+    def get(self, value: ir.Value) -> Any:
+        if value not in self.values:
+            self.values[value] = self.weight(value, "plain", lambda array: array)
+        return self.values[value]
+
+    def weight(self, value: ir.Value, layout: str, arrange: Callable[[np.ndarray], np.ndarray]) -> Any:
+        """A constant in some layout. Each layout of each constant is stored once."""
+        if (value, layout) not in self._weights:
+            assert value.const_value is not None
+            array = arrange(value.const_value.numpy())
+            if array.nbytes <= weights.INLINE_BYTES:
+                self._weights[value, layout] = relax.const(array.copy(), array.dtype.name)
+            else:
+                file = weights.store(array, self._folder)
+                self.weight_files.append(
+                    {"file": file, "dtype": array.dtype.name, "shape": list(array.shape)}
+                )
+                self._weights[value, layout] = self._parameter(array.shape, array.dtype.name)
+        return self._weights[value, layout]
+
+    def emit(self, expression: Any) -> Any:
+        return self.blocks.emit(expression)
+
+    def call(
+        self, write: Callable[..., None], arguments: Sequence[Any], shape: Sequence[Any], *settings: Hashable
+    ) -> Any:
+        """Calls the kernel that `write(kernel, *buffers, result, *settings)` writes. An argument may be None.
+
+        Calls that agree in their static sizes and settings share one kernel, so a repeated block compiles once.
+        """
+        result = relax.TensorType(list(shape), "float32")
+        types = [None if item is None else _static(item.ty) for item in arguments] + [_static(result)]
+        key = (write, *types, *settings)
+        if key not in self._kernels:
+            function = Kernel.build(
+                self.isa, types, lambda kernel, *buffers: write(kernel, *buffers, *settings)
+            )
+            self._kernels[key] = self.blocks.add_func(function, write.__name__)
+        return self.emit(
+            relax.call_tir(self._kernels[key], [item for item in arguments if item is not None], result)
+        )
+
+    def _parameter(self, shape: Sequence[Any], dtype: str) -> Any:
+        self.parameters.append(
+            relax.Var(f"input{len(self.parameters)}", relax.TensorType(list(shape), dtype))
+        )
+        return self.parameters[-1]
+
+
+def _static(tensor: Any) -> tuple[str, tuple[int | None, ...]]:
+    return str(tensor.dtype), tuple(
+        dim.value if isinstance(dim, tirx.IntImm) else None for dim in tensor.shape
+    )

@@ -1,0 +1,75 @@
+"""Elementary functions as plain arithmetic, on a scalar or a vector. LLVM would call libm once for each lane."""
+
+import math
+from collections.abc import Callable
+
+from tvm import tirx
+
+from qplan.backends.tvm.kernels.builder import Expr
+
+_LN2_HIGH = 0.693359375  # few bits, so that its product with the exponent is exact
+_EXP_RANGE = 80.0  # short of float32's, so that no result is subnormal: those are slow to compute with
+# Abramowitz and Stegun 7.1.26, which errs by at most 1.5e-7
+_ERF_P, _ERF_TERMS = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def like(x: Expr, number: float, dtype: str = "float32") -> Expr:
+    lanes, scalar = x.ty.dtype.lanes, tirx.const(number, dtype)
+    return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
+
+
+def exp(x: Expr) -> Expr:
+    """Exactly zero far below zero, so a masked score weighs nothing. NaN stays NaN."""
+
+    def in_range(y: Expr) -> Expr:
+        def scaled(n: Expr) -> Expr:
+            rest = y - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
+            power = (tirx.Cast(like(x, 0, "int32").ty, n) + 127) * (1 << 23)
+            series = _shared(
+                rest, lambda r: _polynomial(r, [1 / math.factorial(order) for order in range(8)])
+            )
+            return series * tirx.reinterpret(x.ty, power)
+
+        result = _shared(tirx.floor(y * math.log2(math.e) + 0.5), scaled)
+        return tirx.Select(y < like(x, -_EXP_RANGE), like(x, 0.0), result)
+
+    return _shared(
+        _shared(x, lambda y: tirx.Select(y > like(x, _EXP_RANGE), like(x, _EXP_RANGE), y)), in_range
+    )
+
+
+def sigmoid(x: Expr) -> Expr:
+    return like(x, 1.0) / (exp(like(x, 0.0) - x) + 1.0)
+
+
+def across_lanes(operation: str, vector: Expr) -> Expr:
+    """`operation` is "fmax" or "fadd"."""
+    start = [tirx.const(0.0, "float32")] if operation == "fadd" else []
+    return tirx.call_llvm_pure_intrin("float32", f"llvm.vector.reduce.{operation}", *start, vector)
+
+
+def _gelu(x: Expr) -> Expr:
+    t = like(x, 1.0) / (tirx.abs(x) * (_ERF_P / math.sqrt(2)) + 1.0)
+    tail = _shared(t, lambda u: _polynomial(u, _ERF_TERMS)) * exp(x * x * -0.5) * 0.5
+    return _shared(tail, lambda p: x * tirx.Select(x < like(x, 0.0), p, like(x, 1.0) - p))
+
+
+def _polynomial(x: Expr, coefficients: list[float] | tuple[float, ...]) -> Expr:
+    result = like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + coefficient
+    return result
+
+
+def _shared(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Names a value, since TVM's passes would walk it again at each of its uses."""
+    name = tirx.Var("shared", value.ty)
+    return tirx.Let(name, value, body(name))
+
+
+ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "relu": lambda x: tirx.Select(x < like(x, 0.0), like(x, 0.0), x),
+    "silu": lambda x: x * sigmoid(x),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * sigmoid((x * x * 0.044715 + 1.0) * x * (2 * math.sqrt(2 / math.pi))),
+}

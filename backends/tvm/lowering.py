@@ -1,0 +1,71 @@
+"""Translates a stage graph to Relax. Operators without a rule go through TVM's own ONNX converters."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
+
+from qplan.backends.tvm import products, rules
+from qplan.backends.tvm.function import Function
+from qplan.backends.tvm.isa import Isa
+from qplan.data.stage import EXPORTED, OPSET, StageGraph
+from qplan.errors import QplanError, first_line
+
+_RULES = {**rules.RULES, **products.RULES}
+
+
+def lower(stage: StageGraph, isa: Isa, folder: Path) -> tuple[Any, list[dict[str, object]]]:
+    """Returns the module, and the weight files in the order that `main` takes them."""
+    f = Function(stage, isa, folder)
+    importer = ONNXGraphImporter({}, {})
+    importer.bb = f.blocks
+    with f.blocks.function("main"):
+        with f.blocks.dataflow():
+            for node in stage.graph:
+                if node.outputs[0] in f.values:  # an earlier kernel took it on as its epilogue
+                    continue
+                rule = None if node.doc_string == EXPORTED else _RULES.get(node.op_type)
+                result = rule(f, node) if rule else None
+                if result is None:
+                    _convert(f, importer, node)
+                elif node.outputs[0] not in f.values:
+                    f.values[node.outputs[0]] = result
+            outputs = f.blocks.emit_output(relax.Tuple([f.get(value) for value in stage.graph.outputs]))
+        f.blocks.emit_func_output(outputs, f.parameters)
+    return f.blocks.get(), f.weight_files
+
+
+def _convert(f: Function, importer: Any, node: ir.Node) -> None:
+    attributes = importer._parse_attr(ir.serde.serialize_node(node).attribute)
+    attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.outputs)}
+    inputs = onnx_input(None if value is None else f.get(value) for value in node.inputs)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            result = importer._convert_operator(node.op_type, inputs, attributes, OPSET)
+    except Exception as error:
+        raise QplanError(
+            f"TVM cannot compile the operator {node.op_type} ({first_line(error)});"
+            " put its layer on an onnx or openvino device"
+        ) from error
+    several = isinstance(result, relax.Tuple) or isinstance(getattr(result, "ty", None), relax.TupleType)
+    parts = (
+        [f.emit(relax.TupleGetItem(result, index)) for index in range(len(node.outputs))]
+        if several
+        else [result]
+    )
+    for value, part in zip(node.outputs, parts, strict=False):
+        f.values[value] = _as_traced(f, value, part)
+
+
+def _as_traced(f: Function, value: ir.Value, result: Any) -> Any:
+    """Restates a result's type where TVM's inference knows less than the trace did."""
+    if value.shape is None or isinstance(result, relax.Constant):
+        return result
+    if isinstance(result.ty, relax.TensorType) and tvm.ir.structural_equal(result.ty, f.type_of(value)):
+        return f.emit(result)
+    return f.blocks.match_cast(result, f.type_of(value))

@@ -1,0 +1,92 @@
+"""Rules for attention, norms, activations, and the operators whose shapes the trace already knows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+from tvm import relax, te, tirx
+
+from qplan.backends.tvm.function import Function
+from qplan.backends.tvm.kernels import attention, norm
+from qplan.backends.tvm.kernels.functions import ACTIVATIONS
+from qplan.data.stage import dtype_of
+
+Rule = Callable[[Function, Any], Any]  # it returns None to leave the node to TVM's converter
+
+
+def optional_inputs(f: Function, node: ir.Node, count: int) -> list[Any]:
+    given = [None if value is None else f.get(value) for value in node.inputs]
+    return [*given, *[None] * (count - len(given))]
+
+
+def _attention(f: Function, node: Any) -> Any:
+    heads, scale = node.attributes.get_int("heads"), node.attributes.get_float("scale")
+    return f.call(attention.attention, optional_inputs(f, node, 4), f.shape_of(node.outputs[0]), heads, scale)
+
+
+def _cached_attention(f: Function, node: Any) -> Any:
+    index = node.attributes.get_int("cache")
+    cache = f.stage.caches[index]
+    arguments = [*optional_inputs(f, node, 4), f.slots, *f.caches[index]]
+    settings = (cache.heads, cache.scale, cache.window, cache.softcap)
+    return f.call(attention.cached_attention, arguments, f.shape_of(node.outputs[0]), *settings)
+
+
+def _norm(f: Function, node: Any) -> Any:
+    centred = node.op_type == "LayerNormalization"
+    settings = (-node.attributes.get_int("axis"), node.attributes.get_float("epsilon"), centred)
+    return f.call(norm.norm, optional_inputs(f, node, 3), f.shape_of(node.outputs[0]), *settings)
+
+
+def _activation(f: Function, node: Any) -> Any:
+    function = ACTIVATIONS[node.attributes.get_string("kind")]
+
+    def activation(x: Any) -> Any:
+        return te.compute(x.shape, lambda *index: function(x[index]), name="activation")
+
+    return f.blocks.emit_te(activation, f.get(node.inputs[0]))
+
+
+def _integers(f: Function, value: Any) -> list[Any]:
+    if value.const_value is not None:
+        return [f.size(int(number)) for number in value.const_value.numpy()]
+    return [f.size(dim) for dim in value.producer().attributes.get_strings("dims")]
+
+
+def _sizes(f: Function, node: Any) -> Any:
+    """As a tensor, for arithmetic. Reshapes and slices read the expressions themselves."""
+
+    def sizes(dims: Any) -> Any:
+        def pick(index: Any) -> Any:
+            return sum(tirx.Select(index == position, dim, dim * 0) for position, dim in enumerate(dims))
+
+        return te.compute([len(dims)], pick, name="sizes")
+
+    return f.blocks.emit_te(sizes, _integers(f, node.outputs[0]))
+
+
+def _slice(f: Function, node: Any) -> Any:
+    starts, stops, axes, steps = (_integers(f, value) for value in node.inputs[1:])
+    sliced = relax.op.strided_slice(
+        f.get(node.inputs[0]), [int(a) for a in axes], starts, stops, steps, assume_inbound=True
+    )
+    return f.blocks.match_cast(sliced, f.type_of(node.outputs[0]))
+
+
+RULES: dict[str, Rule] = {
+    "Attention": _attention,
+    "CachedAttention": _cached_attention,
+    "LayerNormalization": _norm,
+    "RMSNormalization": _norm,
+    "Activation": _activation,
+    "Sizes": _sizes,
+    "Identity": lambda f, node: f.get(node.inputs[0]),
+    "Reshape": lambda f, node: f.emit(relax.op.reshape(f.get(node.inputs[0]), f.shape_of(node.outputs[0]))),
+    "Expand": lambda f, node: f.emit(
+        relax.op.broadcast_to(f.get(node.inputs[0]), f.shape_of(node.outputs[0]))
+    ),
+    "Range": lambda f, node: f.emit(
+        relax.op.arange(0, f.shape_of(node.outputs[0])[0], 1, dtype_of(node.outputs[0]))
+    ),
+    "Slice": _slice,
+}

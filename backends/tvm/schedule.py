@@ -1,0 +1,57 @@
+"""Schedules the operators that have no kernel of their own: inlined, threaded and vectorised, by rule."""
+
+import contextlib
+import math
+from typing import Any
+
+import tvm
+from tvm import s_tir, tirx
+from tvm.s_tir.dlight import normalize_prim_func, try_inline
+
+from qplan.backends.tvm.isa import Isa
+from qplan.backends.tvm.kernels.builder import SCHEDULED
+
+_WORTH_A_THREAD = 1 << 14  # iterations; waking the pool costs more than fewer take
+
+
+def schedule_by_rule(isa: Isa) -> Any:
+    def schedule_all(module: Any, _: Any) -> Any:
+        for name, function in list(module.functions_items()):
+            if isinstance(function, tirx.PrimFunc) and SCHEDULED not in function.attrs:
+                module[name] = _schedule(function, isa)
+        return module
+
+    return tvm.transform.module_pass(schedule_all, opt_level=0, name="ScheduleByRule")
+
+
+def _schedule(function: Any, isa: Isa) -> Any:
+    schedule = s_tir.Schedule(function)
+    blocks = normalize_prim_func(schedule)
+    if blocks is None:  # not loop nests over tensors: a scan or a sort, which TVM has scheduled itself
+        return function
+    for block in try_inline(schedule, blocks):
+        loops = schedule.get_loops(block.block_rv)
+        kinds = block.dom_kind()
+        if len(loops) == len(kinds):
+            _schedule_block(schedule, loops, kinds, isa)
+    return schedule.mod["main"]
+
+
+def _schedule_block(schedule: Any, loops: list[Any], kinds: str, isa: Isa) -> None:
+    spatial = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "S"]
+    reducing = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
+    if not spatial or len(spatial) + len(reducing) != len(loops):
+        return
+    extents = [getattr(schedule.get(loop).extent, "value", None) for loop in loops]
+    innermost = extents[loops.index(spatial[-1])]
+    lanes = math.gcd(innermost, isa.lanes) if innermost else 1
+    vector = []
+    if lanes > 1:
+        spatial[-1], *vector = schedule.split(spatial[-1], [None, lanes])
+    schedule.reorder(*spatial, *reducing, *vector)
+    # A block that cannot take one of these still computes the same without it.
+    with contextlib.suppress(s_tir.ScheduleError):
+        if None in extents or math.prod(extents) >= _WORTH_A_THREAD:
+            schedule.parallel(schedule.fuse(*spatial[:-1]) if len(spatial) > 1 else spatial[0])
+        if vector:
+            schedule.vectorize(vector[0])

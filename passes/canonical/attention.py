@@ -1,0 +1,111 @@
+"""Brings attention to the layout that fused kernels take: tokens first, with the heads side by side."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qplan.passes import ops
+from qplan.passes.canonical.rewrite import Rewrite, calls
+from qplan.passes.canonical.rope import match_rope, tabulate
+from qplan.passes.ops import aten
+from qplan.passes.program import Program, arguments, is_call, is_constant, scope, shape, value
+
+REWRITTEN = {ops.causal_attention, aten.scaled_dot_product_attention.default}
+# Finite, so that a fully masked row stays free of NaN, yet small enough to survive adding a score.
+_MASKED = -1e30
+
+
+def recognise_attention(program: Program) -> None:
+    tables: dict[Node, Node | None] = {}
+    keys: list[str] = []
+    for node in calls(program, ops.causal_attention):
+        keys.append(f"{scope(node)}#{len(keys)}" if scope(node) in keys else scope(node))
+        _rewrite_causal(program, node, keys[-1], tables)
+    for node in calls(program, aten.scaled_dot_product_attention.default):
+        _rewrite_plain(program, node)
+
+
+def _rewrite_causal(program: Program, node: Node, key: str, tables: dict[Node, Node | None]) -> None:
+    new = Rewrite(program, node)
+    q, k, v, *options = arguments(node).values()
+    cos = sin = None
+    rope_q, rope_k = match_rope(q), match_rope(k)
+    if rope_q and rope_k and (rope_q.cos, rope_q.sin) == (rope_k.cos, rope_k.sin):
+        for angles in (rope_q.cos, rope_q.sin):
+            if angles not in tables:
+                table = tabulate(program, angles, shape(q)[-1])
+                tables[angles] = None if table is None else new.constant("rope", table)
+        if tables[rope_q.cos] and tables[rope_q.sin]:
+            q, k, cos, sin = rope_q.source, rope_k.source, tables[rope_q.cos], tables[rope_q.sin]
+    qkv = _side_by_side(new, [_tokens_first(new, part) for part in (q, k, v)])
+    positions = program.placeholder("positions")
+    y = new.call(ops.cached_attention, qkv, positions, cos, sin, key, shape(q)[1], shape(k)[1], *options)
+    new.finish(new.reshape(y, value(node).shape))
+
+
+def _rewrite_plain(program: Program, node: Node) -> None:
+    """Other ranks, broadcast batches and grouped heads stay as they are, for the exporter to expand."""
+    q, k, v, mask, _, causal, scale, _ = arguments(node).values()
+    static = all(isinstance(size, int) for size in (*shape(q)[1::2], shape(v)[-1]))
+    if len(shape(q)) != 4 or not static or any(shape(part)[:-2] != shape(q)[:-2] for part in (k, v)):
+        return
+    new = Rewrite(program, node)
+    batch, heads, queries, size = value(q).shape
+    keys = value(k).shape[2]
+    if causal:
+        rows, columns = (new.call(aten.arange.default, count) for count in (queries, keys))
+        mask = new.call(aten.ge.Tensor, new.reshape(rows, (queries, 1)), columns)
+    if is_constant(mask) and value(mask).dtype == torch.bool and program.evaluate(mask).all():
+        mask = None
+    bias = attended = None
+    if mask is not None:
+        leading = (1, 1, 1, 1, *value(mask).shape)[-4:]
+        mask = new.call(aten.expand.default, new.reshape(mask, leading), [*leading[:2], queries, keys])
+        if value(mask).dtype == torch.bool:
+            zeros = new.call(aten.full.default, [], 0.0, dtype=torch.float32)
+            bias = new.call(
+                aten.where.self, mask, zeros, new.call(aten.full.default, [], _MASKED, dtype=torch.float32)
+            )
+        else:
+            bias = new.call(aten.clamp.default, mask, _MASKED)
+            mask = new.call(aten.gt.Scalar, mask, float("-inf"))
+        seen = new.call(aten._to_copy.default, mask, dtype=torch.float32)
+        attended = new.call(aten.permute.default, new.call(aten.amax.default, seen, [3], True), [0, 2, 1, 3])
+    parts = [_tokens_first(new, part) for part in (q, k, v)]
+    y = new.call(ops.attention, *parts, bias, heads, size**-0.5 if scale is None else scale)
+    y = new.reshape(y, (batch, queries, heads, value(v).shape[3]))
+    if attended is not None and not causal:  # PyTorch gives zeros for a query that may see no key
+        y = new.call(aten.mul.Tensor, y, attended)
+    new.finish(new.call(aten.permute.default, y, [0, 2, 1, 3]))
+
+
+def _tokens_first(new: Rewrite, node: Node) -> Any:
+    """[batch, heads, tokens, size] to [batch, tokens, heads * size], by undoing the model's split if it can."""
+    batch, heads, tokens, size = value(node).shape
+    if is_call(node, aten.permute.default) and node.args[1] == [0, 2, 1, 3]:
+        split: Any = node.args[0]
+    else:
+        split = new.call(aten.permute.default, node, [0, 2, 1, 3])
+    merged = new.reshape(split, (batch, tokens, heads * size))
+    return (
+        split.args[0]
+        if is_call(split, aten.reshape.default) and shape(split.args[0]) == shape(merged)
+        else merged
+    )
+
+
+def _side_by_side(new: Rewrite, parts: list[Any]) -> Any:
+    """Concatenates q, k and v; where they come from one input, as a single projection."""
+    if all(is_call(part, aten.slice.Tensor) and part.args[0] is parts[0].args[0] for part in parts):
+        whole, widths = parts[0].args[0], [shape(part)[-1] for part in parts]
+        starts = [arguments(part)["start"] or 0 for part in parts]
+        contiguous = all(arguments(part)["step"] == 1 for part in parts)
+        if contiguous and [*starts, shape(whole)[-1]] == [sum(widths[:count]) for count in range(4)]:
+            return whole
+    if all(is_call(part, aten.linear.default) and part.args[0] is parts[0].args[0] for part in parts):
+        weights, biases = ([part.args[index] for part in parts] for index in (1, 2))
+        if all(biases) or not any(biases):
+            bias = new.call(aten.cat.default, biases) if all(biases) else None
+            return new.call(aten.linear.default, parts[0].args[0], new.call(aten.cat.default, weights), bias)
+    return new.call(aten.cat.default, parts, 2)

@@ -1,0 +1,188 @@
+"""Opens a Hugging Face folder or hub name, and reads from it what the model takes."""
+
+import dataclasses
+import inspect
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qplan.data.inputs import Axis, Input
+from qplan.errors import QplanError, first_line
+from qplan.passes.model import Decoder, Model
+from qplan.passes.quiet import quiet
+
+_MOST_SEQUENCES = 32  # in one call of a text encoder, unless --input says otherwise
+_OPTIONAL_TEXT_INPUTS = {"attention_mask": 1, "token_type_ids": 0}
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# Settings that change greedy output in transformers, with the value that does nothing.
+_UNAPPLIED = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1, "suppress_tokens": []}
+
+
+def is_pretrained_model(module: torch.nn.Module) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
+
+
+def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> Model:
+    import transformers
+
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise QplanError(
+            f"{name}: the folder has no config.json; give a folder written by save_pretrained, or a model file"
+        )
+    source = str(folder) if folder.is_dir() else name
+    try:
+        with quiet():
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust)
+            stored = str(config.dtype or "float32").removeprefix("torch.")
+            if getattr(config, "quantization_config", None):
+                raise QplanError(f"{name}: its weights are already quantised; give the original checkpoint")
+            kind = _model_class(config)
+            module = (
+                _with_weights(kind, source, name, trust) if weights else _without_weights(kind, config, trust)
+            )
+            model = describe(module.eval(), name, text_length, source)
+            if model.decoder and weights:
+                model = dataclasses.replace(model, decoder=_with_tokenizer(model.decoder, source, trust))
+    except QplanError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise QplanError(
+                f"{name}: it brings its own code; add --trust if you trust whoever made it"
+            ) from error
+        if folder.is_dir():
+            raise QplanError(
+                f"{name}: transformers cannot load it: {first_line(error)}; save or download it again"
+            ) from error
+        raise QplanError(
+            f"{name}: it is no file or folder, and loading it from the Hugging Face hub failed"
+            f" ({first_line(error)}); check the path or the name"
+        ) from error
+    notes = () if stored == "float32" else (f"weights stored as {stored} run as fp32",)
+    return dataclasses.replace(model, notes=(*notes, *model.notes))
+
+
+def describe(module: Any, place: str, text_length: int, source: str | None = None) -> Model:
+    config, prefix = module.config, f"{module.base_model_prefix}."
+    if config.is_encoder_decoder:
+        raise QplanError(
+            f"{place}: it is an encoder-decoder, which qplan does not compile; choose a decoder or an encoder"
+        )
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not module.can_generate():
+        inputs = _default_inputs(module, source, min(text_length, positions or text_length), positions)
+        return Model(place, module, lambda given: module(**given), inputs, scope_prefix=prefix)
+
+    def logits(given: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return module(input_ids=given["ids"], use_cache=False).logits
+
+    # Other implementations drop what they cannot do, such as a soft cap.
+    config._attn_implementation = "eager"
+    settings = module.generation_config
+    eos = settings.eos_token_id
+    eos_ids = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
+    decoder = Decoder(module.get_input_embeddings().num_embeddings, positions, eos_ids)
+    ignored = [
+        key for key, neutral in _UNAPPLIED.items() if getattr(settings, key, None) not in (None, neutral)
+    ]
+    notes = tuple(f"the runner does not apply the generation config's {key}" for key in ignored)
+    return Model(place, module, logits, decoder=decoder, scope_prefix=prefix, notes=notes)
+
+
+def _model_class(config: Any) -> Any:
+    import transformers
+
+    for architecture in config.architectures or ():
+        if hasattr(transformers, architecture):
+            return getattr(transformers, architecture)
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    )
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return transformers.AutoModelForCausalLM if causal and not masked else transformers.AutoModel
+
+
+def _with_weights(kind: Any, source: str, place: str, trust: bool) -> Any:
+    module, report = kind.from_pretrained(
+        source, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise QplanError(
+            f"{place}: the checkpoint lacks {len(missing)} of {type(module).__name__}'s weights, such as {missing[0]},"
+            " which would be left random; correct `architectures` in its config.json"
+        )
+    return module
+
+
+def _without_weights(kind: Any, config: Any, trust: bool) -> Any:
+    """Every parameter is one number, broadcast. Buffers are real, since the passes read rope's frequencies."""
+
+    def hollow(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> Any:
+        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(hollow):
+        build = getattr(kind, "_from_config", None) or (
+            lambda c, **k: kind.from_config(c, trust_remote_code=trust, **k)
+        )
+        module = build(config, dtype=torch.float32)
+    stand_ins: dict[torch.Tensor, torch.nn.Parameter] = {}
+    for path, parameter in list(module.named_parameters(remove_duplicate=False)):
+        owner, _, name = path.rpartition(".")
+        stand_in = torch.nn.Parameter(torch.ones((), dtype=parameter.dtype).expand(parameter.shape), False)
+        setattr(module.get_submodule(owner), name, stand_ins.setdefault(parameter, stand_in))
+    return module
+
+
+def _default_inputs(module: Any, source: str | None, length: int, positions: int | None) -> tuple[Input, ...]:
+    if module.main_input_name == "input_ids" and positions:
+        # Some models number their positions from just after the padding id.
+        embeddings = getattr(module.base_model, "embeddings", None)
+        longest = positions - (getattr(embeddings, "padding_idx", -1) + 1)
+        sizes = (Axis("batch", 1, _MOST_SEQUENCES, 1), Axis("length", 1, longest, min(length, longest)))
+        taken = inspect.signature(module.forward).parameters
+        optional = [
+            Input(name, "int64", sizes, fill) for name, fill in _OPTIONAL_TEXT_INPUTS.items() if name in taken
+        ]
+        return Input("input_ids", "int64", sizes), *optional
+    if module.main_input_name == "pixel_values" and (size := _image_size(module.config, source)):
+        return (Input("pixel_values", "float32", (1, getattr(module.config, "num_channels", 3), *size)),)
+    return ()
+
+
+def _image_size(config: Any, source: str | None) -> tuple[int, int] | None:
+    size = getattr(config, "image_size", None)
+    if size is None and source and (file := _file(source, "preprocessor_config.json")):
+        processor = json.loads(Path(file).read_text(encoding="utf-8"))
+        size = processor.get("crop_size") or processor.get("size")
+    if isinstance(size, Mapping):
+        size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
+    return (size, size) if isinstance(size, int) else (size[0], size[1]) if size else None
+
+
+def _with_tokenizer(decoder: Decoder, source: str, trust: bool) -> Decoder:
+    import transformers
+
+    if not any(_file(source, name) for name in _TOKENIZER_FILES):
+        return decoder
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
+    template = tokenizer.chat_template
+    return dataclasses.replace(
+        decoder,
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={
+            key: text for key, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
+        },
+    )
+
+
+def _file(source: str, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)

@@ -1,0 +1,71 @@
+"""Builds a module from `FILE.py:CALLABLE`. Naming the file is the user's consent to run it."""
+
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from qplan.errors import QplanError, first_line
+
+
+def is_reference(text: str) -> bool:
+    return text.rpartition(":")[0].endswith(".py")
+
+
+def build(reference: str) -> torch.nn.Module:
+    file, _, name = reference.rpartition(":")
+    script = import_script(reference)
+    if not callable(getattr(script, name, None)):
+        own = [
+            key for key, item in vars(script).items() if getattr(item, "__module__", None) == script.__name__
+        ]
+        raise QplanError(f"{file}: it defines no callable `{name}`; it has: {', '.join(own) or 'none'}")
+    try:
+        module = getattr(script, name)()
+    except Exception as error:
+        raise QplanError(
+            f"{reference}: calling it with no arguments failed: {first_line(error)};"
+            " name a function that builds the model with its settings"
+        ) from error
+    if not isinstance(module, torch.nn.Module):
+        raise QplanError(
+            f"{reference}: it returned a {type(module).__name__}; it must return a torch.nn.Module"
+        )
+    return module
+
+
+def module_classes(reference: str) -> list[type]:
+    script = import_script(reference)
+    return [
+        item for _, item in inspect.getmembers(script, inspect.isclass) if issubclass(item, torch.nn.Module)
+    ]
+
+
+def import_script(reference: str) -> ModuleType:
+    if not is_reference(reference):
+        raise QplanError(f"{reference}: expected FILE.py:CALLABLE, as in net.py:Net")
+    path = Path(reference.rpartition(":")[0]).expanduser().resolve()
+    if not path.is_file():
+        raise QplanError(f"{reference}: there is no file {path}; check the path")
+    loaded = sys.modules.get(path.stem)
+    if loaded is not None and getattr(loaded, "__file__", None) == str(path):
+        return loaded
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec is not None and spec.loader is not None
+    script = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(path.stem, script)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for its own neighbours; last, so that it shadows no library
+    try:
+        spec.loader.exec_module(script)
+    except (Exception, SystemExit) as error:
+        if sys.modules[path.stem] is script:
+            del sys.modules[path.stem]
+        raise QplanError(
+            f"{reference}: importing it failed: {type(error).__name__}: {first_line(error)};"
+            " it must import cleanly, with any training code under `if __name__ == '__main__'`"
+        ) from error
+    return script

@@ -1,0 +1,125 @@
+"""Builds the onnx-ir nodes of one stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import sympy
+import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
+from torch.fx import Node
+from torch.utils._sympy.printers import PythonPrinter
+
+from qplan.data.stage import DOMAIN, Cache
+from qplan.passes.program import Dim, Program, expression, is_constant, shape, value
+
+Lowered = ir.Value | list[ir.Value]
+Rule = Callable[["Builder", Node], Lowered | None]  # None: this call is left to torch.onnx
+
+
+class Builder:
+    def __init__(self, program: Program, inputs: Sequence[Node]) -> None:
+        self.program = program
+        self.nodes: list[ir.Node] = []
+        self.initializers: list[ir.Value] = []
+        self.caches: list[Cache] = []
+        self.inputs = [
+            self._typed(
+                ir.Value(name=f"in.{node.target}" if node.op == "placeholder" else f"cut.{node.name}"), node
+            )
+            for node in inputs
+        ]
+        self._values: dict[Node, Any] = dict(zip(inputs, self.inputs, strict=True))
+
+    def bind(self, node: Node, lowered: Lowered) -> None:
+        self._values[node] = self._typed(lowered, node) if isinstance(lowered, ir.Value) else lowered
+
+    def output(self, node: Node, name: str) -> ir.Value:
+        result = self._typed(self.op("Identity", self.get(node)), node)
+        result.name = name
+        return result
+
+    def get(self, item: Any, dtype: torch.dtype | None = None) -> Any:
+        """A node, a number or a dynamic size as a value, cast to `dtype`. None stays None."""
+        if item is None:
+            return None
+        if not isinstance(item, Node):
+            if isinstance(expression(item), sympy.Basic):
+                return self.cast(self.op("Squeeze", self.sizes([item]), self.ints([0])), dtype or torch.int64)
+            return self.constant(torch.tensor(expression(item), dtype=dtype).numpy())
+        if item not in self._values:
+            assert is_constant(item), item
+            self._values[item] = self._weight(item)
+        found = self._values[item]
+        return found if dtype is None or dtype == value(item).dtype else self.cast(found, dtype)
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """`op_type` is a plain ONNX operator, or `qplan.` and one of ours."""
+        domain, _, op_type = op_type.rpartition(".")
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        return self.add(ir.node(op_type, given, attributes, domain=domain)).outputs[0]
+
+    def add(self, node: ir.Node) -> ir.Node:
+        node.name = f"{node.op_type}_{len(self.nodes)}"
+        for index, output in enumerate(node.outputs):
+            output.name = f"{node.name}.{index}"
+        self.nodes.append(node)
+        return node
+
+    def cast(self, source: ir.Value, dtype: torch.dtype) -> ir.Value:
+        return self.op("Cast", source, to=int(from_torch_dtype(dtype)))
+
+    def constant(self, array: np.ndarray) -> ir.Value:
+        return self._initializer(f"const_{len(self.initializers)}", ir.Tensor(array))
+
+    def ints(self, numbers: Sequence[int]) -> ir.Value:
+        return self.constant(np.array(numbers, np.int64))
+
+    def sizes(self, sizes: Sequence[Any]) -> ir.Value:
+        dims = [self.dim(expression(size)) for size in sizes]
+        if all(isinstance(dim, int) for dim in dims):
+            return self.ints(dims)  # type: ignore[arg-type]
+        return self.op(f"{DOMAIN}.Sizes", dims=[str(dim) for dim in dims])
+
+    def reshape(self, source: ir.Value, sizes: Sequence[Dim], dtype: torch.dtype) -> ir.Value:
+        # One dynamic size can be left to the engine, which then has no shape to compute.
+        inferred = sum(not isinstance(size, int) for size in sizes) == 1
+        target = self.sizes([-1 if inferred and not isinstance(size, int) else size for size in sizes])
+        return self.typed(self.op("Reshape", source, target), sizes, dtype)
+
+    def dim(self, size: Dim) -> int | str:
+        if isinstance(size, int):
+            return size
+        named = {
+            symbol: sympy.Symbol(name, **symbol.assumptions0)
+            for symbol, name in self.program.axis_names.items()
+        }
+        return str(PythonPrinter().doprint(size.xreplace(named)))
+
+    def typed(self, result: ir.Value, sizes: Sequence[Dim], dtype: torch.dtype) -> ir.Value:
+        result.dtype, result.shape = from_torch_dtype(dtype), ir.Shape([self.dim(size) for size in sizes])
+        return result
+
+    def _typed(self, result: ir.Value, node: Node) -> ir.Value:
+        return self.typed(result, shape(node), value(node).dtype)
+
+    def _weight(self, node: Node) -> ir.Value:
+        """Computed only while a back end reads it, so a stage's rearranged weights never all exist at once."""
+
+        def compute() -> ir.Tensor:
+            return ir.Tensor(self.program.evaluate(node).contiguous().numpy())
+
+        dtype = from_torch_dtype(value(node).dtype)
+        return self._initializer(f"w.{node.name}", ir.LazyTensor(compute, dtype, ir.Shape(shape(node))))
+
+    def _initializer(self, name: str, tensor: Any) -> ir.Value:
+        tensor.name = name
+        self.initializers.append(
+            ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        )
+        return self.initializers[-1]

@@ -1,0 +1,123 @@
+"""Rules for products, norms, reductions, pools and attention."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.fx import Node
+
+from qplan.data.stage import Cache
+from qplan.passes import ops
+from qplan.passes.lower.builder import Builder, Rule
+from qplan.passes.ops import aten
+from qplan.passes.program import arguments, shape, value
+
+
+def _convolution(b: Builder, node: Node) -> ir.Value | None:
+    x, weight, bias, stride, padding, dilation, transposed, _, groups = arguments(node).values()
+    if transposed:
+        return None
+    geometry = _geometry(shape(weight)[2:], stride, padding)
+    dilations = _each(dilation, len(shape(weight)) - 2)
+    return b.op("Conv", b.get(x), b.get(weight), b.get(bias), group=groups, dilations=dilations, **geometry)
+
+
+def _each(sizes: Any, rank: int) -> list[int]:
+    return [sizes] * rank if isinstance(sizes, int) else list(sizes) * (rank // len(sizes))
+
+
+def _geometry(kernel: Any, stride: Any, padding: Any) -> dict[str, list[int]]:
+    rank = len(kernel)
+    return {
+        "kernel_shape": list(kernel),
+        "strides": _each(stride or kernel, rank),
+        "pads": _each(padding, rank) * 2,
+    }
+
+
+def _pool(b: Builder, node: Node) -> ir.Value | None:
+    given = arguments(node)
+    if len(shape(node)) != 4 or given.get("divisor_override"):
+        return None
+    geometry = _geometry(_each(given["kernel_size"], 2), given["stride"], given["padding"])
+    x, ceil_mode = b.get(node.args[0]), int(given["ceil_mode"])
+    if node.target is aten.max_pool2d.default:
+        return b.op("MaxPool", x, dilations=_each(given["dilation"], 2), ceil_mode=ceil_mode, **geometry)
+    return b.op(
+        "AveragePool", x, count_include_pad=int(given["count_include_pad"]), ceil_mode=ceil_mode, **geometry
+    )
+
+
+def _adaptive_pool(b: Builder, node: Any) -> ir.Value | None:
+    x, before, after = node.args[0], shape(node.args[0])[2:], shape(node)[2:]
+    if after == (1, 1):
+        return b.op("GlobalAveragePool", b.get(x))
+    if len(after) != 2 or not all(
+        isinstance(m, int) and m % n == 0 for m, n in zip(before, after, strict=True)
+    ):
+        return None
+    return b.op(
+        "AveragePool", b.get(x), **_geometry([m // n for m, n in zip(before, after, strict=True)], None, 0)
+    )
+
+
+def _norm(op_type: str) -> Rule:
+    def rule(b: Builder, node: Node) -> ir.Value | None:
+        given = arguments(node)
+        sizes, epsilon = given["normalized_shape"], given["eps"]
+        if not all(isinstance(size, int) for size in sizes):
+            return None
+        weight = b.get(given["weight"]) or b.constant(np.ones(sizes, np.float32))
+        epsilon = torch.finfo(torch.float32).eps if epsilon is None else float(epsilon)
+        return b.op(
+            op_type, b.get(node.args[0]), weight, b.get(given.get("bias")), axis=-len(sizes), epsilon=epsilon
+        )
+
+    return rule
+
+
+def _reduction(op_type: str) -> Rule:
+    def rule(b: Builder, node: Node) -> ir.Value:
+        given = arguments(node)
+        axes = b.ints(given.get("dim") or range(len(shape(given["self"]))))
+        return b.op(
+            op_type, b.get(given["self"], value(node).dtype), axes, keepdims=int(given.get("keepdim", False))
+        )
+
+    return rule
+
+
+def _along(op_type: str) -> Rule:
+    return lambda b, node: b.op(op_type, b.get(node.args[0], value(node).dtype), axis=node.args[1])
+
+
+def _attention(b: Builder, node: Node) -> ir.Value:
+    *tensors, heads, scale = arguments(node).values()
+    return b.op("qplan.Attention", *map(b.get, tensors), heads=heads, scale=float(scale))
+
+
+def _cached_attention(b: Builder, node: Node) -> ir.Value:
+    qkv, positions, cos, sin, key, heads, kv_heads, scale, window, softcap = arguments(node).values()
+    b.caches.append(Cache(key, heads, kv_heads, shape(node)[-1] // heads, scale, window, softcap))
+    return b.op("qplan.CachedAttention", *map(b.get, (qkv, positions, cos, sin)), cache=len(b.caches) - 1)
+
+
+RULES: dict[object, Rule] = {
+    aten.linear.default: lambda b, node: b.op("qplan.Linear", *map(b.get, node.args)),
+    **dict.fromkeys(
+        (aten.matmul.default, aten.bmm.default), lambda b, node: b.op("MatMul", *map(b.get, node.args))
+    ),
+    aten.convolution.default: _convolution,
+    **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
+    aten.adaptive_avg_pool2d.default: _adaptive_pool,
+    aten.layer_norm.default: _norm("LayerNormalization"),
+    aten.rms_norm.default: _norm("RMSNormalization"),
+    **dict.fromkeys((aten.mean.dim, aten.mean.default), _reduction("ReduceMean")),
+    aten.sum.dim_IntList: _reduction("ReduceSum"),
+    aten.amax.default: _reduction("ReduceMax"),
+    **dict.fromkeys((aten.softmax.int, aten._softmax.default), _along("Softmax")),
+    **dict.fromkeys((aten.log_softmax.int, aten._log_softmax.default), _along("LogSoftmax")),
+    ops.attention: _attention,
+    ops.cached_attention: _cached_attention,
+}

@@ -1,0 +1,32 @@
+"""A loaded model, before tracing."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from qplan.data.inputs import Input
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """What generation needs besides the graph."""
+
+    vocabulary: int
+    max_positions: int | None
+    eos_ids: tuple[int, ...] = ()
+    tokenizer_json: str | None = None
+    chat_template: str | None = None
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # as the chat template names them
+
+
+@dataclass(frozen=True)
+class Model:
+    place: str  # as the user named it
+    module: Any  # a torch.nn.Module, or an ExportedProgram
+    eager: Callable[[Mapping[str, torch.Tensor]], Any]  # PyTorch's own answer, which bundles must match
+    inputs: tuple[Input, ...] = ()
+    decoder: Decoder | None = None
+    scope_prefix: str = ""  # left out of layer names
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,205 @@
+"""Traces a model with torch.export into a functional graph of tensor operators."""
+
+import contextlib
+import operator
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from qplan.data.inputs import Axis, Input, axes_of
+from qplan.errors import QplanError, first_line
+from qplan.passes import canonical, lower, ops
+from qplan.passes.decoder import Stateless, opaque_attention
+from qplan.passes.model import Model
+from qplan.passes.program import Program, add_call, annotate, expression, shape
+from qplan.passes.quiet import quiet
+
+_SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, operator.getitem}
+
+
+def trace(model: Model, max_context: int = 0) -> Program:
+    """Refuses what the graph cannot hold: control flow or shapes that depend on data, and mutable state."""
+    inputs, prefix = model.inputs, model.scope_prefix
+    with _explained(model.place):
+        if isinstance(model.module, ExportedProgram):
+            exported = model.module
+        elif model.decoder:
+            inputs = _decoder_inputs(max_context)
+            with opaque_attention(model.module, model.place, max_context):
+                exported = _export(Stateless(model.module), inputs)
+        else:
+            exported = _export(model.module, inputs)
+        exported = _functional(exported)
+    _refuse_mutation(exported, model.place)
+    prefixes = ("decoder." if model.decoder else "", prefix)
+    graph, tensors = _copy_graph(exported, inputs, prefixes, model.place)
+    axis_names = {
+        dim: axis.name
+        for spec, node in zip(inputs, graph.find_nodes(op="placeholder"), strict=True)
+        for axis, dim in zip(spec.shape, shape(node), strict=True)
+        if isinstance(axis, Axis) and isinstance(dim, sympy.Symbol)
+    }
+    names = ("logits",) if model.decoder else _output_names(exported)
+    return Program(
+        model.place, graph, tensors, inputs, names, axis_names, max_context if model.decoder else 0
+    )
+
+
+def _decoder_inputs(max_context: int) -> tuple[Input, ...]:
+    tokens, rows = Axis("tokens", 1, max_context, 1), Axis("rows", 1, max_context, 1)
+    return (
+        Input("ids", "int64", (1, tokens)),
+        Input("positions", "int64", (1, tokens)),
+        Input("rows", "int64", (rows,)),
+    )
+
+
+def _export(module: torch.nn.Module, inputs: tuple[Input, ...]) -> ExportedProgram:
+    axes = axes_of(inputs)
+    # torch.export takes a size of one for a constant, and equal sizes invite it to tie unrelated axes.
+    sizes = {
+        name: min(max(axis.low, 3 + index), axis.high) for index, (name, axis) in enumerate(axes.items())
+    }
+    dims = {name: Dim(name, min=axis.low, max=axis.high) for name, axis in axes.items()}
+    examples = {
+        spec.name: torch.zeros(spec.shape_at(sizes), dtype=getattr(torch, spec.dtype)) for spec in inputs
+    }
+    dynamic = {
+        spec.name: {index: dims[dim.name] for index, dim in enumerate(spec.shape) if isinstance(dim, Axis)}
+        for spec in inputs
+    }
+    with torch.no_grad():
+        if isinstance(module, torch.nn.Sequential) and len(inputs) == 1:
+            return torch.export.export(module, (*examples.values(),), dynamic_shapes=(*dynamic.values(),))
+        return torch.export.export(module, (), examples, dynamic_shapes=dynamic if axes else None)
+
+
+def _functional(exported: ExportedProgram) -> ExportedProgram:
+    """Removes in-place operators, and expands unknown operators into known ones.
+
+    It retraces, which takes twice as long as tracing did, so a graph that needs neither is left alone.
+    """
+    calls = [node for node in exported.graph.nodes if node.op == "call_function"]
+    if all(node.target in _UNDERSTOOD or isinstance(node.meta.get("val"), _SIZES) for node in calls):
+        return exported
+    table = torch.export.default_decompositions()
+    kept = _UNDERSTOOD | lower.KEPT_WHOLE
+    return exported.run_decompositions({op: rule for op, rule in table.items() if op not in kept})
+
+
+def _refuse_mutation(exported: ExportedProgram, place: str) -> None:
+    signature = exported.graph_signature
+    changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
+    if changed:
+        raise QplanError(
+            f"{place}: forward changes {changed[0]}, and a bundle keeps no such state between calls;"
+            " pass it in as an input and return its new value"
+        )
+
+
+def _copy_graph(
+    exported: ExportedProgram, inputs: tuple[Input, ...], prefixes: tuple[str, ...], place: str
+) -> tuple[Graph, dict[str, torch.Tensor]]:
+    """Makes weights attributes, one for each distinct tensor, and moves sizes into their users' arguments."""
+    graph, tensors = Graph(), {}
+    stored = {**exported.state_dict, **exported.constants}
+    specs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs}
+    copies: dict[Node, Any] = {}
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    for spec, node in zip(
+        inputs, [node for node in placeholders if not specs[node.name].target], strict=True
+    ):
+        copies[node] = annotate(graph.placeholder(spec.name), node.meta["val"], "")
+    by_identity: dict[object, Node] = {}
+    for node in exported.graph.nodes:
+        result = node.meta.get("val")
+        if node.op == "placeholder" and node not in copies:
+            name = str(specs[node.name].target)
+            tensor: Any = stored[name]
+            identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if identity not in by_identity:
+                tensors[name] = tensor.detach()
+                by_identity[identity] = annotate(graph.create_node("get_attr", name), result, "")
+            copies[node] = by_identity[identity]
+        elif node.op == "get_attr" or _depends_on_data(result):
+            raise QplanError(
+                f"{place}: {node.target} in {_scope(node, prefixes) or 'the top module'} makes the graph or a shape"
+                " depend on the data; compile the part before it, and do that step in your own code"
+            )
+        elif isinstance(result, _SIZES):
+            copies[node] = result if isinstance(expression(result), sympy.Basic) else expression(result)
+        elif node.op == "call_function" and result is not None:  # the rest are assertions
+            args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = add_call(graph, node.target, args, kwargs, result, _scope(node, prefixes))
+    returned = zip(exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
+    outputs = [copies.get(node, node) for node, spec in returned if not spec.target and node is not None]
+    if not outputs or not all(isinstance(output, Node) for output in outputs):
+        raise QplanError(f"{place}: forward must return tensors, alone or in tuples, lists and dicts")
+    graph.output(tuple(outputs))
+    return graph, tensors
+
+
+def _depends_on_data(result: Any) -> bool:
+    return (
+        bool(torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(result))
+        if result is not None
+        else False
+    )
+
+
+def _scope(node: Node, prefixes: tuple[str, ...]) -> str:
+    stack: Mapping[str, tuple[str, str]] = node.meta.get("nn_module_stack") or {}
+    path = next(reversed(stack.values()))[0] + "." if stack else ""
+    for prefix in prefixes:
+        path = path.removeprefix(prefix)
+    return path.rstrip(".")
+
+
+def _output_names(exported: ExportedProgram) -> tuple[str, ...]:
+    """Keys where the model returns a dict, positions otherwise."""
+    returned = [spec for spec in exported.graph_signature.output_specs if not spec.target]
+    values = [None if getattr(spec.arg, "value", 0) is None else spec for spec in returned]
+    tree = pytree.tree_unflatten(values, exported.call_spec.out_spec)  # type: ignore[arg-type]
+    names: list[str] = []
+    for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
+        if leaf is not None:
+            name = "_".join(re.findall(r"\w+", pytree.keystr(path), re.ASCII))
+            name = name if name[:1].isalpha() else f"output_{name}".rstrip("_")
+            names.append(f"{name}_{len(names)}" if name in names else name)
+    return tuple(names)
+
+
+@contextlib.contextmanager
+def _explained(place: str) -> Iterator[None]:
+    """Turns torch.export's pages of diagnostics into one line that points at the model's own code."""
+    try:
+        with quiet():
+            yield
+    except QplanError:
+        raise
+    except Exception as error:
+        libraries = (str(Path(torch.__file__).parent), str(Path(ops.__file__).parent), "<")
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(libraries)
+        ]
+        line = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+        if "Constraints violated" in str(error):
+            cause = "the model does not treat every size of a dynamic axis alike"
+            details = re.findall(r"^\s+- (.*)", str(error), re.MULTILINE)
+            raise QplanError(
+                f"{place}: {cause} ({' '.join(details)[:400]}); narrow the range, or fix the size"
+            ) from error
+        raise QplanError(
+            f"{place}: tracing failed{line}: {first_line(error)};"
+            " check the inputs' shapes and types, and that forward does not branch on a tensor's values"
+        ) from error

@@ -1,0 +1,121 @@
+"""Builds a bundle beside its destination and swaps it in last, so a reader sees the old one or the new."""
+
+import contextlib
+import ctypes
+import fcntl
+import glob
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from qplan.errors import QplanError
+from qplan.runtime import manifest
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def check_destination(output: Path) -> None:
+    folder = output.resolve()
+    try:
+        if folder.exists() and (
+            not folder.is_dir() or (any(folder.iterdir()) and _listed_files(folder) is None)
+        ):
+            raise QplanError(
+                f"{output}: it exists and is not a bundle, so it is left alone; choose another folder with -o"
+            )
+    except OSError as error:
+        raise QplanError(f"{output}: {error.strerror}; choose another folder with -o") from error
+    if Path.cwd().is_relative_to(folder):
+        raise QplanError(
+            f"{output}: a bundle replaces its whole folder, and you are inside this one; choose another with -o"
+        )
+
+
+@contextlib.contextmanager
+def publishing(output: Path) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `output` if the block succeeds. Files of the user's own stay."""
+    folder = output.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with _workspace(folder) as workspace:
+            (staging := workspace / "new").mkdir()
+            yield staging
+            check_destination(output)
+            if folder.exists():
+                _keep_foreign_files(folder, staging)
+                _swap(staging, folder)
+            else:
+                staging.rename(folder)
+    except OSError as error:
+        raise QplanError(
+            f"{output}: the bundle cannot be written: {error.strerror or error}; free some space, or choose another folder with -o"
+        ) from error
+
+
+@contextlib.contextmanager
+def _workspace(folder: Path) -> Iterator[Path]:
+    """Locked while in use. One that is not locked was left by a compile that was killed."""
+    prefix = f".{folder.name}.qplan-"
+    for stale in folder.parent.glob(f"{glob.escape(prefix)}*/new"):
+        with contextlib.suppress(OSError), _locked(stale.parent):
+            if folder.exists() or not (stale.parent / "old").exists():
+                shutil.rmtree(stale.parent)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as path, _locked(Path(path)):
+        yield Path(path)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _listed_files(folder: Path) -> set[str] | None:
+    """None if the folder is not a bundle."""
+    try:
+        data = json.loads((folder / manifest.FILE).read_text(encoding="utf-8"))
+        return {manifest.FILE, *data["files"]} if data["format"] == manifest.FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _keep_foreign_files(old: Path, new: Path) -> None:
+    listed = _listed_files(old) or set()
+    for path in old.rglob("*"):
+        name = path.relative_to(old)
+        if (
+            name.as_posix() in listed
+            or "__pycache__" in name.parts
+            or (path.is_dir() and not path.is_symlink())
+        ):
+            continue
+        if os.path.lexists(new / name):
+            raise QplanError(
+                f"{path}: the new bundle has a file of this name, and this one is yours; move it away"
+            )
+        (new / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(path, new / name, follow_symlinks=False)
+        except OSError:  # a file system without hard links
+            shutil.copy2(path, new / name, follow_symlinks=False)
+
+
+def _swap(new: Path, old: Path) -> None:
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and exchange(_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(old), _RENAME_EXCHANGE) == 0:
+        return
+    # This system cannot exchange two folders in one step.
+    aside = new.with_name("old")
+    try:
+        old.rename(aside)
+        new.rename(old)
+    finally:
+        if not old.exists():
+            aside.rename(old)

@@ -1,0 +1,172 @@
+"""Writes a bundle's files, and describes them in its manifest."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from qplan import __version__, runtime, templates
+from qplan.backends import backend_for
+from qplan.data.inputs import Axis, axes_of
+from qplan.data.plan import Plan, Stage
+from qplan.data.stage import dims_of, dtype_of
+from qplan.data.target import PREFILL_CHUNK, Device, Workload
+from qplan.errors import QplanError, first_line
+from qplan.passes.layers import LayerNodes
+from qplan.passes.limits import index_limits
+from qplan.passes.lower import lower_stage
+from qplan.passes.model import Decoder, Model
+from qplan.passes.program import Program
+from qplan.runtime import manifest
+
+_TEXT_FILES = ("run.py", "requirements.txt", "README.md", "report.html")
+
+
+@dataclasses.dataclass(frozen=True)
+class Emitted:
+    stage: manifest.Stage
+    requirements: tuple[str, ...]
+
+
+def stage_name(stage: Stage) -> str:
+    return f"{stage.device}.{stage.start}-{stage.stop}"
+
+
+def write_stage(
+    program: Program, layers: tuple[LayerNodes, ...], stage: Stage, device: Device, folder: Path
+) -> Emitted:
+    graph = lower_stage(program, layers, stage.start, stage.stop, stage_name(stage))
+    inputs, outputs = (
+        [_tensor(value) for value in side] for side in (graph.graph.inputs, graph.graph.outputs)
+    )
+    home = Path("stages", device.backend)
+    (folder / home).mkdir(parents=True, exist_ok=True)
+    try:
+        artifact = backend_for(device).emit(graph, device, folder / home)
+    except OSError:
+        raise
+    except Exception as error:  # each engine has exception types of its own
+        cause = (
+            str(error)
+            if isinstance(error, QplanError)
+            else f"{first_line(error)}; try another back end for them"
+        )
+        span = f"{layers[stage.start].name} to {layers[stage.stop - 1].name}"
+        raise QplanError(
+            f"{device.place}: the {device.backend} back end cannot compile the layers {span}: {cause}"
+        ) from error
+    caches = [
+        manifest.Cache(cache.key, cache.kv_heads, cache.head_size, cache.window) for cache in graph.caches
+    ]
+    file = (home / artifact.file).as_posix()
+    return Emitted(
+        manifest.Stage(
+            graph.name,
+            device.name,
+            device.backend,
+            device.runs_on,
+            device.threads,
+            file,
+            inputs,
+            outputs,
+            caches,
+            artifact.options,
+        ),
+        artifact.requirements,
+    )
+
+
+def describe(
+    model: Model, program: Program, plan: Plan, workload: Workload, stages: Sequence[Emitted], folder: Path
+) -> manifest.Manifest:
+    """Enough to run the stages. The list of files is added when the bundle is finished."""
+    inputs, limits = () if model.decoder else program.inputs, index_limits(program)
+    return manifest.Manifest(
+        inputs=[
+            manifest.Input(
+                spec.name,
+                spec.dtype,
+                [d.name if isinstance(d, Axis) else d for d in spec.shape],
+                spec.fill,
+                limits.get(spec.name),
+            )
+            for spec in inputs
+        ],
+        axes={
+            name: manifest.Axis(axis.low, axis.high, axis.typical) for name, axis in axes_of(inputs).items()
+        },
+        outputs=program.output_names,
+        decoder=_write_decoder(model.decoder, program.max_context, workload, folder)
+        if model.decoder
+        else None,
+        stages=[emitted.stage for emitted in stages],
+        phases={phase: [stage_name(stage) for stage in used] for phase, used in plan.phases.items()},
+        files={},
+    )
+
+
+def finish(
+    contents: manifest.Manifest, stages: Sequence[Emitted], record: Mapping[str, Any], folder: Path
+) -> None:
+    """Adds the runner, and last the manifest. `record` is the plan and its verification, for readers."""
+    data = {
+        "format": manifest.FORMAT,
+        "version": manifest.VERSION,
+        "qplan": __version__,
+        **record,
+        **dataclasses.asdict(contents),
+    }
+    requirements = {"numpy>=2.2", *(item for emitted in stages for item in emitted.requirements)}
+    if contents.decoder and contents.decoder.tokenizer:
+        requirements.add(f"tokenizers>={importlib.metadata.version('tokenizers')}")
+    if contents.decoder and contents.decoder.chat_template:
+        requirements.add("jinja2>=3.1.6")
+    extra = {"requirements": sorted(requirements), "runtime_name": _copy_runtime(folder)}
+    for name in _TEXT_FILES:
+        (folder / name).write_text(templates.render(name, **data, **extra), encoding="utf-8")
+    (folder / "run.py").chmod(0o755)
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    data["files"] = {
+        path.relative_to(folder).as_posix(): dataclasses.asdict(manifest.File.of(path)) for path in files
+    }
+    (folder / manifest.FILE).write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _tensor(value: ir.Value) -> manifest.Tensor:
+    return manifest.Tensor(str(value.name), dtype_of(value), dims_of(value))
+
+
+def _write_decoder(decoder: Decoder, max_context: int, workload: Workload, folder: Path) -> manifest.Decoder:
+    def save(name: str, text: str | None) -> str | None:
+        if text is None:
+            return None
+        (folder / name).write_text(text, encoding="utf-8")
+        return name
+
+    return manifest.Decoder(
+        vocabulary=decoder.vocabulary,
+        max_context=max_context,
+        prefill_chunk=PREFILL_CHUNK,
+        prompt_tokens=workload.prompt_tokens,
+        new_tokens=workload.new_tokens,
+        eos_ids=decoder.eos_ids,
+        tokenizer=save("tokenizer.json", decoder.tokenizer_json),
+        chat_template=save("chat_template.jinja", decoder.chat_template),
+        special_tokens=decoder.special_tokens,
+    )
+
+
+def _copy_runtime(folder: Path) -> str:
+    """Returns a module name that no other version of the runtime has."""
+    source, digest = Path(runtime.__file__).parent, hashlib.sha256()
+    for path in sorted(source.rglob("*.py")):
+        copy = folder / "runtime" / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content := path.read_bytes())
+        digest.update(content)
+    return f"qplan_runtime_{digest.hexdigest()[:12]}"

@@ -1,0 +1,182 @@
+"""The `qplan` command. It imports torch and the engines only once a command needs them."""
+
+import contextlib
+import dataclasses
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qplan import __version__
+from qplan.cli import display
+from qplan.data.inputs import parse_inputs
+from qplan.data.target import OBJECTIVES, Target
+from qplan.errors import QplanError
+
+_PLANNING_OPTIONS = [
+    click.argument("model"),
+    click.option(
+        "--target",
+        "target_file",
+        type=Path,
+        metavar="FILE",
+        help="The devices and limits. Default: this machine.",
+    ),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="SPEC",
+        help="An input, as in 'x=float32[batch:1..8,3,224,224]'. Repeatable.",
+    ),
+    click.option(
+        "--model-class",
+        metavar="FILE.py:CALLABLE",
+        help="Builds the module that a state dict is loaded into.",
+    ),
+    click.option("--trust", is_flag=True, help="Allow a file whose loading would run its own code."),
+    click.option(
+        "--weights",
+        type=click.Choice(["fp32", "fp16", "int8", "int4"]),
+        help="Stored precision. Only fp32 compiles.",
+    ),
+    click.option(
+        "--objective", type=click.Choice(list(OBJECTIVES)), help="What to minimise. Default: balanced."
+    ),
+    click.option(
+        "--split",
+        metavar="a,b:4,c",
+        help="Pin these devices in this order, each with some layers or with that many.",
+    ),
+    click.option("--search", type=click.Choice(["pgsam"]), expose_value=False, help="The search method."),
+    click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the search."),
+    click.option(
+        "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on standard output."
+    ),
+]
+
+
+def _planning_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_PLANNING_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, message="qplan %(version)s")
+def main() -> None:
+    """Plans, splits and compiles PyTorch models for edge devices.
+
+    Exit status: 0 done, 2 bad input, 3 no plan meets the limits, 4 the stages do not match the model.
+    """
+
+
+@main.command("compile")
+@_planning_options
+@click.option(
+    "-o", "--output", type=Path, default="build", metavar="DIR", help="The bundle's folder. Default: build."
+)
+def compile_command(**options: Any) -> None:
+    """Plan MODEL, emit its stages, verify them against PyTorch and write a bundle.
+
+    MODEL is a .pt or .pt2 file, a Hugging Face folder or name, or FILE.py:CALLABLE.
+    """
+    _run(**options)
+
+
+@main.command("plan")
+@_planning_options
+def plan_command(**options: Any) -> None:
+    """Decide as `compile` would, but emit nothing. A Hugging Face model needs only its config."""
+    _run(output=None, **options)
+
+
+@main.command("probe")
+@click.option(
+    "-o", "--output", type=Path, metavar="FILE", help="A new file to write. Default: standard output."
+)
+def probe_command(output: Path | None) -> None:
+    """Measure this machine, and write a target for it."""
+    from qplan.target import probe_yaml
+
+    with _reporting():
+        text = probe_yaml()
+        if output is None:
+            click.echo(text, nl=False)
+            return
+        try:
+            with output.open(
+                "x", encoding="utf-8"
+            ) as file:  # a target is edited by hand, so none is overwritten
+                file.write(text)
+        except OSError as error:
+            raise QplanError(
+                f"{output}: {error.strerror}; name a new file in a folder that exists"
+            ) from error
+
+
+def _run(
+    model: str,
+    target_file: Path | None,
+    inputs: tuple[str, ...],
+    model_class: str | None,
+    trust: bool,
+    weights: str | None,
+    objective: str | None,
+    split: str | None,
+    seed: int,
+    as_json: bool,
+    output: Path | None,
+) -> None:
+    # A model's own code may print.
+    with _reporting(), contextlib.redirect_stdout(sys.stderr):
+        target = _target(target_file, weights, objective)
+        specs = (
+            parse_inputs(inputs, "--input")
+            if inputs
+            else parse_inputs(target.workload.inputs, target.place("workload.inputs"))
+        )
+        with display.progress() as progress:
+            progress("starting PyTorch")
+            from qplan import compiler
+            from qplan.passes.load import Source
+
+            source = Source(model, specs, model_class, trust)
+            if output is None:
+                summary = compiler.plan_model(source, target, split, seed, progress).summary
+            else:
+                summary = compiler.compile_model(source, target, output, split, seed, progress)
+    click.echo(json.dumps(summary) if as_json else display.describe(summary, output))
+
+
+def _target(file: Path | None, weights: Any, objective: str | None) -> Target:
+    from qplan.target import load_target
+
+    target = load_target(file)
+    if weights:
+        workload, places = (
+            dataclasses.replace(target.workload, weights=weights),
+            {**target.places, "workload.weights": "--weights"},
+        )
+        target = dataclasses.replace(target, workload=workload, places=places)
+    return dataclasses.replace(target, objective=OBJECTIVES[objective]) if objective else target
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    """Turns a refusal into one message and its exit status. SIGTERM unwinds as Ctrl-C does, so nothing is left behind."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except QplanError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        click.echo("interrupted", err=True)
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,66 @@
+"""What a back end is given, and what it gives back.
+
+A stage is an onnx-ir graph of plain ONNX operators and the five below, in the domain `qplan`. Every
+value that comes from the model has a type and a shape. A dynamic dimension is a Python expression
+over axis names, and each of those names is a whole dimension of some input of the stage.
+
+Linear(x[..., K], weight[N, K], bias[N]?)
+Activation(x), with `kind` one of ACTIVATIONS
+Attention(q[B, T, heads * D], k[B, S, heads * D], v[B, S, heads * Dv], bias[B|1, heads|1, T, S]?),
+    with `heads` and `scale`
+CachedAttention(qkv[1, tokens, (heads + 2 * kv_heads) * D], positions[1, tokens], cos[P, D/2]?, sin[P, D/2]?),
+    with `cache`, an index into StageGraph.caches. It rotates q and k, appends k and v to the cache, and
+    attends causally.
+Sizes(), with `dims`, a list of such expressions: their values as an int64 vector
+
+A decoder's pass holds the new tokens of all its sequences end to end, along the axis `tokens`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+DOMAIN = "qplan"
+OPSET = 23
+# The doc string of a node that torch.onnx wrote. It may take any form that ONNX allows, and have no shapes.
+EXPORTED = "torch.onnx"
+ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The state of one CachedAttention."""
+
+    key: str  # the same whichever stage or engine holds it
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class StageGraph:
+    name: str
+    graph: ir.Graph
+    caches: tuple[Cache, ...] = ()
+    max_context: int = 0  # 0 for a model with no phases
+
+
+@dataclass(frozen=True)
+class Artifact:
+    file: str  # relative to the back end's folder
+    requirements: tuple[str, ...]  # what its engine needs from pip
+    options: Mapping[str, object] = field(default_factory=dict)  # JSON, for its engine alone
+
+
+def dims_of(value: ir.Value) -> list[int | str]:
+    assert value.shape is not None, value.name
+    return [dim if isinstance(dim, int) else str(dim.value) for dim in value.shape]
+
+
+def dtype_of(value: ir.Value) -> str:
+    assert value.dtype is not None, value.name
+    return value.dtype.numpy().name

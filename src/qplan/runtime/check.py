@@ -1,0 +1,72 @@
+"""Checks a bundle where it is installed: its files, its engines, and its answer to a known input."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from .bundle import Bundle
+from .engines import Chunk
+from .errors import WrongResultError
+from .manifest import check_files
+
+KNOWN_ANSWER = "check.npz"
+TOLERANCE = 1e-3  # of an output's largest magnitude
+_KEPT_VALUES = 4096  # of each output, evenly spread
+
+
+def error_of(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference over the largest expected magnitude; for whole numbers, the share that differ."""
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return float("inf")
+    if expected.dtype.kind != "f":
+        return float(np.mean(found != expected)) if expected.size else 0.0
+    finite = np.isfinite(expected)
+    if (
+        not np.array_equal(found[~finite], expected[~finite], equal_nan=True)
+        or not np.isfinite(found[finite]).all()
+    ):
+        return float("inf")
+    largest = np.abs(expected[finite]).max(initial=np.finfo(np.float32).tiny)
+    return float(np.abs(found[finite] - expected[finite]).max(initial=0)) / float(largest)
+
+
+def save_known_answer(
+    folder: Path, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
+) -> None:
+    """A decoder's input is `ids`, and its output the logits of the last two of them."""
+    arrays = {f"in.{name}": array for name, array in inputs.items()}
+    arrays |= {f"out.{name}": _thinned(array) for name, array in outputs.items()}
+    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, **arrays)
+
+
+def check(bundle: Bundle) -> Iterator[str]:
+    """Yields a line for each thing that is right, and raises at the first that is not."""
+    check_files(bundle.folder, bundle.manifest, hashes=True)
+    yield f"{len(bundle.manifest.files)} files match their hashes"
+    for engine in bundle.pipeline.engines:
+        yield f"{engine.stage.place} loads"
+    with np.load(bundle.folder / KNOWN_ANSWER) as known:
+        inputs = {name[3:]: known[name] for name in known if name.startswith("in.")}
+        if bundle.manifest.decoder:
+            *prompt, last = inputs["ids"].tolist()
+            rows = [
+                bundle.pipeline.step(prompt, [Chunk(0, 0, len(prompt))]),
+                bundle.pipeline.step([last], [Chunk(0, len(prompt), 1)]),
+            ]
+            outputs = {"logits": np.concatenate(rows)}
+        else:
+            outputs = bundle.infer(inputs)
+        worst, name = max(
+            (error_of(_thinned(array), known[f"out.{name}"]), name) for name, array in outputs.items()
+        )
+    if worst > TOLERANCE:
+        raise WrongResultError(
+            f"for the known input, `{name}` differs from PyTorch's by {worst:.1e} of its largest value, over the limit"
+            f" of {TOLERANCE:.0e}; install the engines in requirements.txt, or compile on this machine"
+        )
+    yield f"the known input gives PyTorch's answer, to {worst:.1e} of its largest value"
+
+
+def _thinned(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1)[:: array.size // _KEPT_VALUES + 1]

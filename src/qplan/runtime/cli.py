@@ -1,0 +1,182 @@
+"""The command line of a bundle's `run.py`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from .bench import bench
+from .bundle import Bundle, Prompt
+from .check import check
+from .errors import BundleError
+from .sampling import Sampling
+
+
+def main(folder: Path, argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.command(Bundle(folder), arguments)
+    except BundleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as when piped into `head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Runs the model in this bundle.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("generate", help="continue a prompt, streaming the new text")
+    command.set_defaults(command=_generate)
+    prompt = command.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT")
+    prompt.add_argument("--ids", type=_ids, metavar="1,2,3", help="the prompt as token ids")
+    command.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
+    command.add_argument("--system", metavar="TEXT", help="a system message, with --chat")
+    command.add_argument(
+        "--max-new-tokens", type=_positive, metavar="N", help="default: the workload's new_tokens"
+    )
+    command.add_argument(
+        "--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy"
+    )
+    command.add_argument("--top-k", type=int, default=0, metavar="K")
+    command.add_argument("--top-p", type=float, default=1.0, metavar="P")
+    command.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    command.add_argument(
+        "--stop", action="append", default=[], metavar="TEXT", help="end before this text; repeatable"
+    )
+    command.add_argument("--ignore-eos", action="store_true", help="go on past an end-of-sequence token")
+    command.add_argument("--logits", type=Path, metavar="FILE.npy", help="save one row for each new token")
+    command.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
+
+    command = commands.add_parser("infer", help="run the model on arrays")
+    command.set_defaults(command=_infer)
+    command.add_argument(
+        "--input", type=Path, required=True, metavar="IN.npz", help="arrays named as forward's parameters"
+    )
+    command.add_argument("--output", type=Path, required=True, metavar="OUT.npz")
+
+    command = commands.add_parser("bench", help="measure its speed here")
+    command.set_defaults(command=_bench)
+    command.add_argument("--prompt-tokens", type=_positive, metavar="N")
+    command.add_argument("--new-tokens", type=_positive, metavar="N")
+    command.add_argument("--runs", type=_positive, default=3, metavar="N")
+    command.add_argument("--json", action="store_true")
+
+    command = commands.add_parser("check", help="check files, hashes, engines, devices and a known input")
+    command.set_defaults(command=_check)
+    return parser
+
+
+def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    if (arguments.chat and arguments.prompt is None) or (arguments.system is not None and not arguments.chat):
+        raise BundleError("--chat needs --prompt, and --system needs --chat")
+    prompt: Prompt = arguments.ids if arguments.prompt is None else arguments.prompt
+    if arguments.chat:
+        roles = {"system": arguments.system, "user": arguments.prompt}
+        prompt = [
+            {"role": role, "content": content} for role, content in roles.items() if content is not None
+        ]
+    with _writing(arguments.logits) if arguments.logits else contextlib.nullcontext() as file:
+        generation = bundle.stream(
+            prompt,
+            max_new_tokens=arguments.max_new_tokens,
+            sampling=Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed),
+            stop=arguments.stop,
+            ignore_eos=arguments.ignore_eos,
+            keep_logits=file is not None,
+        )
+        if not arguments.json:
+            for piece in generation:
+                sys.stdout.buffer.write(piece.encode())  # a board's locale is often ASCII
+                sys.stdout.buffer.flush()
+        result = dataclasses.asdict(generation.result())
+        logits = result.pop("logits")
+        if file:
+            np.save(file, logits)
+    print(json.dumps(result) if arguments.json else "")
+    if result["finish"] == "context":
+        print(
+            f"note: it stopped because the bundle's context of {bundle.decoder.max_context} is full",
+            file=sys.stderr,
+        )
+
+
+def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    try:
+        with arguments.input.open("rb") as source, np.lib.npyio.NpzFile(source) as archive:
+            arrays = dict(archive)
+    except OSError as error:
+        raise BundleError(f"{arguments.input}: {error.strerror or error}; check the path") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise BundleError(
+            f"{arguments.input}: it is no archive of plain arrays ({error}); write it with numpy.savez"
+        ) from error
+    with _writing(arguments.output) as file, zipfile.ZipFile(file, "w") as output:
+        for name, array in bundle.infer(arrays).items():  # numpy.savez cannot write one named `file`
+            with output.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
+def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    result = bench(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs)
+    if arguments.json:
+        print(json.dumps(result))
+        return
+    print(f"measured on {', '.join(result['devices'])}, median of {result['runs']}:")
+    if bundle.manifest.decoder:
+        print(
+            f"  prefill  {result['prefill_tokens_per_s']:9.1f} tokens/s  ({result['prompt_tokens']} tokens)"
+        )
+        print(f"  decode   {result['decode_tokens_per_s']:9.1f} tokens/s  ({result['new_tokens']} tokens)")
+    else:
+        print(f"  {result['latency_s'] * 1e3:.3f} ms a call, {result['items_per_s']:.1f} items/s")
+
+
+def _check(bundle: Bundle, _: argparse.Namespace) -> None:
+    for line in check(bundle):
+        print(f"ok: {line}", flush=True)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
+    """Fails before the work if it cannot write, and replaces the file only after the work has succeeded."""
+    direct = path.exists() and not path.is_file()  # a pipe or a device must not be replaced
+    partial = path if direct else path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BundleError(f"{path}: it cannot be written: {error.strerror}; choose another place") from error
+    finally:
+        if not direct and partial.exists():
+            partial.unlink()
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError("give whole numbers with commas between them, as in 1,2,3") from None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("give a whole number of 1 or more")
+    return int(text)

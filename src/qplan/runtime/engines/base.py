@@ -1,0 +1,165 @@
+"""What every engine offers: sequences held in slots, behind five calls."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import BundleError
+from ..manifest import Stage
+
+Arrays = dict[str, np.ndarray]
+# By cache key: float32 keys, with rope applied, and values, each [kv_heads, length, head_size].
+State = dict[str, tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`count` new tokens of the sequence in `slot`, from `position` on. The last `keep` get logits."""
+
+    slot: int
+    position: int
+    count: int
+    keep: int = 1
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+
+class Engine(ABC):
+    """One loaded stage. A subclass runs passes and stores state; the bookkeeping is here."""
+
+    def __init__(self, stage: Stage, slots: int, max_context: int) -> None:
+        self.stage, self.max_context = stage, max_context
+        self.lengths = [0] * slots
+        self._input_names = [tensor.name for tensor in stage.inputs]
+
+    def step(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk] = ()) -> Arrays:
+        """Runs the stage. For a decoder, `inputs` hold the chunks' tokens end to end.
+
+        A chunk discards whatever its slot holds from its position on.
+        """
+        self._check(chunks)
+        passes = self._passes(chunks) if chunks and self.stage.caches else [chunks]
+        if len(passes) == 1:
+            return self._run_pass(inputs, chunks)
+        results, start = [], 0
+        for part in passes:
+            stop = start + sum(chunk.count for chunk in part)
+            own = {
+                tensor.name: inputs[tensor.name].take(range(start, stop), tensor.shape.index("tokens"))
+                for tensor in self.stage.inputs
+                if tensor.name in inputs and "tokens" in tensor.shape
+            }
+            results.append(self._run_pass(own, part))
+            start = stop
+        return {
+            tensor.name: np.concatenate(
+                [result[tensor.name] for result in results],
+                tensor.shape.index("tokens" if "tokens" in tensor.shape else "rows"),
+            )
+            for tensor in self.stage.outputs
+        }
+
+    def fork(self, source: int, target: int) -> None:
+        """Makes `target` a copy of `source`; the two then go their own ways."""
+        self.import_state(target, self.export_state(source), self.lengths[source])
+
+    def free(self, slot: int) -> None:
+        self.lengths[slot] = 0
+
+    def export_state(self, slot: int) -> State:
+        """A copy, in the layout that every engine shares."""
+        length = self.lengths[slot]
+        if not length:
+            empty = [
+                np.zeros((cache.kv_heads, 0, cache.head_size), np.float32) for cache in self.stage.caches
+            ]
+            return {cache.key: (part, part) for cache, part in zip(self.stage.caches, empty)}
+        return dict(zip((cache.key for cache in self.stage.caches), self._read(slot, length)))
+
+    def import_state(self, slot: int, state: State, length: int) -> None:
+        """Takes the first `length` tokens of this stage's own caches; `state` may hold other stages' too."""
+        self._check([Chunk(slot, 0, max(length, 1))])
+        parts = []
+        for cache in self.stage.caches:
+            shape = (cache.kv_heads, length, cache.head_size)
+            pair = [np.asarray(part, np.float32)[:, :length] for part in state.get(cache.key, ())]
+            if [part.shape for part in pair] != [shape, shape]:
+                raise BundleError(
+                    f"{self.stage.place}: the state lacks {shape} keys and values for {cache.key}"
+                )
+            parts.append((pair[0], pair[1]))
+        if length and parts:
+            self._write(slot, parts)
+        self.lengths[slot] = length
+
+    @abstractmethod
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays: ...
+
+    @abstractmethod
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]: ...
+
+    @abstractmethod
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None: ...
+
+    def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+        """Parts the chunks, in order, into runs that the engine can take at once."""
+        return [chunks]
+
+    def _run_pass(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> Arrays:
+        given = {**inputs, **_indices(chunks)} if chunks else inputs
+        try:
+            outputs = self._run({name: given[name] for name in self._input_names}, chunks)
+        except Exception as error:  # each engine has exception types of its own
+            raise BundleError(f"{self.stage.place} failed: {gist(error)}") from error
+        for chunk in chunks:
+            self.lengths[chunk.slot] = chunk.end
+        return outputs
+
+    def _check(self, chunks: Sequence[Chunk]) -> None:
+        """The engines trust these numbers, and would write outside their buffers."""
+        if len({chunk.slot for chunk in chunks}) < len(chunks) or (self.stage.caches and not chunks):
+            raise BundleError(f"{self.stage.place}: a step needs one chunk for each of its sequences")
+        for chunk in chunks:
+            if not 0 <= chunk.slot < len(self.lengths):
+                raise BundleError(
+                    f"there is no slot {chunk.slot}; load the bundle with more than {len(self.lengths)}"
+                )
+            if not (0 <= chunk.position <= self.lengths[chunk.slot] and 1 <= chunk.keep <= chunk.count):
+                raise BundleError(
+                    f"{chunk} does not continue the {self.lengths[chunk.slot]} tokens in its slot"
+                )
+            if chunk.end > self.max_context:
+                raise BundleError(f"{chunk.end} tokens pass the bundle's context of {self.max_context}")
+
+
+def _indices(chunks: Sequence[Chunk]) -> Arrays:
+    positions: list[int] = []
+    rows: list[int] = []
+    for chunk in chunks:
+        positions += range(chunk.position, chunk.end)
+        rows += range(len(positions) - chunk.keep, len(positions))
+    return {"in.positions": np.array([positions], np.int64), "in.rows": np.array(rows, np.int64)}
+
+
+def reserve(shape: Sequence[int]) -> np.ndarray:
+    """Page-aligned float32 zeros that take memory only as they are written."""
+    return np.frombuffer(mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY), np.float32).reshape(
+        shape
+    )
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gist(error: Exception) -> str:
+    return " ".join(str(error).split())[-400:] or type(error).__name__

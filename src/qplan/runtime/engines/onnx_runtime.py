@@ -1,0 +1,101 @@
+"""ONNX Runtime. Each cache is one buffer for all slots, bound as both the past and the present."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import BundleError, require
+from ..manifest import Stage
+from .base import Arrays, Chunk, Engine, reserve, usable_cpus
+
+
+class OnnxEngine(Engine):
+    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+        super().__init__(stage, slots, max_context)
+        self._session = _open(stage, file)
+        self._caches = [
+            [reserve((slots, cache.kv_heads, max_context, size)) for _ in ("key", "value")]
+            for cache, size in zip(stage.caches, stage.options["stored_head_sizes"])
+        ]
+        self._outputs = [tensor.name for tensor in stage.outputs]
+        self._bindings: dict[tuple[int, int], Any] = {}
+
+    def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+        """Its attention batches only single tokens, and only in neighbouring slots."""
+        passes = [[chunks[0]]]
+        for previous, chunk in zip(chunks, chunks[1:]):
+            if previous.count == chunk.count == 1 and chunk.slot == previous.slot + 1:
+                passes[-1].append(chunk)
+            else:
+                passes.append([chunk])
+        return [*passes]
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        if not self._caches:
+            return dict(zip(self._outputs, self._session.run(self._outputs, inputs)))
+        last = np.array([chunk.end - 1 for chunk in chunks], np.int32)
+        feeds = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
+        feeds |= {"last_positions": last, "longest": np.array(last.max() + 1, np.int32)}
+        binding = self._binding(chunks[0].slot, len(chunks))
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._outputs:  # again, or it would reuse the last step's buffer, whatever its shape
+            binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        results = binding.get_outputs_as_ortvaluevector()
+        return {name: results[index].numpy().copy() for index, name in enumerate(self._outputs)}
+
+    def _binding(self, first: int, count: int) -> Any:
+        if (first, count) not in self._bindings:
+            binding = self._bindings[first, count] = self._session.io_binding()
+            for name in self._outputs:
+                binding.bind_output(name)
+            for index, pair in enumerate(self._caches):
+                for part, buffer in zip(("key", "value"), pair):
+                    rows = buffer[first : first + count]
+                    binding.bind_input(
+                        f"past.{index}.{part}", "cpu", 0, np.float32, rows.shape, rows.ctypes.data
+                    )
+                    binding.bind_output(
+                        f"present.{index}.{part}", "cpu", 0, np.float32, rows.shape, rows.ctypes.data
+                    )
+        return self._bindings[first, count]
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [
+            (
+                keys[slot, :, :length, : cache.head_size].copy(),
+                values[slot, :, :length, : cache.head_size].copy(),
+            )
+            for cache, (keys, values) in zip(self.stage.caches, self._caches)
+        ]
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        for buffers, pair in zip(self._caches, parts):
+            for buffer, part in zip(buffers, pair):
+                _, length, size = part.shape
+                buffer[slot, :, :length, :size] = part
+                buffer[slot, :, :length, size:] = 0
+
+
+def _open(stage: Stage, file: Path) -> Any:
+    ort = require("onnxruntime")
+    if stage.runs_on not in (available := ort.get_available_providers()):
+        raise BundleError(
+            f"{stage.place}: this onnxruntime has only {', '.join(available)}; run: pip install -r requirements.txt"
+        )
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = stage.threads or usable_cpus()
+    options.log_severity_level = 4  # errors are raised as well
+    # The next stage's threads need the cores as soon as this one is done.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if stage.runs_on != "CPUExecutionProvider":
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    session = ort.InferenceSession(str(file), options, providers=[stage.runs_on], enable_fallback=0)
+    if session.get_providers()[0] != stage.runs_on:
+        raise BundleError(
+            f"{stage.place}: onnxruntime started {session.get_providers()[0]} instead; check its drivers"
+        )
+    return session

@@ -1,0 +1,100 @@
+"""OpenVINO. Each slot is an infer request, which holds its own state.
+
+Setting state copies all of it, so a rewind only masks the discarded rows, until they are too many.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import BundleError, require
+from ..manifest import Stage
+from .base import Arrays, Chunk, Engine, usable_cpus
+
+_MOST_DISCARDED = 128  # rows; they cost memory and time as if they were context
+_DISCARDED = np.iinfo(np.int64).max  # as a position: later than any token that could look at it
+_BEAMS = np.zeros(1, np.int32)
+
+
+class OpenVinoEngine(Engine):
+    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+        super().__init__(stage, slots, max_context)
+        self._ov = require("openvino")
+        self._model = _compile(self._ov.Core(), stage, file)
+        self._requests: dict[int, Any] = {}
+        self._positions = [np.zeros(0, np.int64)] * slots  # of each row of a slot's state
+        self._windows = {cache.window or 0 for cache in stage.caches}
+        self._accepted = {name for port in self._model.inputs for name in port.get_names()}
+
+    def free(self, slot: int) -> None:
+        super().free(slot)
+        self._requests.pop(slot, None)
+
+    def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+        return [[chunk] for chunk in chunks]
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        slot = 0
+        if self.stage.caches:
+            slot = chunks[0].slot
+            inputs = {**inputs, "beam_idx": _BEAMS, **self._masks(chunks[0])}
+        inputs = {name: array for name, array in inputs.items() if name in self._accepted}
+        results = self._request(slot).infer(inputs, share_inputs=True)
+        return {tensor.name: results[index] for index, tensor in enumerate(self.stage.outputs)}
+
+    def _masks(self, chunk: Chunk) -> Arrays:
+        """Discards the slot's rows from the chunk's position on, and notes the rows that the chunk will add."""
+        slot, held = chunk.slot, self._positions[chunk.slot]
+        if chunk.position == 0:
+            self._request(slot).reset_state()
+            self._positions[slot] = held[:0]
+        elif len(held) - chunk.position > _MOST_DISCARDED:
+            self._write(slot, self._read(slot, chunk.position))
+        held = self._positions[slot]
+        new = np.arange(chunk.position, chunk.end)
+        rows = self._positions[slot] = np.concatenate(
+            [np.where(held < chunk.position, held, _DISCARDED), new]
+        )
+        masks = {}
+        for window in self._windows:
+            seen = rows <= new[:, None]
+            if window:
+                seen &= rows > new[:, None] - window
+            masks[f"mask.{window}"] = np.where(seen, np.float32(0), np.float32(-np.inf))[None, None]
+        return masks
+
+    def _request(self, slot: int) -> Any:
+        if slot not in self._requests:
+            self._requests[slot] = self._model.create_infer_request()
+        return self._requests[slot]
+
+    def _variables(self, slot: int) -> list[tuple[Any, Any]]:
+        named = {variable.name: variable for variable in self._request(slot).query_state()}
+        return [(named[f"cache.{i}.key"], named[f"cache.{i}.value"]) for i in range(len(self.stage.caches))]
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        rows = np.flatnonzero(self._positions[slot] < length)
+        return [
+            (keys.state.data[0][:, rows], values.state.data[0][:, rows])
+            for keys, values in self._variables(slot)
+        ]
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        for variables, pair in zip(self._variables(slot), parts):
+            for variable, part in zip(variables, pair):
+                variable.state = self._ov.Tensor(np.ascontiguousarray(part[None]))
+        self._positions[slot] = np.arange(parts[0][0].shape[1])
+
+
+def _compile(core: Any, stage: Stage, file: Path) -> Any:
+    properties = {**stage.options["properties"], "PERFORMANCE_HINT": "LATENCY"}
+    if stage.runs_on == "CPU":
+        # Pinned threads would stay pinned while another engine's stage runs.
+        properties |= {"INFERENCE_NUM_THREADS": stage.threads or usable_cpus(), "ENABLE_CPU_PINNING": False}
+    elif stage.runs_on.partition(".")[0] not in {name.partition(".")[0] for name in core.available_devices}:
+        raise BundleError(
+            f"{stage.place}: OpenVINO finds only {', '.join(core.available_devices)}; check its drivers"
+        )
+    return core.compile_model(str(file), stage.runs_on, properties)

@@ -1,0 +1,66 @@
+"""A decision as plain data: what `--json` prints, and what a bundle records."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qplan import capabilities
+from qplan.data.plan import Decision
+from qplan.data.profile import Profile
+from qplan.data.target import Target
+from qplan.passes.model import Model
+from qplan.passes.program import Program
+
+
+def summarise(
+    model: Model, program: Program, target: Target, profile: Profile, decision: Decision
+) -> dict[str, Any]:
+    workload = target.workload
+    request: dict[str, Any] = {"inputs": [str(spec) for spec in program.inputs]}
+    if model.decoder:
+        request = {
+            key: getattr(workload, key)
+            for key in ("prompt_tokens", "new_tokens", "max_context", "concurrency")
+        }
+    uncosted = [
+        f"{operator} in {where} has no cost rule, so its FLOPs are a guess"
+        for operator, where in profile.uncosted.items()
+    ]
+    gaps = [f"{key}: {gap}" for key, gap in capabilities.job_gaps(target)]
+    path = Path(model.place).expanduser()
+    return {
+        "model": path.resolve().name if path.exists() or path.is_absolute() else model.place,
+        "workload": {**request, "weights": workload.weights},
+        "plan": {
+            phase: [
+                {
+                    "device": stage.device,
+                    "backend": target.devices[stage.device].backend,
+                    "layers": [stage.start, stage.stop],
+                }
+                for stage in stages
+            ]
+            for phase, stages in decision.plan.phases.items()
+        },
+        "prediction": dataclasses.asdict(decision.prediction),
+        "single_device": {
+            name: alone and dataclasses.asdict(alone) for name, alone in decision.single_device.items()
+        },
+        "layers": [
+            {
+                "name": layer.name,
+                **{phase: dataclasses.asdict(scores[index]) for phase, scores in decision.scores.items()},
+            }
+            for index, layer in enumerate(profile.layers)
+        ],
+        "uncosted": dict(profile.uncosted),
+        "notes": [*model.notes, *uncosted, *gaps, *decision.notes],
+        "assumptions": list(target.notes),
+        "search": {"seconds": decision.search_s},
+    }
+
+
+def for_bundle(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what varies from one build to the next, or may name a path on the build machine."""
+    return {key: item for key, item in summary.items() if key not in ("search", "assumptions")}
