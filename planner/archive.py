@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from qplan.data.target import Objective
@@ -19,11 +21,20 @@ class Candidate(NamedTuple):
     placement: Placement
 
 
-class Goal(NamedTuple):
+@dataclass(frozen=True)
+class Goal:
     """How to choose from the front."""
 
     weights: Objective
     efficient_only: bool = False  # pass over any plan that another beats on both energy and latency
+
+    @cached_property
+    def guide(self) -> Objective:
+        """Weights to steer by. Utilisation must not lure the search to plans that it may not select."""
+        return replace(self.weights, utilization=0.0) if self.efficient_only else self.weights
+
+
+ANY_PASSING = Goal(Objective(0.0, 0.0, 0.0, name=None))  # only memory and the limits steer the search
 
 
 class Archive:

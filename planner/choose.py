@@ -8,9 +8,9 @@ from qplan.data.plan import Decision, Plan, Prediction, Stage
 from qplan.data.profile import Profile
 from qplan.data.target import Limits, Objective, Target
 from qplan.errors import NoPlanError
-from qplan.planner.archive import Archive, Candidate, Goal
+from qplan.planner.archive import ANY_PASSING, Archive, Candidate, Goal
 from qplan.planner.limits import misses, unchecked
-from qplan.planner.pgsam import pgsam
+from qplan.planner.pgsam import THOROUGH, pgsam
 from qplan.planner.pins import Pin, parse_split
 from qplan.planner.placement import Placement, spans
 from qplan.planner.predictor import Predictor
@@ -30,7 +30,11 @@ def choose_plan(profile: Profile, target: Target, *, split: str | None = None, s
 
     goal = _goal(target.objective, pin)
     archive = Archive(partial(_evaluate, predictor, target.limits))
-    pgsam(Space(layer_count, predictor.devices, predictor.memory.fits, pin), archive, goal, seed)
+    space = Space(layer_count, predictor.devices, predictor.memory.fits, pin)
+    pgsam(space, archive, goal, seed)
+    if all(plan.excess for plan in archive.front):  # a wrong refusal costs the user more than a longer search
+        pgsam(space, archive, ANY_PASSING, seed, THOROUGH)
+        pgsam(space, archive, goal, seed)
 
     for chosen in archive.ranked(goal):
         prediction = predictor.estimate(chosen.placement).prediction

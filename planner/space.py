@@ -29,10 +29,10 @@ class Space:
         """Each with how often to try it. A move yields all its results; `legal` has the last word."""
         published: list[tuple[Move, float]] = [(self._by_one, 3), (self._by_two, 2), (self._to_midpoint, 1)]
         if self.pin:
-            return [*published, (self._transfer, 3)]
+            return [*published, (self.transfer, 3)]
         return [
             *published,
-            (self._transfer, 3),
+            (self.transfer, 3),
             (_reorder, 2),
             (self._replace, 2),
             (self._add, 2),
@@ -62,7 +62,11 @@ class Space:
         orders: Iterable[Sequence[str]] = permutations(self.devices)
         if math.factorial(len(self.devices)) > _PACKING_ORDERS:
             orders = (rng.sample(self.devices, len(self.devices)) for _ in range(_PACKING_ORDERS))
-        yield from (self._packed(tuple((device, None) for device in order)) for order in orders)
+        for order in orders:
+            packed = self._packed(tuple((device, None) for device in order))
+            yield packed
+            if len(packed) > 1:  # tied weights are held once if one device has both ends
+                yield self._wrapped(order)
 
     def _even(self, pin: Pin) -> Placement:
         spare = self.layer_count - sum(layers or 0 for _, layers in pin)
@@ -85,6 +89,16 @@ class Space:
             placed += ((device, layers),) if layers else ()
         return placed
 
+    def _wrapped(self, order: Sequence[str]) -> Placement:
+        """The first device takes the first layer, the others all that fits, and the first the rest."""
+        placed: Placement = ((order[0], 1),)
+        spare = self.layer_count - 2
+        for device in order[1:]:
+            layers = self._most_that_fit(placed, device, spare)
+            placed += ((device, layers),) if layers else ()
+            spare -= layers
+        return (*placed, (order[0], 1 + spare))
+
     def _most_that_fit(self, before: Placement, device: str, limit: int) -> int:
         return bisect_left(range(1, limit + 1), True, key=lambda n: not self.fits((*before, (device, n))))
 
@@ -102,12 +116,16 @@ class Space:
         for i, j in pairwise(self._open(placement)):
             yield _shift(placement, i, j, (placement[i][1] - placement[j][1]) // 2)
 
-    def _transfer(self, placement: Placement) -> Iterator[Placement]:
+    def transfer(self, placement: Placement) -> Iterator[Placement]:
         """Layers from any stage to any other; those between slide along."""
         for i, j in permutations(self._open(placement), 2):
             yield from (_shift(placement, i, j, n) for n in _strides(placement[i][1]))
 
     def _replace(self, placement: Placement) -> Iterator[Placement]:
+        """An unused device takes over from a used one, or the model's two ends are joined or parted."""
+        (first, head), (last, tail) = placement[0], placement[-1]
+        yield from (((new, head), *placement[1:]) for new in (last, *self._unused(placement)))
+        yield from ((*placement[:-1], (new, tail)) for new in (first, *self._unused(placement)))
         for old in dict(placement):
             for new in self._unused(placement):
                 yield tuple((new if device == old else device, layers) for device, layers in placement)

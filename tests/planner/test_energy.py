@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+from pytest import approx
+
+from qplan.planner.energy import cpq_penalty, dasi, nominal_power_w, thermal_yield, under_stress
+
+
+@pytest.mark.parametrize(("intensity", "ridge", "value"), [(1, 218, 0.005), (1, 8, 0.125), (1024, 218, 1)])
+def test_dasi(intensity, ridge, value):
+    assert dasi(np.array(intensity * 1e6), np.array(1e6), ridge) == approx(value, abs=5e-4)
+
+
+def test_cpq_penalty():
+    assert [cpq_penalty(fill) for fill in (0, 0.7, 0.95, 1)] == approx([1, 1, 1.094, 1.162], abs=5e-4)
+
+
+def test_thermal_yield():
+    assert [thermal_yield(t, 100) for t in (20, 65, 80, 100)] == approx([1, 1, 0.714, 0.159], abs=5e-4)
+
+
+def test_power_rises_from_the_floor_to_the_tdp():
+    assert [nominal_power_w(100, saturation) for saturation in (0.0, 1.0)] == approx([64, 100])
+
+
+def test_power_beyond_the_cap_counts_as_time():
+    assert under_stress(1, 8, 1.2, cap_w=10) == approx((1, 9.6))
+    assert under_stress(1, 8, 2.5, cap_w=10) == approx((2, 20))

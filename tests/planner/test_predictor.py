@@ -1,0 +1,89 @@
+from dataclasses import replace
+
+from pytest import approx
+
+from qplan.data.profile import Profile, Step
+from qplan.data.target import Link, Pool, Workload
+from qplan.planner.constants import ENGINES, NETWORK_BYTES_S
+from qplan.planner.predictor import Predictor
+from qplan.planner.topology import Topology
+
+from .problems import GIB, MIB, decoder, dense, device, target
+
+ENGINE = ENGINES["onnx"]
+
+
+def predict(profile, hardware, **layers):
+    return Predictor(profile, hardware).estimate(tuple(layers.items())).prediction
+
+
+def test_the_tables_agree_with_a_roofline_summed_pass_by_pass():
+    profile, cpu = decoder(2), device("a")
+
+    def seconds(step):
+        return ENGINE.stage_s + sum(
+            ENGINE.operator_s
+            + max(
+                layer.cost(step).flops / (100e9 * ENGINE.compute_efficiency),
+                layer.cost(step).bytes / (20e9 * ENGINE.bandwidth_efficiency),
+            )
+            for layer in profile.layers
+        )
+
+    prediction = predict(profile, target(cpu, workload=Workload(1100, 300, 2048)), a=6)
+    first_s = seconds(Step(512, 0)) + seconds(Step(512, 512)) + seconds(Step(76, 1024))
+    rest_s = sum(seconds(Step(1, 1100 + i)) for i in range(299))
+    assert prediction.first_token_s == approx(first_s)
+    assert prediction.per_token_s == approx(rest_s / 299, rel=1e-4)
+    assert prediction.latency_s == approx(first_s + rest_s, rel=1e-4)
+
+
+def test_an_unused_device_adds_its_idle_power():
+    alone = predict(decoder(2), target(device("a")), a=6)
+    beside = predict(decoder(2), target(device("a"), device("b", idle=3)), a=6)
+    assert beside.energy_j == approx(alone.energy_j + 3 * alone.latency_s)
+    assert beside.energy_above_idle_j == approx(alone.energy_above_idle_j)
+
+
+def test_views_of_one_chip_cost_what_the_chip_does():
+    views = [device(name, idle=0, pool="chip") for name in "abc"]
+    shared = predict(decoder(2), target(*views, pools={"chip": Pool(idle_power_w=1)}), a=6)
+    assert shared.energy_j == approx(predict(decoder(2), target(device("a")), a=6).energy_j)
+
+
+def test_heat_and_a_pool_cap_throttle():
+    cool = predict(decoder(2), target(device("a")), a=6)
+    hot = predict(decoder(2), target(device("a", celsius=100)), a=6)
+    assert (hot.energy_j, hot.power_w) == approx((cool.energy_j / 0.159, 20), rel=2e-3)
+    capped = predict(decoder(2), target(device("a", pool="p"), pools={"p": Pool(power_w=5)}), a=6)
+    assert (capped.energy_j, capped.power_w) == approx((cool.energy_j, 5))
+
+
+def test_a_link_is_crossed_there_and_back():
+    profile = Profile((dense("x", MIB), dense("y", MIB)), decoder=False)
+    hardware = target(device("a"), device("b"))
+    near = predict(profile, replace(hardware, links=(Link(("a", "b"), 1e18, 0),)), a=1, b=1)
+    far = predict(profile, replace(hardware, links=(Link(("a", "b"), 4096, 0.25),)), a=1, b=1)
+    assert far.latency_s - near.latency_s == approx(2 * 1.25)
+
+
+def test_memory_counts_tied_weights_once_a_device():
+    profile = decoder(1)
+    hardware = target(device("a"), device("b"), workload=Workload(max_context=2048, concurrency=3))
+    predictor, table = Predictor(profile, hardware), profile.layers[0].weights["table"]
+    ends = predictor.memory.footprints((("a", 1), ("b", 2), ("a", 1)))
+    assert ends["a"].weights == table * ENGINE.weight_copies
+    assert (ends["b"].cache, ends["b"].scratch) == (8192 * 2048 * 3, 4096 * 512)
+    assert predictor.memory.footprints((("a", 3), ("b", 1)))["b"].weights == ends["a"].weights
+
+
+def test_routes():
+    members = [device(name, pool="soc") for name in ("cpu", "npu")]
+    others = [device("gpu", bandwidth=900e9), device("x", host="left"), device("y", host="right")]
+    links = (Link(("cpu", "gpu"), 16e9, 1e-5), Link(("soc", "left"), 1e7, 1e-3))
+    topology = Topology(target(*members, *others, pools={"soc": Pool(GIB)}, links=links))
+    assert topology.routes["gpu", "npu"] == (16e9, 1e-5)
+    assert topology.routes["cpu", "npu"] == (20e9, 0)
+    assert topology.routes["gpu", "x"] == (1e7, 1e-3)
+    assert topology.routes["x", "y"].bytes_s == NETWORK_BYTES_S
+    assert "left and right" in topology.notes[0]
