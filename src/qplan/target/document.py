@@ -20,6 +20,12 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 50_000  # with every alias expanded
 
+_CURES = {  # by what the parser's complaint mentions
+    r"'\t'": "indent with spaces, not tabs",
+    "'`'": "remove the Markdown fence",
+    "flow": "check commas and brackets, and quote any value that holds them",
+}
+
 Key = tuple[str | int, ...]
 
 
@@ -46,7 +52,8 @@ class Source:
 
 def read_document(path: Path, *, named: Collection[Key]) -> tuple[object, Source]:
     """Keys come back in lower snake case, except directly under `named`, where they are the user's names."""
-    root = _compose(_read_text(path), path)
+    # Text pasted from a web page has no-break spaces, which YAML takes for letters.
+    root = _compose(_read_text(path).replace("\N{NO-BREAK SPACE}", " "), path)
     if root is None:
         raise QplanError(f"{path}: the file is empty; `qplan probe` writes a target to start from")
     expansion = _Expansion(str(path), named)
@@ -89,9 +96,7 @@ def _compose(text: str, path: Path) -> Node | None:
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        cure = (
-            "indent with spaces, not tabs" if "'\\t'" in cause else "check indentation, colons and brackets"
-        )
+        cure = next((cure for sign, cure in _CURES.items() if sign in cause), "check indentation and colons")
         raise QplanError(f"{path}:{line}: not valid YAML: {cause}; {cure}") from None
     except (
         YAMLError,

@@ -234,7 +234,7 @@ _PROBLEMS = {  # by pydantic's error type
     "greater_than_equal": "must be at least {ge:g}; correct it, or leave it out",
     "less_than_equal": "must be at most {le:.0f}; correct it, or leave it out",
     "too_short": "has {actual_length} entries; give at least {min_length}",
-    "too_long": "has {actual_length} entries; give at most {max_length}",
+    "too_long": "has too many entries; give at most {max_length}",
 }
 
 

@@ -1,0 +1,36 @@
+import pytest
+
+from qplan.target import load_target, machine, system
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def measurements(monkeypatch):
+    """A machine of 8 CPUs and 16 GiB, 1% faster each time that it is measured. Lists those times."""
+    calls = []
+
+    def measure(cpus, buffer_bytes):
+        calls.append(cpus)
+        return 396e9 + 4e9 * len(calls), 30e9, 60e9, 12e9
+
+    monkeypatch.setattr(machine, "_measure", measure)
+    monkeypatch.setattr(system, "usable_cpus", lambda: 8)
+    monkeypatch.setattr(system, "usable_memory_bytes", lambda: 16 * 2**30)
+    return calls
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch, measurements):
+    """Loads text or bytes as `edge.yaml`."""
+    monkeypatch.chdir(tmp_path)
+
+    def load(content):
+        path = tmp_path / "edge.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_target(path.relative_to(tmp_path))
+
+    return load
