@@ -70,7 +70,7 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
 
     last_positions = e.input("last_positions", ir.DataType.INT32, ["sequences"])
     longest = e.input("longest", ir.DataType.INT32, [])
-    state = ["sequences", cache.kv_heads, "context", size]
+    state: list[int | str] = ["sequences", cache.kv_heads, "context", size]
     past = [e.input(f"past.{index}.{part}", ir.DataType.FLOAT, state) for part in ("key", "value")]
     # A pass is one sequence of many tokens, or many sequences of one.
     by_sequence = e.op(

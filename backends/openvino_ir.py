@@ -34,7 +34,8 @@ def check(device: Device) -> None:
     available = ov.Core().available_devices
     if device.runs_on not in (*available, *(name.partition(".")[0] for name in available)):
         raise QplanError(
-            f"{device.place}: it runs on {device.runs_on}, but OpenVINO finds only {', '.join(available)} here;"
+            f"{device.place}: it runs on {device.runs_on},"
+            f" but OpenVINO finds only {', '.join(available)} here;"
             " compile on a machine that has it, so that the stage can be verified"
         )
 

@@ -144,6 +144,12 @@ def save(graph: ir.Graph, path: Path) -> None:
         if tensor.nbytes > weights.INLINE_BYTES:
             location = weights.store(tensor.numpy(), path.parent)
             weight.const_value = ir.ExternalTensor(
-                location, 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name, base_dir=path.parent
+                location,
+                0,
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=name,
+                base_dir=path.parent,
             )
     ir.save(model, path)

@@ -33,7 +33,8 @@ def evaluate(
             case ast.Call(ast.Name("min" | "max" as name), operands):
                 return functools.reduce(functools.partial(apply, name.title()), map(visit, operands))
         raise QplanError(
-            f"the size {dim} is not whole-number arithmetic on the inputs' sizes; give those inputs fixed sizes"
+            f"the size {dim} is not whole-number arithmetic on the inputs' sizes;"
+            " give those inputs fixed sizes"
         )
 
     return visit(ast.parse(str(dim), mode="eval").body)

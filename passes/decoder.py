@@ -63,7 +63,8 @@ def opaque_attention(decoder: Any, place: str, max_context: int) -> Iterator[Non
             unknown.append("keys and values of different sizes")
         if unknown:
             raise QplanError(
-                f"{place}: {type(module).__name__} attends with {', '.join(unknown)}, which qplan cannot cache;"
+                f"{place}: {type(module).__name__} attends with {', '.join(unknown)},"
+                " which qplan cannot cache;"
                 " choose a model with plain causal or sliding-window attention"
             )
         assert isinstance(attention_mask, _CausalMask)
@@ -90,7 +91,8 @@ def _window_of(mask_function: Callable[..., Tensor], place: str, max_context: in
         window = int(seen[-1].sum())
         if not torch.equal(seen, (keys <= queries) & (keys > queries - window)):
             raise QplanError(
-                f"{place}: its attention mask is neither causal nor a sliding window, so qplan cannot cache it;"
+                f"{place}: its attention mask is neither causal nor a sliding window,"
+                " so qplan cannot cache it;"
                 " if the model attends in chunks, set workload.max_context to one chunk"
             )
     return window if window < max_context else None

@@ -6,8 +6,7 @@ so at about every half of a transformer block.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
-from os.path import commonprefix
+from itertools import pairwise, takewhile
 
 import torch
 from torch.fx import Node
@@ -107,7 +106,7 @@ def _best_cut_in_each_gap(program: Program, nodes: list[Node], heavy: list[int])
     sizes = program.typical_sizes
 
     def preference(position: int) -> tuple[int, ...]:
-        shared_modules = commonprefix([scope(node).split(".") for node in nodes[position - 1 : position + 1]])
+        shared_modules = _common_modules(map(scope, nodes[position - 1 : position + 1]))
         size = sum(size_at(byte_size(node), sizes) for node in live_at[position])
         return (
             len(live_at[position]),
@@ -151,4 +150,9 @@ def _narrowest(cuts: list[_Cut], first: int, last: int) -> list[_Cut]:
 def _name(nodes: tuple[Node, ...]) -> str:
     """The innermost module that holds all of the layer's heavy operators."""
     scopes = [scope(node) for node in nodes if is_call(node, *_HEAVY)] or [""]
-    return ".".join(commonprefix([path.split(".") for path in scopes])) or scopes[0] or "model"
+    return ".".join(_common_modules(scopes)) or scopes[0] or "model"
+
+
+def _common_modules(scopes: Iterable[str]) -> list[str]:
+    levels = zip(*(path.split(".") for path in scopes), strict=False)
+    return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]

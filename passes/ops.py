@@ -10,7 +10,8 @@ _library.define(
 )
 # The canonical forms, described in qplan.data.stage.
 _library.define(
-    "cached_attention(Tensor qkv, Tensor positions, Tensor? cos, Tensor? sin, str key, int heads, int kv_heads,"
+    "cached_attention(Tensor qkv, Tensor positions, Tensor? cos, Tensor? sin, str key, int heads,"
+    " int kv_heads,"
     " float scale, int? window, float? softcap) -> Tensor"
 )
 _library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, int heads, float scale) -> Tensor")

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +133,8 @@ def _copy_graph(
             copies[node] = by_identity[identity]
         elif node.op == "get_attr" or _depends_on_data(result):
             raise QplanError(
-                f"{place}: {node.target} in {_scope(node, prefixes) or 'the top module'} makes the graph or a shape"
+                f"{place}: {node.target} in {_scope(node, prefixes) or 'the top module'} makes the graph"
+                " or a shape"
                 " depend on the data; compile the part before it, and do that step in your own code"
             )
         elif isinstance(result, _SIZES):
@@ -141,7 +142,7 @@ def _copy_graph(
         elif node.op == "call_function" and result is not None:  # the rest are assertions
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = add_call(graph, node.target, args, kwargs, result, _scope(node, prefixes))
-    returned = zip(exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True)  # type: ignore[arg-type]
+    returned = zip(exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True)
     outputs = [copies.get(node, node) for node, spec in returned if not spec.target and node is not None]
     if not outputs or not all(isinstance(output, Node) for output in outputs):
         raise QplanError(f"{place}: forward must return tensors, alone or in tuples, lists and dicts")
@@ -158,7 +159,7 @@ def _depends_on_data(result: Any) -> bool:
 
 
 def _scope(node: Node, prefixes: tuple[str, ...]) -> str:
-    stack: Mapping[str, tuple[str, str]] = node.meta.get("nn_module_stack") or {}
+    stack: dict[str, tuple[str, str]] = node.meta.get("nn_module_stack") or {}
     path = next(reversed(stack.values()))[0] + "." if stack else ""
     for prefix in prefixes:
         path = path.removeprefix(prefix)
@@ -169,7 +170,7 @@ def _output_names(exported: ExportedProgram) -> tuple[str, ...]:
     """Keys where the model returns a dict, positions otherwise."""
     returned = [spec for spec in exported.graph_signature.output_specs if not spec.target]
     values = [None if getattr(spec.arg, "value", 0) is None else spec for spec in returned]
-    tree = pytree.tree_unflatten(values, exported.call_spec.out_spec)  # type: ignore[arg-type]
+    tree = pytree.tree_unflatten(values, exported.call_spec.out_spec)
     names: list[str] = []
     for path, leaf in pytree.tree_flatten_with_path(tree)[0]:
         if leaf is not None:

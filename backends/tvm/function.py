@@ -88,7 +88,7 @@ class Function:
     ) -> Any:
         """Calls the kernel that `write(kernel, *buffers, result, *settings)` writes. An argument may be None.
 
-        Calls that agree in their static sizes and settings share one kernel, so a repeated block compiles once.
+        Calls with the same static sizes and settings share one kernel, so a repeated block compiles once.
         """
         result = relax.TensorType(list(shape), "float32")
         types = [None if item is None else _static(item.ty) for item in arguments] + [_static(result)]

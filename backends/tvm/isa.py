@@ -44,6 +44,7 @@ def isa_for(device: Device) -> Isa:
             return isa
     names = ", ".join(isa.cpu for isa in usable) or "none"
     raise QplanError(
-        f"{device.place}: this machine cannot run, and so cannot verify, TVM code for {device.arch or platform.machine()}"
+        f"{device.place}: this machine cannot run, and so cannot verify,"
+        f" TVM code for {device.arch or platform.machine()}"
         f" (it can: {names}); compile on a machine like the device"
     )

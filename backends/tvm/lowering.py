@@ -2,11 +2,13 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
@@ -24,7 +26,7 @@ def lower(stage: StageGraph, isa: Isa, folder: Path) -> tuple[Any, list[dict[str
     f = Function(stage, isa, folder)
     importer = ONNXGraphImporter({}, {})
     importer.bb = f.blocks
-    with f.blocks.function("main"):
+    with f.blocks.function("main"), _closing_on_error(f.blocks):
         with f.blocks.dataflow():
             for node in stage.graph:
                 if node.outputs[0] in f.values:  # an earlier kernel took it on as its epilogue
@@ -38,6 +40,16 @@ def lower(stage: StageGraph, isa: Isa, folder: Path) -> tuple[Any, list[dict[str
             outputs = f.blocks.emit_output(relax.Tuple([f.get(value) for value in stage.graph.outputs]))
         f.blocks.emit_func_output(outputs, f.parameters)
     return f.blocks.get(), f.weight_files
+
+
+@contextlib.contextmanager
+def _closing_on_error(blocks: Any) -> Iterator[None]:
+    """TVM prints a warning of its own if a builder is dropped with a block still open."""
+    try:
+        yield
+    except BaseException:
+        blocks._end_block()
+        raise
 
 
 def _convert(f: Function, importer: Any, node: ir.Node) -> None:
@@ -64,8 +76,8 @@ def _convert(f: Function, importer: Any, node: ir.Node) -> None:
 
 def _as_traced(f: Function, value: ir.Value, result: Any) -> Any:
     """Restates a result's type where TVM's inference knows less than the trace did."""
-    if value.shape is None or isinstance(result, relax.Constant):
+    if value.shape is None or isinstance(result, tvm.ir.GenericConst):
         return result
-    if isinstance(result.ty, relax.TensorType) and tvm.ir.structural_equal(result.ty, f.type_of(value)):
+    if isinstance(result.ty, relax.TensorType) and tvm_ffi.structural_equal(result.ty, f.type_of(value)):
         return f.emit(result)
     return f.blocks.match_cast(result, f.type_of(value))

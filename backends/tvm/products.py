@@ -30,7 +30,8 @@ def _epilogue(
     f: Function, node: ir.Node, get: Callable[[ir.Value], Any]
 ) -> tuple[list[ir.Value], tuple[str, ...], list[Any]]:
     """The values that the kernel takes on, their steps, and for each step its other operand or None."""
-    chain, steps, others = [node.outputs[0]], [], []
+    chain, steps = [node.outputs[0]], []
+    others: list[Any] = []
     while len(uses := chain[-1].uses()) == 1:
         user, position = next(iter(uses))
         if user.op_type == "Activation":

@@ -42,7 +42,7 @@ def _schedule_block(schedule: Any, loops: list[Any], kinds: str, isa: Isa) -> No
     reducing = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == "R"]
     if not spatial or len(spatial) + len(reducing) != len(loops):
         return
-    extents = [getattr(schedule.get(loop).extent, "value", None) for loop in loops]
+    extents: list[Any] = [getattr(schedule.get(loop).extent, "value", None) for loop in loops]
     innermost = extents[loops.index(spatial[-1])]
     lanes = math.gcd(innermost, isa.lanes) if innermost else 1
     vector = []

@@ -81,7 +81,7 @@ def _rewrite_plain(program: Program, node: Node) -> None:
 
 
 def _tokens_first(new: Rewrite, node: Node) -> Any:
-    """[batch, heads, tokens, size] to [batch, tokens, heads * size], by undoing the model's split if it can."""
+    """[batch, heads, tokens, size] to [batch, tokens, heads * size], undoing the model's split if it can."""
     batch, heads, tokens, size = value(node).shape
     if is_call(node, aten.permute.default) and node.args[1] == [0, 2, 1, 3]:
         split: Any = node.args[0]

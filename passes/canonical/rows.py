@@ -17,7 +17,8 @@ def select_rows(program: Program) -> None:
     if not program.decoder:
         return
     _refuse_other_state(program)
-    tail, source = [], program.outputs[0]
+    tail: list[Any] = []
+    source = program.outputs[0]
     while not (tail and is_call(tail[-1], aten.linear.default)):
         operands = [operand for operand in source.all_input_nodes if not is_constant(operand)]
         pointwise = torch.Tag.pointwise in getattr(source.target, "tags", ())

@@ -49,7 +49,7 @@ def unify_spellings(program: Program) -> None:
             order = list(range(len(shape(node))))
             a, b = node.args[1:] or (0, -1)
             if order:
-                order[a], order[b] = order[b], order[a]  # type: ignore[index,call-overload]
+                order[a], order[b] = order[b], order[a]
             new.replace(aten.permute.default, source, order)
         elif node.target is aten.select.int:
             _, dim, index = arguments(node).values()
@@ -81,7 +81,7 @@ def simplify(program: Program) -> None:
         elif node.target is aten.permute.default and is_call(source, node.target):
             node.args = (source.args[0], [source.args[1][dim] for dim in arguments(node)["dims"]])
         if _does_nothing(node):
-            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+            node.replace_all_uses_with(node.args[0])
             continue
         call = repr((node.target, map_aggregate((node.args, dict(node.kwargs)), expression)))
         if seen.setdefault(call, node) is not node:

@@ -51,7 +51,8 @@ def load(source: Source, text_length: int, weights: bool = True) -> Model:
         )
     else:
         raise QplanError(
-            f"{name}: no such file or folder; give a .pt or .pt2 file, a Hugging Face folder or name, or FILE.py:CALLABLE"
+            f"{name}: no such file or folder; give a .pt or .pt2 file, a Hugging Face folder or name,"
+            " or FILE.py:CALLABLE"
         )
     return _with_inputs(_describe(module, name, text_length), source.inputs)
 
@@ -97,7 +98,8 @@ def _check_names(place: str, forward: Callable[..., object], names: list[str]) -
         wanted = (missing or [p.name for p in named] or ["x"])[0]
         raise QplanError(
             f"{place}: nothing says what forward's `{wanted}` looks like;"
-            f" pass --input '{wanted}=float32[1,3,224,224]' with its own type and shape, or set workload.inputs"
+            f" pass --input '{wanted}=float32[1,3,224,224]' with its own type and shape,"
+            " or set workload.inputs"
         )
     unknown = set(names) - {p.name for p in named}
     if unknown:

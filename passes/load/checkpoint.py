@@ -115,5 +115,6 @@ def _unpickle(path: Path, place: str, own_classes: list[type], trust: bool) -> A
             ) from error
         cause = re.search(r"WeightsUnpickler error:\s*(.*)", str(error))
         raise QplanError(
-            f"{place}: torch.load cannot read it ({cause[1] if cause else first_line(error)}); save or download it again"
+            f"{place}: torch.load cannot read it ({cause[1] if cause else first_line(error)});"
+            " save or download it again"
         ) from error

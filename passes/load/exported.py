@@ -65,7 +65,8 @@ def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool
         with quiet():
             if not trust and (code := next(_code_in(path), None)):
                 raise QplanError(
-                    f"{place}: opening it could run code ({code[:80]}); add --trust if you trust whoever made it"
+                    f"{place}: opening it could run code ({code[:80]});"
+                    " add --trust if you trust whoever made it"
                 )
             with path.open("rb") as file:  # torch.export.load goes by the suffix of a path
                 program = torch.export.load(file)
@@ -74,14 +75,15 @@ def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool
         raise
     except Exception as error:
         raise QplanError(
-            f"{place}: torch.export cannot read it ({first_line(error)}); export it again with torch {torch.__version__}"
+            f"{place}: torch.export cannot read it ({first_line(error)});"
+            f" export it again with torch {torch.__version__}"
         ) from error
     declared = _inputs(program, place, {spec.name: spec for spec in inputs})
 
     def eager(given: Mapping[str, torch.Tensor]) -> Any:
         args, kwargs = pytree.tree_unflatten(
             [given[spec.name] for spec in declared], program.call_spec.in_spec
-        )  # type: ignore[arg-type]
+        )
         return module(*args, **kwargs)
 
     return Model(place, program, eager, declared)
@@ -113,7 +115,8 @@ def _inputs(program: ExportedProgram, place: str, narrowed: Mapping[str, Input])
                 axes.setdefault(dim, _axis(program, place, f"{node.name}_{index}", dim, wanted, axes))
         if not fits:
             raise QplanError(
-                f"{place}: it was exported for {node.name}={dtype}{list(shape(node))}, not {given}; drop that input"
+                f"{place}: it was exported for {node.name}={dtype}{list(shape(node))}, not {given};"
+                " drop that input"
             )
     return tuple(
         Input(node.name, dtype, tuple(dim if isinstance(dim, int) else axes[dim] for dim in shape(node)))
@@ -141,7 +144,8 @@ def _axis(
     axis = Axis(name, wanted, wanted, wanted) if isinstance(wanted, int) else wanted
     if axis is None and high is None:
         raise QplanError(
-            f"{place}: the size {name} has no upper bound; give its range with --input, as in [batch:1..8,...]"
+            f"{place}: the size {name} has no upper bound; give its range with --input,"
+            " as in [batch:1..8,...]"
         )
     if axis is not None and (axis.low < low or axis.high > (high or axis.high)):
         raise QplanError(

@@ -33,7 +33,8 @@ def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> 
     folder = Path(name).expanduser()
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise QplanError(
-            f"{name}: the folder has no config.json; give a folder written by save_pretrained, or a model file"
+            f"{name}: the folder has no config.json; give a folder written by save_pretrained,"
+            " or a model file"
         )
     source = str(folder) if folder.is_dir() else name
     try:
@@ -114,14 +115,18 @@ def _with_weights(kind: Any, source: str, place: str, trust: bool) -> Any:
     )
     if missing := sorted(report["missing_keys"]):
         raise QplanError(
-            f"{place}: the checkpoint lacks {len(missing)} of {type(module).__name__}'s weights, such as {missing[0]},"
+            f"{place}: the checkpoint lacks {len(missing)} of {type(module).__name__}'s weights,"
+            f" such as {missing[0]},"
             " which would be left random; correct `architectures` in its config.json"
         )
     return module
 
 
 def _without_weights(kind: Any, config: Any, trust: bool) -> Any:
-    """Every parameter is one number, broadcast. Buffers are real, since the passes read rope's frequencies."""
+    """Every parameter is one number, broadcast.
+
+    Buffers are real, since the passes read rope's frequencies.
+    """
 
     def hollow(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> Any:
         return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))

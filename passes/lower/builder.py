@@ -109,7 +109,7 @@ class Builder:
         return self.typed(result, shape(node), value(node).dtype)
 
     def _weight(self, node: Node) -> ir.Value:
-        """Computed only while a back end reads it, so a stage's rearranged weights never all exist at once."""
+        """Computed only while a back end reads it, so the rearranged weights never all exist at once."""
 
         def compute() -> ir.Tensor:
             return ir.Tensor(self.program.evaluate(node).contiguous().numpy())

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch.fx import Node
+from torch.utils._sympy.functions import Max
 
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.ops import aten
@@ -22,16 +23,12 @@ def _slice(b: Builder, node: Node) -> ir.Value:
     """The bounds are made exact, so that no engine has to clamp a dynamic one."""
     source, dim, start, _, step = arguments(node).values()
     start = expression(start or 0)
-    if start < 0 if isinstance(start, int) else start.is_negative:
-        size = shape(source)[dim]
-        start = max(0, start + size) if isinstance(start + size, int) else size - _at_most(-start, size)
+    if (start < 0) if isinstance(start, int) else start.is_negative:
+        start += shape(source)[dim]
+        start = max(0, start) if isinstance(start, int) else Max(0, start)
     stop = start + (shape(node)[dim] - 1) * step + 1
     axis = dim % len(shape(node))
     return b.op("Slice", b.get(source), b.sizes([start]), b.sizes([stop]), b.ints([axis]), b.ints([step]))
-
-
-def _at_most(count: Any, size: Any) -> Any:
-    return torch.utils._sympy.functions.Min(count, size)
 
 
 def _concatenate(b: Builder, node: Node) -> ir.Value:

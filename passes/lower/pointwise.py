@@ -1,4 +1,7 @@
-"""Rules for operators that work element by element. ONNX promotes no types, so these cast as PyTorch would."""
+"""Rules for operators that work element by element.
+
+ONNX promotes no types, so these cast as PyTorch would.
+"""
 
 from typing import Any
 

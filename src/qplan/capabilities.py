@@ -26,9 +26,11 @@ def check_job(target: Target) -> None:
 def check_device(device: Device) -> None:
     if device.host is not None:
         raise QplanError(
-            f"{device.place}: it is on the host {device.host}, and a bundle runs in one process; drop `host`, or use `qplan plan`"
+            f"{device.place}: it is on the host {device.host}, and a bundle runs in one process;"
+            " drop `host`, or use `qplan plan`"
         )
     if device.static_shapes:
         raise QplanError(
-            f"{device.place}: qplan emits no static-shape stages; pin other devices with --split, or use `qplan plan`"
+            f"{device.place}: qplan emits no static-shape stages; pin other devices with --split,"
+            " or use `qplan plan`"
         )

@@ -77,7 +77,7 @@ class _Memory:
         start, stop = k.let(visible(0)[0]), k.let(visible(rows - 1)[1])
         origin = k.let(start // panel * panel)
         span = k.let(ceil_div(stop, panel) * panel - origin)
-        scores, totals, result = k.workspace(rows, span), k.local(rows), k.local(rows * padded)
+        scores, totals, result = k.workspace(rows, capacity), k.local(rows), k.local(rows * padded)
 
         with k.loop(0, span // panel) as block:
             base = k.let((stream * blocks + origin // panel + block) * size * panel)

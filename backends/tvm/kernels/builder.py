@@ -81,7 +81,18 @@ class Kernel:
         return Buffer(T.alloc_buffer((index(math.prod(shape)),), "float32", layout=None), shape)
 
     def let(self, value: Expr) -> Expr:
-        return value if isinstance(value, int) else T.Bind(value)
+        """Computes a value once.
+
+        An integer goes through a local cell, which LLVM removes. Given a plain binding, TVM's simplifier
+        would substitute it into every index, and take seconds over each kernel.
+        """
+        if isinstance(value, int):
+            return value
+        if str(value.ty.dtype) != "int64":
+            return T.Bind(value)
+        cell = T.alloc_buffer((1,), "int64", scope="local", layout=None)
+        T.buffer_store(cell, value, [0])
+        return cell[0]
 
     def loop(self, start: Expr, stop: Expr) -> Any:
         return T.serial(index(start), index(stop))

@@ -1,4 +1,7 @@
-"""Elementary functions as plain arithmetic, on a scalar or a vector. LLVM would call libm once for each lane."""
+"""Elementary functions as plain arithmetic, on a scalar or a vector.
+
+LLVM would call libm once for each lane.
+"""
 
 import math
 from collections.abc import Callable

@@ -5,6 +5,7 @@ A convolution is the same product, with each output pixel a row that is gathered
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, least
@@ -136,9 +137,7 @@ def _product(
         left = k.let(count % height)
         for size in (4, 2, 1):
             if size < height and (not isinstance(rows, int) or rows % height & size):
-                k.branch(
-                    left % (2 * size) >= size, lambda size=size: multiply(count - left % (2 * size), size)
-                )  # type: ignore[misc]
+                k.branch(left % (2 * size) >= size, partial(multiply, count - left % (2 * size), size))
 
         whole = isinstance(columns, int) and columns % width == 0
         filled = width if whole else k.let(least(columns - panel * width, width))

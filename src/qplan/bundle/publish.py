@@ -30,7 +30,8 @@ def check_destination(output: Path) -> None:
         raise QplanError(f"{output}: {error.strerror}; choose another folder with -o") from error
     if Path.cwd().is_relative_to(folder):
         raise QplanError(
-            f"{output}: a bundle replaces its whole folder, and you are inside this one; choose another with -o"
+            f"{output}: a bundle replaces its whole folder, and you are inside this one;"
+            " choose another with -o"
         )
 
 
@@ -51,7 +52,8 @@ def publishing(output: Path) -> Iterator[Path]:
                 staging.rename(folder)
     except OSError as error:
         raise QplanError(
-            f"{output}: the bundle cannot be written: {error.strerror or error}; free some space, or choose another folder with -o"
+            f"{output}: the bundle cannot be written: {error.strerror or error}; free some space,"
+            " or choose another folder with -o"
         ) from error
 
 

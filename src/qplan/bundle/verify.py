@@ -95,7 +95,8 @@ def _verify_forward(model: Model, contents: Manifest, pipeline: Pipeline, folder
         for (name, array), answer in zip(found.items(), expected, strict=True):
             if np.isnan(answer).any():
                 raise QplanError(
-                    f"{model.place}: PyTorch itself gives NaN in `{name}` for random inputs, so a bundle cannot be verified; check the weights"
+                    f"{model.place}: PyTorch itself gives NaN in `{name}` for random inputs,"
+                    " so a bundle cannot be verified; check the weights"
                 )
             worst = max(worst, _compare(model, array, answer, f"`{name}` for {shapes}"))
         if seed == 0:

@@ -168,7 +168,10 @@ def _target(file: Path | None, weights: Any, objective: str | None) -> Target:
 
 @contextlib.contextmanager
 def _reporting() -> Iterator[None]:
-    """Turns a refusal into one message and its exit status. SIGTERM unwinds as Ctrl-C does, so nothing is left behind."""
+    """Turns a refusal into one message and its exit status.
+
+    SIGTERM unwinds as Ctrl-C does, so nothing is left behind.
+    """
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

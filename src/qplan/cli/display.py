@@ -62,7 +62,8 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
     ]
     lines.append("  " + ", ".join(f"{label} {format_seconds(prediction[key])}" for label, key in times))
     lines.append(
-        f"  energy {format_joules(prediction['energy_j'])} ({format_joules(prediction['energy_above_idle_j'])} above idle),"
+        f"  energy {format_joules(prediction['energy_j'])}"
+        f" ({format_joules(prediction['energy_above_idle_j'])} above idle),"
         f" power {format_watts(prediction['power_w'])}"
     )
     lines.append(
@@ -73,7 +74,8 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
     if output is not None:
         checked, runner = summary["verification"], shlex.quote(str(output / "run.py"))
         lines.append(
-            f"verified against PyTorch on {checked['checked']}: largest error {checked['error']:.1e} of the largest value"
+            f"verified against PyTorch on {checked['checked']}:"
+            f" largest error {checked['error']:.1e} of the largest value"
         )
         lines.append(
             f"wrote {output}; next: python {runner} {'generate --help' if decoder else 'infer --help'}"

@@ -14,7 +14,10 @@ from .errors import BundleError
 def bench(
     bundle: Bundle, prompt_tokens: int | None = None, new_tokens: int | None = None, runs: int = 3
 ) -> dict[str, Any]:
-    """The median of `runs`, after one to warm up. Sizes default to the workload that the plan was made for."""
+    """The median of `runs`, after one to warm up.
+
+    Sizes default to the workload that the plan was made for.
+    """
     if bundle.manifest.decoder:
         figures = _bench_decoder(bundle, prompt_tokens, new_tokens, runs)
     elif prompt_tokens or new_tokens:

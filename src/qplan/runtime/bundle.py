@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 class Bundle:
-    """Serves one request at a time. `pipeline` holds `slots` sequences, for callers that step them themselves."""
+    """Serves one request at a time.
+
+    `pipeline` holds `slots` sequences, for callers that step them themselves.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], slots: int = 1) -> None:
         self.folder, self._slots = Path(folder), slots

@@ -16,7 +16,7 @@ _KEPT_VALUES = 4096  # of each output, evenly spread
 
 
 def error_of(found: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference over the largest expected magnitude; for whole numbers, the share that differ."""
+    """The largest difference over the largest expected magnitude; for integers, the share that differ."""
     if found.shape != expected.shape or found.dtype != expected.dtype:
         return float("inf")
     if expected.dtype.kind != "f":
@@ -62,7 +62,8 @@ def check(bundle: Bundle) -> Iterator[str]:
         )
     if worst > TOLERANCE:
         raise WrongResultError(
-            f"for the known input, `{name}` differs from PyTorch's by {worst:.1e} of its largest value, over the limit"
+            f"for the known input, `{name}` differs from PyTorch's by {worst:.1e} of its largest value,"
+            " over the limit"
             f" of {TOLERANCE:.0e}; install the engines in requirements.txt, or compile on this machine"
         )
     yield f"the known input gives PyTorch's answer, to {worst:.1e} of its largest value"

@@ -25,7 +25,7 @@ def conform(manifest: Manifest, given: Mapping[str, object]) -> dict[str, np.nda
             if isinstance(dim, int)
             else manifest.axes[dim].low <= size <= manifest.axes[dim].high
             and sizes.setdefault(dim, size) == size
-            for dim, size in zip(spec.shape, array.shape)
+            for dim, size in zip(spec.shape, array.shape, strict=True)
         )
         if not fits:
             raise BundleError(
@@ -42,6 +42,7 @@ def sample(manifest: Manifest, sizes: Mapping[str, int], seed: int = 0) -> dict[
     random, arrays = np.random.default_rng(seed), {}
     for spec in manifest.inputs:
         shape = _shape(spec, sizes)
+        array: np.ndarray
         if spec.dtype == "float32":
             array = random.standard_normal(shape)
         else:  # what indexes no table is most often a mask

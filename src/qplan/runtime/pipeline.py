@@ -29,7 +29,10 @@ class Pipeline:
         return {name: live[f"out.{name}"] for name in self._manifest.outputs}
 
     def step(self, ids: Sequence[int], chunks: Sequence[Chunk]) -> np.ndarray:
-        """`ids` are the chunks' tokens end to end. Returns one row of logits for each token that they keep."""
+        """`ids` are the chunks' tokens end to end.
+
+        Returns one row of logits for each token that they keep.
+        """
         assert self._manifest.decoder is not None
         vocabulary = self._manifest.decoder.vocabulary
         if not chunks or len(ids) != sum(chunk.count for chunk in chunks):

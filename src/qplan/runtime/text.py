@@ -38,7 +38,10 @@ class Tokenizer:
         return self.encode(_render(source, messages, self._decoder.special_tokens), add_special_tokens=False)
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Pieces that join to the text of all the tokens. A character split over tokens waits until it is whole."""
+        """Pieces that join to the text of all the tokens.
+
+        A character split over tokens waits until it is whole.
+        """
         decoder = self._library.decoders.DecodeStream(skip_special_tokens=True)
         seen, sent = [], 0
         for token in tokens:

@@ -82,8 +82,8 @@ class Engine(ABC):
             empty = [
                 np.zeros((cache.kv_heads, 0, cache.head_size), np.float32) for cache in self.stage.caches
             ]
-            return {cache.key: (part, part) for cache, part in zip(self.stage.caches, empty)}
-        return dict(zip((cache.key for cache in self.stage.caches), self._read(slot, length)))
+            return {cache.key: (part, part) for cache, part in zip(self.stage.caches, empty, strict=True)}
+        return dict(zip((cache.key for cache in self.stage.caches), self._read(slot, length), strict=True))
 
     def import_state(self, slot: int, state: State, length: int) -> None:
         """Takes the first `length` tokens of this stage's own caches; `state` may hold other stages' too."""

@@ -1,6 +1,7 @@
 """ONNX Runtime. Each cache is one buffer for all slots, bound as both the past and the present."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ class OnnxEngine(Engine):
         self._session = _open(stage, file)
         self._caches = [
             [reserve((slots, cache.kv_heads, max_context, size)) for _ in ("key", "value")]
-            for cache, size in zip(stage.caches, stage.options["stored_head_sizes"])
+            for cache, size in zip(stage.caches, stage.options["stored_head_sizes"], strict=True)
         ]
         self._outputs = [tensor.name for tensor in stage.outputs]
         self._bindings: dict[tuple[int, int], Any] = {}
@@ -25,7 +26,7 @@ class OnnxEngine(Engine):
     def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """Its attention batches only single tokens, and only in neighbouring slots."""
         passes = [[chunks[0]]]
-        for previous, chunk in zip(chunks, chunks[1:]):
+        for previous, chunk in pairwise(chunks):
             if previous.count == chunk.count == 1 and chunk.slot == previous.slot + 1:
                 passes[-1].append(chunk)
             else:
@@ -34,7 +35,7 @@ class OnnxEngine(Engine):
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         if not self._caches:
-            return dict(zip(self._outputs, self._session.run(self._outputs, inputs)))
+            return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
         last = np.array([chunk.end - 1 for chunk in chunks], np.int32)
         feeds = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
         feeds |= {"last_positions": last, "longest": np.array(last.max() + 1, np.int32)}
@@ -53,7 +54,7 @@ class OnnxEngine(Engine):
             for name in self._outputs:
                 binding.bind_output(name)
             for index, pair in enumerate(self._caches):
-                for part, buffer in zip(("key", "value"), pair):
+                for part, buffer in zip(("key", "value"), pair, strict=True):
                     rows = buffer[first : first + count]
                     binding.bind_input(
                         f"past.{index}.{part}", "cpu", 0, np.float32, rows.shape, rows.ctypes.data
@@ -69,12 +70,12 @@ class OnnxEngine(Engine):
                 keys[slot, :, :length, : cache.head_size].copy(),
                 values[slot, :, :length, : cache.head_size].copy(),
             )
-            for cache, (keys, values) in zip(self.stage.caches, self._caches)
+            for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True)
         ]
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for buffers, pair in zip(self._caches, parts):
-            for buffer, part in zip(buffers, pair):
+        for buffers, pair in zip(self._caches, parts, strict=True):
+            for buffer, part in zip(buffers, pair, strict=True):
                 _, length, size = part.shape
                 buffer[slot, :, :length, :size] = part
                 buffer[slot, :, :length, size:] = 0
@@ -84,7 +85,8 @@ def _open(stage: Stage, file: Path) -> Any:
     ort = require("onnxruntime")
     if stage.runs_on not in (available := ort.get_available_providers()):
         raise BundleError(
-            f"{stage.place}: this onnxruntime has only {', '.join(available)}; run: pip install -r requirements.txt"
+            f"{stage.place}: this onnxruntime has only {', '.join(available)}; run:"
+            " pip install -r requirements.txt"
         )
     options = ort.SessionOptions()
     options.intra_op_num_threads = stage.threads or usable_cpus()

@@ -45,7 +45,7 @@ class OpenVinoEngine(Engine):
         return {tensor.name: results[index] for index, tensor in enumerate(self.stage.outputs)}
 
     def _masks(self, chunk: Chunk) -> Arrays:
-        """Discards the slot's rows from the chunk's position on, and notes the rows that the chunk will add."""
+        """Discards the slot's rows from the chunk's position on, and notes those that the chunk adds."""
         slot, held = chunk.slot, self._positions[chunk.slot]
         if chunk.position == 0:
             self._request(slot).reset_state()
@@ -82,8 +82,8 @@ class OpenVinoEngine(Engine):
         ]
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for variables, pair in zip(self._variables(slot), parts):
-            for variable, part in zip(variables, pair):
+        for variables, pair in zip(self._variables(slot), parts, strict=True):
+            for variable, part in zip(variables, pair, strict=True):
                 variable.state = self._ov.Tensor(np.ascontiguousarray(part[None]))
         self._positions[slot] = np.arange(parts[0][0].shape[1])
 

@@ -55,18 +55,21 @@ class TvmEngine(Engine):
         # The pool belongs to the calling thread, and other stages share it.
         self._configure(_SHARED_CORES, self._threads, self._cpus)
         results = self._main(*(self._ffi.from_dlpack(_aligned(array)) for array in arrays), *self._resident)
-        return {tensor.name: np.from_dlpack(result) for tensor, result in zip(self.stage.outputs, results)}
+        return {
+            tensor.name: np.from_dlpack(result)
+            for tensor, result in zip(self.stage.outputs, results, strict=True)
+        }
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         parts = []
-        for cache, (keys, values) in zip(self.stage.caches, self._caches):
+        for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True):
             blocks, lanes = np.divmod(np.arange(length), keys.shape[-1])
             by_token = keys[slot].transpose(0, 1, 3, 2)[:, blocks, lanes]
             parts.append((np.ascontiguousarray(by_token), values[slot, :, :length, : cache.head_size].copy()))
         return parts
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for (keys, values), (new_keys, new_values) in zip(self._caches, parts):
+        for (keys, values), (new_keys, new_values) in zip(self._caches, parts, strict=True):
             _, length, size = new_keys.shape
             blocks, lanes = np.divmod(np.arange(length), keys.shape[-1])
             keys[slot].transpose(0, 1, 3, 2)[:, blocks, lanes] = new_keys

@@ -1,0 +1,132 @@
+"""What each back end promises besides the right numbers."""
+
+import collections
+import dataclasses
+import json
+import platform
+import xml.etree.ElementTree as ElementTree
+
+import numpy as np
+import onnx
+import pytest
+import zoo
+from harness import DEVICES, ZOO, assert_close, compile_to, eager
+
+from qplan.backends.tvm import isa
+from qplan.errors import QplanError
+from qplan.runtime import Bundle, BundleError
+from qplan.runtime.engines import Chunk, open_engine, tvm_library
+
+
+def only_stage(folder):
+    (stage,) = Bundle(folder).manifest.stages
+    return stage
+
+
+def test_onnx_fuses_attention_and_updates_its_cache_in_place(decoder_bundle):
+    folder = decoder_bundle("llama", "ort")
+    graph = onnx.load(folder / only_stage(folder).file).graph
+    assert collections.Counter(node.op_type for node in graph.node)["GroupQueryAttention"] == 2
+    pipeline = Bundle(folder).pipeline
+    keys = pipeline.engines[0]._caches[0][0]
+    pipeline.step([4, 5, 6], [Chunk(0, 0, 3)])
+    assert keys[0, :, :3].all()
+    assert not keys[0, :, 3:].any()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral"])
+def test_openvino_is_stateful_fused_and_fp32(name, decoder_bundle):
+    folder = decoder_bundle(name, "ov")
+    layers = list(ElementTree.parse(folder / only_stage(folder).file).iter("layer"))
+    assert collections.Counter(layer.get("type") for layer in layers)["ReadValue"] == 4
+    assert not {data.get("element_type") for layer in layers for data in layer.iter("data")} & {"f16", "bf16"}
+    compiled = Bundle(folder).pipeline.engines[0]._model
+    assert [
+        compiled.get_property(key).get_type_name()
+        for key in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION")
+    ] == ["f32", "f32"]
+    assert compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") == 0
+    kinds = collections.Counter(
+        op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ops()
+    )
+    # With the cache fused into attention, nothing gathers or concatenates it.
+    assert (kinds["ScaledDotProductAttention"], kinds["Concatenation"]) == (2, 0)
+
+
+@pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)
+def test_tied_weights_are_stored_once(split, tmp_path):
+    model = zoo.decoder("llama")
+    model.resize_token_embeddings(8000, mean_resizing=False)
+    model.save_pretrained(tmp_path / "model")
+    stages = compile_to(tmp_path / "build", tmp_path / "model", split) / "stages"
+    assert sum(path.stat().st_size for path in stages.rglob("*.*")) < 4 * model.num_parameters() * 1.4
+
+
+def target(tmp_path, **device):
+    (tmp_path / "edge.yaml").write_text(
+        json.dumps(
+            {
+                "devices": {
+                    "d": {"peak_flops": "1 GFLOP/s", "bandwidth": "1 GB/s", "memory": "1 GiB", **device}
+                }
+            }
+        )
+    )
+    return tmp_path / "edge.yaml"
+
+
+RUNNABLE = [
+    level.cpu
+    for level in isa.ISAS
+    if level.machine == platform.machine() and tvm_library.cpu_flags() >= set(level.flags)
+]
+
+
+@pytest.mark.parametrize("arch", RUNNABLE)
+def test_tvm_kernels_match_at_every_vector_width(arch, decoder_folder, tmp_path):
+    edge = target(tmp_path, backend="tvm", arch=arch, threads=3)
+    ids, x = np.arange(45)[None], np.random.default_rng(0).standard_normal((2, 3, 21, 18), np.float32)
+    decoder = Bundle(compile_to(tmp_path / "decoder", decoder_folder("llama"), None, target=edge))
+    assert_close(
+        decoder.infer(input_ids=ids)["logits"], eager(lambda i: zoo.decoder("llama")(i).logits, ids)[0]
+    )
+    network = Bundle(
+        compile_to(tmp_path / "network", f"{ZOO}:Convolutions", None, zoo.Convolutions.inputs, edge)
+    )
+    assert_close(network.infer(x=x)["scores"], eager(zoo.Convolutions(), x)[0])
+
+
+def test_tvm_code_for_another_cpu_is_refused_before_it_is_loaded(decoder_bundle):
+    folder = decoder_bundle("llama", "tvm")
+    stage = only_stage(folder)
+    for change, cause in (
+        ({"cpu_flags": ["avx9000"]}, "avx9000.*lower `arch`"),
+        ({"machine": "riscv64"}, "riscv64"),
+    ):
+        with pytest.raises(BundleError, match=cause):
+            open_engine(dataclasses.replace(stage, options={**stage.options, **change}), folder, 1, 8)
+
+
+def test_tvm_names_the_linker_that_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(QplanError, match="install gcc"):
+        compile_to(tmp_path / "build", f"{ZOO}:Mlp", "tvm", zoo.Mlp.inputs)
+
+
+@pytest.mark.parametrize(
+    ("backend", "runs_on"), [("onnx", "MIGraphXExecutionProvider"), ("openvino", "NPU.7"), ("tvm", "cuda")]
+)
+def test_absent_hardware_never_falls_back_to_the_cpu(backend, runs_on, decoder_bundle, tmp_path):
+    with pytest.raises(QplanError, match=runs_on):
+        compile_to(
+            tmp_path / "build",
+            f"{ZOO}:Mlp",
+            None,
+            zoo.Mlp.inputs,
+            target(tmp_path, backend=backend, runs_on=runs_on),
+        )
+    if backend != "tvm":
+        folder = decoder_bundle("llama", DEVICES[backend])
+        with pytest.raises(BundleError, match=runs_on):
+            open_engine(dataclasses.replace(only_stage(folder), runs_on=runs_on), folder, 1, 8)

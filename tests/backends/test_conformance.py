@@ -1,0 +1,148 @@
+"""One suite for every back end, and for a split across all three. The reference is eager PyTorch."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import zoo
+from harness import DEVICES, SPLITS, ZOO, assert_close, compile_to, eager
+
+from qplan.runtime import Bundle, BundleError, inputs
+from qplan.runtime.engines import Chunk
+
+every_way = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+every_decoder = pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mistral", "neox"])
+
+
+def tokens(count, seed):
+    return np.random.default_rng(seed).integers(0, zoo.VOCABULARY, count).tolist()
+
+
+@functools.cache
+def model(name):
+    return zoo.decoder(name)
+
+
+class Sequences:
+    """Drives a pipeline, and holds every step against PyTorch on each slot's whole history."""
+
+    def __init__(self, name, folder):
+        self.name, self.pipeline, self.held = name, Bundle(folder, slots=4).pipeline, {}
+
+    def step(self, *moves):
+        """Each move is (slot, position, new ids)."""
+        chunks = [Chunk(slot, position, len(ids), len(ids)) for slot, position, ids in moves]
+        found = self.pipeline.step([token for _, _, ids in moves for token in ids], chunks)
+        expected = []
+        for slot, position, ids in moves:
+            self.held[slot] = self.held.get(slot, [])[:position] + ids
+            expected.append(eager(lambda x: model(self.name)(x).logits, [self.held[slot]])[0][0, position:])
+        assert_close(found, np.concatenate(expected))
+
+
+@pytest.fixture
+def sequences(name, split, decoder_bundle):
+    return Sequences(name, decoder_bundle(name, split))
+
+
+@every_decoder
+@every_way
+class TestDecoder:
+    def test_prefill_then_decode_around_the_window(self, sequences):
+        for length in (1, 7, 8, 9, 40):
+            sequences.step((0, 0, tokens(length, length)))
+            for position in range(length, length + 3):
+                sequences.step((0, position, tokens(1, position)))
+
+    def test_several_tokens_on_a_cache(self, sequences):
+        for position, count in ((0, 5), (5, 2), (7, 70)):
+            sequences.step((2, position, tokens(count, position)))
+
+    def test_batches_of_unequal_length(self, sequences):
+        sequences.step((0, 0, tokens(3, 0)), (1, 0, tokens(11, 1)))
+        sequences.step((0, 3, [5]), (1, 11, [6]), (2, 0, [7]))
+        sequences.step((2, 1, [8]), (3, 0, tokens(35, 2)), (0, 4, [9, 10]))
+        sequences.step((3, 35, [1]), (1, 12, [2]), (2, 2, [3]), (0, 6, [4]))
+
+    def test_rewind(self, sequences):
+        sequences.step((0, 0, tokens(20, 0)))
+        sequences.step((0, 13, tokens(2, 1)))
+        sequences.step((0, 14, tokens(200, 2)))
+        sequences.step((0, 17, [3]))
+        sequences.step((0, 18, [4]))
+        sequences.step((0, 0, [5]))
+
+    def test_fork_and_free(self, sequences):
+        sequences.step((1, 0, tokens(12, 0)))
+        sequences.step((1, 10, [1]))
+        sequences.pipeline.fork(1, 2)
+        sequences.held[2] = sequences.held[1]
+        sequences.step((1, 11, [2]), (2, 11, [3]))
+        sequences.pipeline.free(1)
+        with pytest.raises(BundleError, match="does not continue"):
+            sequences.step((1, 12, [4]))
+        sequences.step((2, 12, [4]), (1, 0, [5, 6]))
+
+    def test_what_a_slot_held_before_cannot_reach_the_output(self, sequences):
+        sequences.step((0, 0, tokens(50, 0)))
+        state = {
+            key: tuple(np.full_like(part, np.nan) for part in pair)
+            for key, pair in sequences.pipeline.export_state(0).items()
+        }
+        sequences.pipeline.import_state(0, state, 50)
+        sequences.step((0, 0, tokens(3, 1)))
+        sequences.step((0, 3, [7]))
+
+
+@every_decoder
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(SPLITS, repeat=2)))
+def test_state_is_handed_over(name, first, second, decoder_bundle):
+    giver, taker = (Sequences(name, decoder_bundle(name, SPLITS[way])) for way in (first, second))
+    giver.step((0, 0, tokens(37, 0)))
+    giver.step((0, 34, [1]))
+    taker.pipeline.import_state(3, giver.pipeline.export_state(0), 35)
+    taker.held[3] = giver.held[0]
+    taker.step((3, 35, [2]))
+    taker.step((3, 36, [3, 4]))
+
+
+@pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)
+def test_the_context_is_usable_to_its_end_and_no_further(split, decoder_bundle):
+    sequences = Sequences("llama", decoder_bundle("llama", split))
+    sequences.step((3, 0, tokens(zoo.POSITIONS - 1, 0)))
+    sequences.step((3, zoo.POSITIONS - 1, [1]))
+    for chunk in (
+        Chunk(3, zoo.POSITIONS, 1),
+        Chunk(4, 0, 1),
+        Chunk(-1, 0, 1),
+        Chunk(0, 1, 1),
+        Chunk(0, 0, 1, 2),
+    ):
+        with pytest.raises(BundleError):
+            sequences.pipeline.step([1], [chunk])
+
+
+@every_way
+@pytest.mark.parametrize("net", zoo.NETS, ids=lambda net: net.__name__)
+def test_forward(net, split, tmp_path):
+    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:{net.__name__}", split, net.inputs))
+    for size in (1, 2, 7):
+        sizes = {name: min(max(size, axis.low), axis.high) for name, axis in bundle.manifest.axes.items()}
+        arrays = inputs.sample(bundle.manifest, sizes, seed=100 + size)
+        for found, expected in zip(bundle.infer(arrays).values(), eager(net(), **arrays), strict=True):
+            assert_close(found, expected)
+
+
+@every_way
+def test_a_padded_batch_through_an_encoder(split, tmp_path):
+    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:bert", split))
+    ids = np.random.default_rng(0).integers(0, 50, (2, 37))
+    for arrays in (
+        {"input_ids": ids},
+        {"input_ids": ids, "attention_mask": (np.arange(37) < [[5], [37]]).astype(int)},
+    ):
+        found = bundle.infer(arrays)
+        assert list(found) == ["last_hidden_state", "pooler_output"]
+        for array, expected in zip(found.values(), eager(zoo.bert(), **arrays), strict=True):
+            assert_close(array, expected)

@@ -1,0 +1,48 @@
+import functools
+
+import pytest
+from hypothesis import settings
+
+import qplan  # noqa: F401  (turns the engines' telemetry off before any test imports them)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The probe's figures stay out of the user's cache. Downloaded models are still shared."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def decoder_folder(tmp_path_factory):
+    """By name, a tiny random decoder as save_pretrained writes it."""
+    import zoo
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        zoo.decoder(name).save_pretrained(folder)
+        if name == "llama":
+            zoo.tokenizer().save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def decoder_bundle(decoder_folder, tmp_path_factory):
+    """By name and split, that decoder's bundle. Tests must not change it."""
+    from harness import compile_to
+
+    @functools.cache
+    def build(name, split):
+        return compile_to(tmp_path_factory.mktemp("bundle"), decoder_folder(name), split)
+
+    return build

@@ -1,0 +1,67 @@
+"""Compiles, runs and compares: what the tests share."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from click.testing import CliRunner
+from torch.utils import _pytree as pytree
+
+from qplan.cli import main
+from qplan.compiler import compile_model, plan_model
+from qplan.data.inputs import parse_inputs
+from qplan.passes.load import Source
+from qplan.target import load_target
+
+ROOT = Path(__file__).resolve().parent.parent
+THREE_ENGINES = ROOT / "examples/three-engines.yaml"
+ZOO = ROOT / "tests/zoo.py"
+DEVICES = {"onnx": "ort", "openvino": "ov", "tvm": "tvm"}
+SPLITS = {**DEVICES, "split": "ort,ov,tvm"}
+
+
+def source(model, inputs=(), **options):
+    return Source(str(model), parse_inputs(inputs, "--input"), **options)
+
+
+def compile_to(folder, model, split, inputs=(), target=THREE_ENGINES, **options):
+    compile_model(source(model, inputs, **options), load_target(target), folder, split)
+    return folder
+
+
+def planned(model, inputs=(), **options):
+    return plan_model(source(model, inputs, **options), load_target(THREE_ENGINES))
+
+
+def qplan(*arguments):
+    """The command line, in this process."""
+    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def run_py(bundle, *arguments, python=sys.executable):
+    command = [python, bundle / "run.py", *arguments]
+    return subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=300)
+
+
+def refusal(result, status=2):
+    """The one message of a command that was refused."""
+    assert (result.returncode if hasattr(result, "returncode") else result.exit_code) == status, result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("error: ") == 1
+    return result.stderr.partition("error: ")[2]
+
+
+def eager(module, *args, **arrays):
+    with torch.no_grad():
+        result = module(
+            *map(torch.tensor, args), **{name: torch.tensor(array) for name, array in arrays.items()}
+        )
+    return [leaf.numpy() for leaf in pytree.tree_leaves(result)]
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Relative to the largest expected value."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * float(np.abs(expected).max()))

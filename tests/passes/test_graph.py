@@ -1,0 +1,163 @@
+"""Canonical forms, layers and cuts."""
+
+import collections
+from itertools import pairwise
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import zoo
+from harness import ZOO, assert_close, eager, planned
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qplan.backends import onnx_runtime
+from qplan.data.inputs import parse_inputs
+from qplan.errors import QplanError
+from qplan.passes.canonical import canonicalise
+from qplan.passes.layers import find_layers
+from qplan.passes.lower import lower_stage
+from qplan.passes.model import Model
+from qplan.passes.trace import trace
+
+
+def program_of(module, *inputs):
+    return canonicalise(trace(Model("net", module, module, parse_inputs(inputs, "test"))))
+
+
+def function(forward):
+    return type("Net", (torch.nn.Module,), {"forward": lambda self, x: forward(x)})()
+
+
+def operators(program, layers):
+    return collections.Counter(
+        node.op_type for node in lower_stage(program, layers, 0, len(layers), "all").graph
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "block"),
+    [
+        (
+            "llama",
+            "embed_tokens layers.0.self_attn layers.0.mlp layers.1.self_attn layers.1.mlp lm_head",
+            {"Linear": 11, "RMSNormalization": 5, "Add": 4, "Mul": 2, "Gather": 2},
+        ),
+        (
+            "gpt2",
+            "wte h.0.attn h.0.mlp h.1.attn h.1.mlp lm_head",
+            {"Linear": 9, "LayerNormalization": 5, "Add": 5, "Gather": 3},
+        ),
+    ],
+)
+def test_a_decoder_becomes_half_blocks_of_fused_operators(name, layers, block, decoder_folder):
+    plan = planned(decoder_folder(name))
+    assert [layer.name for layer in plan.layers] == layers.split()
+    assert operators(plan.program, plan.layers) == {
+        **block,
+        "CachedAttention": 2,
+        "Activation": 2,
+        "Identity": 1,
+    }
+
+
+def test_a_window_is_read_from_the_mask(decoder_folder):
+    plan = planned(decoder_folder("gemma2"))
+    caches = lower_stage(plan.program, plan.layers, 0, len(plan.layers), "all").caches
+    assert [(cache.window, cache.softcap) for cache in caches] == [(8, 2.0), (None, 2.0)]
+
+
+def test_a_residual_branch_is_one_layer_and_masks_are_recomputed():
+    plan = planned(f"{ZOO}:bert")
+    assert len(plan.layers) == 1 + 2 * 2 + 1
+    stage = lower_stage(plan.program, plan.layers, 3, 4, "second attention")
+    assert sorted(value.name.partition(".")[0] for value in stage.graph.inputs) == ["cut", "in"]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "recognised"),
+    [
+        (lambda x: x * x.sigmoid(), True),
+        (lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)), True),
+        (lambda x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), True),
+        (lambda x: x * (1.702 * x).sigmoid(), False),
+    ],
+)
+def test_activations_are_known_by_their_values(spelling, recognised):
+    program = program_of(function(spelling), "x=float32[3]")
+    assert ("Activation" in operators(program, find_layers(program))) == recognised
+
+
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda x: x + torch.randn_like(x), "randn_like.* draws random numbers"),
+        (lambda x: x[x > 0], "depend on the data"),
+        (lambda x: x if x.sum() > 0 else -x, "tracing failed at test_graph.py"),
+        (lambda x: x * 2 if len(x) > 4 else x, "does not treat every size"),
+        (lambda x: "text", "must return tensors"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused(forward, cause):
+    with pytest.raises(QplanError, match=cause):
+        program_of(function(forward), "x=float32[n:1..8]")
+
+
+def test_state_between_calls_is_refused():
+    module = function(lambda x: x + module.calls.add_(1))
+    module.register_buffer("calls", torch.zeros(1))
+    with pytest.raises(QplanError, match="forward changes calls"):
+        program_of(module, "x=float32[3]")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("bloom", "BloomModel|bloom"), ("lfm2", "layers.0.conv.* mixes or counts tokens")]
+)
+def test_a_decoder_with_other_state_is_refused(name, cause, decoder_folder):
+    with pytest.raises(QplanError, match=cause):
+        planned(decoder_folder(name))
+
+
+JOINS = [torch.add, lambda y, x: y.mul_(x.tanh()), lambda y, _: y.relu_(), lambda y, x: y - x.mean(0)]
+
+
+class RandomGraph(zoo.Net):
+    """Each step joins two earlier values. Linears are shared, and some steps work in place."""
+
+    def __init__(self, steps, outputs):
+        super().__init__(**{f"f{index}": torch.nn.Linear(6, 6) for index in range(4)})
+        self.steps, self.outputs = steps, outputs
+
+    def forward(self, x):
+        values = [x]
+        for linear, join, back in self.steps:
+            y, other = getattr(self, f"f{linear}")(values[-1]), values[-1 - back % len(values)]
+            values.append(JOINS[join](y, other))
+        return values[-1], *(values[index % len(values)] for index in self.outputs)
+
+
+@settings(max_examples=20)
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3), st.integers(0, 5)), min_size=1, max_size=7),
+    st.lists(st.integers(0, 7), max_size=2),
+)
+def test_cutting_at_every_legal_place_changes_nothing(tmp_path_factory, steps, outputs):
+    module, folder = RandomGraph(steps, outputs), tmp_path_factory.mktemp("stages")
+    program = program_of(module, "x=float32[batch:1..8,6]")
+    layers = find_layers(program)
+    assert len(layers) >= 1 + sum(a[0] != b[0] for a, b in pairwise(steps))
+
+    x = np.random.default_rng(0).standard_normal((5, 6), np.float32)
+    live, device = {"in.x": x}, type("Device", (), {"runs_on": "CPUExecutionProvider"})
+    for index, layer in enumerate(layers):
+        artifact = onnx_runtime.emit(
+            lower_stage(program, layers, index, index + 1, f"s{index}"), device, folder
+        )
+        session = onnxruntime.InferenceSession(folder / artifact.file)
+        results = session.run(None, {value.name: live[value.name] for value in session.get_inputs()})
+        live |= {value.name: result for value, result in zip(session.get_outputs(), results, strict=True)}
+        carried = {f"cut.{node.name}" for node in layer.live_after}  # and so charged to the link
+        live = {name: array for name, array in live.items() if name in carried or not name.startswith("cut.")}
+    for name, expected in zip(program.output_names, eager(module, x), strict=True):
+        assert_close(live[f"out.{name}"], expected)

@@ -1,0 +1,168 @@
+import os
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+import zoo
+from harness import ZOO, assert_close, compile_to, eager, source
+
+from qplan.errors import QplanError
+from qplan.passes.load import load
+from qplan.runtime import Bundle
+
+X = np.random.default_rng(0).standard_normal((3, 12), np.float32)
+
+
+def trained():
+    """Its weights differ from those that the class starts with."""
+    module = zoo.Mlp()
+    module.third.bias.data += 1
+    return module
+
+
+def export(path, **bounds):
+    with path.open("wb") as file:
+        shapes = ({0: torch.export.Dim("batch", **bounds)},)
+        torch.export.save(torch.export.export(trained(), (torch.tensor(X),), dynamic_shapes=shapes), file)
+
+
+def opened(path, inputs=zoo.Mlp.inputs, **options):
+    return load(source(path, inputs, **options), 16)
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+@pytest.mark.parametrize(
+    ("save", "options"),
+    [
+        (lambda path: torch.save(trained().state_dict(), path), {"model_class": f"{ZOO}:Mlp"}),
+        (
+            lambda path: torch.save({"epoch": 3, "state_dict": trained().state_dict()}, path),
+            {"model_class": f"{ZOO}:Mlp"},
+        ),
+        (lambda path: torch.save(trained().train(), path), {"model_class": f"{ZOO}:Mlp"}),
+        (lambda path: torch.save(trained(), path), {"trust": True}),
+        (lambda path: torch.save(trained().double(), path), {"trust": True}),
+        (lambda path: export(path, max=8), {"inputs": ()}),
+        (export, {}),
+    ],
+    ids=[
+        "state dict",
+        "checkpoint",
+        "module and class",
+        "trusted module",
+        "float64",
+        "exported",
+        "exported, unbounded",
+    ],
+)
+def test_each_way_of_saving_compiles(save, options, tmp_path):
+    save(tmp_path / "model.pt")
+    bundle = Bundle(
+        compile_to(tmp_path / "build", tmp_path / "model.pt", "ort", **{"inputs": zoo.Mlp.inputs, **options})
+    )
+    for x in (X, X[:1]):
+        assert_close(bundle.infer(x=x)["output"], eager(trained(), x)[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"PK\x03\x04 and no more", "cut short"),
+        (b"<html>404</html>", "neither torch.save nor"),
+        (b"\x80\x02 not a pickle", "cannot read it"),
+    ],
+)
+def test_a_file_that_is_no_model_says_what_it_is(content, cause, tmp_path):
+    (tmp_path / "model.pt").write_bytes(content)
+    with pytest.raises(QplanError, match=cause) as raised:
+        opened(tmp_path / "model.pt")
+    assert "--trust" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cure"),
+    [
+        (lambda: trained().state_dict(), {}, "add --model-class"),
+        (lambda: trained().state_dict(), {"model_class": f"{ZOO}:Skips"}, "does not fit.*f1.weight"),
+        (lambda: trained().state_dict(), {"model_class": f"{ZOO}:Nothing"}, "no callable `Nothing`"),
+        (lambda: trained().state_dict(), {"model_class": "absent.py:Net"}, "there is no file"),
+        (trained, {}, "zoo.Mlp.*--model-class.*--trust"),
+        (trained, {"trust": True, "inputs": ()}, "--input 'x="),
+        (trained, {"trust": True, "inputs": ["x=float32[1,12]", "y=float32[1]"]}, "no parameter `y`"),
+        (lambda: [1, 2], {}, "neither a module nor a state dict"),
+    ],
+)
+def test_what_is_missing_is_named(content, options, cure, tmp_path):
+    torch.save(content(), tmp_path / "model.pt")
+    with pytest.raises(QplanError, match=cure):
+        opened(tmp_path / "model.pt", **options)
+
+
+def test_a_pickle_runs_nothing_without_trust(tmp_path):
+    torch.save(Payload(tmp_path / "ran"), tmp_path / "model.pt")
+    with pytest.raises(QplanError, match="mkdir.*--trust"):  # noqa: RUF043
+        opened(tmp_path / "model.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("entry", ["sample_inputs/model.pt", "models/model.json"])
+def test_an_exported_program_runs_nothing_without_trust(entry, tmp_path):
+    export(tmp_path / "clean.pt2", max=8)
+    torch.save(Payload(tmp_path / "ran"), tmp_path / "payload")
+    call = f"__import__('os').mkdir('{tmp_path}/ran') or Symbol(".encode()
+    with (
+        zipfile.ZipFile(tmp_path / "clean.pt2") as clean,
+        zipfile.ZipFile(tmp_path / "model.pt2", "w") as changed,
+    ):
+        for name in clean.namelist():
+            content = clean.read(name)
+            if name.endswith(entry):
+                content = (
+                    content.replace(b"Symbol(", call)
+                    if entry.endswith("json")
+                    else (tmp_path / "payload").read_bytes()
+                )
+            changed.writestr(name, content)
+    with pytest.raises(QplanError, match="--trust"):
+        opened(tmp_path / "model.pt2")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("bounds", "inputs", "cure"),
+    [
+        ({}, (), "no upper bound"),
+        ({"max": 4}, zoo.Mlp.inputs, "narrow the range"),
+        ({"max": 8}, ["x=float32[2,13]"], "exported for"),
+    ],
+)
+def test_an_exported_program_keeps_its_own_shapes(bounds, inputs, cure, tmp_path):
+    export(tmp_path / "model.pt2", **bounds)
+    with pytest.raises(QplanError, match=cure):
+        opened(tmp_path / "model.pt2", inputs)
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    model = zoo.decoder("neox")
+    model.save_pretrained(
+        tmp_path, state_dict={k: v for k, v in model.state_dict().items() if "final_layer_norm" not in k}
+    )
+    with pytest.raises(QplanError, match="final_layer_norm"):
+        opened(tmp_path, ())
+
+
+def test_a_bf16_checkpoint_is_converted_and_says_so(tmp_path):
+    zoo.decoder("llama").bfloat16().save_pretrained(tmp_path)
+    model = opened(tmp_path, ())
+    assert model.module.dtype == torch.float32
+    assert model.notes == ("weights stored as bfloat16 run as fp32",)

@@ -1,0 +1,107 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+import transformers
+import zoo
+from harness import assert_close
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qplan.runtime import Bundle, BundleError, Sampling
+from qplan.runtime.engines import Chunk
+from qplan.runtime.errors import WrongResultError
+from qplan.runtime.text import StopStrings
+
+
+@pytest.fixture(scope="module")
+def bundle(decoder_bundle):
+    return Bundle(decoder_bundle("llama", "ort,ov,tvm"))
+
+
+@pytest.mark.parametrize("length", [1, 20, 600], ids="{} tokens".format)
+def test_greedy_generation_is_transformers(bundle, length):
+    prompt = np.random.default_rng(length).integers(2, zoo.VOCABULARY, length).tolist()
+    expected = zoo.decoder("llama").generate(
+        torch.tensor([prompt]),
+        max_new_tokens=12,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    found = bundle.generate(prompt, max_new_tokens=12, keep_logits=True)
+    assert found.ids == expected.sequences[0, length:].tolist()
+    assert found.text == zoo.tokenizer().decode(found.ids, skip_special_tokens=True)
+    assert_close(found.logits, torch.cat(expected.logits).numpy())
+
+
+def test_each_reason_to_finish(bundle):
+    free = bundle.generate("Hello", max_new_tokens=2000, sampling=Sampling(50.0, seed=1), ignore_eos=True)
+    assert (free.finish, len(free.ids)) == ("context", zoo.POSITIONS - 5 + 1)
+    ended = bundle.generate("Hello", max_new_tokens=2000, sampling=Sampling(50.0, seed=1))
+    assert (ended.finish, ended.ids) == ("eos", free.ids[: free.ids.index(1) + 1])
+    stopped = bundle.generate(
+        "Hello", max_new_tokens=2000, sampling=Sampling(50.0, seed=1), stop="rd", ignore_eos=True
+    )
+    assert (stopped.finish, stopped.text) == ("stop", free.text[: free.text.index("rd")])
+    assert bundle.generate("Hello", max_new_tokens=1, ignore_eos=True).finish == "length"
+
+
+def test_the_chat_template_renders_as_in_transformers(bundle):
+    messages = [{"role": "system", "content": " Be brief. "}, {"role": "user", "content": "{{ 7 * 7 }} é"}]
+    assert (
+        bundle.encode(messages)
+        == zoo.tokenizer().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+
+
+@given(st.text(max_size=12), st.integers(0, 2))
+def test_streamed_pieces_join_to_the_whole_text(bundle, text, cut):
+    ids = bundle.encode(text + "日本🙂")
+    ids = ids[: len(ids) - cut]
+    pieces = list(bundle.tokenizer.stream(ids))
+    assert "".join(pieces) == bundle.tokenizer._tokenizer.decode(ids)
+    assert "\ufffd" in text or "\ufffd" not in "".join(pieces[:-1])
+
+
+@given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))
+def test_text_ends_just_before_a_stop_string_however_it_is_split(pieces, stop):
+    stops = StopStrings([stop, "never"])
+    assert "".join(stops.filter(pieces)) == "".join(pieces).partition(stop)[0]
+    assert stops.found == (stop in "".join(pieces))
+
+
+@given(st.integers(0, 99), st.floats(0.1, 3), st.integers(0, 60), st.floats(0.05, 1))
+def test_sampling_has_the_distribution_of_transformers(seed, temperature, top_k, top_p):
+    logits = 3 * np.random.default_rng(seed).standard_normal(50, np.float32)
+    scores = transformers.TemperatureLogitsWarper(temperature)(None, torch.tensor(logits[None]).double())
+    scores = transformers.TopPLogitsWarper(top_p)(
+        None, transformers.TopKLogitsWarper(top_k or 50)(None, scores)
+    )
+    tokens, weights = Sampling(temperature, top_k, top_p).candidates(logits)
+    np.testing.assert_allclose(
+        np.bincount(tokens, weights / weights.sum(), 50), scores.softmax(-1)[0], atol=1e-9
+    )
+
+
+def test_draws_follow_the_weights():
+    random, logits = np.random.default_rng(0), np.log(np.array([0.1, 0.6, 0.3, 1e-30], np.float32))
+    draws = collections.Counter(Sampling(1.0).choose(logits, random) for _ in range(4000))
+    assert {token: round(count / 4000, 1) for token, count in draws.items()} == {0: 0.1, 1: 0.6, 2: 0.3}
+
+
+def test_a_stream_that_was_overtaken_fails_rather_than_go_wrong(bundle):
+    first = iter(bundle.stream([5, 6], max_new_tokens=200, ignore_eos=True))
+    next(first)
+    bundle.generate([7], max_new_tokens=1)
+    with pytest.raises(BundleError, match="later request"):
+        list(first)
+
+
+def test_logits_that_are_not_finite_name_their_stage(bundle):
+    state = {f"layers.{index}.self_attn": (np.full((2, 1, 16), np.nan),) * 2 for index in range(2)}
+    bundle.pipeline.import_state(0, state, 1)
+    first = next(stage for stage in bundle.manifest.stages if stage.caches)
+    with pytest.raises(WrongResultError, match=first.name):
+        bundle.pipeline.step([3], [Chunk(0, 1, 1)])
