@@ -64,7 +64,7 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     index, cache = e.cache(node)
     size = _stored_size(cache)
     if size != cache.head_size or (cos is not None and size % _ROPE_MULTIPLE):
-        heads = e.op("Concat", *plain_onnx.split_and_rotate(e, node), axis=1)
+        heads = e.op("Concat", *plain_onnx.split_and_rotate(e, cache, *operands(node, 4)), axis=1)
         qkv = e.merge_heads(e.op("Pad", heads, e.constant([0] * 7 + [size - cache.head_size])))
         cos = sin = None
 

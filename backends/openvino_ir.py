@@ -1,7 +1,8 @@
 """Emits OpenVINO IR: a stateful model, in the form that its plug-ins fuse into one attention kernel.
 
 Each cache `i` is the variables `cache.i.key` and `cache.i.value`, [1, kv_heads, length, head size]. They only
-grow; the inputs `mask.WINDOW`, [1, 1, tokens, length], say which of their rows each new token sees.
+grow; the inputs `mask.WINDOW`, [1, 1, tokens, length], say which of their rows each new token sees. The
+input `input_ids` holds the tokens' positions. Where it can, the engine pages the cache as it loads the model.
 """
 
 import tempfile
@@ -18,7 +19,7 @@ from openvino.op.util import Variable, VariableInfo
 
 from qplan.backends import plain_onnx
 from qplan.backends.plain_onnx import Expansion, operands
-from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph
+from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, dims_of
 from qplan.data.target import Device
 from qplan.errors import QplanError
 
@@ -57,26 +58,36 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         graph = frontend.convert(frontend.load(str(Path(scratch, "stage.onnx"))))
         model = ov.Model(graph.get_results(), sinks, graph.get_parameters(), stage.name)
         ov.save_model(model, folder / f"{stage.name}.xml", compress_to_fp16=False)
+    # Paged attention has no soft cap, and elsewhere than on the CPU its cache is not in the host's memory.
+    paged = device.runs_on == "CPU" and {cache.softcap for cache in stage.caches} == {None}
     release = ov.__version__.partition("-")[0]
-    return Artifact(f"{stage.name}.xml", (f"openvino>={release}",), {"properties": _PRECISIONS})
+    return Artifact(
+        f"{stage.name}.xml", (f"openvino>={release}",), {"properties": _PRECISIONS, "paged": paged}
+    )
 
 
 def _attention(e: Expansion, node: ir.Node) -> ir.Value:
     *parts, bias = operands(node, 4)
-    heads = [e.split_heads(part, node.attributes["heads"].as_int()) for part in parts]
-    masks = [] if bias is None else [bias]
+    heads, scale = node.attributes["heads"].as_int(), node.attributes.get_float("scale")
+    inputs = [e.split_heads(part, heads, int(dims_of(part)[2]) // heads) for part in parts]
     return e.merge_heads(
-        e.op(f"{DOMAIN}.HeadsAttention", *heads, *masks, scale=node.attributes.get_float("scale"))
+        e.op(f"{DOMAIN}.HeadsAttention", *inputs, *([] if bias is None else [bias]), scale=scale)
     )
 
 
 def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
+    qkv, _, cos, sin = operands(node, 4)
     index, cache = e.cache(node)
-    mask = e.input(f"mask.{cache.window or 0}", ir.DataType.FLOAT, [1, 1, "tokens", "length"])
+    # The paging transformation moves the tokens to the batch axis, by reshaping the input of this name.
+    positions = e.input("input_ids", ir.DataType.INT64, ["sequences", "new"])
+    mask = e.input(f"mask.{cache.window or 0}", ir.DataType.FLOAT, [1, 1, "new", "length"])
     beams = e.input("beam_idx", ir.DataType.INT32, ["beams"])
-    return e.merge_heads(
-        e.op(f"{DOMAIN}.StatefulAttention", *plain_onnx.split_and_rotate(e, node), mask, beams, cache=index)
+    qkv = e.op("Reshape", qkv, e.op("Concat", e.op("Shape", positions), e.constant(dims_of(qkv)[2:]), axis=0))
+    parts = plain_onnx.split_and_rotate(e, cache, qkv, positions, cos, sin)
+    y = e.op(
+        "Transpose", e.op(f"{DOMAIN}.StatefulAttention", *parts, mask, beams, cache=index), perm=[0, 2, 1, 3]
     )
+    return e.op("Reshape", y, e.constant([1, -1, cache.heads * cache.head_size]))
 
 
 def _inputs(node: Any) -> list[Any]:

@@ -60,10 +60,8 @@ class Expansion:
         assert index is not None
         return index, self.stage.caches[index]
 
-    def split_heads(self, x: ir.Value | None, heads: int) -> ir.Value:
-        """[B, T, heads * D] to [B, heads, T, D]"""
-        assert x is not None
-        size = int(dims_of(x)[2]) // heads
+    def split_heads(self, x: ir.Value, heads: int, size: int) -> ir.Value:
+        """[B, T, heads * size] to [B, heads, T, size]"""
         return self.op(
             "Transpose", self.op("Reshape", x, self.constant([0, 0, heads, size])), perm=[0, 2, 1, 3]
         )
@@ -77,15 +75,13 @@ def operands(node: ir.Node, count: int) -> list[Any]:
     return [*node.inputs, *[None] * (count - len(node.inputs))]
 
 
-def split_and_rotate(e: Expansion, node: ir.Node) -> list[ir.Value]:
-    """A CachedAttention's q, k and v as [1, heads, tokens, D], with rope applied."""
-    qkv, positions, cos, sin = operands(node, 4)
-    _, cache = e.cache(node)
+def split_and_rotate(
+    e: Expansion, cache: Cache, qkv: ir.Value, positions: ir.Value, cos: ir.Value | None, sin: ir.Value | None
+) -> list[ir.Value]:
+    """A CachedAttention's q, k and v as [B, heads, T, D], with rope applied."""
     counts = (cache.heads, cache.kv_heads, cache.kv_heads)
     parts = e.node("Split", [qkv, e.constant([count * cache.head_size for count in counts])], {"axis": 2}, 3)
-    for part, count in zip(parts, counts, strict=True):
-        part.type, part.shape = qkv.type, ir.Shape([1, "tokens", count * cache.head_size])
-    q, k, v = (e.split_heads(part, count) for part, count in zip(parts, counts, strict=True))
+    q, k, v = (e.split_heads(part, count, cache.head_size) for part, count in zip(parts, counts, strict=True))
     if cos is None:
         return [q, k, v]
     rows = [e.op("Unsqueeze", e.op("Gather", table, positions), e.constant([1])) for table in (cos, sin)]

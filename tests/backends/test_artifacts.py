@@ -40,7 +40,7 @@ def test_openvino_is_stateful_fused_and_fp32(name, decoder_bundle):
     layers = list(ElementTree.parse(folder / only_stage(folder).file).iter("layer"))
     assert collections.Counter(layer.get("type") for layer in layers)["ReadValue"] == 4
     assert not {data.get("element_type") for layer in layers for data in layer.iter("data")} & {"f16", "bf16"}
-    compiled = Bundle(folder).pipeline.engines[0]._model
+    compiled = Bundle(folder).pipeline.engines[0]._model.model
     assert [
         compiled.get_property(key).get_type_name()
         for key in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION")
@@ -49,8 +49,7 @@ def test_openvino_is_stateful_fused_and_fp32(name, decoder_bundle):
     kinds = collections.Counter(
         op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ops()
     )
-    # With the cache fused into attention, nothing gathers or concatenates it.
-    assert (kinds["ScaledDotProductAttention"], kinds["Concatenation"]) == (2, 0)
+    assert kinds["PagedAttention"] == 2
 
 
 @pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)

@@ -75,7 +75,10 @@ class Kernel:
 
     def local(self, size: int) -> Buffer:
         """On the stack; in registers, if every offset is a constant."""
-        return Buffer(T.alloc_buffer((size,), "float32", scope="local", layout=None), (size,))
+        on_stack = {"disable_lower_builtin": True}  # TVM would take a kilobyte or more from the heap
+        return Buffer(
+            T.alloc_buffer((size,), "float32", scope="local", layout=None, annotations=on_stack), (size,)
+        )
 
     def workspace(self, *shape: Expr) -> Buffer:
         return Buffer(T.alloc_buffer((index(math.prod(shape)),), "float32", layout=None), shape)

@@ -10,6 +10,7 @@ from .base import Chunk, Engine, State, gist
 _ENGINES = {
     "onnx": ("onnx_runtime", "OnnxEngine"),
     "openvino": ("openvino_ir", "OpenVinoEngine"),
+    "openvino, paged": ("openvino_paged", "PagedEngine"),
     "tvm": ("tvm_library", "TvmEngine"),
 }
 
@@ -18,7 +19,7 @@ __all__ = ["Chunk", "Engine", "State", "open_engine"]
 
 def open_engine(stage: Stage, folder: Path, slots: int, max_context: int) -> Engine:
     try:
-        module, name = _ENGINES[stage.backend]
+        module, name = _ENGINES[f"{stage.backend}, paged" if stage.options.get("paged") else stage.backend]
         engine = getattr(importlib.import_module(f".{module}", __package__), name)
         return engine(stage, folder / stage.file, slots, max_context)
     except BundleError:

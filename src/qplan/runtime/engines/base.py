@@ -8,6 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -141,13 +142,14 @@ class Engine(ABC):
                 raise BundleError(f"{chunk.end} tokens pass the bundle's context of {self.max_context}")
 
 
+def positions_of(chunks: Sequence[Chunk]) -> np.ndarray:
+    return np.array([position for chunk in chunks for position in range(chunk.position, chunk.end)], np.int64)
+
+
 def _indices(chunks: Sequence[Chunk]) -> Arrays:
-    positions: list[int] = []
-    rows: list[int] = []
-    for chunk in chunks:
-        positions += range(chunk.position, chunk.end)
-        rows += range(len(positions) - chunk.keep, len(positions))
-    return {"in.positions": np.array([positions], np.int64), "in.rows": np.array(rows, np.int64)}
+    ends = accumulate(chunk.count for chunk in chunks)
+    rows = [row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.keep, end)]
+    return {"in.positions": positions_of(chunks)[None], "in.rows": np.array(rows, np.int64)}
 
 
 def reserve(shape: Sequence[int]) -> np.ndarray:

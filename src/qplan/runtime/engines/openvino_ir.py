@@ -1,4 +1,4 @@
-"""OpenVINO. Each slot is an infer request, which holds its own state.
+"""OpenVINO, running a model as it was emitted. Each slot is an infer request with its own state.
 
 Setting state copies all of it, so a rewind only masks the discarded rows, until they are too many.
 """
@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import BundleError, require
+from ..errors import require
 from ..manifest import Stage
-from .base import Arrays, Chunk, Engine, usable_cpus
+from .base import Arrays, Chunk, Engine, positions_of
+from .openvino_compiled import Compiled
 
 _MOST_DISCARDED = 128  # rows; they cost memory and time as if they were context
 _DISCARDED = np.iinfo(np.int64).max  # as a position: later than any token that could look at it
@@ -22,11 +23,10 @@ class OpenVinoEngine(Engine):
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         self._ov = require("openvino")
-        self._model = _compile(self._ov.Core(), stage, file)
+        self._model = Compiled(stage, str(file))
         self._requests: dict[int, Any] = {}
         self._positions = [np.zeros(0, np.int64)] * slots  # of each row of a slot's state
         self._windows = {cache.window or 0 for cache in stage.caches}
-        self._accepted = {name for port in self._model.inputs for name in port.get_names()}
 
     def free(self, slot: int) -> None:
         super().free(slot)
@@ -39,10 +39,13 @@ class OpenVinoEngine(Engine):
         slot = 0
         if self.stage.caches:
             slot = chunks[0].slot
-            inputs = {**inputs, "beam_idx": _BEAMS, **self._masks(chunks[0])}
-        inputs = {name: array for name, array in inputs.items() if name in self._accepted}
-        results = self._request(slot).infer(inputs, share_inputs=True)
-        return {tensor.name: results[index] for index, tensor in enumerate(self.stage.outputs)}
+            inputs = {
+                **inputs,
+                "input_ids": positions_of(chunks)[None],
+                "beam_idx": _BEAMS,
+                **self._masks(chunks[0]),
+            }
+        return self._model.infer(self._request(slot), inputs)
 
     def _masks(self, chunk: Chunk) -> Arrays:
         """Discards the slot's rows from the chunk's position on, and notes those that the chunk adds."""
@@ -67,7 +70,7 @@ class OpenVinoEngine(Engine):
 
     def _request(self, slot: int) -> Any:
         if slot not in self._requests:
-            self._requests[slot] = self._model.create_infer_request()
+            self._requests[slot] = self._model.model.create_infer_request()
         return self._requests[slot]
 
     def _variables(self, slot: int) -> list[tuple[Any, Any]]:
@@ -86,15 +89,3 @@ class OpenVinoEngine(Engine):
             for variable, part in zip(variables, pair, strict=True):
                 variable.state = self._ov.Tensor(np.ascontiguousarray(part[None]))
         self._positions[slot] = np.arange(parts[0][0].shape[1])
-
-
-def _compile(core: Any, stage: Stage, file: Path) -> Any:
-    properties = {**stage.options["properties"], "PERFORMANCE_HINT": "LATENCY"}
-    if stage.runs_on == "CPU":
-        # Pinned threads would stay pinned while another engine's stage runs.
-        properties |= {"INFERENCE_NUM_THREADS": stage.threads or usable_cpus(), "ENABLE_CPU_PINNING": False}
-    elif stage.runs_on.partition(".")[0] not in {name.partition(".")[0] for name in core.available_devices}:
-        raise BundleError(
-            f"{stage.place}: OpenVINO finds only {', '.join(core.available_devices)}; check its drivers"
-        )
-    return core.compile_model(str(file), stage.runs_on, properties)

@@ -1,0 +1,90 @@
+"""OpenVINO, with a stateful model turned into paged attention as it loads, as OpenVINO GenAI does.
+
+The cache is then a buffer of ours, so a rewind costs nothing and sequences of any lengths share a pass. The
+paged kernel also skips the masked half of a prefill, which the stateful one computes.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import BundleError, require
+from ..manifest import Stage
+from .base import Arrays, Chunk, Engine, positions_of, reserve
+from .openvino_compiled import Compiled
+
+_WINDOW_PORT = 10  # of PagedAttentionExtension
+
+
+class PagedEngine(Engine):
+    """A slot owns a fixed run of blocks, in caches shaped [blocks, kv_heads, block size, head size]."""
+
+    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+        super().__init__(stage, slots, max_context)
+        ov = require("openvino")
+        model = ov.Core().read_model(file)
+        names = _page(model, stage)
+        self._model = Compiled(stage, model)
+        self._request = self._model.model.create_infer_request()
+        self._block = self._model.model.input(names[0][0]).get_partial_shape()[2].get_length()
+        self._blocks = -(-max_context // self._block)
+        self._caches = []
+        for cache, pair in zip(stage.caches, names, strict=True):
+            shape = (cache.kv_heads, self._block, cache.head_size)
+            self._caches.append([reserve((slots, self._blocks, *shape)) for _ in pair])
+            for name, buffer in zip(pair, self._caches[-1], strict=True):
+                self._request.set_tensor(name, ov.Tensor(buffer.reshape(-1, *shape), shared_memory=True))
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        blocks = [chunk.slot * self._blocks + np.arange(-(-chunk.end // self._block)) for chunk in chunks]
+        layout = {
+            "past_lens": [chunk.position for chunk in chunks],
+            "subsequence_begins": [0, *accumulate(chunk.count for chunk in chunks)],
+            "block_indices": np.concatenate(blocks),
+            "block_indices_begins": [0, *accumulate(map(len, blocks))],
+            "max_context_len": max(chunk.end for chunk in chunks),
+        }
+        feeds = {
+            **inputs,
+            "input_ids": positions_of(chunks),
+            **{k: np.array(v, np.int32) for k, v in layout.items()},
+        }
+        return self._model.infer(self._request, feeds)
+
+    def _rows(self, length: int) -> tuple[Any, ...]:
+        blocks, offsets = np.divmod(np.arange(length), self._block)
+        return blocks, slice(None), offsets
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        rows = self._rows(length)
+        return [
+            (keys[slot][rows].swapaxes(0, 1), values[slot][rows].swapaxes(0, 1))
+            for keys, values in self._caches
+        ]
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        for buffers, pair in zip(self._caches, parts, strict=True):
+            for buffer, part in zip(buffers, pair, strict=True):
+                buffer[slot][self._rows(part.shape[1])] = part.swapaxes(0, 1)
+
+
+def _page(model: Any, stage: Stage) -> list[list[str]]:
+    """Rewrites the model, and returns the names of each cache's key and value inputs."""
+    require("openvino._offline_transformations").paged_attention_transformation(model)
+    nodes = [node for node in model.get_ordered_ops() if node.get_type_name() == "PagedAttentionExtension"]
+    if len(nodes) != len(stage.caches):
+        raise BundleError(
+            f"{stage.place}: this OpenVINO cannot page its cache; run: pip install -r requirements.txt"
+        )
+    constant = require("openvino.opset13").constant
+    for node, cache in zip(
+        nodes, stage.caches, strict=True
+    ):  # each attention feeds the next, so they are in order
+        node.input(_WINDOW_PORT).replace_source_output(constant(cache.window or 0, np.int32).output(0))
+    for parameter in model.get_parameters():
+        if not parameter.output(0).get_target_inputs():
+            model.remove_parameter(parameter)
+    return [[node.input_value(port).get_any_name() for port in (3, 4)] for node in nodes]
