@@ -39,7 +39,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     plain_onnx.save(stage.graph, folder / f"{stage.name}.onnx")
     package = "onnxruntime-gpu" if device.runs_on == "CUDAExecutionProvider" else "onnxruntime"
     options = {"stored_head_sizes": [_stored_size(cache) for cache in stage.caches]}
-    return Artifact(f"{stage.name}.onnx", (f"{package}>={onnxruntime.__version__}",), options)
+    return Artifact(f"{stage.name}.onnx", (f"{package}~={onnxruntime.__version__}",), options)
 
 
 def _stored_size(cache: Cache) -> int:

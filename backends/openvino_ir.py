@@ -62,7 +62,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     paged = device.runs_on == "CPU" and {cache.softcap for cache in stage.caches} == {None}
     release = ov.__version__.partition("-")[0]
     return Artifact(
-        f"{stage.name}.xml", (f"openvino>={release}",), {"properties": _PRECISIONS, "paged": paged}
+        f"{stage.name}.xml", (f"openvino~={release}",), {"properties": _PRECISIONS, "paged": paged}
     )
 
 

@@ -22,7 +22,10 @@ import peers
 from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).resolve().parent
-SPLITS = ("ort", "ov", "tvm", "ort,ov,tvm")
+ALONE = ("ort", "ov", "tvm")
+# With the same boundaries, these give each back end every layer once: the work of the three unsplit bundles.
+ROTATIONS = ("ort,ov,tvm", "ov,tvm,ort", "tvm,ort,ov")
+PHASES = ("prefill", "decode")
 SETTLE_S = 0.15  # for the last contestant's threads to stop spinning
 
 Rates = dict[str, float]  # tokens a second, by contestant
@@ -60,32 +63,32 @@ def main() -> None:
                 race(workers, length, arguments.new_tokens, vocabulary, seed)
                 for seed in range(arguments.rounds + 1)
             ]
-            report(length, rounds[1:], shares(work))  # the first round warms up
+            report(length, rounds[1:])  # the first round warms up
 
 
 def prepare(model: Path, work: Path, reuse: bool) -> dict[str, list[str]]:
     python = peers.install(work.parent)
     ort, ov = peers.export(python, model, work)
-    for split in SPLITS:
-        if not (reuse and (work / split).exists()):
-            target = HERE.parent / "examples/three-engines.yaml"
-            compile_ = [
-                sys.executable,
-                "-m",
-                "qplan",
-                "compile",
-                model,
+    for name in (*ALONE, *ROTATIONS):
+        if not (reuse and (work / name).exists()):
+            split = name if name not in ROTATIONS[1:] else with_boundaries_of(work / ROTATIONS[0], name)
+            options = [
                 "--target",
-                target,
+                HERE.parent / "examples/three-engines.yaml",
                 "--split",
                 split,
                 "-o",
-                work / split,
+                work / name,
             ]
-            subprocess.run(compile_, check=True, stdout=sys.stderr)
+            subprocess.run(
+                [sys.executable, "-m", "qplan", "compile", model, *options], check=True, stdout=sys.stderr
+            )
     threads = len(os.sched_getaffinity(0))
     commands = {
-        **{f"qplan {split}": [sys.executable, "bundle", work / split, threads] for split in SPLITS},
+        **{
+            f"qplan {split}": [sys.executable, "bundle", work / split, threads]
+            for split in (*ALONE, *ROTATIONS)
+        },
         "onnxruntime-genai": [python, "onnxruntime_genai", ort, threads],
         "OpenVINO GenAI paged": [python, "openvino_genai", ov, threads, "PA"],
         "OpenVINO GenAI stateful": [python, "openvino_genai", ov, threads, "SDPA"],
@@ -111,24 +114,17 @@ def race(
     return results
 
 
-def shares(work: Path) -> dict[str, dict[str, float]]:
-    """Each back end's part of the split model: of its FLOPs in prefill, and of its bytes in decode."""
-    manifest = json.loads((work / SPLITS[-1] / "manifest.json").read_text())
-    result = {}
-    for phase, measure in (("prefill", "flops"), ("decode", "bytes")):
-        costs = [layer[phase][measure] for layer in manifest["layers"]]
-        result[phase] = {
-            stage["device"]: sum(costs[slice(*stage["layers"])]) / sum(costs)
-            for stage in manifest["plan"][phase]
-        }
-    return result
+def with_boundaries_of(bundle: Path, devices: str) -> str:
+    stages = json.loads((bundle / "manifest.json").read_text())["plan"]["decode"]
+    counts = [stage["layers"][1] - stage["layers"][0] for stage in stages]
+    return ",".join(f"{device}:{count}" for device, count in zip(devices.split(","), counts, strict=True))
 
 
-def report(length: int, rounds: list[dict[str, dict]], parts: dict[str, dict[str, float]]) -> None:
+def report(length: int, rounds: list[dict[str, dict]]) -> None:
     names = sorted(rounds[0])
-    rates = {phase: [{name: r[name][phase] for name in names} for r in rounds] for phase in parts}
+    rates = {phase: [{name: r[name][phase] for name in names} for r in rounds] for phase in PHASES}
     medians = {
-        phase: {name: statistics.median(r[name] for r in rates[phase]) for name in names} for phase in parts
+        phase: {name: statistics.median(r[name] for r in rates[phase]) for name in names} for phase in PHASES
     }
     print(f"\n{length} prompt tokens, median of {len(rounds)} rounds\n")
     print("| tokens/s | prefill | decode | rounds with the tokens of qplan ort |\n|---|---|---|---|")
@@ -141,21 +137,24 @@ def report(length: int, rounds: list[dict[str, dict]], parts: dict[str, dict[str
             max((n for n in names if n.startswith(prefixes)), key=medians[phase].__getitem__)
         ]
 
-    def unsplit(phase: str, r: Rates) -> float:
-        return 1 / sum(share / r[f"qplan {device}"] for device, share in parts[phase].items())
+    def mean_of(*splits: str) -> Callable[[str, Rates], float]:
+        return lambda _, r: statistics.harmonic_mean([r[f"qplan {split}"] for split in splits])
 
     print("\n| ratio: median (quartiles) | prefill | decode |\n|---|---|---|")
-    for ours, label, peer in (
-        ("qplan ort", "onnxruntime-genai", fastest("onnxruntime")),
-        ("qplan ov", "OpenVINO GenAI", fastest("OpenVINO")),
-        ("qplan tvm", "the faster of the two", fastest("onnxruntime", "OpenVINO")),
-        ("qplan ort,ov,tvm", "its back ends unsplit", unsplit),
+    for label, ours, theirs in (
+        ("ONNX / onnxruntime-genai", mean_of("ort"), fastest("onnxruntime")),
+        ("OpenVINO / OpenVINO GenAI", mean_of("ov"), fastest("OpenVINO")),
+        ("TVM / the faster of the two", mean_of("tvm"), fastest("onnxruntime", "OpenVINO")),
+        ("three stages, each rotation / unsplit", mean_of(*ROTATIONS), mean_of(*ALONE)),
+        (f"three stages, {ROTATIONS[0]} only / unsplit", mean_of(ROTATIONS[0]), mean_of(*ALONE)),
     ):
         cells = []
-        for phase in parts:
-            low, median, high = statistics.quantiles([r[ours] / peer(phase, r) for r in rates[phase]], n=4)
+        for phase in PHASES:
+            low, median, high = statistics.quantiles(
+                [ours(phase, r) / theirs(phase, r) for r in rates[phase]], n=4
+            )
             cells.append(f"{median:.2f} ({low:.2f}–{high:.2f})")
-        print(f"| {ours} / {label} | {' | '.join(cells)} |", flush=True)
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

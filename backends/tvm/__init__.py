@@ -64,7 +64,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         "cache_shapes": [cache_shapes(cache, stage.max_context, isa) for cache in stage.caches],
     }
     # A library is tied to the version of the virtual machine that it was built for.
-    requirements = (f"apache-tvm=={tvm.__version__}", f"apache-tvm-ffi>={tvm_ffi.__version__}")
+    requirements = (f"apache-tvm=={tvm.__version__}", f"apache-tvm-ffi~={tvm_ffi.__version__}")
     return Artifact(f"{stage.name}.so", requirements, options)
 
 

@@ -123,7 +123,8 @@ def finish(
     }
     requirements = {"numpy>=2.2", *(item for emitted in stages for item in emitted.requirements)}
     if contents.decoder and contents.decoder.tokenizer:
-        requirements.add(f"tokenizers>={importlib.metadata.version('tokenizers')}")
+        # The release that wrote the file: its API changes between minor ones.
+        requirements.add(f"tokenizers~={importlib.metadata.version('tokenizers')}")
     if contents.decoder and contents.decoder.chat_template:
         requirements.add("jinja2>=3.1.6")
     extra = {"requirements": sorted(requirements), "runtime_name": _copy_runtime(folder)}

@@ -60,7 +60,8 @@ class Entry:
 
     @property
     def is_this_machine(self) -> bool:
-        local = self.spec.host is None and self.spec.arch in (None, platform.machine())
+        arch = (self.spec.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
+        local = self.spec.host is None and arch == platform.machine()
         return local and self.kind == "cpu" and bool(self.missing)
 
 

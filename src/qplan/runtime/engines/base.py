@@ -116,9 +116,12 @@ class Engine(ABC):
         return [chunks]
 
     def _run_pass(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> Arrays:
-        given = {**inputs, **_indices(chunks)} if chunks else inputs
+        derived = _DERIVED if chunks else {}
+        given = {
+            name: derived[name](chunks) if name in derived else inputs[name] for name in self._input_names
+        }
         try:
-            outputs = self._run({name: given[name] for name in self._input_names}, chunks)
+            outputs = self._run(given, chunks)
         except Exception as error:  # each engine has exception types of its own
             raise BundleError(f"{self.stage.place} failed: {gist(error)}") from error
         for chunk in chunks:
@@ -143,13 +146,21 @@ class Engine(ABC):
 
 
 def positions_of(chunks: Sequence[Chunk]) -> np.ndarray:
-    return np.array([position for chunk in chunks for position in range(chunk.position, chunk.end)], np.int64)
+    """[1, tokens]"""
+    return np.array(
+        [[position for chunk in chunks for position in range(chunk.position, chunk.end)]], np.int64
+    )
 
 
-def _indices(chunks: Sequence[Chunk]) -> Arrays:
-    ends = accumulate(chunk.count for chunk in chunks)
-    rows = [row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.keep, end)]
-    return {"in.positions": positions_of(chunks)[None], "in.rows": np.array(rows, np.int64)}
+def _rows_of(chunks: Sequence[Chunk]) -> np.ndarray:
+    ends = zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True)
+    return np.array([row for chunk, end in ends for row in range(end - chunk.keep, end)], np.int64)
+
+
+_DERIVED = {
+    "in.positions": positions_of,
+    "in.rows": _rows_of,
+}  # a decoder's inputs that follow from the chunks
 
 
 def reserve(shape: Sequence[int]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """ONNX Runtime. Each cache is one buffer for all slots, bound as both the past and the present."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,16 @@ from ..manifest import Stage
 from .base import Arrays, Chunk, Engine, reserve, usable_cpus
 
 
+@dataclass
+class _Bound:
+    """Buffers bound for passes of one form. Decoding repeats its form, and so binds nothing."""
+
+    form: tuple[int, ...]  # the first slot, the sequences, and the tokens and kept rows of each
+    binding: Any
+    inputs: Arrays = field(default_factory=dict)
+    outputs: Arrays = field(default_factory=dict)
+
+
 class OnnxEngine(Engine):
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
@@ -21,7 +32,7 @@ class OnnxEngine(Engine):
             for cache, size in zip(stage.caches, stage.options["stored_head_sizes"], strict=True)
         ]
         self._outputs = [tensor.name for tensor in stage.outputs]
-        self._bindings: dict[tuple[int, int], Any] = {}
+        self._bound: _Bound | None = None
 
     def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """Its attention batches only single tokens, and only in neighbouring slots."""
@@ -36,33 +47,34 @@ class OnnxEngine(Engine):
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         if not self._caches:
             return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
-        last = np.array([chunk.end - 1 for chunk in chunks], np.int32)
-        feeds = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
-        feeds |= {"last_positions": last, "longest": np.array(last.max() + 1, np.int32)}
-        binding = self._binding(chunks[0].slot, len(chunks))
-        for name, array in feeds.items():
-            binding.bind_cpu_input(name, array)
-        for name in self._outputs:  # again, or it would reuse the last step's buffer, whatever its shape
-            binding.bind_output(name)
-        self._session.run_with_iobinding(binding)
-        results = binding.get_outputs_as_ortvaluevector()
-        return {name: results[index].numpy().copy() for index, name in enumerate(self._outputs)}
+        last = [chunk.end - 1 for chunk in chunks]
+        given = {**inputs, "last_positions": last, "longest": max(last) + 1}
+        form = (chunks[0].slot, len(chunks), chunks[0].count, chunks[0].keep)
+        if self._bound is None or self._bound.form != form:
+            self._bound = self._bind(form, given)
+        for name, buffer in self._bound.inputs.items():
+            buffer[...] = given[name]
+        self._session.run_with_iobinding(self._bound.binding)
+        if not self._bound.outputs:  # it allocates them on the first run, and writes into them from then on
+            results = self._bound.binding.get_outputs()
+            self._bound.outputs |= {name: results[index].numpy() for index, name in enumerate(self._outputs)}
+        return {name: buffer.copy() for name, buffer in self._bound.outputs.items()}
 
-    def _binding(self, first: int, count: int) -> Any:
-        if (first, count) not in self._bindings:
-            binding = self._bindings[first, count] = self._session.io_binding()
-            for name in self._outputs:
-                binding.bind_output(name)
-            for index, pair in enumerate(self._caches):
-                for part, buffer in zip(("key", "value"), pair, strict=True):
-                    rows = buffer[first : first + count]
-                    binding.bind_input(
-                        f"past.{index}.{part}", "cpu", 0, np.float32, rows.shape, rows.ctypes.data
-                    )
-                    binding.bind_output(
-                        f"present.{index}.{part}", "cpu", 0, np.float32, rows.shape, rows.ctypes.data
-                    )
-        return self._bindings[first, count]
+    def _bind(self, form: tuple[int, ...], given: Mapping[str, Any]) -> _Bound:
+        bound = _Bound(form, self._session.io_binding())
+        for name, item in given.items():
+            buffer = bound.inputs[name] = np.empty(np.shape(item), getattr(item, "dtype", np.int32))
+            bound.binding.bind_input(name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
+        for name in self._outputs:
+            bound.binding.bind_output(name)
+        first, count, *_ = form
+        for index, pair in enumerate(self._caches):
+            for part, buffer in zip(("key", "value"), pair, strict=True):
+                rows = buffer[first : first + count]
+                where = ("cpu", 0, np.float32, rows.shape, rows.ctypes.data)
+                bound.binding.bind_input(f"past.{index}.{part}", *where)
+                bound.binding.bind_output(f"present.{index}.{part}", *where)
+        return bound
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         return [
@@ -93,6 +105,8 @@ def _open(stage: Stage, file: Path) -> Any:
     options.log_severity_level = 4  # errors are raised as well
     # The next stage's threads need the cores as soon as this one is done.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Work is handed out in shrinking pieces, so a core that is slow or late holds the others up less.
+    options.add_session_config_entry("session.dynamic_block_base", "4")
     if stage.runs_on != "CPUExecutionProvider":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = ort.InferenceSession(str(file), options, providers=[stage.runs_on], enable_fallback=0)

@@ -1,5 +1,6 @@
 """A model compiled by OpenVINO with the plan's precisions: what its two engines share."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from .base import Arrays, usable_cpus
 
 class Compiled:
     def __init__(self, stage: Stage, model: Any) -> None:
-        ov = require("openvino")
-        core, properties = ov.Core(), {**stage.options["properties"], "PERFORMANCE_HINT": "LATENCY"}
+        core, properties = (
+            require("openvino").Core(),
+            {**stage.options["properties"], "PERFORMANCE_HINT": "LATENCY"},
+        )
         if stage.runs_on == "CPU":
             # Pinned threads would stay pinned while another engine's stage runs.
             properties |= {
@@ -26,17 +29,29 @@ class Compiled:
                 f"{stage.place}: OpenVINO finds only {', '.join(core.available_devices)}; check its drivers"
             )
         self.model = core.compile_model(model, stage.runs_on, properties)
-        self._tensor = ov.Tensor
         self._ports = {name: port for port in self.model.inputs for name in port.get_names()}
         self._outputs = [tensor.name for tensor in stage.outputs]
 
-    def infer(self, request: Any, inputs: Arrays) -> Arrays:
-        """Sets the tensors itself: `request.infer(inputs)` spends a third of a millisecond on dispatch."""
-        shared = {
-            name: np.require(array, requirements="CW")
-            for name, array in inputs.items()
-            if name in self._ports
-        }
-        for name, array in shared.items():
-            request.set_tensor(self._ports[name], self._tensor(array, shared_memory=True))
-        return dict(zip(self._outputs, request.infer().to_tuple(), strict=True))
+    def request(self) -> "Request":
+        return Request(self.model.create_infer_request(), self._ports, self._outputs)
+
+
+class Request:
+    """Copies inputs into tensors that stay set, since OpenVINO's `infer(inputs)` is slow to dispatch."""
+
+    def __init__(self, raw: Any, ports: Mapping[str, Any], outputs: Sequence[str]) -> None:
+        self.raw, self._ports, self._outputs = raw, ports, outputs
+        self._tensor = require("openvino").Tensor
+        self._buffers: Arrays = {}
+
+    def share(self, name: str, array: np.ndarray) -> None:
+        self._buffers[name] = array
+        self.raw.set_tensor(self._ports[name], self._tensor(array, shared_memory=True))
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        for name, array in inputs.items():
+            if name in self._buffers and self._buffers[name].shape == array.shape:
+                self._buffers[name][...] = array
+            elif name in self._ports:  # OpenVINO drops the inputs that it folds away
+                self.share(name, np.array(array, order="C"))
+        return dict(zip(self._outputs, self.raw.infer().to_tuple(), strict=True))

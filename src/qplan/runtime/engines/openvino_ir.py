@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import require
 from ..manifest import Stage
 from .base import Arrays, Chunk, Engine, positions_of
-from .openvino_compiled import Compiled
+from .openvino_compiled import Compiled, Request
 
 _MOST_DISCARDED = 128  # rows; they cost memory and time as if they were context
 _DISCARDED = np.iinfo(np.int64).max  # as a position: later than any token that could look at it
@@ -24,7 +24,7 @@ class OpenVinoEngine(Engine):
         super().__init__(stage, slots, max_context)
         self._ov = require("openvino")
         self._model = Compiled(stage, str(file))
-        self._requests: dict[int, Any] = {}
+        self._requests: dict[int, Request] = {}
         self._positions = [np.zeros(0, np.int64)] * slots  # of each row of a slot's state
         self._windows = {cache.window or 0 for cache in stage.caches}
 
@@ -41,17 +41,17 @@ class OpenVinoEngine(Engine):
             slot = chunks[0].slot
             inputs = {
                 **inputs,
-                "input_ids": positions_of(chunks)[None],
+                "input_ids": positions_of(chunks),
                 "beam_idx": _BEAMS,
                 **self._masks(chunks[0]),
             }
-        return self._model.infer(self._request(slot), inputs)
+        return self._request(slot).infer(inputs)
 
     def _masks(self, chunk: Chunk) -> Arrays:
         """Discards the slot's rows from the chunk's position on, and notes those that the chunk adds."""
         slot, held = chunk.slot, self._positions[chunk.slot]
         if chunk.position == 0:
-            self._request(slot).reset_state()
+            self._request(slot).raw.reset_state()
             self._positions[slot] = held[:0]
         elif len(held) - chunk.position > _MOST_DISCARDED:
             self._write(slot, self._read(slot, chunk.position))
@@ -68,13 +68,13 @@ class OpenVinoEngine(Engine):
             masks[f"mask.{window}"] = np.where(seen, np.float32(0), np.float32(-np.inf))[None, None]
         return masks
 
-    def _request(self, slot: int) -> Any:
+    def _request(self, slot: int) -> Request:
         if slot not in self._requests:
-            self._requests[slot] = self._model.model.create_infer_request()
+            self._requests[slot] = self._model.request()
         return self._requests[slot]
 
     def _variables(self, slot: int) -> list[tuple[Any, Any]]:
-        named = {variable.name: variable for variable in self._request(slot).query_state()}
+        named = {variable.name: variable for variable in self._request(slot).raw.query_state()}
         return [(named[f"cache.{i}.key"], named[f"cache.{i}.value"]) for i in range(len(self.stage.caches))]
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -24,11 +24,10 @@ class PagedEngine(Engine):
 
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
-        ov = require("openvino")
-        model = ov.Core().read_model(file)
+        model = require("openvino").Core().read_model(file)
         names = _page(model, stage)
         self._model = Compiled(stage, model)
-        self._request = self._model.model.create_infer_request()
+        self._request = self._model.request()
         self._block = self._model.model.input(names[0][0]).get_partial_shape()[2].get_length()
         self._blocks = -(-max_context // self._block)
         self._caches = []
@@ -36,23 +35,26 @@ class PagedEngine(Engine):
             shape = (cache.kv_heads, self._block, cache.head_size)
             self._caches.append([reserve((slots, self._blocks, *shape)) for _ in pair])
             for name, buffer in zip(pair, self._caches[-1], strict=True):
-                self._request.set_tensor(name, ov.Tensor(buffer.reshape(-1, *shape), shared_memory=True))
+                self._request.share(name, buffer.reshape(-1, *shape))
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
-        blocks = [chunk.slot * self._blocks + np.arange(-(-chunk.end // self._block)) for chunk in chunks]
+        blocks = [
+            range(chunk.slot * self._blocks, chunk.slot * self._blocks + -(-chunk.end // self._block))
+            for chunk in chunks
+        ]
         layout = {
             "past_lens": [chunk.position for chunk in chunks],
             "subsequence_begins": [0, *accumulate(chunk.count for chunk in chunks)],
-            "block_indices": np.concatenate(blocks),
+            "block_indices": [block for run in blocks for block in run],
             "block_indices_begins": [0, *accumulate(map(len, blocks))],
             "max_context_len": max(chunk.end for chunk in chunks),
         }
         feeds = {
             **inputs,
-            "input_ids": positions_of(chunks),
+            "input_ids": positions_of(chunks)[0],
             **{k: np.array(v, np.int32) for k, v in layout.items()},
         }
-        return self._model.infer(self._request, feeds)
+        return self._request.infer(feeds)
 
     def _rows(self, length: int) -> tuple[Any, ...]:
         blocks, offsets = np.divmod(np.arange(length), self._block)
