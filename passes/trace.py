@@ -24,13 +24,14 @@ from qplan.passes.program import Program, add_call, annotate, expression, shape
 from qplan.passes.quiet import quiet
 
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
+_OTHER_DECODER = "qplan does not support this kind of decoder; choose one with plain attention and fixed rope"
 _UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, operator.getitem}
 
 
 def trace(model: Model, max_context: int = 0) -> Program:
     """Refuses what the graph cannot hold: control flow or shapes that depend on data, and mutable state."""
     inputs, prefix = model.inputs, model.scope_prefix
-    with _explained(model.place):
+    with _explained(model):
         if isinstance(model.module, ExportedProgram):
             exported = model.module
         elif model.decoder:
@@ -40,7 +41,7 @@ def trace(model: Model, max_context: int = 0) -> Program:
         else:
             exported = _export(model.module, inputs)
         exported = _functional(exported)
-    _refuse_mutation(exported, model.place)
+    _refuse_mutation(exported, model)
     prefixes = ("decoder." if model.decoder else "", prefix)
     graph, tensors = _copy_graph(exported, inputs, prefixes, model.place)
     axis_names = {
@@ -97,13 +98,14 @@ def _functional(exported: ExportedProgram) -> ExportedProgram:
     return exported.run_decompositions({op: rule for op, rule in table.items() if op not in kept})
 
 
-def _refuse_mutation(exported: ExportedProgram, place: str) -> None:
+def _refuse_mutation(exported: ExportedProgram, model: Model) -> None:
     signature = exported.graph_signature
     changed = [*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()]
     if changed:
+        cure = "export it in eval mode, or pass that state in as an input and return its new value"
         raise QplanError(
-            f"{place}: forward changes {changed[0]}, and a bundle keeps no such state between calls;"
-            " pass it in as an input and return its new value"
+            f"{model.place}: forward changes {changed[0]}, and a bundle keeps no such state between calls;"
+            f" {_OTHER_DECODER if model.decoder else cure}"
         )
 
 
@@ -181,8 +183,9 @@ def _output_names(exported: ExportedProgram) -> tuple[str, ...]:
 
 
 @contextlib.contextmanager
-def _explained(place: str) -> Iterator[None]:
+def _explained(model: Model) -> Iterator[None]:
     """Turns torch.export's pages of diagnostics into one line that points at the model's own code."""
+    place = model.place
     try:
         with quiet():
             yield
@@ -194,6 +197,10 @@ def _explained(place: str) -> Iterator[None]:
             f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(libraries)
         ]
         line = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+        if model.decoder:
+            raise QplanError(
+                f"{place}: it cannot be traced with a cache{line} ({first_line(error)}); {_OTHER_DECODER}"
+            ) from error
         if "Constraints violated" in str(error):
             cause = "the model does not treat every size of a dynamic axis alike"
             details = re.findall(r"^\s+- (.*)", str(error), re.MULTILINE)

@@ -18,10 +18,11 @@ class Engine:
     weight_copies: float  # bytes held for each byte of weights; above 1 if it keeps a repacked copy
 
 
+# The resident sizes are what a runner held beside SmolLM2-135M's weights, cache and scratch, rounded up.
 ENGINES: Mapping[Backend, Engine] = {
     "onnx": Engine(0.8, 0.85, 2e-6, 50e-6, 60 * _MIB, 1.0),
-    "openvino": Engine(0.8, 0.85, 2e-6, 100e-6, 100 * _MIB, 1.0),
-    "tvm": Engine(0.7, 0.85, 2e-6, 50e-6, 50 * _MIB, 1.0),
+    "openvino": Engine(0.8, 0.85, 2e-6, 100e-6, 200 * _MIB, 1.0),
+    "tvm": Engine(0.7, 0.85, 2e-6, 50e-6, 80 * _MIB, 1.0),
 }
 
 # `a`, the share of its TDP that a busy device draws at DASI 0. Fitted to ML.ENERGY's H100 and B200 runs.

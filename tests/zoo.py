@@ -257,4 +257,33 @@ class Assorted(Net):
         return F.pad(z, (1, 2), value=0.5)[:, ::2], z.argmax(1), ids + 1, z.mean(), y.cumsum(1)
 
 
+class Lookups(Net):
+    """Indices that are computed from an input, so that the runner cannot check them."""
+
+    inputs = ("x=int64[batch:1..4,2]",)
+
+    def __init__(self):
+        super().__init__(first=nn.Embedding(10, 4), hashed=nn.Embedding(97, 4))
+
+    def forward(self, x):
+        return self.first(x[:, 0]) + self.hashed(x[:, 1] % 97)
+
+
+class Overflow(Lookups):
+    def forward(self, x):
+        return self.hashed(x * 1000003 % 97)
+
+
+class Padded(Net):
+    inputs = ("x=float32[batch:1..3,length:1..9,8]", "padding=bool[batch,length]")
+
+    def __init__(self):
+        super().__init__(
+            encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+        )
+
+    def forward(self, x, padding):
+        return self.encoder(x, src_key_padding_mask=padding).mean(1)
+
+
 NETS = [Skips, Convolutions, UNet, Attentions, Assorted]

@@ -1,6 +1,6 @@
 """Rewrites the many spellings of an operation into the one that costs and back ends know."""
 
-from qplan.passes.canonical import activation, attention, batch_norm, linear, rms_norm, rows, tidy
+from qplan.passes.canonical import activation, attention, batch_norm, linear, lookups, rms_norm, rows, tidy
 from qplan.passes.program import Program
 
 # Operators that the passes here take as they are, so tracing need not expand them.
@@ -17,6 +17,7 @@ def canonicalise(program: Program) -> Program:
         activation.recognise_activations,
         attention.recognise_attention,
         linear.unflatten_linear,
+        lookups.poison_stray_lookups,
         rows.select_rows,
     ):
         rewrite(program)

@@ -52,4 +52,6 @@ def _refuse_other_state(program: Program) -> None:
         counts_tokens = size_arguments(node) and not is_call(node, *_TAKE_A_SHAPE)
         in_proportion = len(dynamic) == 1 and (dynamic[0] / tokens).is_Integer
         if counts_tokens or ((dynamic or fed_tokens) and not in_proportion):
-            raise QplanError(f"{program.where(node)} mixes or counts tokens outside attention; {cure}")
+            raise QplanError(
+                f"{program.where(node)} mixes, counts or routes tokens outside attention; {cure}"
+            )

@@ -66,13 +66,21 @@ def _holds_exported_program(path: Path) -> bool:
 
 
 def _describe(module: torch.nn.Module, name: str, text_length: int) -> Model:
-    stored = {str(p.dtype).removeprefix("torch.") for p in module.parameters() if p.is_floating_point()} - {
-        "float32"
-    }
-    notes = tuple(f"weights stored as {dtype} run as fp32" for dtype in sorted(stored))
+    stored = {str(p.dtype).removeprefix("torch.") for p in module.parameters() if p.is_floating_point()}
+    notes = tuple(f"weights stored as {dtype} run as fp32" for dtype in sorted(stored - {"float32"}))
+    for path, part in module.named_modules():
+        if isinstance(part, torch.nn.TransformerEncoder) and getattr(part, "use_nested_tensor", False):
+            # Under no_grad, and only for some masks, it skips the padding; torch.export never does.
+            part.use_nested_tensor = False
+            notes += (
+                f"{path or 'the model'}:"
+                " padded positions are computed as in training (enable_nested_tensor=False);"
+                " under no_grad PyTorch may give zeros there instead",
+            )
     module = module.cpu().float().eval()
     if hugging_face.is_pretrained_model(module):
-        return dataclasses.replace(hugging_face.describe(module, name, text_length), notes=notes)
+        model = hugging_face.describe(module, name, text_length)
+        return dataclasses.replace(model, notes=(*notes, *model.notes))
     return Model(name, module, lambda inputs: module(**inputs), notes=notes)
 
 

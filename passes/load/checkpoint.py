@@ -1,13 +1,17 @@
 """Opens what `torch.save` wrote: a whole module, or a state dict for `--model-class`."""
 
+import argparse
+import contextlib
 import inspect
 import pickle
 import re
+import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from qplan.errors import QplanError, first_line
@@ -15,7 +19,7 @@ from qplan.passes.load import script
 from qplan.passes.quiet import quiet
 
 _ZIP_MAGIC, _PICKLE_MAGIC = b"PK\x03\x04", b"\x80"
-_STATE_KEYS = ("state_dict", "model_state_dict", "model")
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")
 _TORCH_CLASSES = [
     *(
         item
@@ -23,7 +27,15 @@ _TORCH_CLASSES = [
         if issubclass(item, torch.nn.Module)
     ),
     torch.nn.modules.linear.NonDynamicallyQuantizableLinear,
-    *(torch.nn.functional.relu, torch.nn.functional.gelu),  # held by nn.Transformer's layers
+    # Modules often hold their activation as a function.
+    *(getattr(torch.nn.functional, name) for name in ("relu", "gelu", "silu", "elu", "leaky_relu", "mish")),
+]
+# What training scripts save beside the weights.
+_RECORDS = [
+    argparse.Namespace,
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    *(type(np.dtype(code)) for code in "fdil"),
 ]
 
 
@@ -40,8 +52,9 @@ def load_checkpoint(path: Path, place: str, model_class: str | None, trust: bool
     if not isinstance(content, Mapping) or not all(
         isinstance(item, torch.Tensor) for item in content.values()
     ):
+        keys = f" (of {', '.join(map(str, content))[:200]})" if isinstance(content, Mapping) else ""
         raise QplanError(
-            f"{place}: it holds a {type(content).__name__} that is neither a module nor a state dict;"
+            f"{place}: it holds a {type(content).__name__}{keys} that is neither a module nor a state dict;"
             " save the model with torch.save(model.state_dict(), ...)"
         )
     if not model_class:
@@ -50,6 +63,8 @@ def load_checkpoint(path: Path, place: str, model_class: str | None, trust: bool
             " add --model-class FILE.py:CALLABLE to build the module that it belongs to"
         )
     module = script.build(model_class)
+    if content.keys() != module.state_dict().keys():  # DataParallel and torch.compile each add a prefix
+        content = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): item for key, item in content.items()}
     try:
         module.load_state_dict(content)
     except RuntimeError as error:
@@ -91,6 +106,7 @@ def _unpickle(path: Path, place: str, own_classes: list[type], trust: bool) -> A
     # A class saved from a running script is recorded under __main__.
     allowed: list[Any] = [
         *_TORCH_CLASSES,
+        *_RECORDS,
         *own_classes,
         *((item, f"__main__.{item.__name__}") for item in own_classes),
     ]
@@ -101,7 +117,8 @@ def _unpickle(path: Path, place: str, own_classes: list[type], trust: bool) -> A
             except pickle.UnpicklingError:
                 if not trust:
                     raise
-                return torch.load(path, map_location="cpu", weights_only=False)
+                with _also_in_main(own_classes):
+                    return torch.load(path, map_location="cpu", weights_only=False)
     except (ImportError, AttributeError) as error:
         raise QplanError(
             f"{place}: it needs code that cannot be imported ({first_line(error)});"
@@ -118,3 +135,15 @@ def _unpickle(path: Path, place: str, own_classes: list[type], trust: bool) -> A
             f"{place}: torch.load cannot read it ({cause[1] if cause else first_line(error)});"
             " save or download it again"
         ) from error
+
+
+@contextlib.contextmanager
+def _also_in_main(classes: list[type]) -> Iterator[None]:
+    main = vars(sys.modules["__main__"])
+    added = {item.__name__: item for item in classes if item.__name__ not in main}
+    main.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del main[name]

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from qplan.data.inputs import DTYPES, Axis, Input
 from qplan.errors import QplanError, first_line
+from qplan.passes.load.guards import check_guards
 from qplan.passes.model import Model
 from qplan.passes.program import Dim, shape, value
 from qplan.passes.quiet import quiet
@@ -79,6 +80,7 @@ def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool
             f" export it again with torch {torch.__version__}"
         ) from error
     declared = _inputs(program, place, {spec.name: spec for spec in inputs})
+    check_guards(program._guards_code, declared, place)
 
     def eager(given: Mapping[str, torch.Tensor]) -> Any:
         args, kwargs = pytree.tree_unflatten(
@@ -172,7 +174,7 @@ def _code_in(path: Path) -> Iterator[str]:
 def _code_in_json(item: Any, key: str = "") -> Iterator[str]:
     if isinstance(item, dict):
         for name, part in item.items():
-            if name not in ("metadata", "guards_code"):  # never evaluated here
+            if name not in ("metadata", "guards_code"):  # one is never run, and guards.py vets the other
                 yield from _code_in_json(part, name)
     elif isinstance(item, list):
         for part in item:

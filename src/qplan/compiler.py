@@ -87,7 +87,7 @@ def compile_model(
         progress("verifying against PyTorch")
         result = {
             **planned.summary,
-            "verification": dataclasses.asdict(verify(planned.model, contents, folder)),
+            "verification": dataclasses.asdict(verify(planned.model, planned.program, contents, folder)),
         }
         progress("writing the bundle")
         write.finish(contents, stages, summary.for_bundle(result), folder)

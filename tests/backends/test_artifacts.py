@@ -13,7 +13,7 @@ import zoo
 from harness import DEVICES, ZOO, assert_close, compile_to, eager
 
 from qplan.backends.tvm import isa
-from qplan.errors import QplanError
+from qplan.errors import MismatchError, QplanError
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk, open_engine, tvm_library
 
@@ -129,3 +129,8 @@ def test_absent_hardware_never_falls_back_to_the_cpu(backend, runs_on, decoder_b
         folder = decoder_bundle("llama", DEVICES[backend])
         with pytest.raises(BundleError, match=runs_on):
             open_engine(dataclasses.replace(only_stage(folder), runs_on=runs_on), folder, 1, 8)
+
+
+def test_a_hash_that_overflows_in_openvino_fails_verification(tmp_path):
+    with pytest.raises(MismatchError):
+        compile_to(tmp_path / "build", f"{ZOO}:Overflow", "ov", zoo.Overflow.inputs)

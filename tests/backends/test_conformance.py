@@ -146,3 +146,20 @@ def test_a_padded_batch_through_an_encoder(split, tmp_path):
         assert list(found) == ["last_hidden_state", "pooler_output"]
         for array, expected in zip(found.values(), eager(zoo.bert(), **arrays), strict=True):
             assert_close(array, expected)
+
+
+@pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)
+@pytest.mark.parametrize(
+    "x", [[[10, 3]], [[-1, 3]], [[2, 123456789]]], ids=["past the end", "negative", "large"]
+)
+def test_unusual_ids_never_give_a_plausible_wrong_answer(split, x, tmp_path):
+    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:Lookups", split, zoo.Lookups.inputs))
+    assert_close(bundle.infer(x=[[9, 5000]])["output"], eager(zoo.Lookups(), [[9, 5000]])[0])
+    try:
+        found = bundle.infer(x=x)["output"]
+    except BundleError:
+        return
+    if x[0][0] in range(10):
+        assert_close(found, eager(zoo.Lookups(), x)[0])
+    else:
+        assert np.isnan(found).all()

@@ -57,11 +57,12 @@ def test_an_interrupted_compile_leaves_the_previous_bundle_whole(previous, inter
 def test_recompiling_drops_old_stages_and_keeps_the_users_files(previous, atomic, monkeypatch):
     if not atomic:
         monkeypatch.setattr(publish, "_RENAME_EXCHANGE", -1)
-    (previous / "notes").mkdir()
+    (previous / "notes/empty").mkdir(parents=True)
     (previous / "notes/mine.txt").write_text("mine")
     assert qplan(*COMPILE, "-o", previous).exit_code == 0
     assert [path.name for path in (previous / "stages").iterdir()] == ["onnx"]
     assert (previous / "notes/mine.txt").read_text() == "mine"
+    assert (previous / "notes/empty").is_dir()
     assert run_py(previous, "check").returncode == 0
 
 

@@ -112,7 +112,8 @@ def test_state_between_calls_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("bloom", "BloomModel|bloom"), ("lfm2", "layers.0.conv.* mixes or counts tokens")]
+    ("name", "cause"),
+    [("bloom", "BloomModel|bloom"), ("lfm2", "layers.0.conv.* mixes, counts or routes tokens")],
 )
 def test_a_decoder_with_other_state_is_refused(name, cause, decoder_folder):
     with pytest.raises(QplanError, match=cause):

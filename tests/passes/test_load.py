@@ -1,4 +1,7 @@
+import argparse
 import os
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -9,6 +12,7 @@ from harness import ZOO, assert_close, compile_to, eager, source
 
 from qplan.errors import QplanError
 from qplan.passes.load import load
+from qplan.passes.load.guards import check_guards
 from qplan.runtime import Bundle
 
 X = np.random.default_rng(0).standard_normal((3, 12), np.float32)
@@ -166,3 +170,55 @@ def test_a_bf16_checkpoint_is_converted_and_says_so(tmp_path):
     model = opened(tmp_path, ())
     assert model.module.dtype == torch.float32
     assert model.notes == ("weights stored as bfloat16 run as fp32",)
+
+
+def test_an_exported_programs_guards_bound_its_sizes(tmp_path):
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] == 10 else x + 1
+
+    program = torch.export.export(
+        Branching(), (torch.tensor(X),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+    )
+    torch.export.save(program, tmp_path / "model.pt2")
+    assert str(opened(tmp_path / "model.pt2", ["x=float32[b:1..9,12]"]).inputs[0]) == "x=float32[b:1..9,12]"
+    with pytest.raises(QplanError, match="fails for b=10"):
+        opened(tmp_path / "model.pt2", ["x=float32[b:2..32,12]"])
+
+
+def test_a_guard_is_never_run_as_code(tmp_path):
+    with pytest.raises(QplanError, match="cannot check"):
+        check_guards(
+            [f"__import__('os').mkdir('{tmp_path}/ran')"], source("", zoo.Mlp.inputs).inputs, "model.pt2"
+        )
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_training_checkpoint_opens_as_it_was_saved(tmp_path):
+    weights = torch.nn.DataParallel(trained()).state_dict()
+    torch.save(
+        {"net": weights, "loss": np.float64(0.5), "args": argparse.Namespace(lr=1)}, tmp_path / "model.pt"
+    )
+    assert torch.equal(
+        opened(tmp_path / "model.pt", model_class=f"{ZOO}:Mlp").module.third.bias, trained().third.bias
+    )
+
+
+@pytest.mark.parametrize(("activation", "trust"), [("functional.silu", False), ("functional.softsign", True)])
+def test_a_module_saved_by_its_training_script(activation, trust, tmp_path):
+    script = tmp_path / f"train_{trust}.py"
+    script.write_text(
+        f"import torch\nclass Net(torch.nn.Module):\n def forward(self, x): return self.act(x)\n"
+        f"if __name__ == '__main__':\n net = Net(); net.act = torch.nn.{activation}; torch.save(net,"
+        " 'model.pt')\n"
+    )
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+    model = opened(tmp_path / "model.pt", model_class=f"{script}:Net", trust=trust)
+    assert model.module.act.__name__ == activation.partition(".")[2]
+
+
+def test_padding_in_torchs_own_encoder_is_computed_as_in_training_and_says_so(tmp_path):
+    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:Padded", "ort", zoo.Padded.inputs))
+    x, padding = torch.randn(2, 6, 8), torch.arange(6) >= torch.tensor([[3], [6]])
+    assert_close(bundle.infer(x=x, padding=padding)["output"], zoo.Padded()(x, padding).detach().numpy())
+    assert "padded positions" in (tmp_path / "report.html").read_text()

@@ -90,13 +90,14 @@ def _listed_files(folder: Path) -> set[str] | None:
 
 def _keep_foreign_files(old: Path, new: Path) -> None:
     listed = _listed_files(old) or set()
+    ours = {*map(Path, listed), *(parent for name in listed for parent in Path(name).parents)}
     for path in old.rglob("*"):
         name = path.relative_to(old)
-        if (
-            name.as_posix() in listed
-            or "__pycache__" in name.parts
-            or (path.is_dir() and not path.is_symlink())
-        ):
+        if name in ours or "__pycache__" in name.parts:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            (new / name).mkdir(parents=True, exist_ok=True)
+            shutil.copymode(path, new / name)
             continue
         if os.path.lexists(new / name):
             raise QplanError(

@@ -1,6 +1,6 @@
 """Runs the emitted stages against eager PyTorch, through the runtime that the bundle will use."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -10,11 +10,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from qplan.errors import MismatchError, QplanError, first_line
+from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
+from qplan.passes.program import Program
 from qplan.passes.quiet import quiet
 from qplan.runtime import inputs
 from qplan.runtime.check import TOLERANCE, error_of, save_known_answer
 from qplan.runtime.engines import Chunk
+from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError, WrongResultError
 from qplan.runtime.manifest import Decoder, Manifest
 from qplan.runtime.pipeline import Pipeline
@@ -31,13 +34,13 @@ class Verification:
     tolerance: float = TOLERANCE
 
 
-def verify(model: Model, contents: Manifest, folder: Path) -> Verification:
+def verify(model: Model, program: Program, contents: Manifest, folder: Path) -> Verification:
     """Raises unless they agree. Leaves one input and PyTorch's answer in the bundle, for `run.py check`."""
     try:
         pipeline = Pipeline(folder, contents)
         if contents.decoder:
             return _verify_decoder(model, contents, contents.decoder, pipeline, folder)
-        return _verify_forward(model, contents, pipeline, folder)
+        return _verify_forward(model, program, contents, pipeline, folder)
     except WrongResultError as error:
         raise MismatchError(
             f"{model.place}: {str(error).partition(';')[0]}; no bundle was written"
@@ -69,49 +72,89 @@ def _verify_decoder(
     return Verification(f"{length} tokens stepped through the cache", worst)
 
 
-def _verify_forward(model: Model, contents: Manifest, pipeline: Pipeline, folder: Path) -> Verification:
-    """At the typical sizes, at the smallest, and with each axis in turn at its largest."""
-    smallest = {name: axis.low for name, axis in contents.axes.items()}
-    mixed = {
-        name: min(axis.high, axis.low + 2 + index) for index, (name, axis) in enumerate(contents.axes.items())
-    }
-    cases = [
-        mixed,
-        inputs.typical_sizes(contents),
-        smallest,
-        *({**smallest, name: axis.high} for name, axis in contents.axes.items()),
-    ]
-    # A second input shows up a value that tracing froze, even when no size varies.
-    cases = [mixed, *{tuple(case.items()): case for case in cases}.values()][1 if contents.axes else 0 :]
-    worst = 0.0
-    for seed, sizes in enumerate(cases):
-        arrays = inputs.sample(contents, sizes, seed)
-        expected = _eager(model, arrays)
-        if any(np.isnan(array).any() for array in expected):  # it may take roots or logarithms of its input
-            arrays = {name: np.asarray(np.abs(array)) for name, array in arrays.items()}
-            expected = _eager(model, arrays)
+def _verify_forward(
+    model: Model, program: Program, contents: Manifest, pipeline: Pipeline, folder: Path
+) -> Verification:
+    errors: list[float] = []
+    for arrays, expected in _forward_cases(model, program, contents):
         found = pipeline.forward(arrays)
-        shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
-        for (name, array), answer in zip(found.items(), expected, strict=True):
-            if np.isnan(answer).any():
-                raise QplanError(
-                    f"{model.place}: PyTorch itself gives NaN in `{name}` for random inputs,"
-                    " so a bundle cannot be verified; check the weights"
-                )
-            worst = max(worst, _compare(model, array, answer, f"`{name}` for {shapes}"))
-        if seed == 0:
+        pairs = zip(found.items(), expected, strict=True)
+        if not errors:
             save_known_answer(folder, arrays, dict(zip(found, expected, strict=True)))
-    return Verification(f"{len(cases)} random inputs", worst)
+        errors.append(
+            max(
+                _compare(model, array, answer, f"`{name}` for {_shapes(arrays)}")
+                for (name, array), answer in pairs
+            )
+        )
+    return Verification(f"{len(errors)} random inputs", max(errors))
 
 
-def _eager(model: Model, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+def _forward_cases(
+    model: Model, program: Program, contents: Manifest
+) -> Iterator[tuple[Arrays, list[np.ndarray]]]:
+    """Inputs with PyTorch's answers: at small, typical and least sizes, and with each axis at its largest."""
+    axes = contents.axes
+    small = {name: min(axis.high, axis.low + 2 + index) for index, (name, axis) in enumerate(axes.items())}
+    least = {name: axis.low for name, axis in axes.items()}
+    others = [
+        inputs.typical_sizes(contents),
+        least,
+        *({**least, name: axis.high} for name, axis in axes.items()),
+    ]
+    # Even where no size varies there are two, since a second input shows up a value that tracing froze.
+    for seed, sizes in enumerate([small, *{tuple(case.items()): case for case in others}.values()]):
+        arrays, expected = _answerable(model, inputs.sample(contents, sizes, seed))
+        yield arrays, expected
+
+    # Samples of an integer with no known range are 0 or 1, which would hide an overflow in a hash.
+    hashed = computed_indices(program) - {spec.name for spec in contents.inputs if spec.limit}
+    wide = {
+        name: np.random.default_rng(0).integers(2**23, 2**24, array.shape, array.dtype)
+        for name, array in arrays.items()
+        if name in hashed and array.dtype.kind == "i"
+    }
+    try:
+        case = _answerable(model, arrays | wide) if wide else None
+    except QplanError:  # the model takes no such values
+        return
+    if case:
+        yield case
+
+
+def _answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]:
+    """A model may take roots of its input, or read True as padding and find nothing left."""
+    positive = {name: np.asarray(np.abs(array)) for name, array in arrays.items()}
+    inverted = {
+        name: np.asarray(~array) if array.dtype == bool else array for name, array in positive.items()
+    }
+    failure = QplanError(
+        f"{model.place}: PyTorch itself gives NaN for random inputs of {_shapes(arrays)},"
+        " so a bundle cannot be verified; check the weights"
+    )
+    for attempt in (arrays, positive, inverted):
+        try:
+            expected = _eager(model, attempt)
+        except QplanError as error:
+            failure = error
+        else:
+            if not any(np.isnan(array).any() for array in expected):
+                return attempt, expected
+    raise failure
+
+
+def _shapes(arrays: Arrays) -> str:
+    return ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
+
+
+def _eager(model: Model, arrays: Arrays) -> list[np.ndarray]:
     try:
         with quiet(), torch.no_grad():  # on copies: a model may change its input in place
             result = model.eager({name: torch.tensor(array) for name, array in arrays.items()})
     except Exception as error:
-        shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
         raise QplanError(
-            f"{model.place}: PyTorch itself fails on {shapes}: {first_line(error)}; narrow the inputs' ranges"
+            f"{model.place}: PyTorch itself fails on {_shapes(arrays)}: {first_line(error)};"
+            " narrow the inputs' ranges"
         ) from error
     return [leaf.detach().numpy() for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
@@ -125,8 +168,11 @@ def _compare(model: Model, found: np.ndarray, expected: np.ndarray, what: str) -
             if same_form
             else f"as {found.dtype}{list(found.shape)} against {expected.dtype}{list(expected.shape)}"
         )
+        cure = "try another back end, and check that forward " + (
+            "keeps no state between calls" if same_form else "does not squeeze a dynamic axis"
+        )
         raise MismatchError(
             f"{model.place}: the compiled stages differ from PyTorch in {what} {difference}, so no bundle was"
-            " written; try another back end, and check that forward keeps no state between calls"
+            f" written; {cure}"
         )
     return error

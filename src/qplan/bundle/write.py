@@ -17,8 +17,8 @@ from qplan.data.plan import Plan, Stage
 from qplan.data.stage import dims_of, dtype_of
 from qplan.data.target import PREFILL_CHUNK, Device, Workload
 from qplan.errors import QplanError, first_line
+from qplan.passes.canonical.lookups import index_limits
 from qplan.passes.layers import LayerNodes
-from qplan.passes.limits import index_limits
 from qplan.passes.lower import lower_stage
 from qplan.passes.model import Decoder, Model
 from qplan.passes.program import Program

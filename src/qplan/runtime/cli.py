@@ -155,11 +155,13 @@ def _check(bundle: Bundle, _: argparse.Namespace) -> None:
 def _writing(path: Path) -> Iterator[BinaryIO]:
     """Fails before the work if it cannot write, and replaces the file only after the work has succeeded."""
     direct = path.exists() and not path.is_file()  # a pipe or a device must not be replaced
-    partial = path if direct else path.with_name(f".{path.name}.{os.getpid()}.partial")
+    target = path if direct else path.resolve()
+    partial = path if direct else target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-        partial.replace(path)
+        if not direct:
+            partial.replace(target)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -1,6 +1,6 @@
 """A model compiled by OpenVINO with the plan's precisions: what its two engines share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from ..errors import BundleError, require
 from ..manifest import Stage
 from .base import Arrays, usable_cpus
+
+_EXACT_INTEGERS = 2**24  # it does integer arithmetic in float32
 
 
 class Compiled:
@@ -30,17 +32,21 @@ class Compiled:
             )
         self.model = core.compile_model(model, stage.runs_on, properties)
         self._ports = {name: port for port in self.model.inputs for name in port.get_names()}
-        self._outputs = [tensor.name for tensor in stage.outputs]
+        self._stage = stage
 
     def request(self) -> "Request":
-        return Request(self.model.create_infer_request(), self._ports, self._outputs)
+        return Request(self.model.create_infer_request(), self._ports, self._stage)
 
 
 class Request:
     """Copies inputs into tensors that stay set, since OpenVINO's `infer(inputs)` is slow to dispatch."""
 
-    def __init__(self, raw: Any, ports: Mapping[str, Any], outputs: Sequence[str]) -> None:
-        self.raw, self._ports, self._outputs = raw, ports, outputs
+    def __init__(self, raw: Any, ports: Mapping[str, Any], stage: Stage) -> None:
+        self.raw, self._ports = raw, ports
+        self._outputs = [tensor.name for tensor in stage.outputs]
+        self._check_integers = (
+            not stage.caches
+        )  # those of a decoder are ids and positions, which are in range
         self._tensor = require("openvino").Tensor
         self._buffers: Arrays = {}
 
@@ -50,6 +56,15 @@ class Request:
 
     def infer(self, inputs: Arrays) -> Arrays:
         for name, array in inputs.items():
+            if (
+                self._check_integers
+                and array.dtype.kind == "i"
+                and not -_EXACT_INTEGERS <= array.min() <= array.max() <= _EXACT_INTEGERS
+            ):
+                raise ValueError(
+                    f"{name} passes {_EXACT_INTEGERS}, beyond which OpenVINO rounds integers;"
+                    " use another back end"
+                )
             if name in self._buffers and self._buffers[name].shape == array.shape:
                 self._buffers[name][...] = array
             elif name in self._ports:  # OpenVINO drops the inputs that it folds away
