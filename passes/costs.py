@@ -122,7 +122,7 @@ def profile(program: Program, layers: tuple[LayerNodes, ...], workload: Workload
                 bytes=_scaled(program, (_bytes(node, stored) for node in nodes)),
                 weights={node.name: int(stored(node)) for node in read if is_constant(node)},
                 caches=tuple(
-                    _cache_cost(node, _BITS[workload.cache])
+                    _cache_cost(node, _BITS[workload.cache or "fp32"])
                     for node in nodes
                     if is_call(node, ops.cached_attention)
                 ),

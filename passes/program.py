@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import sympy
@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from qplan.data.inputs import Input, axes_of
+from qplan.data.weights import Narrow
 
 Dim: TypeAlias = int | sympy.Expr
 
@@ -32,6 +33,7 @@ class Program:
     output_names: tuple[str, ...]
     axis_names: Mapping[sympy.Symbol, str]
     max_context: int = 0  # 0 for a model with no phases
+    narrow: Mapping[Node, Narrow] = field(default_factory=dict)  # the constants that were quantised
 
     @property
     def decoder(self) -> bool:

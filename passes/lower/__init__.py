@@ -8,6 +8,7 @@ import onnx_ir as ir
 from torch.fx import Node
 
 from qplan.data.stage import DOMAIN, OPSET, StageGraph
+from qplan.data.target import Precision
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.lower import exporter, indexing, network, pointwise
 from qplan.passes.lower.builder import Builder, Rule
@@ -20,7 +21,12 @@ KEPT_WHOLE = {aten.group_norm.default, aten.prelu.default, aten.elu.default, ate
 
 
 def lower_stage(
-    program: Program, layers: tuple[LayerNodes, ...], start: int, stop: int, name: str
+    program: Program,
+    layers: tuple[LayerNodes, ...],
+    start: int,
+    stop: int,
+    name: str,
+    cache: Precision = "fp32",
 ) -> StageGraph:
     """Tensors keep their fx names across a cut. The last stage's outputs take the model's output names."""
     own = [node for layer in layers[start:stop] for node in layer.nodes]
@@ -51,7 +57,7 @@ def lower_stage(
         opset_imports={"": OPSET, DOMAIN: 1},
         name=name,
     )
-    return StageGraph(name, graph, tuple(builder.caches), program.max_context)
+    return StageGraph(name, graph, tuple(builder.caches), program.max_context, builder.narrow, cache)
 
 
 def _stage_inputs(program: Program, nodes: list[Node], results: list[Node]) -> list[Node]:

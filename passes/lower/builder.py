@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.utils._sympy.printers import PythonPrinter
 
 from qplan.data.stage import DOMAIN, Cache
+from qplan.data.weights import Narrow
 from qplan.passes.program import Dim, Program, expression, is_constant, shape, value
 
 Lowered = ir.Value | list[ir.Value]
@@ -26,6 +27,7 @@ class Builder:
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self.caches: list[Cache] = []
+        self.narrow: dict[ir.Value, Narrow] = {}
         self.inputs = [
             self._typed(
                 ir.Value(name=f"in.{node.target}" if node.op == "placeholder" else f"cut.{node.name}"), node
@@ -111,11 +113,18 @@ class Builder:
     def _weight(self, node: Node) -> ir.Value:
         """Computed only while a back end reads it, so the rearranged weights never all exist at once."""
 
+        narrow = self.program.narrow.get(node)
+
         def compute() -> ir.Tensor:
+            if narrow:
+                return ir.Tensor(narrow.widen().reshape(value(node).shape))
             return ir.Tensor(self.program.evaluate(node).contiguous().numpy())
 
         dtype = from_torch_dtype(value(node).dtype)
-        return self._initializer(f"w.{node.name}", ir.LazyTensor(compute, dtype, ir.Shape(shape(node))))
+        weight = self._initializer(f"w.{node.name}", ir.LazyTensor(compute, dtype, ir.Shape(shape(node))))
+        if narrow:
+            self.narrow[weight] = narrow
+        return weight
 
     def _initializer(self, name: str, tensor: Any) -> ir.Value:
         tensor.name = name

@@ -9,7 +9,7 @@ from qplan.errors import QplanError
 def job_gaps(target: Target) -> Iterator[tuple[str, str]]:
     """Each gap's key in the target, and its cause and cure."""
     for key, precision in (("weights", target.workload.weights), ("cache", target.workload.cache)):
-        if precision != "fp32":
+        if precision not in ("fp32", None):
             yield (
                 f"workload.{key}",
                 f"{precision} can be planned for, but bundles hold fp32 only; to compile, set fp32",

@@ -18,6 +18,7 @@ from qplan.passes.layers import LayerNodes, find_layers
 from qplan.passes.load import Source, load
 from qplan.passes.model import Model
 from qplan.passes.program import Program
+from qplan.passes.quantise import quantise
 from qplan.passes.trace import trace
 from qplan.planner import choose_plan
 
@@ -73,6 +74,7 @@ def compile_model(
         capabilities.check_device(device)
         backend_for(device).check(device)
 
+    program = quantise(planned.program, planned.target.workload)
     with publish.publishing(output) as folder:
         stages = []
         for stage in plan.stages:
@@ -80,7 +82,9 @@ def compile_model(
             progress(
                 f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
             )
-            stages.append(write.write_stage(planned.program, planned.layers, stage, device, folder))
+            stages.append(
+                write.write_stage(program, planned.layers, stage, device, planned.target.workload, folder)
+            )
         contents = write.describe(
             planned.model, planned.program, plan, planned.target.workload, stages, folder
         )

@@ -14,6 +14,7 @@ from qplan import __version__, runtime, templates
 from qplan.backends import backend_for
 from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Plan, Stage
+from qplan.data.precisions import held
 from qplan.data.stage import dims_of, dtype_of
 from qplan.data.target import PREFILL_CHUNK, Device, Workload
 from qplan.errors import QplanError, first_line
@@ -38,9 +39,16 @@ def stage_name(stage: Stage) -> str:
 
 
 def write_stage(
-    program: Program, layers: tuple[LayerNodes, ...], stage: Stage, device: Device, folder: Path
+    program: Program,
+    layers: tuple[LayerNodes, ...],
+    stage: Stage,
+    device: Device,
+    workload: Workload,
+    folder: Path,
 ) -> Emitted:
-    graph = lower_stage(program, layers, stage.start, stage.stop, stage_name(stage))
+    graph = lower_stage(
+        program, layers, stage.start, stage.stop, stage_name(stage), held(device, workload).cache
+    )
     inputs, outputs = (
         [_tensor(value) for value in side] for side in (graph.graph.inputs, graph.graph.outputs)
     )

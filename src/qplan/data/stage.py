@@ -14,12 +14,19 @@ CachedAttention(qkv[1, tokens, (heads + 2 * kv_heads) * D], positions[1, tokens]
 Sizes(), with `dims`, a list of such expressions: their values as an int64 vector
 
 A decoder's pass holds the new tokens of all its sequences end to end, along the axis `tokens`.
+
+Every weight is a float32 initializer. Those in `StageGraph.narrow` hold the values that their narrow form stands
+for, and a back end stores that form instead. Integer activations are a QuantizeLinear straight into a
+DequantizeLinear, with one float32 scale and one uint8 zero point.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
+
+from qplan.data.target import Precision
+from qplan.data.weights import Narrow
 
 DOMAIN = "qplan"
 OPSET = 23
@@ -47,6 +54,8 @@ class StageGraph:
     graph: ir.Graph
     caches: tuple[Cache, ...] = ()
     max_context: int = 0  # 0 for a model with no phases
+    narrow: Mapping[ir.Value, Narrow] = field(default_factory=dict)
+    cache_precision: Precision = "fp32"
 
 
 @dataclass(frozen=True)

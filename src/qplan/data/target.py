@@ -61,7 +61,7 @@ class Workload:
     max_context: int | None = None  # None until the model's own limit is known
     concurrency: int = 1
     weights: Precision = "fp32"
-    cache: Precision = "fp32"
+    cache: Precision | None = None  # None: see qplan.data.precisions
     inputs: tuple[str, ...] = ()  # as `--input` takes them
 
 

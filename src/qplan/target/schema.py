@@ -175,7 +175,7 @@ class WorkloadSpec(_Section):
     max_context: Count | None = None
     concurrency: Count = Workload.concurrency
     weights: AnyPrecision = Workload.weights
-    cache: AnyPrecision = Workload.cache
+    cache: AnyPrecision | None = Workload.cache
     inputs: Annotated[tuple[str, ...], BeforeValidator(_input_list)] = ()
 
 

@@ -1,0 +1,27 @@
+"""A weight at less than 32 bits: what the quantiser makes, and every back end stores in its own layout."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qplan.data.target import Precision
+
+GROUP = 32  # neighbouring values of a row that share a scale
+CODES = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
+
+
+@dataclass(frozen=True, eq=False)
+class Narrow:
+    """The weight as a matrix, with a row for each output: `weight.reshape(len(weight), -1)`."""
+
+    precision: Precision
+    codes: np.ndarray  # [rows, columns]: float16 for fp16, else int8 within CODES
+    scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
+    group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
+
+    def widen(self) -> np.ndarray:
+        """The float32 matrix that it stands for."""
+        matrix = self.codes.astype(np.float32)
+        if self.scales is not None:
+            matrix *= self.scales.astype(np.float32).repeat(self.group, 1)[:, : matrix.shape[1]]
+        return matrix
