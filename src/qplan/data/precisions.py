@@ -1,4 +1,4 @@
-"""The precisions that an engine really holds in memory on a device, which may be wider than those asked for."""
+"""The precisions that an engine holds in memory on a device, which may be wider than those asked for."""
 
 from dataclasses import dataclass
 

@@ -15,8 +15,8 @@ Sizes(), with `dims`, a list of such expressions: their values as an int64 vecto
 
 A decoder's pass holds the new tokens of all its sequences end to end, along the axis `tokens`.
 
-Every weight is a float32 initializer. Those in `StageGraph.narrow` hold the values that their narrow form stands
-for, and a back end stores that form instead. Integer activations are a QuantizeLinear straight into a
+Every weight is a float32 initializer. Those in `StageGraph.narrow` hold the values that their narrow form
+stands for, and a back end stores that form instead. Integer activations are a QuantizeLinear straight into a
 DequantizeLinear, with one float32 scale and one uint8 zero point.
 """
 
