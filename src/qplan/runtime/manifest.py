@@ -73,6 +73,7 @@ class Decoder:
     tokenizer: str | None
     chat_template: str | None
     special_tokens: Mapping[str, str]
+    draft: str | None = None  # the folder, inside this bundle, of the draft model's own bundle
 
 
 @dataclass(frozen=True)
