@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..errors import BundleError
 from ..manifest import Stage
@@ -163,11 +164,10 @@ _DERIVED = {
 }  # a decoder's inputs that follow from the chunks
 
 
-def reserve(shape: Sequence[int]) -> np.ndarray:
-    """Page-aligned float32 zeros that take memory only as they are written."""
-    return np.frombuffer(mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY), np.float32).reshape(
-        shape
-    )
+def reserve(shape: Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
+    """Page-aligned zeros that take memory only as they are written."""
+    memory = mmap.mmap(-1, np.dtype(dtype).itemsize * math.prod(shape), access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def usable_cpus() -> int:
