@@ -1,6 +1,10 @@
-"""The operators that qplan adds to ATen. They have shapes only: each back end has its own fastest form."""
+"""The operators that qplan adds to ATen. Their code here is the reference; each back end has its own."""
+
+from collections.abc import Callable
+from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _library = torch.library.Library("qplan", "DEF")
@@ -34,7 +38,58 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(*q.shape[:2], v.shape[2])
 
 
+def attend_within_sequences(
+    qkv: Tensor,
+    positions: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    key: str,
+    heads: int,
+    kv_heads: int,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    stored: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+) -> Tensor:
+    """`cached_attention` with no past: a sequence begins wherever a position is 0.
+
+    `stored` is what the cache does to keys and values.
+    """
+    parts = qkv[0].unflatten(1, (heads + 2 * kv_heads, -1)).transpose(0, 1)
+    q, k, v = parts.split([heads, kv_heads, kv_heads])
+    if cos is not None and sin is not None:
+        q, k = (_rotate(part, cos[positions[0]], sin[positions[0]]) for part in (q, k))
+    k, v = (stored(part).repeat_interleave(heads // kv_heads, 0) for part in (k, v))
+    results = []
+    for start, stop in pairwise([*(positions[0] == 0).nonzero()[:, 0].tolist(), positions.shape[1]]):
+        behind = positions[0, start:stop, None] - positions[0, start:stop]
+        seen = (behind >= 0) & (behind < (window or stop))
+        own = [part[None, :, start:stop] for part in (q, k, v)]
+        if softcap:
+            scores = torch.tanh(own[0] @ own[1].mT * (scale / softcap)) * softcap
+            results.append(scores.masked_fill(~seen, -torch.inf).softmax(-1) @ own[2])
+        else:
+            results.append(F.scaled_dot_product_attention(*own, seen, scale=scale))  # type: ignore[misc, call-arg]
+    return torch.cat(results, 2).transpose(1, 2).flatten(2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, heads: int, scale: float) -> Tensor:
+    q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, bias, scale=scale).transpose(1, 2).flatten(2)
+
+
 aten = torch.ops.aten
 causal_attention = torch.ops.qplan.causal_attention.default
 cached_attention = torch.ops.qplan.cached_attention.default
 attention = torch.ops.qplan.attention.default
+
+# Plain functions rather than registered kernels, so that autograd sees through them.
+IMPLEMENTATIONS: dict[object, Callable[..., Tensor]] = {
+    cached_attention: attend_within_sequences,
+    attention: attend,
+}

@@ -58,6 +58,12 @@ class Program:
         """The node's place, to begin a message with."""
         return f"{self.place}: {node.target} in {scope(node) or 'the top module'}"
 
+    def stored(self, node: Node) -> Any:
+        """A constant as a bundle holds it."""
+        if narrow := self.narrow.get(node):
+            return torch.from_numpy(narrow.widen()).reshape(shape(node))
+        return self.evaluate(node)
+
     def evaluate(self, node: Node, given: Mapping[Node, torch.Tensor] | None = None) -> Any:
         """Computes a constant, or a node whose inputs are `given`."""
         values: dict[Node, Any] = dict(given or {})

@@ -38,11 +38,12 @@ def decoder_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def decoder_bundle(decoder_folder, tmp_path_factory):
-    """By name and split, that decoder's bundle. Tests must not change it."""
+    """By name, split and precisions, that decoder's bundle. Tests must not change it."""
     from harness import compile_to
 
     @functools.cache
-    def build(name, split):
-        return compile_to(tmp_path_factory.mktemp("bundle"), decoder_folder(name), split)
+    def build(name, split, weights="fp32", cache=None):
+        folder = tmp_path_factory.mktemp("bundle")
+        return compile_to(folder, decoder_folder(name), split, weights=weights, cache=cache)
 
     return build

@@ -1,5 +1,6 @@
 """Compiles, runs and compares: what the tests share."""
 
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -26,8 +27,15 @@ def source(model, inputs=(), **options):
     return Source(str(model), parse_inputs(inputs, "--input"), **options)
 
 
-def compile_to(folder, model, split, inputs=(), target=THREE_ENGINES, **options):
-    compile_model(source(model, inputs, **options), load_target(target), folder, split)
+def target_with(file=THREE_ENGINES, **workload):
+    target, given = load_target(file), {key: setting for key, setting in workload.items() if setting}
+    return dataclasses.replace(target, workload=dataclasses.replace(target.workload, **given))
+
+
+def compile_to(folder, model, split, inputs=(), target=THREE_ENGINES, weights=None, cache=None, **options):
+    compile_model(
+        source(model, inputs, **options), target_with(target, weights=weights, cache=cache), folder, split
+    )
     return folder
 
 

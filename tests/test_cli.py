@@ -70,7 +70,7 @@ def test_a_missed_limit_emits_nothing_and_says_what_would_pass(tmp_path):
         (["."], None, "no config.json"),
         ([*MLP, "--target", "absent.yaml"], None, "absent.yaml"),
         ([*MLP, "--split", "gpu"], None, "gpu"),
-        ([*MLP, "--weights", "int4"], None, "--weights: workload.weights: int4 can be planned for"),
+        (MLP, "devices: {cpu: {}}\nworkload: {cache: int4}", "edge.yaml:2: workload.cache: no engine"),
         ([f"{ZOO}:Mlp", "--input", "x=float32[1,13]"], None, "tracing failed at zoo.py"),
         (MLP, "devices:\n  cpu: {bandwith: 1 GB/s}", "edge.yaml:2"),
         (MLP, "devices: {cpu: {static_shapes: true}}", "no static-shape stages"),

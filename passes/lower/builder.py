@@ -116,9 +116,7 @@ class Builder:
         narrow = self.program.narrow.get(node)
 
         def compute() -> ir.Tensor:
-            if narrow:
-                return ir.Tensor(narrow.widen().reshape(value(node).shape))
-            return ir.Tensor(self.program.evaluate(node).contiguous().numpy())
+            return ir.Tensor(self.program.stored(node).contiguous().numpy())
 
         dtype = from_torch_dtype(value(node).dtype)
         weight = self._initializer(f"w.{node.name}", ir.LazyTensor(compute, dtype, ir.Shape(shape(node))))

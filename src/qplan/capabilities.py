@@ -8,12 +8,8 @@ from qplan.errors import QplanError
 
 def job_gaps(target: Target) -> Iterator[tuple[str, str]]:
     """Each gap's key in the target, and its cause and cure."""
-    for key, precision in (("weights", target.workload.weights), ("cache", target.workload.cache)):
-        if precision not in ("fp32", None):
-            yield (
-                f"workload.{key}",
-                f"{precision} can be planned for, but bundles hold fp32 only; to compile, set fp32",
-            )
+    if target.workload.cache == "int4":
+        yield "workload.cache", "no engine holds an int4 cache; to compile, set int8 or fp16"
     if target.survive_failures:
         yield "survive_failures", "qplan makes no standby plans; to compile, set 0"
 

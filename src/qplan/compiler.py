@@ -8,8 +8,10 @@ from typing import Any
 from qplan import capabilities, summary
 from qplan.backends import backend_for
 from qplan.bundle import publish, write
+from qplan.bundle.reference import Reference
 from qplan.bundle.verify import verify
 from qplan.data.plan import Decision
+from qplan.data.precisions import held
 from qplan.data.target import Target
 from qplan.passes.canonical import canonicalise
 from qplan.passes.context import fit_context
@@ -89,9 +91,13 @@ def compile_model(
             planned.model, planned.program, plan, planned.target.workload, stages, folder
         )
         progress("verifying against PyTorch")
+        caches = {held(target.devices[stage.device], target.workload).cache for stage in plan.stages}
+        reference = Reference(
+            planned.model, program, next(p for p in ("int8", "fp16", "fp32") if p in caches)
+        )
         result = {
             **planned.summary,
-            "verification": dataclasses.asdict(verify(planned.model, planned.program, contents, folder)),
+            "verification": dataclasses.asdict(verify(reference, contents, folder)),
         }
         progress("writing the bundle")
         write.finish(contents, stages, summary.for_bundle(result), folder)

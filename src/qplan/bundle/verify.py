@@ -1,4 +1,4 @@
-"""Runs the emitted stages against eager PyTorch, through the runtime that the bundle will use."""
+"""Runs the emitted stages against their reference, through the runtime that the bundle will use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,16 +6,14 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch.utils import _pytree as pytree
 
-from qplan.errors import MismatchError, QplanError, first_line
+from qplan.bundle.reference import Reference, eager, shapes
+from qplan.errors import MismatchError, QplanError
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
-from qplan.passes.quiet import quiet
 from qplan.runtime import inputs
-from qplan.runtime.check import TOLERANCE, error_of, save_known_answer
+from qplan.runtime.check import error_of, save_known_answer
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError, WrongResultError
@@ -31,16 +29,18 @@ _SINGLE_STEPS = 8
 class Verification:
     checked: str
     error: float  # the worst, relative to the output's largest magnitude
-    tolerance: float = TOLERANCE
+    tolerance: float
+    reference: str
 
 
-def verify(model: Model, program: Program, contents: Manifest, folder: Path) -> Verification:
-    """Raises unless they agree. Leaves one input and PyTorch's answer in the bundle, for `run.py check`."""
+def verify(reference: Reference, contents: Manifest, folder: Path) -> Verification:
+    """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`."""
+    model = reference.model
     try:
         pipeline = Pipeline(folder, contents)
         if contents.decoder:
-            return _verify_decoder(model, contents, contents.decoder, pipeline, folder)
-        return _verify_forward(model, program, contents, pipeline, folder)
+            return _verify_decoder(reference, contents, contents.decoder, pipeline, folder)
+        return _verify_forward(reference, contents, pipeline, folder)
     except WrongResultError as error:
         raise MismatchError(
             f"{model.place}: {str(error).partition(';')[0]}; no bundle was written"
@@ -50,7 +50,7 @@ def verify(model: Model, program: Program, contents: Manifest, folder: Path) -> 
 
 
 def _verify_decoder(
-    model: Model, contents: Manifest, decoder: Decoder, pipeline: Pipeline, folder: Path
+    reference: Reference, contents: Manifest, decoder: Decoder, pipeline: Pipeline, folder: Path
 ) -> Verification:
     windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
     past_window = max(
@@ -58,36 +58,62 @@ def _verify_decoder(
     )
     length = min(decoder.max_context, max(_TOKENS, past_window))
     ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
-    expected = _eager(model, {"ids": ids[None]})[0][0]
+    arrays = {"ids": ids[None]}
+    (logits,), tolerance = reference.expect(arrays, eager(reference.model, arrays))
+    expected = logits[0]
     # A prefill, then several tokens on top of a cache, then one token at a time.
     singly = max(1, length - _SINGLE_STEPS)
-    worst = 0.0
-    for start, stop in pairwise(sorted({0, singly // 3, *range(singly, length + 1)})):
-        found = pipeline.step(ids[start:stop].tolist(), [Chunk(0, start, stop - start, stop - start)])
-        worst = max(
-            worst, _compare(model, found, expected[start:stop], f"the logits of tokens {start} to {stop - 1}")
+    edges = sorted({0, singly // 3, *range(singly, length + 1)})
+    found = [
+        pipeline.step(ids[start:stop].tolist(), [Chunk(0, start, stop - start, stop - start)]).copy()
+        for start, stop in pairwise(edges)
+    ]
+    # Rounding noise was measured against the largest of all the logits, so a lossy error is too.
+    spans = [(0, length)] if reference.lossy else list(pairwise(edges))
+    worst = max(
+        _compare(
+            reference,
+            np.concatenate(found)[a:b],
+            expected[a:b],
+            tolerance,
+            f"the logits of tokens {a} to {b - 1}",
         )
+        for a, b in spans
+    )
     known = min(length, _TOKENS)
-    save_known_answer(folder, {"ids": ids[:known]}, {"logits": expected[known - 2 : known]})
-    return Verification(f"{length} tokens stepped through the cache", worst)
+    answer = expected[known - 2 : known]
+    allowed = (
+        tolerance * float(np.abs(expected).max() / np.abs(answer).max()) if reference.lossy else tolerance
+    )
+    save_known_answer(
+        folder, {"ids": ids[:known]}, {"logits": answer}, allowed, bool(reference.program.narrow)
+    )
+    return Verification(f"{length} tokens stepped through the cache", worst, tolerance, reference.name)
 
 
 def _verify_forward(
-    model: Model, program: Program, contents: Manifest, pipeline: Pipeline, folder: Path
+    reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path
 ) -> Verification:
-    errors: list[float] = []
-    for arrays, expected in _forward_cases(model, program, contents):
-        found = pipeline.forward(arrays)
-        pairs = zip(found.items(), expected, strict=True)
-        if not errors:
-            save_known_answer(folder, arrays, dict(zip(found, expected, strict=True)))
-        errors.append(
-            max(
-                _compare(model, array, answer, f"`{name}` for {_shapes(arrays)}")
-                for (name, array), answer in pairs
-            )
-        )
-    return Verification(f"{len(errors)} random inputs", max(errors))
+    cases = [
+        (arrays, *reference.expect(arrays, exact))
+        for arrays, exact in _forward_cases(reference.model, reference.program, contents)
+    ]
+    # One small input may happen to meet no rounding at all.
+    tolerance = max(allowed for _, _, allowed in cases)
+    worst = max(
+        _compare(reference, array, answer, tolerance, f"`{name}` for {shapes(arrays)}")
+        for arrays, expected, _ in cases
+        for (name, array), answer in zip(pipeline.forward(arrays).items(), expected, strict=True)
+    )
+    arrays, expected, _ = cases[0]
+    save_known_answer(
+        folder,
+        arrays,
+        dict(zip(contents.outputs, expected, strict=True)),
+        tolerance,
+        bool(reference.program.narrow),
+    )
+    return Verification(f"{len(cases)} random inputs", worst, tolerance, reference.name)
 
 
 def _forward_cases(
@@ -129,12 +155,12 @@ def _answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]
         name: np.asarray(~array) if array.dtype == bool else array for name, array in positive.items()
     }
     failure = QplanError(
-        f"{model.place}: PyTorch itself gives NaN for random inputs of {_shapes(arrays)},"
+        f"{model.place}: PyTorch itself gives NaN for random inputs of {shapes(arrays)},"
         " so a bundle cannot be verified; check the weights"
     )
     for attempt in (arrays, positive, inverted):
         try:
-            expected = _eager(model, attempt)
+            expected = eager(model, attempt)
         except QplanError as error:
             failure = error
         else:
@@ -143,28 +169,14 @@ def _answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]
     raise failure
 
 
-def _shapes(arrays: Arrays) -> str:
-    return ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
-
-
-def _eager(model: Model, arrays: Arrays) -> list[np.ndarray]:
-    try:
-        with quiet(), torch.no_grad():  # on copies: a model may change its input in place
-            result = model.eager({name: torch.tensor(array) for name, array in arrays.items()})
-    except Exception as error:
-        raise QplanError(
-            f"{model.place}: PyTorch itself fails on {_shapes(arrays)}: {first_line(error)};"
-            " narrow the inputs' ranges"
-        ) from error
-    return [leaf.detach().numpy() for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-
-
-def _compare(model: Model, found: np.ndarray, expected: np.ndarray, what: str) -> float:
+def _compare(
+    reference: Reference, found: np.ndarray, expected: np.ndarray, tolerance: float, what: str
+) -> float:
     error = error_of(found, expected)
-    if error > TOLERANCE:
+    if error > tolerance:
         same_form = (found.shape, found.dtype) == (expected.shape, expected.dtype)
         difference = (
-            f"by {error:.1e} of the largest value, over the limit of {TOLERANCE:.0e}"
+            f"by {error:.1e} of the largest value, over the limit of {tolerance:.1e}"
             if same_form
             else f"as {found.dtype}{list(found.shape)} against {expected.dtype}{list(expected.shape)}"
         )
@@ -172,7 +184,7 @@ def _compare(model: Model, found: np.ndarray, expected: np.ndarray, what: str) -
             "keeps no state between calls" if same_form else "does not squeeze a dynamic axis"
         )
         raise MismatchError(
-            f"{model.place}: the compiled stages differ from PyTorch in {what} {difference}, so no bundle was"
-            f" written; {cure}"
+            f"{reference.model.place}: the compiled stages differ from {reference.name} in {what}"
+            f" {difference}, so no bundle was written; {cure}"
         )
     return error

@@ -42,7 +42,12 @@ _PLANNING_OPTIONS = [
     click.option(
         "--weights",
         type=click.Choice(["fp32", "fp16", "int8", "int4"]),
-        help="Stored precision. Only fp32 compiles.",
+        help="Stored precision. Default: fp32.",
+    ),
+    click.option(
+        "--cache",
+        type=click.Choice(["fp32", "fp16", "int8"]),
+        help="Precision of cached keys and values. Default: fp32 beside fp32 weights, else fp16.",
     ),
     click.option(
         "--objective", type=click.Choice(list(OBJECTIVES)), help="What to minimise. Default: balanced."
@@ -126,6 +131,7 @@ def _run(
     model_class: str | None,
     trust: bool,
     weights: str | None,
+    cache: str | None,
     objective: str | None,
     split: str | None,
     seed: int,
@@ -134,7 +140,7 @@ def _run(
 ) -> None:
     # A model's own code may print.
     with _reporting(), contextlib.redirect_stdout(sys.stderr):
-        target = _target(target_file, weights, objective)
+        target = _target(target_file, objective, weights=weights, cache=cache)
         specs = (
             parse_inputs(inputs, "--input")
             if inputs
@@ -153,16 +159,16 @@ def _run(
     click.echo(json.dumps(summary) if as_json else display.describe(summary, output))
 
 
-def _target(file: Path | None, weights: Any, objective: str | None) -> Target:
+def _target(file: Path | None, objective: str | None, **workload: Any) -> Target:
     from qplan.target import load_target
 
     target = load_target(file)
-    if weights:
-        workload, places = (
-            dataclasses.replace(target.workload, weights=weights),
-            {**target.places, "workload.weights": "--weights"},
-        )
-        target = dataclasses.replace(target, workload=workload, places=places)
+    given = {key: setting for key, setting in workload.items() if setting}
+    target = dataclasses.replace(
+        target,
+        workload=dataclasses.replace(target.workload, **given),
+        places={**target.places, **{f"workload.{key}": f"--{key}" for key in given}},
+    )
     return dataclasses.replace(target, objective=OBJECTIVES[objective]) if objective else target
 
 

@@ -74,7 +74,7 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
     if output is not None:
         checked, runner = summary["verification"], shlex.quote(str(output / "run.py"))
         lines.append(
-            f"verified against PyTorch on {checked['checked']}:"
+            f"verified against {checked['reference']} on {checked['checked']}:"
             f" largest error {checked['error']:.1e} of the largest value"
         )
         lines.append(

@@ -32,11 +32,19 @@ def error_of(found: np.ndarray, expected: np.ndarray) -> float:
 
 
 def save_known_answer(
-    folder: Path, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]
+    folder: Path,
+    inputs: Mapping[str, np.ndarray],
+    outputs: Mapping[str, np.ndarray],
+    tolerance: float,
+    narrowed: bool,
 ) -> None:
-    """A decoder's input is `ids`, and its output the logits of the last two of them."""
+    """A decoder's input is `ids`, and its output the logits of the last two of them.
+
+    `narrowed`: PyTorch gave the answer with the weights as stored, rather than the model's own.
+    """
     arrays = {f"in.{name}": array for name, array in inputs.items()}
     arrays |= {f"out.{name}": _thinned(array) for name, array in outputs.items()}
+    arrays |= {"tolerance": np.array(tolerance), "narrowed": np.array(narrowed)}
     np.savez(folder / KNOWN_ANSWER, allow_pickle=False, **arrays)
 
 
@@ -60,13 +68,17 @@ def check(bundle: Bundle) -> Iterator[str]:
         worst, name = max(
             (error_of(_thinned(array), known[f"out.{name}"]), name) for name, array in outputs.items()
         )
-    if worst > TOLERANCE:
+        tolerance, how = float(known["tolerance"]), " with the stored weights" if known["narrowed"] else ""
+    if worst > tolerance:
         raise WrongResultError(
-            f"for the known input, `{name}` differs from PyTorch's by {worst:.1e} of its largest value,"
-            " over the limit"
-            f" of {TOLERANCE:.0e}; install the engines in requirements.txt, or compile on this machine"
+            f"for the known input, `{name}` differs from PyTorch's{how} by {worst:.1e} of its largest value,"
+            f" over the limit of {tolerance:.1e}; install the engines in requirements.txt, or compile on this"
+            " machine"
         )
-    yield f"the known input gives PyTorch's answer, to {worst:.1e} of its largest value"
+    yield (
+        f"the known input gives PyTorch's answer{how}, to {worst:.1e} of its largest value"
+        f" (limit {tolerance:.1e})"
+    )
 
 
 def _thinned(array: np.ndarray) -> np.ndarray:
