@@ -125,6 +125,8 @@ def read_manifest(folder: Path) -> Manifest:
             s.name for s in manifest.stages
         }:
             raise ValueError(f"it has no stage {unknown.pop()!r}")
+        if manifest.decoder and not (manifest.phases["prefill"] and manifest.phases["decode"]):
+            raise ValueError("a phase has no stages")
     except OSError as error:
         raise BundleError(f"{path}: {error.strerror}; copy the whole bundle again") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
