@@ -1,9 +1,13 @@
-"""Installs the peers in a virtual environment of their own, and exports a model with each one's own tool."""
+"""Installs the peers: two in a virtual environment of their own, and llama.cpp built for this CPU."""
 
-import os
-import subprocess
+import functools
+import json
+import shutil
 import sys
+import tarfile
 from pathlib import Path
+
+from shell import THREADS, BenchmarkError, note, run
 
 _PACKAGES = [
     "onnxruntime-genai",
@@ -16,48 +20,53 @@ _PACKAGES = [
     "huggingface-hub<1.22",
     "requests",
     "setuptools",
+    "sentencepiece",  # for the GGUF converter
+    "diskcache",  # for llama.cpp's bindings
 ]
-_QUIET = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+_UNNEEDED = ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")
 
 
-def install(work: Path) -> Path:
-    """Returns the environment's Python."""
-    python, done = work / "peers/bin/python", work / "peers/installed"
-    if not done.exists():
-        _run(sys.executable, "-m", "venv", work / "peers")
+def python(work: Path) -> Path:
+    """The environment's Python."""
+    folder = work / "peers"
+    if not (folder / "installed").exists():
+        note("installing the peers")
+        run(sys.executable, "-m", "venv", folder)
         # Without its dependencies, since optimum-intel asks for torchvision, which text models do not need.
         for packages in (["torch==2.13.0"], _PACKAGES, ["--no-deps", "optimum-intel~=2.2"]):
-            _run(python, "-m", "pip", "install", "--quiet", *packages)
-        done.touch()
-    return python
+            run(folder / "bin/python", "-m", "pip", "install", *packages)
+        (folder / "installed").touch()
+    return folder / "bin/python"
 
 
-def export(python: Path, model: Path, work: Path) -> tuple[Path, Path]:
-    """At fp32. Returns the folders for onnxruntime-genai and for OpenVINO GenAI."""
-    ort, ov = work / "onnxruntime-genai", work / "openvino-genai"
-    if not (ort / "genai_config.json").exists():
-        _run(
-            python,
-            "-m",
-            "onnxruntime_genai.models.builder",
-            "-i",
-            model,
-            "-o",
-            ort,
-            "-p",
-            "fp32",
-            "-e",
-            "cpu",
-            "-c",
-            work / "cache",
-        )
-    if not (ov / "openvino_tokenizer.xml").exists():
-        task = ["--task", "text-generation-with-past", "--weight-format", "fp32"]
-        _run(python, "-m", "optimum.commands.optimum_cli", "export", "openvino", "-m", model, *task, ov)
-    return ort, ov
+def llama_source(work: Path) -> Path:
+    """PyPI's llama-cpp-python holds llama.cpp's source, its GGUF converter, and bindings for its C API."""
+    folder = work / "llama"
+    if not (folder / "unpacked").exists():
+        note("fetching llama.cpp")
+        name = "llama-cpp-python"
+        run(python(work), "-m", "pip", "download", "--no-deps", "--no-binary", name, name, "-d", folder)
+        with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+            archive.extractall(folder, filter="data")
+        (folder / "unpacked").touch()
+    return next(path for path in folder.glob("llama_cpp_python-*") if path.is_dir())
 
 
-def _run(*command: object) -> None:
-    subprocess.run(
-        [str(part) for part in command], check=True, stdout=sys.stderr, env={**_QUIET, **os.environ}
-    )
+def llama_launcher(work: Path) -> list[object]:
+    """The start of a command whose Python can import `llama_cpp`. Builds the library, and only that."""
+    source, build = llama_source(work), work / "llama/build"
+    if not (build / "bin/libllama.so").exists():
+        if not (shutil.which("cmake") and shutil.which("c++")):
+            raise BenchmarkError("llama.cpp is built from source; install cmake and a C++ compiler")
+        note("building llama.cpp")
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
+        options += [f"-DLLAMA_BUILD_{part}=OFF" for part in _UNNEEDED]
+        run("cmake", "-S", source / "vendor/llama.cpp", "-B", build, *options)
+        run("cmake", "--build", build, "--target", "llama", "--parallel", THREADS)
+    return ["env", f"PYTHONPATH={source}", f"LLAMA_CPP_LIB_PATH={build / 'bin'}", python(work)]
+
+
+@functools.cache
+def versions(interpreter: Path) -> dict[str, str]:
+    listed = json.loads(run(interpreter, "-m", "pip", "list", "--format=json", "--no-index").output)
+    return {item["name"].lower().replace("_", "-"): item["version"] for item in listed}

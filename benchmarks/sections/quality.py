@@ -1,0 +1,103 @@
+"""KL divergence from fp32 PyTorch, and agreement on the likeliest token, on the same windows of one text."""
+
+import hashlib
+import json
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import bundles
+import numpy as np
+import variants
+from models import Model
+from options import Options
+from race import Contestant, started
+from report import Result, mib, ratio, table
+from shell import HERE, run
+
+from sections import Measure
+
+TOKENS = 512
+Scores = dict[str, list[float]]  # "kl" and "top1", each with one mean for each window
+
+
+def quality(options: Options, model: Model) -> Measure:
+    """It has no clock in it, so all its work is done beforehand."""
+    results = {}
+    for precision in (p for p in options.precisions if p in ("int8", "int4")):
+        peer, theirs = llama_scores(options, model, precision)
+        ours = [bundle.contestant() for bundle in bundles.decoders(options, model, precision)]
+        results[precision] = [(peer, theirs), *((c, _score(c, _reference(options, model))) for c in ours)]
+
+    def measure() -> Iterator[Result]:
+        rows = []
+        for precision, scored in results.items():
+            peer, theirs = scored[0]
+            for contestant, scores in scored:
+                kl, top1 = statistics.mean(scores["kl"]), statistics.mean(scores["top1"])
+                rows.append(
+                    [precision, contestant.name, mib(contestant.weight_bytes), f"{kl:.5f}", f"{top1:.1%}"]
+                )
+                rows[-1] += (
+                    [
+                        f"**{kl / statistics.mean(theirs['kl']):.2f}**",
+                        ratio(scores["kl"], theirs["kl"]),
+                        f"{contestant.weight_bytes / peer.weight_bytes:.2f}",
+                    ]
+                    if contestant.ours
+                    else [""] * 3
+                )
+        title = f"{model.label}: {options.windows} windows of {TOKENS} tokens from {options.text.name}"
+        header = [
+            "weights",
+            "",
+            "MiB",
+            "KL, nats",
+            "top-1",
+            "KL / llama.cpp's (target: 1 at most)",
+            "by window",
+        ]
+        raw = {precision: {c.name: scores for c, scores in scored} for precision, scored in results.items()}
+        yield Result(f"quality-{model.label}", table(title, [*header, "our size / its size"], rows), raw)
+
+    return measure
+
+
+def llama_scores(options: Options, model: Model, precision: str) -> tuple[Contestant, Scores]:
+    """Without flash attention, which can sum in fp16 and so would add to its error."""
+    reference = _reference(options, model)
+    peer = next(c for c in variants.llama(model, precision, TOKENS) if not c.settings["flash"])
+    path = model.made(
+        f"{reference.name}-llama-{precision}.json",
+        lambda path: path.write_text(json.dumps(_score(peer, reference))),
+    )
+    return peer, json.loads(path.read_text())
+
+
+def _reference(options: Options, model: Model) -> Path:
+    job = [
+        sys.executable,
+        HERE / "jobs/reference_logits.py",
+        model.source,
+        options.text,
+        options.windows,
+        TOKENS,
+    ]
+    digest = hashlib.sha256(options.text.read_bytes()).hexdigest()[:8]
+    return model.made(f"reference-{digest}-{options.windows}", lambda path: run(*job, path))
+
+
+def _score(contestant: Contestant, reference: Path) -> Scores:
+    scores: Scores = {"kl": [], "top1": []}
+    with started([contestant]) as workers, tempfile.TemporaryDirectory() as folder:
+        for path in sorted(reference.glob("*.npz")):
+            window = np.load(path)
+            workers[contestant.name].call("logits", window["ids"].tolist(), f"{folder}/logits.npy")
+            expected, found = window["log_probabilities"], np.load(f"{folder}/logits.npy")
+            found -= found.max(-1, keepdims=True)
+            found -= np.log(np.exp(found).sum(-1, keepdims=True))
+            scores["kl"].append(float((np.exp(expected) * (expected - found)).sum(-1).mean()))
+            scores["top1"].append(float((found.argmax(-1) == expected.argmax(-1)).mean()))
+    return scores
