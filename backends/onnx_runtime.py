@@ -9,14 +9,16 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime
 
-from qplan.backends import plain_onnx
+from qplan.backends import integers, narrow, plain_onnx
 from qplan.backends.plain_onnx import Expansion, operands
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph
 from qplan.data.target import Device
+from qplan.data.weights import GROUP
 from qplan.errors import QplanError
 
 _HEAD_MULTIPLE = 8  # GroupQueryAttention takes no other head size
 _ROPE_MULTIPLE = 16  # nor does it rotate any other
+_INT8_INPUTS = 4  # MatMulNBits' accuracy level. At the others, it widens 8-bit weights on every run
 
 
 def check(device: Device) -> None:
@@ -31,6 +33,8 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     rules = {
         **plain_onnx.RULES,
         "Linear": _linear,
+        "Gather": _gather,
+        "Conv": integers.onnx_convolution,
         "Attention": _attention,
         "CachedAttention": _cached_attention,
     }
@@ -38,7 +42,10 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     del stage.graph.opset_imports[DOMAIN]
     plain_onnx.save(stage.graph, folder / f"{stage.name}.onnx")
     package = "onnxruntime-gpu" if device.runs_on == "CUDAExecutionProvider" else "onnxruntime"
-    options = {"stored_head_sizes": [_stored_size(cache) for cache in stage.caches]}
+    options = {
+        "stored_head_sizes": [_stored_size(cache) for cache in stage.caches],
+        "cache": stage.cache_precision,
+    }
     return Artifact(f"{stage.name}.onnx", (f"{package}~={onnxruntime.__version__}",), options)
 
 
@@ -48,9 +55,52 @@ def _stored_size(cache: Cache) -> int:
 
 def _linear(e: Expansion, node: ir.Node) -> ir.Value:
     x, weight, bias = operands(node, 3)
+    if _is_integer(e, weight):
+        rows, columns = e.stage.narrow[weight].codes.shape
+        codes, scales, bits = _blocks(e, weight)
+        layout = {"N": rows, "K": columns, "bits": bits, "block_size": GROUP, "accuracy_level": _INT8_INPUTS}
+        return e.op(
+            "com.microsoft.MatMulNBits", x, codes, narrow.as_float(e, scales), None, None, bias, **layout
+        )
     # It takes the weight as PyTorch stores it, so a tied embedding shares the file.
     y = e.op("com.microsoft.FusedMatMul", x, weight, transB=1)
     return y if bias is None else e.op("Add", y, bias)
+
+
+def _gather(e: Expansion, node: ir.Node) -> ir.Value | None:
+    """Widens only the rows that it picks."""
+    if not narrow.looks_up_rows(e, node):
+        return None
+    table, indices = operands(node, 2)
+    if not _is_integer(e, table):
+        return narrow.as_float(e, e.op("Gather", narrow.halves(e, table), indices))
+    blocks = narrow.in_blocks(e.stage.narrow[table])
+    codes, scales, bits = _blocks(e, table, lookup=True)
+    layout = {"bits": bits, "block_size": GROUP, "gather_axis": 0, "quantize_axis": 1}
+    rows = e.op("com.microsoft.GatherBlockQuantized", codes, indices, narrow.as_float(e, scales), **layout)
+    return narrow.trimmed(e, rows, blocks)
+
+
+def _is_integer(e: Expansion, weight: ir.Value) -> bool:
+    return weight in e.stage.narrow and e.stage.narrow[weight].precision in narrow.BITS
+
+
+def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Value, ir.Value, int]:
+    """Unsigned codes, fp16 scales and bits. Both shapes have the same bytes, so a tied table is one file."""
+    blocks = narrow.in_blocks(e.stage.narrow[weight])
+    assert blocks.scales is not None
+    bits, (rows, groups) = narrow.BITS[blocks.precision], blocks.scales.shape
+    size = GROUP * bits // 8
+    codes = narrow.lazily(
+        lambda: narrow.packed(blocks, 1 << bits - 1),
+        ir.DataType.UINT8,
+        [rows, groups * size] if lookup else [rows, groups, size],
+    )
+    return (
+        e.initializer(f"{weight.name}.{'table' if lookup else 'blocks'}", codes),
+        e.initializer(f"{weight.name}.block_scales", ir.Tensor(blocks.scales)),
+        bits,
+    )
 
 
 def _attention(e: Expansion, node: ir.Node) -> ir.Value:
@@ -71,7 +121,11 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     last_positions = e.input("last_positions", ir.DataType.INT32, ["sequences"])
     longest = e.input("longest", ir.DataType.INT32, [])
     state: list[int | str] = ["sequences", cache.kv_heads, "context", size]
-    past = [e.input(f"past.{index}.{part}", ir.DataType.FLOAT, state) for part in ("key", "value")]
+    half = e.stage.cache_precision == "fp16"
+    dtype = ir.DataType.FLOAT16 if half else ir.DataType.FLOAT
+    past = [e.input(f"past.{index}.{part}", dtype, state) for part in ("key", "value")]
+    if half:  # its inputs and its output have the type of its cache
+        qkv, cos, sin = (part and e.op("Cast", part, to=int(dtype)) for part in (qkv, cos, sin))
     # A pass is one sequence of many tokens, or many sequences of one.
     by_sequence = e.op(
         "Concat",
@@ -92,6 +146,7 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     for value, part in zip(present, ("key", "value"), strict=True):
         value.name, value.type, value.shape = f"present.{index}.{part}", past[0].type, ir.Shape(state)
         e.stage.graph.outputs.append(value)
+    y = narrow.as_float(e, y) if half else y
     if size != cache.head_size:
         y = e.op("Reshape", y, e.constant([-1, size]))
         y = e.op("Slice", y, *(e.constant([n]) for n in (0, cache.head_size, 1)))

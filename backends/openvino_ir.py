@@ -5,9 +5,12 @@ grow; the inputs `mask.WINDOW`, [1, 1, tokens, length], say which of their rows 
 input `input_ids` holds the tokens' positions. Where it can, the engine pages the cache as it loads the model.
 """
 
+import dataclasses
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx_ir as ir
@@ -17,18 +20,16 @@ from openvino.frontend import FrontEndManager
 from openvino.frontend.onnx import ConversionExtension
 from openvino.op.util import Variable, VariableInfo
 
-from qplan.backends import plain_onnx
+from qplan.backends import integers, narrow, plain_onnx
 from qplan.backends.plain_onnx import Expansion, operands
+from qplan.data.precisions import SOFT_CAP_NEEDS_FP32
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, dims_of
 from qplan.data.target import Device
+from qplan.data.weights import GROUP
 from qplan.errors import QplanError
 
-# Left to their defaults, these would compute in bf16, keep an 8-bit cache and quantise activations.
-_PRECISIONS = {
-    "INFERENCE_PRECISION_HINT": "f32",
-    "KV_CACHE_PRECISION": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
-}
+_CACHE_TYPES = {"fp32": "f32", "fp16": "f16", "int8": "u8"}
+_HEAD_MULTIPLE = 16  # over an 8-bit cache, its attention gives wrong results for some other head sizes
 
 
 def check(device: Device) -> None:
@@ -42,9 +43,23 @@ def check(device: Device) -> None:
 
 
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
-    Expansion(
-        stage, {**plain_onnx.RULES, "Attention": _attention, "CachedAttention": _cached_attention}
-    ).run()
+    _check_cache(stage, device)
+    # Paged attention has no soft cap, and elsewhere than on the CPU its cache is not in the host's memory.
+    paged = device.runs_on == "CPU" and {cache.softcap for cache in stage.caches} == {None}
+    options = {
+        "properties": _properties(stage),
+        "paged": paged,
+        "stored_head_sizes": [_stored_size(stage, cache) for cache in stage.caches],
+    }
+    rules = {
+        **plain_onnx.RULES,
+        "Linear": _linear,
+        "Gather": _gather,
+        "Conv": integers.openvino_product,
+        "Attention": _attention,
+        "CachedAttention": _cached_attention,
+    }
+    Expansion(stage, rules).run()
     sinks: list[ov.Node] = []
     frontend = FrontEndManager().load_by_framework("onnx")
     for name, convert in {
@@ -58,12 +73,66 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         graph = frontend.convert(frontend.load(str(Path(scratch, "stage.onnx"))))
         model = ov.Model(graph.get_results(), sinks, graph.get_parameters(), stage.name)
         ov.save_model(model, folder / f"{stage.name}.xml", compress_to_fp16=False)
-    # Paged attention has no soft cap, and elsewhere than on the CPU its cache is not in the host's memory.
-    paged = device.runs_on == "CPU" and {cache.softcap for cache in stage.caches} == {None}
+    if any(weight.precision == "fp16" for weight in stage.narrow.values()):
+        _keep_halves(folder / f"{stage.name}.xml")
     release = ov.__version__.partition("-")[0]
-    return Artifact(
-        f"{stage.name}.xml", (f"openvino~={release}",), {"properties": _PRECISIONS, "paged": paged}
-    )
+    return Artifact(f"{stage.name}.xml", (f"openvino~={release}",), options)
+
+
+def _check_cache(stage: StageGraph, device: Device) -> None:
+    """Only its fused attention holds a narrow cache, and that has no soft cap."""
+    if stage.cache_precision == "fp32" or not any(cache.softcap for cache in stage.caches):
+        return
+    if stage.cache_precision == "int8":
+        raise QplanError(SOFT_CAP_NEEDS_FP32)
+    logging.getLogger(__name__).warning("%s: %s", device.place, SOFT_CAP_NEEDS_FP32)  # fp16 may be a default
+
+
+def _stored_size(stage: StageGraph, cache: Cache) -> int:
+    return cache.head_size + (-cache.head_size % _HEAD_MULTIPLE if stage.cache_precision == "int8" else 0)
+
+
+def _properties(stage: StageGraph) -> dict[str, str]:
+    """Left to their defaults, these would compute in bf16, keep an 8-bit cache and quantise activations."""
+    rounds = any(weight.precision in narrow.BITS for weight in stage.narrow.values())
+    return {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": _CACHE_TYPES[stage.cache_precision],
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(GROUP if rounds else 0),
+        # Its default rounds a whole block of keys again whenever one is added, also one that is then rewound.
+        **({"KEY_CACHE_QUANT_MODE": "BY_TOKEN"} if stage.cache_precision == "int8" else {}),
+    }
+
+
+def _keep_halves(path: Path) -> None:
+    """OpenVINO widens an fp16 weight on loading, unless its Convert has a mark that Python cannot set."""
+    tree = ElementTree.parse(path)
+    for layer in tree.iterfind("layers/layer[@type='Convert']/input/port[@precision='FP16']/../.."):
+        if (marks := layer.find("rt_info")) is None:
+            marks = ElementTree.SubElement(layer, "rt_info")
+        ElementTree.SubElement(marks, "attribute", name="decompression", version="0")
+    tree.write(path)
+
+
+def _linear(e: Expansion, node: ir.Node) -> ir.Value | None:
+    """Pads the input to whole groups: a weight that had to be trimmed would be widened on loading."""
+    x, weight, bias = operands(node, 3)
+    if (y := integers.openvino_product(e, node)) is not None:
+        return y
+    form = e.stage.narrow.get(weight)
+    if form is None or form.precision == "fp16":
+        return None
+    if extra := narrow.padded_columns(form) - form.codes.shape[1]:
+        x = e.op("Pad", x, e.constant([0] * (2 * len(dims_of(x)) - 1) + [extra]))
+    return e.op(f"{DOMAIN}.Linear", x, narrow.matrix(e, weight), *([] if bias is None else [bias]))
+
+
+def _gather(e: Expansion, node: ir.Node) -> ir.Value | None:
+    """Trims the rows and not the table, for the same reason."""
+    table, indices = operands(node, 2)
+    if not narrow.looks_up_rows(e, node) or e.stage.narrow[table].precision == "fp16":
+        return None
+    return narrow.trimmed(e, e.op("Gather", narrow.matrix(e, table), indices), e.stage.narrow[table])
 
 
 def _attention(e: Expansion, node: ir.Node) -> ir.Value:
@@ -84,9 +153,13 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     beams = e.input("beam_idx", ir.DataType.INT32, ["beams"])
     qkv = e.op("Reshape", qkv, e.op("Concat", e.op("Shape", positions), e.constant(dims_of(qkv)[2:]), axis=0))
     parts = plain_onnx.split_and_rotate(e, cache, qkv, positions, cos, sin)
+    if extra := _stored_size(e.stage, cache) - cache.head_size:
+        parts = [e.op("Pad", part, e.constant([0] * 7 + [extra])) for part in parts]
     y = e.op(
         "Transpose", e.op(f"{DOMAIN}.StatefulAttention", *parts, mask, beams, cache=index), perm=[0, 2, 1, 3]
     )
+    if extra:
+        y = e.op("Slice", y, *(e.constant([n]) for n in (0, cache.head_size, 3)))
     return e.op("Reshape", y, e.constant([1, -1, cache.heads * cache.head_size]))
 
 
@@ -110,7 +183,7 @@ def _convert_attention(node: Any) -> Any:
 def _convert_stateful_attention(node: Any, stage: StageGraph, sinks: list[ov.Node]) -> Any:
     q, k, v, mask, beams = _inputs(node)
     index = node.get_attribute("cache")
-    cache = stage.caches[index]
+    cache = dataclasses.replace(stage.caches[index], head_size=_stored_size(stage, stage.caches[index]))
     k, v = (
         _append(new, f"cache.{index}.{part}", beams, cache, sinks) for new, part in ((k, "key"), (v, "value"))
     )

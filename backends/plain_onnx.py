@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
-from qplan.backends import sizes, weights
-from qplan.data.stage import DOMAIN, Cache, StageGraph, dims_of
+from qplan.backends import narrow, sizes, weights
+from qplan.data.stage import Cache, StageGraph, dims_of
 
-Rule = Callable[["Expansion", ir.Node], ir.Value]
+Rule = Callable[["Expansion", ir.Node], ir.Value | None]  # None: the node stays
 _IR_VERSION = 11
 
 
@@ -26,12 +26,19 @@ class Expansion:
         self._inputs: dict[str, ir.Value] = {}
 
     def run(self) -> None:
-        for node in [node for node in self._graph if node.domain == DOMAIN and node.op_type in self._rules]:
+        """Afterwards nothing reads the float32 form of a narrow weight."""
+        for node in [node for node in self._graph if node.op_type in self._rules]:
             self._anchor = node
             old, new = node.outputs[0], self._rules[node.op_type](self, node)
-            new.type, new.shape = old.type, old.shape
-            old.replace_all_uses_with(new)
-            self._graph.remove(node, safe=True)
+            if new is not None:
+                new.type, new.shape = old.type, old.shape
+                old.replace_all_uses_with(new)
+                self._graph.remove(node, safe=True)
+        for weight in self.stage.narrow:
+            # Each reader gets operators of its own: OpenVINO does not fuse those that are shared.
+            for reader, index in weight.uses():
+                self._anchor = reader if reader.graph is self._graph else self._graph[0]
+                reader.replace_input_with(index, narrow.widened(self, weight))
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, attributes, 1)[0]
@@ -47,6 +54,15 @@ class Expansion:
 
     def constant(self, numbers: Any, dtype: type = np.int64) -> ir.Value:
         return self.op("Constant", value=ir.Tensor(np.array(numbers, dtype)))
+
+    def initializer(self, name: str, tensor: Any) -> ir.Value:
+        """Added on first use of the name."""
+        if name not in self._graph.initializers:
+            tensor.name = name
+            self._graph.register_initializer(
+                ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+            )
+        return self._graph.initializers[name]
 
     def input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
         """An input of the engine's own, added on first use."""
@@ -138,7 +154,10 @@ def save(graph: ir.Graph, path: Path) -> None:
         tensor = weight.const_value
         assert tensor is not None
         if tensor.nbytes > weights.INLINE_BYTES:
-            location = weights.store(tensor.numpy(), path.parent)
+            content = (
+                np.frombuffer(tensor.tobytes(), np.uint8) if tensor.dtype.bitwidth < 8 else tensor.numpy()
+            )
+            location = weights.store(content, path.parent)
             weight.const_value = ir.ExternalTensor(
                 location,
                 0,

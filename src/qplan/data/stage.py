@@ -17,7 +17,8 @@ A decoder's pass holds the new tokens of all its sequences end to end, along the
 
 Every weight is a float32 initializer. Those in `StageGraph.narrow` hold the values that their narrow form
 stands for, and a back end stores that form instead. Integer activations are a QuantizeLinear straight into a
-DequantizeLinear, with one float32 scale and one uint8 zero point.
+DequantizeLinear, with one float32 scale and one uint8 zero point. The weights that they meet are int8 with a
+scale for each row; codes within -64..64 run fastest, since larger ones need a guard against saturation.
 """
 
 from collections.abc import Mapping

@@ -72,7 +72,11 @@ class Engine(ABC):
 
     def fork(self, source: int, target: int) -> None:
         """Makes `target` a copy of `source`; the two then go their own ways."""
-        self.import_state(target, self.export_state(source), self.lengths[source])
+        for slot in (source, target):
+            self._check([Chunk(slot, 0, 1)])
+        if self.lengths[source] and self.stage.caches and source != target:
+            self._copy(source, target, self.lengths[source])
+        self.lengths[target] = self.lengths[source]
 
     def free(self, slot: int) -> None:
         self.lengths[slot] = 0
@@ -111,6 +115,10 @@ class Engine(ABC):
 
     @abstractmethod
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None: ...
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        """An engine that owns its buffers copies them as they are, which is faster and rounds nothing."""
+        self._write(target, self._read(source, length))
 
     def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """Parts the chunks, in order, into runs that the engine can take at once."""

@@ -27,8 +27,9 @@ class OnnxEngine(Engine):
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         self._session = _open(stage, file)
+        dtype = {"fp32": np.float32, "fp16": np.float16}[stage.options["cache"]]
         self._caches = [
-            [reserve((slots, cache.kv_heads, max_context, size)) for _ in ("key", "value")]
+            [reserve((slots, cache.kv_heads, max_context, size), dtype) for _ in ("key", "value")]
             for cache, size in zip(stage.caches, stage.options["stored_head_sizes"], strict=True)
         ]
         self._outputs = [tensor.name for tensor in stage.outputs]
@@ -71,16 +72,21 @@ class OnnxEngine(Engine):
         for index, pair in enumerate(self._caches):
             for part, buffer in zip(("key", "value"), pair, strict=True):
                 rows = buffer[first : first + count]
-                where = ("cpu", 0, np.float32, rows.shape, rows.ctypes.data)
+                where = ("cpu", 0, rows.dtype, rows.shape, rows.ctypes.data)
                 bound.binding.bind_input(f"past.{index}.{part}", *where)
                 bound.binding.bind_output(f"present.{index}.{part}", *where)
         return bound
 
+    def _copy(self, source: int, target: int, length: int) -> None:
+        for pair in self._caches:
+            for buffer in pair:
+                buffer[target, :, :length] = buffer[source, :, :length]
+
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         return [
             (
-                keys[slot, :, :length, : cache.head_size].copy(),
-                values[slot, :, :length, : cache.head_size].copy(),
+                keys[slot, :, :length, : cache.head_size].astype(np.float32),
+                values[slot, :, :length, : cache.head_size].astype(np.float32),
             )
             for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True)
         ]
@@ -107,6 +113,10 @@ def _open(stage: Stage, file: Path) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Work is handed out in shrinking pieces, so a core that is slow or late holds the others up less.
     options.add_session_config_entry("session.dynamic_block_base", "4")
+    # Without VNNI, products of unsigned and signed bytes saturate; this makes the weights unsigned there.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    # A weight past the default limit would be widened on every run.
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(1 << 40))
     if stage.runs_on != "CPUExecutionProvider":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = ort.InferenceSession(str(file), options, providers=[stage.runs_on], enable_fallback=0)

@@ -17,6 +17,8 @@ from .base import Arrays, Chunk, Engine, positions_of, reserve
 from .openvino_compiled import Compiled
 
 _WINDOW_PORT = 10  # of PagedAttentionExtension
+_HEADER = 8  # an 8-bit row starts with its scale and its zero point, each a float32
+_ROWS = {"f32": (np.float32, 0), "f16": (np.float16, 0), "u8": (np.uint8, _HEADER)}
 
 
 class PagedEngine(Engine):
@@ -31,9 +33,10 @@ class PagedEngine(Engine):
         self._block = self._model.model.input(names[0][0]).get_partial_shape()[2].get_length()
         self._blocks = -(-max_context // self._block)
         self._caches = []
-        for cache, pair in zip(stage.caches, names, strict=True):
-            shape = (cache.kv_heads, self._block, cache.head_size)
-            self._caches.append([reserve((slots, self._blocks, *shape)) for _ in pair])
+        dtype, header = _ROWS[stage.options["properties"]["KV_CACHE_PRECISION"]]
+        for cache, size, pair in zip(stage.caches, stage.options["stored_head_sizes"], names, strict=True):
+            shape = (cache.kv_heads, self._block, header + size)
+            self._caches.append([reserve((slots, self._blocks, *shape), dtype) for _ in pair])
             for name, buffer in zip(pair, self._caches[-1], strict=True):
                 self._request.share(name, buffer.reshape(-1, *shape))
 
@@ -62,15 +65,42 @@ class PagedEngine(Engine):
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         rows = self._rows(length)
+
+        def read(buffer: np.ndarray, size: int) -> np.ndarray:
+            return _widened(buffer[slot][rows])[..., :size].swapaxes(0, 1)
+
         return [
-            (keys[slot][rows].swapaxes(0, 1), values[slot][rows].swapaxes(0, 1))
-            for keys, values in self._caches
+            (read(keys, cache.head_size), read(values, cache.head_size))
+            for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True)
         ]
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         for buffers, pair in zip(self._caches, parts, strict=True):
             for buffer, part in zip(buffers, pair, strict=True):
-                buffer[slot][self._rows(part.shape[1])] = part.swapaxes(0, 1)
+                stored = _as_bytes(part, buffer.shape[-1]) if buffer.dtype == np.uint8 else part
+                buffer[slot][self._rows(part.shape[1])] = stored.swapaxes(0, 1)
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        used = -(-length // self._block)
+        for pair in self._caches:
+            for buffer in pair:
+                buffer[target, :used] = buffer[source, :used]
+
+
+def _widened(rows: np.ndarray) -> np.ndarray:
+    if rows.dtype != np.uint8:
+        return rows.astype(np.float32, copy=False)
+    scale, zero = np.split(np.ascontiguousarray(rows[..., :_HEADER]).view(np.float32), 2, -1)
+    return (rows[..., _HEADER:] - zero) * scale
+
+
+def _as_bytes(rows: np.ndarray, width: int) -> np.ndarray:
+    rows = np.pad(rows, ((0, 0), (0, 0), (0, width - _HEADER - rows.shape[-1])))
+    low, high = rows.min(-1, keepdims=True), rows.max(-1, keepdims=True)
+    scale = np.where(high > low, (high - low) / 255, 1)
+    header = np.ascontiguousarray(np.concatenate([scale, -low / scale], -1), np.float32)
+    codes = np.nan_to_num(np.rint((rows - low) / scale)).astype(np.uint8)  # a NaN lives on in the header
+    return np.concatenate([header.view(np.uint8), codes], -1)
 
 
 def _page(model: Any, stage: Stage) -> list[list[str]]:

@@ -1,0 +1,180 @@
+"""Narrow weights and caches, on every back end. The reference is PyTorch with the same narrowed weights."""
+
+import dataclasses
+import functools
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import zoo
+from harness import DEVICES, SPLITS, ZOO, compile_to, target_with
+
+from qplan.bundle import write
+from qplan.data.precisions import held
+from qplan.errors import QplanError
+from qplan.passes.interpret import decoder_inputs, interpret
+from qplan.runtime import Bundle, BundleError, inputs
+from qplan.runtime.engines import Chunk
+
+# Each precision of weights and of cache, a head size that needs padding, a window and a soft cap.
+CASES = [
+    ("llama", "fp16", "fp16"),
+    ("mistral", "int8", "fp32"),
+    ("gpt2", "int4", "int8"),
+    ("gemma2", "fp16", "fp16"),
+]
+# Of the error's norm to the result's: what rounding a cache, or a product's inputs, may add.
+NOISE = {"fp32": 1e-4, "fp16": 5e-3, "int8": 0.08, "int4": 0.08}
+
+
+def can_hold(way, name, cache):
+    engines = DEVICES if way == "split" else [way]
+    capped = name == "gemma2" and cache != "fp32"
+    return not (("onnx" in engines and cache == "int8") or ("openvino" in engines and capped))
+
+
+def compiled(folder, *args, **options):
+    """The bundle, and the narrowed program that it was made from."""
+    with mock.patch.object(write, "lower_stage", wraps=write.lower_stage) as lower:
+        compile_to(folder, *args, **options)
+    return folder, lower.call_args.args[0]
+
+
+@pytest.fixture(scope="module")
+def build(decoder_folder, tmp_path_factory):
+    @functools.cache
+    def once(way, name, weights, cache):
+        cache = cache if can_hold(way, name, cache) else "fp32" if name == "gemma2" else "fp16"
+        folder = tmp_path_factory.mktemp("bundle")
+        noise = max(NOISE[cache], NOISE["fp32" if weights == "fp16" else weights])
+        return *compiled(folder, decoder_folder(name), SPLITS[way], weights=weights, cache=cache), noise
+
+    return once
+
+
+def tokens(count, seed):
+    return np.random.default_rng(seed).integers(0, zoo.VOCABULARY, count).tolist()
+
+
+def assert_near(found, expected, noise):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert np.linalg.norm(found - expected) <= noise * np.linalg.norm(expected)
+
+
+class Sequences:
+    def __init__(self, folder, program, noise):
+        self.pipeline, self.program, self.noise, self.held = Bundle(folder, 4).pipeline, program, noise, {}
+
+    @torch.no_grad()
+    def step(self, *moves):
+        """Each move is (slot, position, new ids), and is held against the slot's whole history."""
+        chunks = [Chunk(slot, position, len(ids), len(ids)) for slot, position, ids in moves]
+        found = self.pipeline.step([token for _, _, ids in moves for token in ids], chunks)
+        parts = np.split(found, np.cumsum([chunk.count for chunk in chunks]))
+        for (slot, position, ids), part in zip(moves, parts, strict=False):
+            self.held[slot] = self.held.get(slot, [])[:position] + ids
+            (logits,) = interpret(self.program, decoder_inputs([self.held[slot]]))
+            assert_near(part, logits.numpy()[0, position:], self.noise)
+        return found
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+@pytest.mark.parametrize("way", SPLITS)
+class TestDecoder:
+    """A cache that the engine cannot hold gives way to the nearest that it can."""
+
+    @pytest.fixture
+    def sequences(self, way, case, build):
+        return Sequences(*build(way, *case))
+
+    def test_batches_of_unequal_length_and_rewinds(self, sequences):
+        sequences.step((0, 0, tokens(3, 0)), (1, 0, tokens(40, 1)))
+        sequences.step((0, 3, [5]), (1, 40, [6]), (2, 0, [7]))
+        sequences.step((2, 1, [8]), (3, 0, tokens(70, 2)), (0, 4, [9, 10]))
+        sequences.step((3, 30, tokens(5, 3)), (1, 13, [2]))
+        sequences.step((3, 35, [1]), (0, 0, [2]))
+
+    def test_a_fork_is_exact_and_goes_its_own_way(self, sequences):
+        sequences.step((1, 0, tokens(37, 0)), (2, 0, tokens(50, 1)))
+        sequences.pipeline.fork(1, 2)
+        sequences.held[2] = sequences.held[1]
+        np.testing.assert_array_equal(sequences.step((1, 37, [4])), sequences.step((2, 37, [4])))
+        sequences.step((1, 5, [2]))
+        sequences.step((2, 38, [3]))
+        with pytest.raises(BundleError, match="no slot 4"):
+            sequences.pipeline.fork(1, 4)
+
+    def test_what_a_slot_held_before_cannot_reach_the_output(self, sequences):
+        sequences.step((0, 0, tokens(50, 0)))
+        state = sequences.pipeline.export_state(0)
+        poison = {key: tuple(np.full_like(part, np.nan) for part in pair) for key, pair in state.items()}
+        sequences.pipeline.import_state(0, poison, 50)
+        sequences.step((0, 0, tokens(3, 1)))
+        sequences.step((0, 3, [7]))
+
+
+@pytest.mark.parametrize("case", CASES[::2], ids="-".join)
+@pytest.mark.parametrize(("first", "second"), list(itertools.permutations(DEVICES, 2)))
+def test_state_is_handed_over_as_fp32(first, second, case, build):
+    giver, taker = (Sequences(*build(way, *case)) for way in (first, second))
+    giver.step((0, 0, tokens(37, 0)))
+    state = giver.pipeline.export_state(0)
+    assert {part.dtype for pair in state.values() for part in pair} == {np.dtype(np.float32)}
+    taker.pipeline.import_state(3, state, 35)
+    for key, pair in taker.pipeline.export_state(3).items():
+        assert_near(np.stack(pair), np.stack(state[key])[:, :, :35], 0.01)
+    taker.held[3], taker.noise = giver.held[0], max(giver.noise, taker.noise)
+    taker.step((3, 35, [2]))
+    taker.step((3, 36, [3, 4]))
+
+
+@pytest.mark.parametrize("way", SPLITS)
+@pytest.mark.parametrize(
+    ("net", "weights"), [(zoo.Convolutions, "int4"), (zoo.UNet, "fp16"), (zoo.Assorted, "int8")]
+)
+def test_forward(net, weights, way, tmp_path):
+    folder, program = compiled(tmp_path, f"{ZOO}:{net.__name__}", SPLITS[way], net.inputs, weights=weights)
+    assert program.narrow
+    bundle = Bundle(folder)
+    arrays = inputs.sample(bundle.manifest, dict.fromkeys(bundle.manifest.axes, 3), seed=100)
+    with torch.no_grad():
+        expected = interpret(program, {name: torch.tensor(array) for name, array in arrays.items()})
+    for found, answer in zip(bundle.infer(arrays).values(), expected, strict=True):
+        assert_near(found, answer.numpy(), NOISE["fp32" if weights == "fp16" else weights])
+
+
+def holds(backend, soft_cap=False, runs_on=None, **workload):
+    target = target_with(**workload)
+    device = target.devices[DEVICES[backend]]
+    return held(dataclasses.replace(device, runs_on=runs_on or device.runs_on), target.workload, soft_cap)
+
+
+def test_what_an_engine_widens_is_noted_with_an_alternative():
+    widened = holds("onnx", weights="fp16")
+    assert (widened.weights, widened.cache) == ("fp32", "fp32")
+    assert "openvino or tvm" in widened.notes[0]
+    capped = holds("openvino", soft_cap=True, weights="int4")
+    assert (capped.weights, capped.cache) == ("int4", "fp32")
+    assert "tvm" in capped.notes[0]
+    assert dataclasses.astuple(holds("openvino", weights="fp16")) == ("fp16", "fp16", ())
+
+
+@pytest.mark.parametrize(
+    ("backend", "asked", "cure"),
+    [
+        ("onnx", {"cache": "int8"}, "use an fp16 cache"),
+        ("openvino", {"cache": "int8", "runs_on": "GPU"}, "use an fp16 cache"),
+        ("openvino", {"cache": "fp16", "soft_cap": True}, "use the tvm back end"),
+        ("tvm", {"cache": "int4"}, "use int8"),
+    ],
+)
+def test_a_cache_that_an_engine_cannot_hold_is_refused(backend, asked, cure):
+    with pytest.raises(QplanError, match=rf"three-engines.yaml:\d+: devices.*{cure}"):
+        holds(backend, **asked)
+
+
+def test_openvino_compiles_no_int8_cache_under_a_soft_cap(decoder_folder, tmp_path):
+    with pytest.raises(QplanError, match="soft cap"):
+        compile_to(tmp_path, decoder_folder("gemma2"), "ov", cache="int8")
