@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.engines import Chunk
 from qplan.runtime.errors import WrongResultError
+from qplan.runtime.sampling import Sampler
 from qplan.runtime.text import StopStrings
 
 
@@ -60,7 +61,8 @@ def test_the_chat_template_renders_as_in_transformers(bundle):
 def test_streamed_pieces_join_to_the_whole_text(bundle, text, cut):
     ids = bundle.encode(text + "日本🙂")
     ids = ids[: len(ids) - cut]
-    pieces = list(bundle.tokenizer.stream(ids))
+    stream = bundle.tokenizer.stream()
+    pieces = [stream.push(token, index == len(ids)) for index, token in enumerate(ids, 1)]
     assert "".join(pieces) == bundle.tokenizer._tokenizer.decode(ids)
     assert "\ufffd" in text or "\ufffd" not in "".join(pieces[:-1])
 
@@ -68,7 +70,8 @@ def test_streamed_pieces_join_to_the_whole_text(bundle, text, cut):
 @given(st.lists(st.text("ab", max_size=3)), st.text("ab", min_size=1, max_size=4))
 def test_text_ends_just_before_a_stop_string_however_it_is_split(pieces, stop):
     stops = StopStrings([stop, "never"])
-    assert "".join(stops.filter(pieces)) == "".join(pieces).partition(stop)[0]
+    passed = [stops.push(p, index == len(pieces)) for index, p in enumerate(pieces, 1) if not stops.found]
+    assert "".join(passed) == "".join(pieces).partition(stop)[0]
     assert stops.found == (stop in "".join(pieces))
 
 
@@ -79,16 +82,31 @@ def test_sampling_has_the_distribution_of_transformers(seed, temperature, top_k,
     scores = transformers.TopPLogitsWarper(top_p)(
         None, transformers.TopKLogitsWarper(top_k or 50)(None, scores)
     )
-    tokens, weights = Sampling(temperature, top_k, top_p).candidates(logits)
-    np.testing.assert_allclose(
-        np.bincount(tokens, weights / weights.sum(), 50), scores.softmax(-1)[0], atol=1e-9
+    weights = Sampling(temperature, top_k, top_p).weights(logits)
+    np.testing.assert_allclose(weights[:50] / weights.sum(), scores.softmax(-1)[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("over", ["places", "samples", "seeds"])
+def test_draws_follow_the_weights(over):
+    chances = {0: 0.1, 1: 0.3, 256: 0.2, 257: 0.05, 300: 0.15, 599: 0.2}  # in three blocks, sharing lanes
+    logits = np.full(600, -np.inf, np.float32)
+    logits[list(chances)] = np.log(list(chances.values()))
+    draws = collections.Counter(
+        Sampler(Sampling(1.0, seed=n * (over == "seeds")), n * (over == "samples")).choose(
+            logits, n * (over == "places")
+        )
+        for n in range(4000)
     )
+    assert draws.keys() == chances.keys()
+    chi_square = sum((draws[token] - 4000 * p) ** 2 / (4000 * p) for token, p in chances.items())
+    assert chi_square < 20.5  # the 0.999 quantile for 5 degrees of freedom
 
 
-def test_draws_follow_the_weights():
-    random, logits = np.random.default_rng(0), np.log(np.array([0.1, 0.6, 0.3, 1e-30], np.float32))
-    draws = collections.Counter(Sampling(1.0).choose(logits, random) for _ in range(4000))
-    assert {token: round(count / 4000, 1) for token, count in draws.items()} == {0: 0.1, 1: 0.6, 2: 0.3}
+@pytest.mark.parametrize("temperature", [1e-320, 1e-40, 1e300])
+def test_extreme_temperatures_draw_a_possible_token(temperature):
+    logits = np.array([-np.inf, 1, 30], np.float32)
+    draws = {Sampler(Sampling(temperature, seed=0)).choose(logits, index) for index in range(30)}
+    assert draws == ({2} if temperature < 1 else {1, 2})
 
 
 def test_a_stream_that_was_overtaken_fails_rather_than_go_wrong(bundle):

@@ -14,7 +14,7 @@ from harness import ZOO, compile_to, refusal, run_py
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.runtime import Bundle, BundleError
+from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.manifest import File, read_manifest
 
 
@@ -51,10 +51,25 @@ def test_generate_streams_what_json_reports(decoder, tmp_path):
     assert np.load(tmp_path / "logits.npy").shape == (len(result["ids"]), zoo.VOCABULARY)
 
 
+def test_generate_takes_several_prompts_and_samples(decoder, tmp_path):
+    options = ["generate", "--ids", "5,6", "--ids", "7", "--samples", 2, "--temperature", 1, "--seed", 3]
+    options += ["--max-new-tokens", 4, "--slots", 3]
+    found = json.loads(run_py(decoder, *options, "--json", "--logits", tmp_path / "logits.npy").stdout)
+    expected = Bundle(decoder).generate_batch(
+        [[5, 6], [7]], 2, max_new_tokens=4, sampling=Sampling(1, seed=3)
+    )
+    assert [(item["prompt"], item["sample"], item["ids"]) for item in found["completions"]] == [
+        (index // 2, index % 2, result.ids) for index, result in enumerate(expected)
+    ]
+    assert len(np.load(tmp_path / "logits.npy")) == sum(len(result.ids) for result in expected)
+
+
 def test_bench_reports_measurements(decoder, encoder):
-    result = json.loads(run_py(decoder, "bench", "--prompt-tokens", 9, "--new-tokens", 3, "--json").stdout)
-    assert result["prefill_tokens_per_s"] == pytest.approx(9 / result["first_token_s"])
-    assert result["decode_tokens_per_s"] == pytest.approx(1 / result["per_token_s"])
+    result = json.loads(
+        run_py(decoder, "bench", "--prompt-tokens", 9, "--new-tokens", 3, "--batch", 2, "--json").stdout
+    )
+    assert result["prefill_tokens_per_s"] == pytest.approx(2 * 9 / result["first_token_s"])
+    assert result["decode_tokens_per_s"] == pytest.approx(2 / result["per_token_s"])
     result = json.loads(run_py(encoder, "bench", "--json").stdout)
     assert (result["basis"], result["items_per_s"]) == ("measured", pytest.approx(1 / result["latency_s"]))
 

@@ -12,23 +12,27 @@ from .errors import BundleError
 
 
 def bench(
-    bundle: Bundle, prompt_tokens: int | None = None, new_tokens: int | None = None, runs: int = 3
+    bundle: Bundle,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    runs: int = 3,
+    batch: int = 1,
 ) -> dict[str, Any]:
     """The median of `runs`, after one to warm up.
 
-    Sizes default to the workload that the plan was made for.
+    Sizes default to the workload that the plan was made for. Rates are totals over the `batch`.
     """
     if bundle.manifest.decoder:
-        figures = _bench_decoder(bundle, prompt_tokens, new_tokens, runs)
-    elif prompt_tokens or new_tokens:
-        raise BundleError("this model does not generate text; drop --prompt-tokens and --new-tokens")
+        figures = _bench_decoder(bundle, prompt_tokens, new_tokens, runs, batch)
+    elif prompt_tokens or new_tokens or batch > 1:
+        raise BundleError("this model does not generate text; drop --prompt-tokens, --new-tokens and --batch")
     else:
         figures = _bench_forward(bundle, runs)
     return {**figures, "runs": runs, "devices": bundle.pipeline.devices, "basis": "measured"}
 
 
 def _bench_decoder(
-    bundle: Bundle, prompt_tokens: int | None, new_tokens: int | None, runs: int
+    bundle: Bundle, prompt_tokens: int | None, new_tokens: int | None, runs: int, batch: int
 ) -> dict[str, Any]:
     decoder = bundle.decoder
     prompt_tokens, new_tokens = (
@@ -40,20 +44,34 @@ def _bench_decoder(
             f"{prompt_tokens} prompt tokens and {new_tokens} new ones cannot be timed;"
             f" ask for at least 2 new ones, within the bundle's context of {decoder.max_context}"
         )
-    prompt = np.random.default_rng(0).integers(0, decoder.vocabulary, prompt_tokens).tolist()
-    results = [
-        bundle.generate(prompt, max_new_tokens=count, ignore_eos=True) for count in [2, *[new_tokens] * runs]
-    ][1:]
-    first = statistics.median(result.first_token_s for result in results)
-    later = statistics.median(result.per_token_s or 0.0 for result in results)
+    prompts = np.random.default_rng(0).integers(0, decoder.vocabulary, (batch, prompt_tokens)).tolist()
+    results = [_time_phases(bundle, prompts, count) for count in [2, *[new_tokens] * runs]][1:]
+    first, later = (statistics.median(seconds) for seconds in zip(*results, strict=True))
     return {
-        "prefill_tokens_per_s": prompt_tokens / first,
-        "decode_tokens_per_s": 1 / later,
+        "prefill_tokens_per_s": batch * prompt_tokens / first,
+        "decode_tokens_per_s": batch / later,
         "first_token_s": first,
         "per_token_s": later,
         "prompt_tokens": prompt_tokens,
         "new_tokens": new_tokens,
+        "batch": batch,
     }
+
+
+def _time_phases(bundle: Bundle, prompts: list[list[int]], new_tokens: int) -> tuple[float, float]:
+    """Until every sequence has its first token, and then for each further token of them all."""
+    batch = bundle.batch(len(prompts), draft=False)
+    if (slots := bundle.pipeline.slots) < len(prompts):
+        raise BundleError(f"a batch of {len(prompts)} needs as many slots, and {slots} are loaded; load more")
+    for prompt in prompts:
+        batch.add(bundle.answers(prompt, max_new_tokens=new_tokens, ignore_eos=True, speculation=False))
+    start = time.perf_counter()
+    for _ in prompts:
+        batch.step()
+    prefilled = time.perf_counter()
+    while batch:
+        batch.step()
+    return prefilled - start, (time.perf_counter() - prefilled) / (new_tokens - 1)
 
 
 def _bench_forward(bundle: Bundle, runs: int) -> dict[str, Any]:

@@ -3,40 +3,68 @@
 import functools
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from . import generation, inputs
+from . import inputs
+from .batch import Batch
+from .draft import Draft
 from .errors import BundleError
-from .generation import Completion, Generation
+from .generation import Answer, Completion, Request, check_prompt
 from .manifest import Decoder, check_files, read_manifest
+from .pacing import PassCosts
 from .pipeline import Pipeline
 from .sampling import Sampling
-from .text import Message, StopStrings, Tokenizer
+from .text import Message, Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
-T = TypeVar("T")
+MOST_SLOTS = 16  # unless the caller asks for more; each holds a cache
+
+
+class Generation:
+    """Iterate over it for the text as it comes; `result()` runs it to its end."""
+
+    def __init__(self, answer: Answer, pieces: Iterator[str], devices: list[str]) -> None:
+        self._answer, self._pieces, self._devices = answer, pieces, devices
+
+    def __iter__(self) -> Iterator[str]:
+        return self._pieces
+
+    def result(self) -> Completion:
+        for _ in self._pieces:
+            pass
+        return self._answer.completion(self._devices)
 
 
 class Bundle:
-    """Serves one request at a time.
+    """Serves one call at a time.
 
-    `pipeline` holds `slots` sequences, for callers that step them themselves.
+    `slots` is how many sequences it holds at once. Left out, it starts at one and grows as batches need.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], slots: int = 1) -> None:
-        self.folder, self._slots = Path(folder), slots
+    def __init__(self, folder: str | os.PathLike[str], slots: int | None = None) -> None:
+        if slots is not None and slots < 1:
+            raise BundleError(f"slots is {slots}; it must be 1 or more")
+        self.folder, self._slots, self._grows = Path(folder), slots or 1, slots is None
         self.manifest = read_manifest(self.folder)
         check_files(self.folder, self.manifest, hashes=False)
-        self._current: Any = None
+        self._costs = PassCosts()
+        self._current: Batch | None = None
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
         """Loaded on first use, so that a bad request is refused at once."""
         return Pipeline(self.folder, self.manifest, self._slots)
+
+    @functools.cached_property
+    def draft(self) -> Draft | None:
+        if self.decoder.draft is None:
+            return None
+        bundle = Bundle(self.folder / self.decoder.draft)
+        return Draft(bundle.pipeline, bundle.decoder)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -65,44 +93,79 @@ class Bundle:
             raise BundleError(
                 "this model takes input_ids=int64[batch,tokens], without padding, and nothing else"
             )
-        self._current = None
-        return {
-            "logits": np.stack(
-                [generation.prefill(self.pipeline, self.decoder, row, True) for row in ids.tolist()]
-            )
-        }
+        for row in ids.tolist():
+            check_prompt(self.decoder, row)
+        self._take_over()
+        return {"logits": np.stack([self.pipeline.prefill(0, row, every_row=True) for row in ids.tolist()])}
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Takes what `stream` takes, and waits for the end."""
+        """Takes the options of `answers`, and waits for the end."""
         return self.stream(prompt, **options).result()
 
-    def stream(
+    def stream(self, prompt: Prompt, **options: Any) -> Generation:
+        """Takes the options of `answers`."""
+        (answer,) = self.answers(prompt, 1, **options)
+        batch = self.batch(1, draft=answer.request.speculation)
+        batch.add([answer])
+        return Generation(answer, _pieces(batch, answer), self.pipeline.devices)
+
+    def generate_batch(self, prompts: Sequence[Prompt], samples: int = 1, **options: Any) -> list[Completion]:
+        """The samples of the first prompt, then those of the second, and so on."""
+        if isinstance(prompts, str | Mapping):
+            raise BundleError("generate_batch takes a list of prompts; put this one in a list")
+        answers = [answer for prompt in prompts for answer in self.answers(prompt, samples, **options)]
+        batch = self.batch(len(answers), draft=len(answers) == 1 and answers[0].request.speculation)
+        batch.add(answers)
+        while batch:
+            batch.step()
+        return [answer.completion(self.pipeline.devices) for answer in answers]
+
+    def answers(
         self,
         prompt: Prompt,
+        samples: int = 1,
         *,
         max_new_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         keep_logits: bool = False,
-    ) -> Generation:
-        """`prompt` is text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`."""
-        decoder, ids = self.decoder, self.encode(prompt)
-        generation.check_prompt(decoder, ids)
+        speculation: bool = True,
+    ) -> list[Answer]:
+        """Checks a request, and returns its samples, ready to join a batch.
+
+        `prompt` is text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
+        """
+        decoder, ids, sampling = self.decoder, self.encode(prompt), sampling or Sampling()
+        check_prompt(decoder, ids)
         count = decoder.new_tokens if max_new_tokens is None else max_new_tokens
-        if count < 1:
-            raise BundleError(f"max_new_tokens is {count}; it must be 1 or more")
-        stops = StopStrings([stop] if isinstance(stop, str) else stop)
+        for name, number in (("max_new_tokens", count), ("samples", samples)):
+            if not isinstance(number, int | np.integer) or number < 1:
+                raise BundleError(f"{name} is {number}; it must be a whole number of 1 or more")
+        if samples > 1 and not sampling.temperature:
+            raise BundleError(
+                "every sample is the same at temperature 0, which is greedy; give a temperature"
+            )
         if stop:
             self._need_tokenizer("stop strings")
-        source = self._exclusive(generation.tokens(self.pipeline, decoder, ids, sampling or Sampling()))
-        eos_ids = () if ignore_eos else decoder.eos_ids
-        return Generation(source, count, eos_ids, self.tokenizer, stops, self.pipeline.devices, keep_logits)
+        stops, eos_ids = [stop] if isinstance(stop, str) else stop, () if ignore_eos else decoder.eos_ids
+        request = Request(ids, count, sampling, stops, eos_ids, keep_logits, speculation)
+        return [Answer(request, sample, decoder.max_context, self.tokenizer) for sample in range(samples)]
+
+    def batch(self, size: int = MOST_SLOTS, draft: bool = True) -> Batch:
+        """An empty batch for about `size` answers at once. It takes the cache over from any earlier one."""
+        self._take_over()
+        if self._grows and min(size, MOST_SLOTS) > self._slots:
+            # An engine's slots are fixed when it loads. Unused ones take no memory, so it reloads only once.
+            self._slots = MOST_SLOTS
+            vars(self).pop("pipeline", None)
+        self._current = Batch(self.pipeline, self._costs, self.draft if draft else None)
+        return self._current
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self._need_tokenizer("text").encode(prompt)
-        items: list[Any] = list(prompt)
+        items: list[Any] = list(prompt) if isinstance(prompt, Iterable) else [None]
         if items and isinstance(items[0], Mapping):
             return self._need_tokenizer("chat").encode_chat(items)
         try:
@@ -119,12 +182,14 @@ class Bundle:
             )
         return self.tokenizer
 
-    def _exclusive(self, source: Iterator[T]) -> Iterator[T]:
-        """Requests share one cache, so a stream that a later request has overtaken must not go on."""
-        self._current = source
-        for item in source:
-            yield item
-            if self._current is not source:
-                raise BundleError(
-                    "a later request has taken over this stream's cache; finish each stream before the next"
-                )
+    def _take_over(self) -> None:
+        if self._current is not None:
+            self._current.close()
+        self._current = None
+
+
+def _pieces(batch: Batch, answer: Answer) -> Iterator[str]:
+    while not answer.finish:
+        sent = len(answer.pieces)
+        batch.step()
+        yield from answer.pieces[sent:]

@@ -1,4 +1,4 @@
-"""The command line of a bundle's `run.py`."""
+"""The command line of a bundle's `run.py`. For a quick start, a command imports what only it needs."""
 
 import argparse
 import contextlib
@@ -6,24 +6,22 @@ import dataclasses
 import json
 import os
 import sys
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from .bench import bench
-from .bundle import Bundle, Prompt
-from .check import check
+from .bundle import MOST_SLOTS, Bundle, Prompt
 from .errors import BundleError
+from .generation import Completion
 from .sampling import Sampling
 
 
 def main(folder: Path, argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.command(Bundle(folder), arguments)
+        arguments.command(Bundle(folder, arguments.slots), arguments)
     except BundleError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
@@ -37,13 +35,18 @@ def main(folder: Path, argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Runs the model in this bundle.")
+    parser.set_defaults(slots=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("generate", help="continue a prompt, streaming the new text")
     command.set_defaults(command=_generate)
     prompt = command.add_mutually_exclusive_group(required=True)
-    prompt.add_argument("--prompt", metavar="TEXT")
-    prompt.add_argument("--ids", type=_ids, metavar="1,2,3", help="the prompt as token ids")
+    prompt.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for a batch")
+    prompt.add_argument("--ids", action="append", type=_ids, metavar="1,2,3", help="a prompt as token ids")
+    command.add_argument("--samples", type=_positive, default=1, metavar="N", help="answers for each prompt")
+    command.add_argument(
+        "--slots", type=_positive, metavar="N", help=f"most answers at once; default: {MOST_SLOTS}"
+    )
     command.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
     command.add_argument("--system", metavar="TEXT", help="a system message, with --chat")
     command.add_argument(
@@ -59,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         "--stop", action="append", default=[], metavar="TEXT", help="end before this text; repeatable"
     )
     command.add_argument("--ignore-eos", action="store_true", help="go on past an end-of-sequence token")
+    command.add_argument(
+        "--no-speculation", action="store_true", help="decode one token a pass, with no drafts"
+    )
     command.add_argument("--logits", type=Path, metavar="FILE.npy", help="save one row for each new token")
     command.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
 
@@ -73,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(command=_bench)
     command.add_argument("--prompt-tokens", type=_positive, metavar="N")
     command.add_argument("--new-tokens", type=_positive, metavar="N")
+    command.add_argument(
+        "--batch", dest="slots", type=_positive, default=1, metavar="N", help="sequences at once"
+    )
     command.add_argument("--runs", type=_positive, default=3, metavar="N")
     command.add_argument("--json", action="store_true")
 
@@ -84,38 +93,66 @@ def _parser() -> argparse.ArgumentParser:
 def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
     if (arguments.chat and arguments.prompt is None) or (arguments.system is not None and not arguments.chat):
         raise BundleError("--chat needs --prompt, and --system needs --chat")
-    prompt: Prompt = arguments.ids if arguments.prompt is None else arguments.prompt
+    prompts: list[Prompt] = arguments.prompt or arguments.ids
     if arguments.chat:
-        roles = {"system": arguments.system, "user": arguments.prompt}
-        prompt = [
-            {"role": role, "content": content} for role, content in roles.items() if content is not None
-        ]
+        system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        prompts = [[*system, {"role": "user", "content": text}] for text in arguments.prompt]
+    options = {
+        "max_new_tokens": arguments.max_new_tokens,
+        "sampling": Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed),
+        "stop": arguments.stop,
+        "ignore_eos": arguments.ignore_eos,
+        "keep_logits": arguments.logits is not None,
+        "speculation": not arguments.no_speculation,
+    }
+    alone = len(prompts) == arguments.samples == 1
     with _writing(arguments.logits) if arguments.logits else contextlib.nullcontext() as file:
-        generation = bundle.stream(
-            prompt,
-            max_new_tokens=arguments.max_new_tokens,
-            sampling=Sampling(arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed),
-            stop=arguments.stop,
-            ignore_eos=arguments.ignore_eos,
-            keep_logits=file is not None,
-        )
-        if not arguments.json:
+        if alone and not arguments.json:
+            generation = bundle.stream(prompts[0], **options)
             for piece in generation:
-                sys.stdout.buffer.write(piece.encode())  # a board's locale is often ASCII
-                sys.stdout.buffer.flush()
-        result = dataclasses.asdict(generation.result())
-        logits = result.pop("logits")
+                _show(piece)
+            _show("\n")
+            results = [generation.result()]
+        else:
+            results = bundle.generate_batch(prompts, arguments.samples, **options)
         if file:
-            np.save(file, logits)
-    print(json.dumps(result) if arguments.json else "")
-    if result["finish"] == "context":
-        print(
-            f"note: it stopped because the bundle's context of {bundle.decoder.max_context} is full",
-            file=sys.stderr,
+            np.save(file, np.concatenate([result.logits for result in results if result.logits is not None]))
+    places = [(prompt, sample) for prompt in range(len(prompts)) for sample in range(arguments.samples)]
+    if arguments.json:
+        each = [{"prompt": p, "sample": s, **_fields(r)} for (p, s), r in zip(places, results, strict=True)]
+        print(json.dumps(_fields(results[0]) if alone else {"completions": each}))
+    for (prompt, sample), result in zip(places, results, strict=True):
+        name = f"prompt {prompt}, sample {sample}"
+        if not alone and not arguments.json:
+            _show(f"--- {name}\n{','.join(map(str, result.ids)) if result.text is None else result.text}\n")
+        for note in _notes(bundle, result):
+            print(f"note: {note}" if alone else f"note: {name}: {note}", file=sys.stderr)
+
+
+def _show(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())  # a board's locale is often ASCII
+    sys.stdout.buffer.flush()
+
+
+def _fields(result: Completion) -> dict[str, Any]:
+    fields = dataclasses.asdict(dataclasses.replace(result, logits=None))
+    del fields["logits"]
+    return fields
+
+
+def _notes(bundle: Bundle, result: Completion) -> Iterator[str]:
+    if result.finish == "context":
+        yield f"it stopped because the bundle's context of {bundle.decoder.max_context} is full"
+    if report := result.speculation:
+        yield (
+            f"speculation by {' and '.join(report.sources)}: {report.accepted} of {report.drafted}"
+            f" drafted tokens accepted ({report.acceptance:.0%})"
         )
 
 
 def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    import zipfile
+
     try:
         with arguments.input.open("rb") as source, np.lib.npyio.NpzFile(source) as archive:
             arrays = dict(archive)
@@ -132,11 +169,14 @@ def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    result = bench(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs)
+    from .bench import bench
+
+    result = bench(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs, arguments.slots)
     if arguments.json:
         print(json.dumps(result))
         return
-    print(f"measured on {', '.join(result['devices'])}, median of {result['runs']}:")
+    total = f", in total over {arguments.slots} sequences" if arguments.slots > 1 else ""
+    print(f"measured on {', '.join(result['devices'])}, median of {result['runs']}{total}:")
     if bundle.manifest.decoder:
         print(
             f"  prefill  {result['prefill_tokens_per_s']:9.1f} tokens/s  ({result['prompt_tokens']} tokens)"
@@ -147,6 +187,8 @@ def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def _check(bundle: Bundle, _: argparse.Namespace) -> None:
+    from .check import check
+
     for line in check(bundle):
         print(f"ok: {line}", flush=True)
 

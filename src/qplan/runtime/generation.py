@@ -1,17 +1,37 @@
-"""Generation, as layers of generators: logits to tokens, tokens to text, text to an answer."""
+"""One answer as it grows: what was asked for, its tokens and text so far, and when it ends."""
 
-import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from .engines import Chunk
 from .errors import BundleError
 from .manifest import Decoder
-from .pipeline import Pipeline
-from .sampling import Sampling
+from .pipeline import check_ids
+from .sampling import Sampler, Sampling
 from .text import StopStrings, Tokenizer
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    sampling: Sampling
+    stop: Sequence[str]
+    eos_ids: Collection[int]
+    keep_logits: bool
+    speculation: bool
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """How speculation fared."""
+
+    sources: list[str]  # "lookup", "draft" or both
+    passes: int  # of the model, over drafted tokens
+    drafted: int
+    accepted: int
+    acceptance: float  # accepted over drafted
 
 
 @dataclass(frozen=True)
@@ -23,18 +43,7 @@ class Completion:
     per_token_s: float | None  # measured, over the tokens after the first
     devices: list[str]
     logits: np.ndarray | None  # one row for each new token, if they were asked for
-
-
-def prefill(
-    pipeline: Pipeline, decoder: Decoder, prompt: Sequence[int], every_row: bool = False
-) -> np.ndarray:
-    """Starts slot 0 afresh. Returns the logits of the last token, or of every token."""
-    check_prompt(decoder, prompt)
-    rows = []
-    for start in range(0, len(prompt), decoder.prefill_chunk):
-        ids = prompt[start : start + decoder.prefill_chunk]
-        rows.append(pipeline.step(ids, [Chunk(0, start, len(ids), len(ids) if every_row else 1)]))
-    return np.concatenate(rows) if every_row else rows[-1]
+    speculation: Acceptance | None = None  # None if no token was drafted
 
 
 def check_prompt(decoder: Decoder, prompt: Sequence[int]) -> None:
@@ -45,78 +54,63 @@ def check_prompt(decoder: Decoder, prompt: Sequence[int]) -> None:
             f"the prompt has {len(prompt)} tokens, and this bundle's context holds {decoder.max_context};"
             " shorten it, or compile with a larger workload.max_context"
         )
+    check_ids(prompt, decoder.vocabulary)
 
 
-def tokens(
-    pipeline: Pipeline, decoder: Decoder, prompt: Sequence[int], sampling: Sampling
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Each new token with its logits, until the context is full."""
-    random = np.random.default_rng(sampling.seed)
-    logits = prefill(pipeline, decoder, prompt)[0]
-    for position in range(len(prompt), decoder.max_context + 1):
-        token = sampling.choose(logits, random)
-        yield token, logits
-        if position < decoder.max_context:
-            logits = pipeline.step([token], [Chunk(0, position, 1)])[0]
+class Answer:
+    """One sample of a request. A `Batch` gives it logits until `finish` is set."""
 
-
-class Generation:
-    """Iterate over it for the text as it comes; `result()` runs it to its end."""
-
-    def __init__(
-        self,
-        source: Iterator[tuple[int, np.ndarray]],
-        max_new_tokens: int,
-        eos_ids: Collection[int],
-        tokenizer: Tokenizer | None,
-        stops: StopStrings,
-        devices: list[str],
-        keep_logits: bool,
-    ) -> None:
-        self._source, self._stops, self._devices = source, stops, devices
-        self._tokenizer, self._keep_logits = tokenizer, keep_logits
-        self._ids: list[int] = []
+    def __init__(self, request: Request, sample: int, max_context: int, tokenizer: Tokenizer | None) -> None:
+        self.request, self.sampler = request, Sampler(request.sampling, sample)
+        self.ids: list[int] = []
+        self.pieces: list[str] = []  # they join to the text; to the ids, if there is no tokenizer
+        self.finish: str | None = None
+        # The last token needs no place in the cache.
+        self.remaining = min(request.max_new_tokens, max_context + 1 - len(request.prompt))
+        self.speculation: Acceptance | None = None
+        self.first_token_s = self.last_token_s = 0.0  # since it joined its batch
         self._logits: list[np.ndarray] = []
-        self._seconds: list[float] = []
-        self._text: list[str] = []
-        self._finish = "context"
-        self._pieces = self._text_of(self._ids_until(max_new_tokens, eos_ids))
+        self._text = tokenizer.stream() if tokenizer else None
+        self._stops = StopStrings(request.stop)
 
-    def __iter__(self) -> Iterator[str]:
-        return self._pieces
+    @property
+    def position(self) -> int:
+        """Of its last token, which the model has yet to read."""
+        return len(self.request.prompt) + len(self.ids) - 1
 
-    def result(self) -> Completion:
-        for _ in self._pieces:
-            pass
-        first, *later = self._seconds
-        return Completion(
-            ids=self._ids,
-            text="".join(self._text) if self._tokenizer else None,
-            finish="stop" if self._stops.found else self._finish,
-            first_token_s=first,
-            per_token_s=sum(later) / len(later) if later else None,
-            devices=self._devices,
-            logits=np.stack(self._logits) if self._keep_logits else None,
-        )
-
-    def _ids_until(self, max_new_tokens: int, eos_ids: Collection[int]) -> Iterator[int]:
-        start = time.perf_counter()
-        for token, logits in self._source:
-            self._seconds.append(time.perf_counter() - start)
-            self._ids.append(token)
-            if self._keep_logits:
-                self._logits.append(logits)
-            yield token
-            if token in eos_ids or len(self._ids) == max_new_tokens:
-                self._finish = "eos" if token in eos_ids else "length"
-                return
-            start = time.perf_counter()  # the time that the reader took is not the model's
-
-    def _text_of(self, ids: Iterator[int]) -> Iterator[str]:
-        if self._tokenizer:
-            pieces = self._stops.filter(self._tokenizer.stream(ids))
+    def take(self, logits: np.ndarray) -> int:
+        """Chooses the next token and returns it."""
+        token = self.sampler.choose(logits, len(self.ids))
+        self.ids.append(token)
+        self.remaining -= 1
+        if self.request.keep_logits:
+            self._logits.append(logits.copy())
+        if token in self.request.eos_ids:
+            self.finish = "eos"
+        elif not self.remaining:
+            self.finish = "length" if len(self.ids) == self.request.max_new_tokens else "context"
+        if self._text is None:
+            piece = f",{token}" if len(self.ids) > 1 else str(token)
         else:
-            pieces = (f",{token}" if index else str(token) for index, token in enumerate(ids))
-        for piece in pieces:
-            self._text.append(piece)
-            yield piece
+            last = self.finish is not None
+            piece = self._stops.push(self._text.push(token, last), last)
+            if self._stops.found:
+                self.finish = "stop"
+        if piece:
+            self.pieces.append(piece)
+        return token
+
+    def completion(self, devices: list[str]) -> Completion:
+        if self.finish is None:
+            raise BundleError("this answer has not ended; step its batch until it has")
+        later = len(self.ids) - 1
+        return Completion(
+            ids=self.ids,
+            text=None if self._text is None else "".join(self.pieces),
+            finish=self.finish,
+            first_token_s=self.first_token_s,
+            per_token_s=(self.last_token_s - self.first_token_s) / later if later else None,
+            devices=devices,
+            logits=np.stack(self._logits) if self.request.keep_logits else None,
+            speculation=self.speculation,
+        )

@@ -24,6 +24,7 @@ class Pipeline:
         self._manifest, self.slots = manifest, slots
         stages = {stage.name: stage for stage in manifest.stages}
         max_context = manifest.decoder.max_context if manifest.decoder else 0
+        self.vocabulary = manifest.decoder.vocabulary if manifest.decoder else 0
         used = dict.fromkeys(name for names in manifest.phases.values() for name in names)
         loaded = {name: open_engine(stages[name], folder, slots, max_context) for name in used}
         self.engines = list(loaded.values())
@@ -50,10 +51,9 @@ class Pipeline:
 
         Without a `phase`, single tokens that continue their slots are decoded, and all else is prefilled.
         """
-        assert self._manifest.decoder is not None
         if not len(ids) or len(ids) != sum([chunk.count for chunk in chunks]):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
-        check_ids(ids, self._manifest.decoder.vocabulary)
+        check_ids(ids, self.vocabulary)
         if phase is None:
             phase = DECODE if all(chunk.count == 1 and chunk.position for chunk in chunks) else PREFILL
         elif phase not in _OTHER:

@@ -1,11 +1,15 @@
 """Chooses the next token from its logits."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from .errors import BundleError
+
+_BLOCK = 256  # tokens
 
 
 @dataclass(frozen=True)
@@ -31,26 +35,43 @@ class Sampling:
                 "top_k and top_p do nothing at temperature 0, which is greedy; give a temperature too"
             )
 
-    def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
-        if self.temperature == 0:
-            return int(logits.argmax())
-        tokens, weights = self.candidates(logits)
-        totals = weights.cumsum()
-        return int(
-            tokens[totals.searchsorted(random.random() * totals[-1], side="right").clip(max=len(tokens) - 1)]
-        )
-
-    def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens that may be drawn, and weights in proportion to their chances."""
-        limited = 0 < self.top_k < len(logits)
-        tokens = np.argpartition(logits, -self.top_k)[-self.top_k :] if limited else np.arange(len(logits))
+    def weights(self, logits: np.ndarray) -> np.ndarray:
+        """For every token, in proportion to its chance. Zeros pad them to whole blocks."""
+        padded = np.zeros(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
+        tokens: slice | np.ndarray = slice(len(logits))
+        if 0 < self.top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+        weights = logits[tokens] - logits.max()
         with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self.temperature)
-        if self.top_p == 1:
-            return tokens, weights
-        total = weights.sum()
-        # Tokens under this weight cannot add up to the part that is cut, so they need no sorting.
-        likely = np.flatnonzero(weights >= (1 - self.top_p) * total / len(weights))
-        order = likely[np.argsort(-weights[likely], kind="stable")]
-        kept = order[: weights[order].cumsum().searchsorted(self.top_p * total) + 1]
-        return tokens[kept], weights[kept]
+            weights *= min(max(1 / self.temperature, 1e-30), 1e30)  # within float32
+        np.exp(weights, out=weights)
+        if self.top_p < 1:
+            total = weights.sum(dtype=np.float64)
+            # Tokens under this weight cannot add up to the part that is cut, so they need no sorting.
+            likely = np.sort(weights[weights >= float((1 - self.top_p) * total / len(weights))])[::-1]
+            kept = likely[: likely.cumsum(dtype=np.float64).searchsorted(self.top_p * total) + 1]
+            weights *= weights >= kept[-1]
+        padded[tokens] = weights
+        return padded
+
+
+class Sampler:
+    """Draws one answer's tokens. The noise for each depends only on the seed, the sample and its place."""
+
+    def __init__(self, sampling: Sampling, sample: int = 0) -> None:
+        self._sampling, self._sample = sampling, sample
+        self._entropy = np.random.SeedSequence(sampling.seed).entropy if sampling.temperature else None
+
+    def choose(self, logits: np.ndarray, index: int) -> int:
+        """The largest weight over exponential noise is an exact draw (the Gumbel-max trick).
+
+        Unlike a search of cumulative weights, it mostly draws the same token from similar logits, such as a
+        draft model's. Drawing a block and then a token in it takes far less noise than one draw over all.
+        """
+        if not self._sampling.temperature:
+            return int(logits.argmax())
+        blocks = self._sampling.weights(logits).reshape(-1, _BLOCK)
+        seed = np.random.SeedSequence(self._entropy, spawn_key=(self._sample, index))
+        noise = np.random.default_rng(seed).standard_exponential(_BLOCK + len(blocks)) + 1e-300
+        block = int((blocks.sum(1) / noise[_BLOCK:]).argmax())
+        return block * _BLOCK + int((blocks[block] / noise[:_BLOCK]).argmax())

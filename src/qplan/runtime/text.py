@@ -3,9 +3,9 @@
 import datetime
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .errors import BundleError, require
 from .manifest import Decoder
@@ -37,20 +37,26 @@ class Tokenizer:
         source = (self._folder / self._decoder.chat_template).read_text(encoding="utf-8")
         return self.encode(_render(source, messages, self._decoder.special_tokens), add_special_tokens=False)
 
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Pieces that join to the text of all the tokens.
+    def stream(self) -> "TextStream":
+        return TextStream(self._tokenizer, self._library.decoders.DecodeStream(skip_special_tokens=True))
 
-        A character split over tokens waits until it is whole.
-        """
-        decoder = self._library.decoders.DecodeStream(skip_special_tokens=True)
-        seen, sent = [], 0
-        for token in tokens:
-            seen.append(token)
-            if piece := decoder.step(self._tokenizer, token):
-                sent += len(piece)
-                yield piece
-        if rest := self._tokenizer.decode(seen, skip_special_tokens=True)[sent:]:
-            yield rest
+
+class TextStream:
+    """Gives pieces that join to the text of all the tokens."""
+
+    def __init__(self, tokenizer: Any, decoder: Any) -> None:
+        self._tokenizer, self._decoder = tokenizer, decoder
+        self._seen: list[int] = []
+        self._sent = 0
+
+    def push(self, token: int, last: bool) -> str:
+        """A character split over tokens waits until it is whole, or until the last token."""
+        self._seen.append(token)
+        if last:
+            return self._tokenizer.decode(self._seen, skip_special_tokens=True)[self._sent :]
+        piece = self._decoder.step(self._tokenizer, token) or ""
+        self._sent += len(piece)
+        return piece
 
 
 class StopStrings:
@@ -59,26 +65,20 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         if not all(stops):
             raise BundleError("a stop string is empty, and would end every answer at once; remove it")
-        self._stops = stops
+        self._stops, self._held = stops, ""
         self.found = False
 
-    def filter(self, pieces: Iterable[str]) -> Iterator[str]:
-        held = ""
-        for piece in pieces:
-            held += piece
-            matches = [held.index(stop) for stop in self._stops if stop in held]
-            self.found = bool(matches)
-            open_ends = (
-                i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in self._stops)
-            )
-            safe = min(matches) if matches else next(open_ends, len(held))
-            if safe:
-                yield held[:safe]
-            if self.found:
-                return
-            held = held[safe:]
-        if held:
-            yield held
+    def push(self, piece: str, last: bool) -> str:
+        if not self._stops:
+            return piece
+        held = self._held + piece
+        if matches := [held.index(stop) for stop in self._stops if stop in held]:
+            self.found = True
+            return held[: min(matches)]
+        open_ends = (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in self._stops))
+        safe = len(held) if last else next(open_ends, len(held))
+        self._held = held[safe:]
+        return held[:safe]
 
 
 def _render(source: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:

@@ -1,0 +1,134 @@
+"""Answers that share passes of the model. They may join and leave between any two steps."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .draft import Draft
+from .engines import Chunk
+from .errors import BundleError
+from .generation import Answer
+from .pacing import PassCosts
+from .pipeline import DECODE, Pipeline
+from .speculation import Speculator
+
+
+@dataclass(eq=False)
+class _Prompt:
+    """What the samples of one request share."""
+
+    ids: Sequence[int]
+    logits: np.ndarray | None = None  # of its last token
+
+
+class Batch:
+    """Takes over the pipeline's slots. Answers beyond their number wait, and start as slots come free."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        costs: PassCosts,
+        draft: Draft | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._pipeline, self._costs, self._draft, self._clock = pipeline, costs, draft, clock
+        self._waiting: deque[tuple[Answer, _Prompt]] = deque()
+        self._running: dict[int, Answer] = {}  # by slot
+        self._prompts: dict[int, _Prompt] = {}  # by slot; it stays there after its answer has left
+        self._joined_s: dict[Answer, float] = {}
+        self._busy_s = 0.0  # time between steps is the caller's, not the model's
+        self._speculator: Speculator | None = None
+        self._closed = False
+        # ONNX Runtime reads the weights once for each run of neighbouring slots.
+        self._needs_neighbours = any(
+            engine.stage.backend == "onnx" and engine.stage.caches for engine in pipeline.routes[DECODE]
+        )
+
+    def __len__(self) -> int:
+        """The answers that have not ended."""
+        return len(self._joined_s)
+
+    def add(self, samples: Sequence[Answer]) -> None:
+        """Answers that stand together and have the same request share its prefill."""
+        for index, answer in enumerate(samples):
+            if not index or answer.request is not samples[index - 1].request:
+                prompt = _Prompt(answer.request.prompt)
+            self._waiting.append((answer, prompt))
+            self._joined_s[answer] = self._busy_s
+
+    def remove(self, answer: Answer) -> None:
+        """Gives up on an answer. One that ends leaves by itself."""
+        self._joined_s.pop(answer, None)
+        self._running = {slot: other for slot, other in self._running.items() if other is not answer}
+        if not answer.ids:
+            self._waiting = deque(entry for entry in self._waiting if entry[0] is not answer)
+
+    def close(self) -> None:
+        """For when something else takes the slots: its answers must not go on from another's cache."""
+        self._closed, self._speculator = True, None
+        vars(self).pop("_pipeline", None)  # a stream that is kept must not keep old engines loaded
+
+    def step(self) -> list[Answer]:
+        """Starts one waiting answer, or else runs one pass for all the others. Returns those that grew."""
+        if self._closed:
+            raise BundleError("a later request has taken over this one's cache; finish each before the next")
+        start = self._clock()
+        if self._waiting and len(self._running) < self._pipeline.slots:
+            grown = [self._start(*self._waiting[0])]
+            self._waiting.popleft()
+        elif len(self._running) == 1:
+            grown = [self._decode_one()]
+        else:
+            grown = self._decode_all() if self._running else []
+        self._busy_s += self._clock() - start
+        for answer in grown:
+            answer.last_token_s = self._busy_s - self._joined_s[answer]
+            if len(answer.ids) == 1:
+                answer.first_token_s = answer.last_token_s
+            if answer.finish:
+                self.remove(answer)
+        return grown
+
+    def _start(self, answer: Answer, prompt: _Prompt) -> Answer:
+        """A slot that has run a sample of this prompt still begins with it; decoding rewinds to there."""
+        free = [slot for slot in range(self._pipeline.slots) if slot not in self._running]
+        holders = [slot for slot, held in self._prompts.items() if held is prompt]
+        slot = next((slot for slot in holders if slot in free), free[0])
+        if prompt.logits is None or not holders:
+            self._prompts.pop(slot, None)
+            prompt.logits = self._pipeline.prefill(slot, prompt.ids)[0]
+        elif slot not in holders:
+            self._pipeline.fork(holders[0], slot)
+        answer.take(prompt.logits)
+        self._prompts[slot], self._running[slot] = prompt, answer
+        return answer
+
+    def _decode_one(self) -> Answer:
+        """Only a lone answer speculates: several already share the cost of reading the weights."""
+        ((slot, answer),) = self._running.items()
+        if not answer.request.speculation:
+            return self._decode_all()[0]
+        if self._speculator is None or self._speculator.answer is not answer:
+            self._speculator = Speculator(answer, self._pipeline, self._costs, self._draft, self._clock)
+        self._speculator.advance(slot)
+        return answer
+
+    def _decode_all(self) -> list[Answer]:
+        self._speculator = None  # it would miss these tokens
+        if self._needs_neighbours:
+            self._close_gaps()
+        running = sorted(self._running.items())
+        ids = [answer.ids[-1] for _, answer in running]
+        rows = self._pipeline.step(ids, [Chunk(slot, answer.position, 1) for slot, answer in running], DECODE)
+        for (_, answer), logits in zip(running, rows, strict=True):
+            answer.take(logits)
+        return [answer for _, answer in running]
+
+    def _close_gaps(self) -> None:
+        while (last := max(self._running)) - (first := min(self._running)) >= len(self._running):
+            gap = next(slot for slot in range(first, last) if slot not in self._running)
+            self._pipeline.fork(last, gap)
+            self._running[gap], self._prompts[gap] = self._running.pop(last), self._prompts[last]
