@@ -19,7 +19,8 @@ def fit_context(model: Model, target: Target) -> Target:
         context = positions
         if workload.max_context:
             notes += (f"workload.max_context: capped at the model's {positions} positions",)
-        if request > positions and target.limits == Limits():  # limits hold only for the request as stated
+        # Limits on time and energy hold only for the request as stated.
+        if request > positions and replace(target.limits, kl=None) == Limits():
             prompt = max(1, positions * workload.prompt_tokens // request)
             workload = replace(workload, prompt_tokens=prompt, new_tokens=positions - prompt)
             notes += (f"workload: scaled down to the model's {positions} positions",)

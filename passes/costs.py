@@ -3,6 +3,8 @@
 A multiply-add counts as two FLOPs, as in torch's FLOP counter.
 """
 
+import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -12,8 +14,10 @@ import sympy
 import torch
 from torch.fx import Node
 
+from qplan.data.precisions import Held, held
 from qplan.data.profile import CacheCost, Layer, Profile, Scaled
-from qplan.data.target import Workload
+from qplan.data.target import Target, Workload
+from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.ops import aten
@@ -29,10 +33,9 @@ from qplan.passes.program import (
     size_at,
     value,
 )
+from qplan.passes.quantise.matrices import held_bytes
 
-# The integer types carry a 16-bit scale for every 32 values.
-_BITS = {"fp32": 32, "fp16": 16, "int8": 8.5, "int4": 4.5}
-_MATRIX = {aten.linear.default: 1, aten.convolution.default: 1, aten.embedding.default: 0}  # its argument
+_CACHE_BITS = {"fp32": 32, "fp16": 16, "int8": 8.5, "int4": 4.5}  # with its scales
 _SOFTMAX_FLOPS = 5  # maximum, subtract, exponent, sum, divide
 
 
@@ -93,14 +96,32 @@ _FLOPS: dict[Any, Callable[[Node], Dim]] = {
 }
 
 
-def profile(program: Program, layers: tuple[LayerNodes, ...], workload: Workload) -> Profile:
+def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
+    """The profile, with what it becomes on each device whose engine holds other precisions than it says."""
+    workload = target.workload
+    stated = Held(workload.weights, workload.cache or ("fp32" if workload.weights == "fp32" else "fp16"))
+    at = functools.cache(lambda weights, cache: profile(program, layers, workload, Held(weights, cache)))
+    on_device, refusals = {}, {}
+    for name, device in target.devices.items():
+        try:
+            holds = held(device, workload)
+        except QplanError as error:
+            refusals[name] = str(error)
+        else:
+            on_device[name] = at(holds.weights, holds.cache).layers
+    return dataclasses.replace(at(stated.weights, stated.cache), on_device=on_device, refusals=refusals)
+
+
+def profile(
+    program: Program, layers: tuple[LayerNodes, ...], workload: Workload, holds: Held | None = None
+) -> Profile:
     """An operator with no rule is charged its bytes and one FLOP for each four of them, and is reported."""
+    holds = holds or Held(workload.weights, workload.cache or "fp32")
     uncosted: dict[str, str] = {}
-    matrices = {node.args[_MATRIX[node.target]] for node in program.graph.nodes if node.target in _MATRIX}
+    matrices = held_bytes(program, workload, holds.weights)
 
     def stored(node: Node) -> Dim:
-        narrow = node in matrices and is_constant(node)
-        return math.ceil(_elements(node) * _BITS[workload.weights] / 8) if narrow else byte_size(node)
+        return matrices.get(node) or byte_size(node)
 
     charged: set[Node] = set()
     result = []
@@ -122,7 +143,7 @@ def profile(program: Program, layers: tuple[LayerNodes, ...], workload: Workload
                 bytes=_scaled(program, (_bytes(node, stored) for node in nodes)),
                 weights={node.name: int(stored(node)) for node in read if is_constant(node)},
                 caches=tuple(
-                    _cache_cost(node, _BITS[workload.cache or "fp32"])
+                    _cache_cost(node, _CACHE_BITS[holds.cache])
                     for node in nodes
                     if is_call(node, ops.cached_attention)
                 ),

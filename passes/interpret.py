@@ -1,6 +1,7 @@
 """Runs a canonical program in PyTorch: for calibration, and as the reference of a lossy bundle."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -14,6 +15,7 @@ from qplan.passes.program import Program, expression, is_constant, shape
 
 Inputs = Mapping[str, Tensor]
 Call = Callable[[Node, list[Any], dict[str, Any]], Any]  # computes a node from its arguments
+_NUMBER = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -21,34 +23,54 @@ def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def interpret(program: Program, inputs: Inputs, compute: Call = call) -> list[Tensor]:
-    """The outputs, with the weights narrowed where the program says. A value lives until its last use."""
-    values: dict[Node, Any] = {
-        node: inputs[str(node.target)] for node in program.graph.find_nodes(op="placeholder")
-    }
-    sizes = {
-        dim: sympy.Integer(size)
-        for node, tensor in values.items()
-        for dim, size in zip(shape(node), tensor.shape, strict=True)
-        if isinstance(dim, sympy.Symbol)
-    }
+    """The outputs, with weights and activations narrowed where the program says."""
+    outputs = program.outputs
+    found = {node: results[0] for node, results in walk(program, [inputs], compute) if node in outputs}
+    return [found[node] if node in found else program.stored(node) for node in outputs]
 
-    def fill(item: Any) -> Any:
+
+def walk(program: Program, cases: Sequence[Inputs], compute: Call = call) -> Iterator[tuple[Node, list[Any]]]:
+    """Each input and operator in turn, with its value in every case. A value lives until its last use."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    sizes = [
+        {
+            dim: sympy.Integer(size)
+            for node in placeholders
+            for dim, size in zip(shape(node), case[str(node.target)].shape, strict=True)
+            if isinstance(dim, sympy.Symbol)
+        }
+        for case in cases
+    ]
+    values: dict[Node, list[Any]] = {}
+
+    def fill(index: int, item: Any) -> Any:
         if isinstance(item, Node):
-            return program.stored(item) if is_constant(item) else values[item]
-        if isinstance(size := expression(item), sympy.Basic):
-            kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(item)]
-            return kind(size.xreplace(sizes))
-        return size
+            return values[item][index]
+        size = expression(item)
+        return _NUMBER[type(item)](size.xreplace(sizes[index])) if isinstance(size, sympy.Basic) else size
 
-    last_use = {operand: node for node in program.graph.nodes for operand in node.all_input_nodes}
-    for node in program.graph.nodes:
-        if node.op == "call_function" and not is_constant(node):
-            args, kwargs = map_aggregate(node.args, fill), map_aggregate(node.kwargs, fill)
-            values[node] = compute(node, list(args), dict(kwargs))  # type: ignore[arg-type]
-            for operand in node.all_input_nodes:
-                if last_use[operand] is node:
-                    values.pop(operand, None)
-    return [fill(node) for node in program.outputs]
+    steps = [node for node in program.graph.nodes if node.op != "output" and not is_constant(node)]
+    last_use = {operand: node for node in steps for operand in node.all_input_nodes}
+    for node in steps:
+        if node.op == "placeholder":
+            results = [case[str(node.target)] for case in cases]
+        else:
+            values |= {x: [program.stored(x)] * len(cases) for x in node.all_input_nodes if is_constant(x)}
+            filled: list[Any] = [
+                map_aggregate((node.args, node.kwargs), functools.partial(fill, index))
+                for index in range(len(cases))
+            ]
+            results = [compute(node, list(args), dict(kwargs)) for args, kwargs in filled]
+            del filled
+        if grid := program.activations.get(node):
+            results = [
+                torch.fake_quantize_per_tensor_affine(x, grid.scale, grid.zero, 0, 255) for x in results
+            ]
+        values[node] = results
+        for operand in node.all_input_nodes:
+            if last_use[operand] is node or is_constant(operand):
+                del values[operand]
+        yield node, results
 
 
 def decoder_inputs(sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
@@ -56,3 +78,10 @@ def decoder_inputs(sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
     ids = torch.tensor([[token for sequence in sequences for token in sequence]])
     positions = torch.cat([torch.arange(len(sequence)) for sequence in sequences])[None]
     return {"ids": ids, "positions": positions, "rows": torch.arange(ids.shape[1])}
+
+
+def as_inputs(program: Program, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    """From the arrays that the model itself takes. A decoder's `ids` has a row for each sequence."""
+    if program.decoder:
+        return decoder_inputs(arrays["ids"].tolist())
+    return {name: torch.tensor(array) for name, array in arrays.items()}

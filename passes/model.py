@@ -30,3 +30,4 @@ class Model:
     decoder: Decoder | None = None
     scope_prefix: str = ""  # left out of layer names
     notes: tuple[str, ...] = ()
+    read_tokenizer: Callable[[], str | None] = lambda: None  # a text encoder's, as JSON; few compiles need it

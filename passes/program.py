@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from qplan.data.inputs import Input, axes_of
-from qplan.data.weights import Narrow
+from qplan.data.weights import Grid, Narrow
 
 Dim: TypeAlias = int | sympy.Expr
 
@@ -34,6 +34,7 @@ class Program:
     axis_names: Mapping[sympy.Symbol, str]
     max_context: int = 0  # 0 for a model with no phases
     narrow: Mapping[Node, Narrow] = field(default_factory=dict)  # the constants that were quantised
+    activations: Mapping[Node, Grid] = field(default_factory=dict)  # the results that are rounded to 8 bits
 
     @property
     def decoder(self) -> bool:
@@ -134,7 +135,7 @@ def scope(node: Node) -> str:
 
 
 def is_constant(node: object) -> bool:
-    return isinstance(node, Node) and node.meta["constant"]
+    return isinstance(node, Node) and node.op != "output" and node.meta["constant"]
 
 
 def is_call(node: object, *targets: object) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from qplan.data.plan import Decision, Plan, Prediction, Stage
 from qplan.data.profile import Profile
 from qplan.data.target import Limits, Objective, Target
-from qplan.errors import NoPlanError
+from qplan.errors import NoPlanError, QplanError
 from qplan.planner.archive import ANY_PASSING, Archive, Candidate, Goal
 from qplan.planner.limits import misses, unchecked
 from qplan.planner.pgsam import THOROUGH, pgsam
@@ -26,7 +26,7 @@ def choose_plan(profile: Profile, target: Target, *, split: str | None = None, s
     layer_count = len(profile.layers)
     pin = None if split is None else parse_split(split, target.devices, layer_count)
     predictor = Predictor(profile, target)
-    _check_precision(predictor, target, pin)
+    _check_precision(predictor, profile, target, pin)
 
     goal = _goal(target.objective, pin)
     archive = Archive(partial(_evaluate, predictor, target.limits))
@@ -45,7 +45,7 @@ def choose_plan(profile: Profile, target: Target, *, split: str | None = None, s
         raise NoPlanError(explain_refusal(nearest, profile, target, predictor, pinned=pin is not None))
 
     notes = [
-        *explain_unused(chosen, archive, target, pinned=pin is not None),
+        *explain_unused(chosen, archive, profile, target, pinned=pin is not None),
         *unchecked(prediction, target),
         *predictor.topology.notes,
     ]
@@ -83,10 +83,12 @@ def _alone(predictor: Predictor, device: str, layer_count: int) -> Prediction | 
     return predictor.estimate(placement).prediction
 
 
-def _check_precision(predictor: Predictor, target: Target, pin: Pin | None) -> None:
-    """Refuses if a pinned device, or every device, has no rate for the weights' precision."""
+def _check_precision(predictor: Predictor, profile: Profile, target: Target, pin: Pin | None) -> None:
+    """Refuses if a pinned device, or every device, lacks a precision or has no rate for the weights'."""
     lacking = [name for name in (dict(pin) if pin else target.devices) if name not in predictor.devices]
     if lacking and (pin or not predictor.devices):
+        if lacking[0] in profile.refusals:
+            raise QplanError(profile.refusals[lacking[0]])
         place = target.place(f"devices.{lacking[0]}.peak_flops")
         raise NoPlanError(
             f"{place}: no figure for {target.workload.weights}; state one, or use another device"

@@ -50,8 +50,6 @@ def unchecked(prediction: Prediction, target: Target) -> list[str]:
         for key, (field, _) in _CHECKED.items()
         if getattr(target.limits, field) is not None and getattr(prediction, field) is None
     ]
-    if target.limits.kl is not None:
-        notes.append(
-            f"{target.place('limits.kl')}: not applied, as placement does not change a model's output"
-        )
+    if target.limits.kl is not None and not target.workload.lossy:  # else compiling measures it
+        notes.append(f"{target.place('limits.kl')}: not applied, as nothing lossy is asked for")
     return notes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from qplan.data.profile import Profile, Step
+from qplan.data.profile import Layer, Profile, Step
 from qplan.data.target import PREFILL_CHUNK, Target
 from qplan.planner.constants import ENGINES
 from qplan.planner.placement import Placement, spans
@@ -29,15 +29,13 @@ class Budget:
     place: str
 
 
-class MemoryModel:
-    def __init__(self, profile: Profile, target: Target, context: int) -> None:
-        layers = profile.layers
-        self.budgets = _budgets(target)
-        self._engines = {name: ENGINES[device.backend] for name, device in target.devices.items()}
-        tokens = context * target.workload.concurrency
-        self._cache = [0, *accumulate(layer.cache_bytes_per_token * tokens for layer in layers)]
+class _Tables:
+    """The bytes of any run of layers, as one engine holds them."""
+
+    def __init__(self, layers: tuple[Layer, ...], context: int, sequences: int) -> None:
+        self.cache = [0, *accumulate(layer.cache_bytes_per_token * context * sequences for layer in layers)]
         widest = Step(min(context, PREFILL_CHUNK))
-        self._scratch = [round(layer.scratch_bytes.at(widest)) for layer in layers]
+        self.scratch = [round(layer.scratch_bytes.at(widest)) for layer in layers]
 
         # A weight of one layer adds along a prefix table. A tied one counts once, if any user is present.
         users: defaultdict[str, int] = defaultdict(int)  # a bit for each layer
@@ -46,10 +44,23 @@ class MemoryModel:
             sizes |= layer.weights
             for key in layer.weights:
                 users[key] |= 1 << i
-        self._tied: Counter[int] = Counter()
+        self.tied: Counter[int] = Counter()
         for key, mask in users.items():
-            self._tied[mask] += sizes[key]
-        self._weights = [0, *accumulate(self._tied.pop(1 << i, 0) for i in range(len(layers)))]
+            self.tied[mask] += sizes[key]
+        self.weights = [0, *accumulate(self.tied.pop(1 << i, 0) for i in range(len(layers)))]
+
+
+class MemoryModel:
+    def __init__(self, profile: Profile, target: Target, context: int) -> None:
+        self.budgets = _budgets(target)
+        self._engines = {name: ENGINES[device.backend] for name, device in target.devices.items()}
+        stated = _Tables(profile.layers, context, target.workload.concurrency)
+        self._tables = {
+            name: stated
+            if (own := profile.layers_on(name)) is profile.layers
+            else _Tables(own, context, target.workload.concurrency)
+            for name in target.devices
+        }
         self._known: dict[tuple[str, tuple[tuple[int, int], ...]], Footprint] = {}
 
     def footprints(self, placement: Placement) -> dict[str, Footprint]:
@@ -75,12 +86,13 @@ class MemoryModel:
 
     def _footprint(self, device: str, ranges: tuple[tuple[int, int], ...]) -> Footprint:
         weights = cache = scratch = held = 0
+        tables = self._tables[device]
         for start, stop in ranges:
-            weights += self._weights[stop] - self._weights[start]
-            cache += self._cache[stop] - self._cache[start]
-            scratch += max(self._scratch[start:stop])
+            weights += tables.weights[stop] - tables.weights[start]
+            cache += tables.cache[stop] - tables.cache[start]
+            scratch += max(tables.scratch[start:stop])
             held |= (1 << stop) - (1 << start)
-        weights += sum(size for mask, size in self._tied.items() if mask & held)
+        weights += sum(size for mask, size in tables.tied.items() if mask & held)
         engine = self._engines[device]
         return Footprint(round(weights * engine.weight_copies), cache, scratch, engine.resident_bytes)
 

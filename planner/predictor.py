@@ -35,7 +35,11 @@ class Predictor:
 
     def __init__(self, profile: Profile, target: Target) -> None:
         workload = target.workload
-        usable = [device for device in target.devices.values() if workload.weights in device.peak_flops]
+        usable = [
+            device
+            for device in target.devices.values()
+            if workload.weights in device.peak_flops and device.name not in profile.refusals
+        ]
         self.devices = tuple(device.name for device in usable)
         self.tables = phase_tables(profile, usable, workload)
         self.memory = MemoryModel(profile, target, workload.max_context or 1)

@@ -13,6 +13,8 @@ from qplan.planner.memory import Footprint, MemoryModel
 from qplan.planner.placement import Placement, as_split
 from qplan.planner.predictor import Predictor
 
+_FEWER_BITS = {"fp32": "int8", "fp16": "int8", "int8": "int4"}
+
 
 def explain_refusal(
     nearest: Placement, profile: Profile, target: Target, predictor: Predictor, *, pinned: bool
@@ -27,6 +29,8 @@ def explain_refusal(
         others.append(f"lower workload.max_context to {context}{shorter}")
     if profile.decoder and {"latency", "energy"} & {miss.key for miss in misses(prediction, target.limits)}:
         others.append("shorten the request")
+    if not predictor.memory.fits(nearest) and (fewer := _FEWER_BITS.get(target.workload.weights)):
+        others.append(f"try --weights {fewer}")
     others.append("change or drop --split" if pinned else "add a device")
     return "\n".join(
         [
@@ -36,12 +40,16 @@ def explain_refusal(
     )
 
 
-def explain_unused(chosen: Candidate, archive: Archive, target: Target, *, pinned: bool) -> Iterator[str]:
+def explain_unused(
+    chosen: Candidate, archive: Archive, profile: Profile, target: Target, *, pinned: bool
+) -> Iterator[str]:
     used, precision = dict(chosen.placement), target.workload.weights
     for name, device in target.devices.items():
         if name in used:
             continue
-        if precision not in device.peak_flops:
+        if name in profile.refusals:
+            reason = profile.refusals[name].removeprefix(f"{device.place}: ")
+        elif precision not in device.peak_flops:
             reason = f"its peak_flops has no figure for {precision}"
         elif pinned:
             reason = "--split does not name it"

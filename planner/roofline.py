@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from qplan.data.plan import LayerScore
-from qplan.data.profile import Profile, Scaled, Step
+from qplan.data.profile import Layer, Profile, Scaled, Step
 from qplan.data.target import PREFILL_CHUNK, Device, Precision, Workload
 from qplan.planner.constants import ENGINES
 from qplan.planner.energy import Array, dasi, nominal_power_w
@@ -57,11 +57,9 @@ def _table(
 ) -> PhaseTable:
     layers = profile.layers
     counts = np.array([count for _, count in passes])
-    costs = [[layer.cost(step) for layer in layers] for step, _ in passes]
-    flops = np.array([[cost.flops for cost in row] for row in costs], np.float64)  # by pass, then layer
-    moved = np.array([[cost.bytes for cost in row] for row in costs], np.float64)
+    flops, stated = _costs(layers, passes)
     operators = np.array([layer.operators for layer in layers])
-    total_flops, total_moved = counts @ flops, counts @ moved
+    total_flops, total_moved = counts @ flops, counts @ stated
 
     seconds, nominal_j, saturation = {}, {}, {}
     for device in devices:
@@ -70,13 +68,15 @@ def _table(
             device.peak_flops[precision],
             device.bandwidth_bytes_s,
         )
+        own = profile.layers_on(device.name)
+        moved = stated if own is layers else _costs(own, passes)[1]
         compute_s = flops / (peak * engine.compute_efficiency)
         memory_s = moved / (bandwidth * engine.bandwidth_efficiency)
         busy_s = np.maximum(compute_s, memory_s) + operators * engine.operator_s
         power_w = nominal_power_w(device.tdp_w, dasi(flops, moved, peak / bandwidth))
         seconds[device.name] = _prefix_sums(counts @ busy_s)
         nominal_j[device.name] = _prefix_sums(counts @ (busy_s * power_w))
-        saturation[device.name] = dasi(total_flops, total_moved, peak / bandwidth).tolist()
+        saturation[device.name] = dasi(total_flops, counts @ moved, peak / bandwidth).tolist()
 
     result = _TOKEN if profile.decoder else layers[-1].cut_bytes
     boundaries = [profile.input_bytes, *(layer.cut_bytes for layer in layers[:-1]), result]
@@ -86,6 +86,15 @@ def _table(
         for i in range(len(layers))
     )
     return PhaseTable(name, runs, float(counts.sum()), seconds, nominal_j, boundary_bytes, scores)
+
+
+def _costs(layers: Sequence[Layer], passes: Passes) -> tuple[Array, Array]:
+    """FLOPs and bytes, by pass and then by layer."""
+    costs = [[layer.cost(step) for layer in layers] for step, _ in passes]
+    return (
+        np.array([[cost.flops for cost in row] for row in costs], np.float64),
+        np.array([[cost.bytes for cost in row] for row in costs], np.float64),
+    )
 
 
 def _prefix_sums(values: Array) -> list[float]:

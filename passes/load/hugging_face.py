@@ -50,6 +50,10 @@ def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> 
             model = describe(module.eval(), name, text_length, source)
             if model.decoder and weights:
                 model = dataclasses.replace(model, decoder=_with_tokenizer(model.decoder, source, trust))
+            elif module.main_input_name == "input_ids":
+                model = dataclasses.replace(
+                    model, read_tokenizer=lambda: _tokenizer_json(source, name, trust)
+                )
     except QplanError:
         raise
     except Exception as error:
@@ -185,6 +189,17 @@ def _with_tokenizer(decoder: Decoder, source: str, trust: bool) -> Decoder:
             key: text for key, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
         },
     )
+
+
+def _tokenizer_json(source: str, place: str, trust: bool) -> str | None:
+    try:
+        with quiet():
+            return _with_tokenizer(Decoder(0, None), source, trust).tokenizer_json
+    except Exception as error:
+        raise QplanError(
+            f"{place}: its tokenizer cannot be loaded ({first_line(error)});"
+            " give --samples an .npz of token ids"
+        ) from error
 
 
 def _file(source: str, name: str) -> str | None:

@@ -1,34 +1,121 @@
 """Narrows a program's weights, once, so that every engine computes with the same ones."""
 
 import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch.fx import Node
 
 from qplan.data.target import Precision, Workload
-from qplan.data.weights import CODES, GROUP, Narrow
-from qplan.passes.ops import aten
-from qplan.passes.program import Program, is_constant
+from qplan.data.weights import Narrow
+from qplan.errors import QplanError
+from qplan.passes.interpret import Inputs
+from qplan.passes.program import Program, ancestors, scope
+from qplan.passes.quantise.activations import calibrate_activations
+from qplan.passes.quantise.matrices import WIDER, bytes_at, find_matrices, is_product, spare_share, whole_rows
+from qplan.passes.quantise.moments import moments_by_matrix
+from qplan.passes.quantise.rounding import feedback_for, narrow, round_to_nearest
+from qplan.passes.quantise.sensitivity import harm_by_matrix
 
-_MATRIX = {aten.linear.default: 1, aten.convolution.default: 1, aten.embedding.default: 0}  # its argument
+__all__ = ["Kept", "quantise", "round_to_nearest"]
+
+# Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
+_RANGE = (2.0**-12, 65504.0)
+_PROGRESS_STEPS = 4
 
 
-def quantise(program: Program, workload: Workload) -> Program:
+@dataclass(frozen=True)
+class Kept:
+    """A matrix that has more bits than were asked for."""
+
+    name: str
+    precision: Precision
+    reason: str
+
+
+def quantise(
+    program: Program,
+    workload: Workload,
+    calibration: Sequence[Inputs] = (),
+    probes: Sequence[Inputs] = (),
+    seed: int = 0,
+    progress: Callable[[str], None] = lambda _: None,
+) -> tuple[Program, list[Kept]]:
+    """Rounding is fitted to `calibration`, and its harm is then measured on `probes`."""
     if workload.weights == "fp32":
-        return program
-    matrices = {node.args[_MATRIX[node.target]] for node in program.graph.nodes if node.target in _MATRIX}
-    narrow = {
-        node: round_to_nearest(program.evaluate(node).flatten(1).numpy(), workload.weights)
-        for node in matrices
-        if is_constant(node)
-    }
-    return dataclasses.replace(program, narrow=narrow)
+        return program, []
+    matrices = find_matrices(program)
+    unfit = {weight: reason for weight in matrices if (reason := _unfit(program, weight))}
+    kept = [Kept(_name(matrices[weight]), "fp32", reason) for weight, reason in unfit.items()]
+    matrices = {weight: readers for weight, readers in matrices.items() if weight not in unfit}
+    with torch.no_grad():
+        narrowed = _round_all(program, matrices, workload, calibration, progress)
+        if workload.activations == "int8":
+            progress("calibrating activations")
+            products = {reader for readers in matrices.values() for reader in readers if is_product(reader)}
+            program = dataclasses.replace(
+                program, activations=calibrate_activations(program, products, calibration)
+            )
+        if spare_share(workload) and probes:
+            progress("measuring each matrix's sensitivity")
+            harm = harm_by_matrix(dataclasses.replace(program, narrow=narrowed), matrices, probes, seed)
+            wider = WIDER[workload.weights]
+            for weight in _worth_widening(narrowed, harm, wider, spare_share(workload)):
+                narrowed[weight] = narrow(program.evaluate(weight).flatten(1), wider)
+                share = harm[weight] / sum(harm.values())
+                kept.append(Kept(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
+    return dataclasses.replace(program, narrow=narrowed), kept
 
 
-def round_to_nearest(matrix: np.ndarray, precision: Precision) -> Narrow:
-    if precision == "fp16":
-        return Narrow(precision, matrix.astype(np.float16))
-    (rows, columns), (low, high) = matrix.shape, CODES[precision]
-    groups = np.pad(matrix, ((0, 0), (0, -columns % GROUP))).reshape(rows, -1, GROUP)
-    scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / low).astype(np.float16)
-    codes = np.rint(groups / np.where(scales == 0, 1, scales)).clip(low, high).astype(np.int8)
-    return Narrow(precision, codes.reshape(rows, -1)[:, :columns], scales[..., 0])
+def _round_all(
+    program: Program,
+    matrices: Mapping[Node, list[Node]],
+    workload: Workload,
+    calibration: Sequence[Inputs],
+    progress: Callable[[str], None],
+) -> dict[Node, Narrow]:
+    narrowed: dict[Node, Narrow] = {}
+    last, feedback = None, None
+    cases = () if workload.weights == "fp16" else calibration
+    stride = max(32, -(-len(matrices) // _PROGRESS_STEPS))
+    for weight, moments in moments_by_matrix(program, matrices, cases):
+        if (done := len(narrowed)) % stride == 0:
+            progress(
+                f"rounding matrices {done + 1} to {min(done + stride, len(matrices))} of {len(matrices)}"
+            )
+        if moments is not last:  # matrices that read one input come one after another
+            last, feedback = moments, moments and feedback_for(moments)
+        matrix = program.evaluate(weight).flatten(1)
+        narrowed[weight] = narrow(matrix, workload.weights, feedback, whole_rows(matrices[weight], workload))
+    return narrowed
+
+
+def _worth_widening(
+    narrowed: Mapping[Node, Narrow], harm: Mapping[Node, float], wider: Precision, share: float
+) -> list[Node]:
+    """The most harm for each added byte first, while the budget lasts, and none that is below the mean."""
+    added = {weight: bytes_at(weight, wider) - found.bytes for weight, found in narrowed.items()}
+    spare = share * sum(found.bytes for found in narrowed.values())
+    mean = sum(harm.values()) / max(1, sum(added.values()))
+    chosen = []
+    for weight in sorted(harm, key=lambda weight: -harm[weight] / max(1, added[weight])):
+        if added[weight] <= spare and harm[weight] > mean * max(0, added[weight]):
+            spare -= added[weight]
+            chosen.append(weight)
+    return chosen
+
+
+def _unfit(program: Program, weight: Node) -> str | None:
+    least, greatest = program.evaluate(weight).aminmax()
+    if least.isnan():
+        sources = " and ".join(str(node.target) for node in ancestors([weight]) if node.op == "get_attr")
+        raise QplanError(f"{program.place}: the weight made from {sources} holds NaN; check the checkpoint")
+    largest = float(max(-least, greatest))
+    if largest and not _RANGE[0] <= largest <= _RANGE[1]:
+        return f"its largest value, {largest:.3g}, is outside what float16 holds well"
+    return None
+
+
+def _name(readers: list[Node]) -> str:
+    return ", ".join(dict.fromkeys(scope(reader) or reader.name for reader in readers))

@@ -13,10 +13,12 @@ from qplan.passes import ops
 from qplan.passes.interpret import Call, call
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
+from qplan.passes.quantise.matrices import is_product
 
 
 def as_engines_round(program: Program, cache: Precision) -> Call:
     """Inputs of integer products go to 8 bits in groups, and keys and values to the cache's precision."""
+    generator = torch.Generator().manual_seed(0)
 
     def stored(tensor: Tensor) -> Tensor:
         if cache == "fp32":
@@ -26,12 +28,16 @@ def as_engines_round(program: Program, cache: Precision) -> Call:
     def compute(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if is_call(node, ops.cached_attention):
             return ops.attend_within_sequences(*args, **kwargs, stored=stored)  # type: ignore[misc]
-        if is_call(node, aten.linear.default, aten.convolution.default):
+        if is_product(node) and node.args[0] not in program.activations:
             narrow = program.narrow.get(node.args[1])  # type: ignore[arg-type]
             if narrow and narrow.precision in CODES:
                 channels = -1 if is_call(node, aten.linear.default) else 1
                 args[0] = _to_8_bits(args[0].movedim(channels, -1), GROUP).movedim(-1, channels)
-        return call(node, args, kwargs)
+        result = call(node, args, kwargs)
+        if grid := program.activations.get(node):
+            # Engines round biases and sums in their own ways, so a value near a tie goes either way.
+            return result + (torch.rand(result.shape, generator=generator) - 0.5) * (grid.scale / 2)
+        return result
 
     return compute
 

@@ -19,6 +19,19 @@ def check_job(target: Target) -> None:
         raise QplanError(f"{target.place(key)}: {gap}")
 
 
+def check_activations(target: Target, decoder: bool) -> None:
+    if target.workload.activations == "fp32":
+        return
+    place = target.place("workload.activations")
+    if decoder:
+        raise QplanError(
+            f"{place}: one range for a whole tensor does not suit a decoder, whose integer products round"
+            " their inputs as they run; drop it"
+        )
+    if target.workload.weights != "int8":
+        raise QplanError(f"{place}: integer activations need integer weights; add --weights int8")
+
+
 def check_device(device: Device) -> None:
     if device.host is not None:
         raise QplanError(

@@ -7,14 +7,23 @@ from typing import Any
 
 from qplan import capabilities
 from qplan.data.plan import Decision
+from qplan.data.precisions import held
 from qplan.data.profile import Profile
 from qplan.data.target import Target
+from qplan.data.weights import BITS
+from qplan.passes.canonical.rewrite import calls
 from qplan.passes.model import Model
+from qplan.passes.ops import aten
 from qplan.passes.program import Program
 
 
 def summarise(
-    model: Model, program: Program, target: Target, profile: Profile, decision: Decision
+    model: Model,
+    program: Program,
+    target: Target,
+    profile: Profile,
+    decision: Decision,
+    draft: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     workload = target.workload
     request: dict[str, Any] = {"inputs": [str(spec) for spec in program.inputs]}
@@ -23,6 +32,19 @@ def summarise(
             key: getattr(workload, key)
             for key in ("prompt_tokens", "new_tokens", "max_context", "concurrency")
         }
+    holds = {stage.device: held(target.devices[stage.device], workload) for stage in decision.plan.stages}
+    if model.decoder:
+        request["cache"] = min((each.cache for each in holds.values()), key=BITS.__getitem__)
+    precisions = [note for each in holds.values() for note in each.notes]
+    if (
+        (workload.weights, workload.activations) == ("int8", "fp32")
+        and not model.decoder
+        and _convolutional(program)
+    ):
+        precisions.append(
+            "convolutions run on integers only if their inputs are integers too;"
+            " add --activations int8 --samples FILE.npz"
+        )
     uncosted = [
         f"{operator} in {where} has no cost rule, so its FLOPs are a guess"
         for operator, where in profile.uncosted.items()
@@ -31,7 +53,7 @@ def summarise(
     path = Path(model.place).expanduser()
     return {
         "model": path.resolve().name if path.exists() or path.is_absolute() else model.place,
-        "workload": {**request, "weights": workload.weights},
+        "workload": {**request, "weights": workload.weights, "activations": workload.activations},
         "plan": {
             phase: [
                 {
@@ -55,10 +77,24 @@ def summarise(
             for index, layer in enumerate(profile.layers)
         ],
         "uncosted": dict(profile.uncosted),
-        "notes": [*model.notes, *uncosted, *gaps, *decision.notes],
+        "notes": [*model.notes, *uncosted, *gaps, *precisions, *decision.notes],
         "assumptions": list(target.notes),
         "search": {"seconds": decision.search_s},
+        **({"draft": of_draft(draft)} if draft else {}),
     }
+
+
+def _convolutional(program: Program) -> bool:
+    """A transformer's one convolution, over its patches, does not count."""
+    convolutions, linears = (
+        len(calls(program, op)) for op in (aten.convolution.default, aten.linear.default)
+    )
+    return convolutions >= max(1, linears / 4)
+
+
+def of_draft(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """What the main model's summary repeats of its draft's."""
+    return {key: summary[key] for key in ("model", "plan", "prediction", "quality") if key in summary}
 
 
 def for_bundle(summary: Mapping[str, Any]) -> dict[str, Any]:

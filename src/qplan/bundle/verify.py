@@ -1,5 +1,6 @@
 """Runs the emitted stages against their reference, through the runtime that the bundle will use."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qplan.bundle.reference import Reference, eager, shapes
+from qplan.bundle.reference import Reference, answerable, eager, shapes
 from qplan.errors import MismatchError, QplanError
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
@@ -33,20 +34,24 @@ class Verification:
     reference: str
 
 
-def verify(reference: Reference, contents: Manifest, folder: Path) -> Verification:
-    """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`."""
-    model = reference.model
+@contextlib.contextmanager
+def running(model: Model, contents: Manifest, folder: Path) -> Iterator[Pipeline]:
+    """The emitted stages, with the runtime's errors turned into the compiler's."""
     try:
-        pipeline = Pipeline(folder, contents)
-        if contents.decoder:
-            return _verify_decoder(reference, contents, contents.decoder, pipeline, folder)
-        return _verify_forward(reference, contents, pipeline, folder)
+        yield Pipeline(folder, contents)
     except WrongResultError as error:
         raise MismatchError(
             f"{model.place}: {str(error).partition(';')[0]}; no bundle was written"
         ) from error
     except BundleError as error:
         raise QplanError(f"{model.place}: {error}; try another back end for that device") from error
+
+
+def verify(reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path) -> Verification:
+    """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`."""
+    if contents.decoder:
+        return _verify_decoder(reference, contents, contents.decoder, pipeline, folder)
+    return _verify_forward(reference, contents, pipeline, folder)
 
 
 def _verify_decoder(
@@ -59,8 +64,8 @@ def _verify_decoder(
     length = min(decoder.max_context, max(_TOKENS, past_window))
     ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
     arrays = {"ids": ids[None]}
-    (logits,), tolerance = reference.expect(arrays, eager(reference.model, arrays))
-    expected = logits[0]
+    outputs, tolerance = reference.expect(arrays, eager(reference.model, arrays))
+    expected = outputs["logits"][0]
     # A prefill, then several tokens on top of a cache, then one token at a time.
     singly = max(1, length - _SINGLE_STEPS)
     edges = sorted({0, singly // 3, *range(singly, length + 1)})
@@ -101,18 +106,12 @@ def _verify_forward(
     # One small input may happen to meet no rounding at all.
     tolerance = max(allowed for _, _, allowed in cases)
     worst = max(
-        _compare(reference, array, answer, tolerance, f"`{name}` for {shapes(arrays)}")
+        _compare(reference, found[name], answer, tolerance, f"`{name}` for {shapes(arrays)}")
         for arrays, expected, _ in cases
-        for (name, array), answer in zip(pipeline.forward(arrays).items(), expected, strict=True)
+        for found in [pipeline.forward(arrays)]
+        for name, answer in expected.items()
     )
-    arrays, expected, _ = cases[0]
-    save_known_answer(
-        folder,
-        arrays,
-        dict(zip(contents.outputs, expected, strict=True)),
-        tolerance,
-        bool(reference.program.narrow),
-    )
+    save_known_answer(folder, cases[0][0], cases[0][1], tolerance, bool(reference.program.narrow))
     return Verification(f"{len(cases)} random inputs", worst, tolerance, reference.name)
 
 
@@ -130,7 +129,7 @@ def _forward_cases(
     ]
     # Even where no size varies there are two, since a second input shows up a value that tracing froze.
     for seed, sizes in enumerate([small, *{tuple(case.items()): case for case in others}.values()]):
-        arrays, expected = _answerable(model, inputs.sample(contents, sizes, seed))
+        arrays, expected = answerable(model, inputs.sample(contents, sizes, seed))
         yield arrays, expected
 
     # Samples of an integer with no known range are 0 or 1, which would hide an overflow in a hash.
@@ -141,32 +140,11 @@ def _forward_cases(
         if name in hashed and array.dtype.kind == "i"
     }
     try:
-        case = _answerable(model, arrays | wide) if wide else None
+        case = answerable(model, arrays | wide) if wide else None
     except QplanError:  # the model takes no such values
         return
     if case:
         yield case
-
-
-def _answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]:
-    """A model may take roots of its input, or read True as padding and find nothing left."""
-    positive = {name: np.asarray(np.abs(array)) for name, array in arrays.items()}
-    inverted = {
-        name: np.asarray(~array) if array.dtype == bool else array for name, array in positive.items()
-    }
-    failure = QplanError(
-        f"{model.place}: PyTorch itself gives NaN for random inputs of {shapes(arrays)},"
-        " so a bundle cannot be verified; check the weights"
-    )
-    for attempt in (arrays, positive, inverted):
-        try:
-            expected = eager(model, attempt)
-        except QplanError as error:
-            failure = error
-        else:
-            if not any(np.isnan(array).any() for array in expected):
-                return attempt, expected
-    raise failure
 
 
 def _compare(

@@ -89,11 +89,9 @@ def write_stage(
     )
 
 
-def describe(
-    model: Model, program: Program, plan: Plan, workload: Workload, stages: Sequence[Emitted], folder: Path
-) -> manifest.Manifest:
-    """Enough to run the stages. The list of files is added when the bundle is finished."""
-    inputs, limits = () if model.decoder else program.inputs, index_limits(program)
+def interface(program: Program) -> manifest.Manifest:
+    """A manifest of the model's inputs and outputs alone."""
+    inputs, limits = () if program.decoder else program.inputs, index_limits(program)
     return manifest.Manifest(
         inputs=[
             manifest.Input(
@@ -109,12 +107,23 @@ def describe(
             name: manifest.Axis(axis.low, axis.high, axis.typical) for name, axis in axes_of(inputs).items()
         },
         outputs=program.output_names,
-        decoder=_write_decoder(model.decoder, program.max_context, workload, folder)
-        if model.decoder
-        else None,
+        decoder=None,
+        stages=[],
+        phases={},
+        files={},
+    )
+
+
+def describe(
+    model: Model, program: Program, plan: Plan, workload: Workload, stages: Sequence[Emitted], folder: Path
+) -> manifest.Manifest:
+    """Enough to run the stages. The list of files is added when the bundle is finished."""
+    decoder = model.decoder and _write_decoder(model.decoder, program.max_context, workload, folder)
+    return dataclasses.replace(
+        interface(program),
+        decoder=decoder,
         stages=[emitted.stage for emitted in stages],
         phases={phase: [stage_name(stage) for stage in used] for phase, used in plan.phases.items()},
-        files={},
     )
 
 
@@ -135,6 +144,11 @@ def finish(
         requirements.add(f"tokenizers~={importlib.metadata.version('tokenizers')}")
     if contents.decoder and contents.decoder.chat_template:
         requirements.add("jinja2>=3.1.6")
+    if contents.decoder and contents.decoder.draft:  # it may use another engine
+        lines = (
+            (folder / contents.decoder.draft / "requirements.txt").read_text(encoding="utf-8").splitlines()
+        )
+        requirements.update(line for line in lines if line and not line.startswith("#"))
     extra = {"requirements": sorted(requirements), "runtime_name": _copy_runtime(folder)}
     for name in _TEXT_FILES:
         (folder / name).write_text(templates.render(name, **data, **extra), encoding="utf-8")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,13 @@ from qplan.cli import display
 from qplan.data.inputs import parse_inputs
 from qplan.data.target import OBJECTIVES, Target
 from qplan.errors import QplanError
+
+
+def _not_negative(_context: click.Context, _option: click.Parameter, number: float | None) -> float | None:
+    if number is not None and not 0 <= number < math.inf:
+        raise click.BadParameter(f"{number} is not a number from 0 up")
+    return number
+
 
 _PLANNING_OPTIONS = [
     click.argument("model"),
@@ -50,6 +58,25 @@ _PLANNING_OPTIONS = [
         help="Precision of cached keys and values. Default: fp32 beside fp32 weights, else fp16.",
     ),
     click.option(
+        "--activations",
+        type=click.Choice(["fp32", "int8"]),
+        help="int8 runs a vision model on integers. It needs --weights int8 and --samples.",
+    ),
+    click.option(
+        "--samples",
+        type=Path,
+        metavar="FILE",
+        help="Text, or an .npz of inputs, to calibrate on and to measure quality on. Default: built-in text.",
+    ),
+    click.option(
+        "--max-kl",
+        type=float,
+        callback=_not_negative,
+        metavar="NATS",
+        help="Fail a lossy compile whose KL divergence from fp32 is higher.",
+    ),
+    click.option("--draft", metavar="MODEL", help="A smaller decoder to include, for speculative decoding."),
+    click.option(
         "--objective", type=click.Choice(list(OBJECTIVES)), help="What to minimise. Default: balanced."
     ),
     click.option(
@@ -58,7 +85,7 @@ _PLANNING_OPTIONS = [
         help="Pin these devices in this order, each with some layers or with that many.",
     ),
     click.option("--search", type=click.Choice(["pgsam"]), expose_value=False, help="The search method."),
-    click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the search."),
+    click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the search and the quantiser."),
     click.option(
         "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on standard output."
     ),
@@ -76,7 +103,7 @@ def _planning_options(command: Callable[..., None]) -> Callable[..., None]:
 def main() -> None:
     """Plans, splits and compiles PyTorch models for edge devices.
 
-    Exit status: 0 done, 2 bad input, 3 no plan meets the limits, 4 the stages do not match the model.
+    Exit status: 0 done, 2 bad input, 3 a limit is missed, 4 the stages do not match the model.
     """
 
 
@@ -132,6 +159,10 @@ def _run(
     trust: bool,
     weights: str | None,
     cache: str | None,
+    activations: str | None,
+    samples: Path | None,
+    max_kl: float | None,
+    draft: str | None,
     objective: str | None,
     split: str | None,
     seed: int,
@@ -140,7 +171,9 @@ def _run(
 ) -> None:
     # A model's own code may print.
     with _reporting(), contextlib.redirect_stdout(sys.stderr):
-        target = _target(target_file, objective, weights=weights, cache=cache)
+        target = _target(
+            target_file, objective, max_kl, weights=weights, cache=cache, activations=activations
+        )
         specs = (
             parse_inputs(inputs, "--input")
             if inputs
@@ -152,14 +185,17 @@ def _run(
             from qplan.passes.load import Source
 
             source = Source(model, specs, model_class, trust)
+            small = None if draft is None else Source(draft, trust=trust)
             if output is None:
-                summary = compiler.plan_model(source, target, split, seed, progress).summary
+                summary = compiler.plan_model(source, target, split, seed, progress, draft=small).summary
             else:
-                summary = compiler.compile_model(source, target, output, split, seed, progress)
+                summary = compiler.compile_model(
+                    source, target, output, split, seed, progress, samples, small
+                )
     click.echo(json.dumps(summary) if as_json else display.describe(summary, output))
 
 
-def _target(file: Path | None, objective: str | None, **workload: Any) -> Target:
+def _target(file: Path | None, objective: str | None, max_kl: float | None, **workload: Any) -> Target:
     from qplan.target import load_target
 
     target = load_target(file)
@@ -169,6 +205,9 @@ def _target(file: Path | None, objective: str | None, **workload: Any) -> Target
         workload=dataclasses.replace(target.workload, **given),
         places={**target.places, **{f"workload.{key}": f"--{key}" for key in given}},
     )
+    if max_kl is not None:
+        limits = dataclasses.replace(target.limits, kl=max_kl)
+        target = dataclasses.replace(target, limits=limits, places={**target.places, "limits.kl": "--max-kl"})
     return dataclasses.replace(target, objective=OBJECTIVES[objective]) if objective else target
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from qplan.data.units import format_bytes, format_joules, format_seconds, format_watts
 
+_NAMED = 3  # of the matrices that are kept at more bits
+
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
@@ -43,7 +45,11 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 def describe(summary: Mapping[str, Any], output: Path | None) -> str:
     layers, prediction, workload = summary["layers"], summary["prediction"], summary["workload"]
-    lines = [f"{summary['model']}: {len(layers)} layers, {workload['weights']}"]
+    precisions = [workload["weights"]]
+    precisions += [
+        f"{workload[key]} {key}" for key in ("cache", "activations") if workload.get(key, "fp32") != "fp32"
+    ]
+    lines = [f"{summary['model']}: {len(layers)} layers, {', '.join(precisions)}"]
     for stage in next(iter(summary["plan"].values())):
         start, stop = stage["layers"]
         names = " .. ".join(dict.fromkeys(layers[index]["name"] for index in (start, stop - 1)))
@@ -66,18 +72,50 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
         f" ({format_joules(prediction['energy_above_idle_j'])} above idle),"
         f" power {format_watts(prediction['power_w'])}"
     )
-    lines.append(
-        "  memory "
-        + ", ".join(f"{name} {format_bytes(size)}" for name, size in prediction["memory_bytes"].items())
-    )
+    lines.append(f"  memory {_sizes(prediction['memory_bytes'])}")
+    if draft := summary.get("draft"):
+        lines.append(
+            f"  and for the draft, {draft['model']}: memory {_sizes(draft['prediction']['memory_bytes'])}"
+        )
     lines += [f"note: {note}" for note in (*summary["notes"], *summary["assumptions"])]
     if output is not None:
         checked, runner = summary["verification"], shlex.quote(str(output / "run.py"))
         lines.append(
             f"verified against {checked['reference']} on {checked['checked']}:"
-            f" largest error {checked['error']:.1e} of the largest value"
+            f" largest error {checked['error']:.1e} of the largest value (limit {checked['tolerance']:.1e})"
         )
+        if "quality" in summary:
+            lines += [*_storage(summary["quantisation"]), *_quality(summary["quality"])]
         lines.append(
             f"wrote {output}; next: python {runner} {'generate --help' if decoder else 'infer --help'}"
         )
     return "\n".join(lines)
+
+
+def _sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items())
+
+
+def _storage(record: Mapping[str, Any]) -> Iterator[str]:
+    yield (
+        f"weights: {format_bytes(record['weight_bytes'])}, from {format_bytes(record['fp32_weight_bytes'])}"
+        f" ({_sizes(record['bytes_by_precision'])})"
+    )
+    if kept := [f"{matrix['name']} ({matrix['precision']})" for matrix in record["kept"]]:
+        others = f", and {len(kept) - _NAMED} more in report.html" if len(kept) > _NAMED else ""
+        yield f"  kept at more bits: {', '.join(kept[:_NAMED])}{others}"
+
+
+def _quality(quality: Mapping[str, Any]) -> Iterator[str]:
+    yield f"quality against fp32 PyTorch, measured on {quality['cases']} held-out cases of {quality['data']}:"
+    if quality["output"] is None:
+        yield f"  relative RMS error {quality['relative_error']:.2g}; no output is logits, so there is no KL"
+    else:
+        limit = "" if quality["kl_limit"] is None else f" (limit {quality['kl_limit']:g})"
+        yield (
+            f"  KL divergence {quality['kl']:.3g}{limit}, top-1 agreement {quality['top1']:.1%},"
+            f" over {quality['predictions']} rows of `{quality['output']}`"
+            + ("" if "logits" in quality["output"] else " read as class scores")
+        )
+    if not quality["calibrated"]:
+        yield "  real inputs may fare differently; give some with --samples"

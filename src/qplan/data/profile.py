@@ -1,4 +1,4 @@
-"""What a model costs, layer by layer, on no device in particular."""
+"""What a model costs, layer by layer, at the precisions asked for and at those that each device holds."""
 
 from __future__ import annotations
 
@@ -89,6 +89,11 @@ class Profile:
     decoder: bool
     input_bytes: Scaled = Scaled()
     uncosted: Mapping[str, str] = field(default_factory=dict)  # operators with no cost rule, and where
+    on_device: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # at the bytes that it holds
+    refusals: Mapping[str, str] = field(default_factory=dict)  # by device: the precision that it lacks
+
+    def layers_on(self, device: str) -> tuple[Layer, ...]:
+        return self.on_device.get(device, self.layers)
 
     @property
     def phases(self) -> tuple[str, ...]:

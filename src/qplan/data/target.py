@@ -62,7 +62,12 @@ class Workload:
     concurrency: int = 1
     weights: Precision = "fp32"
     cache: Precision | None = None  # None: see qplan.data.precisions
+    activations: Literal["fp32", "int8"] = "fp32"
     inputs: tuple[str, ...] = ()  # as `--input` takes them
+
+    @property
+    def lossy(self) -> bool:
+        return self.weights != "fp32" or self.cache not in ("fp32", None)
 
 
 @dataclass(frozen=True)

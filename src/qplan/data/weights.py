@@ -8,6 +8,21 @@ from qplan.data.target import Precision
 
 GROUP = 32  # neighbouring values of a row that share a scale
 CODES = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
+BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
+
+
+def stored_bytes(rows: int, columns: int, precision: Precision, group: int = GROUP) -> int:
+    """Of a matrix with its scales, before any padding that a back end adds."""
+    scales = 2 * -(-columns // group) if precision in CODES else 0
+    return rows * (-(-columns * BITS[precision] // 8) + scales)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values of an integer activation: `(code - zero) * scale`, for codes from 0 to 255."""
+
+    scale: float
+    zero: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +33,10 @@ class Narrow:
     codes: np.ndarray  # [rows, columns]: float16 for fp16, else int8 within CODES
     scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
+
+    @property
+    def bytes(self) -> int:
+        return stored_bytes(len(self.codes), self.codes.shape[1], self.precision, self.group)
 
     def widen(self) -> np.ndarray:
         """The float32 matrix that it stands for."""

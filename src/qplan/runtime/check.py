@@ -66,7 +66,9 @@ def check(bundle: Bundle) -> Iterator[str]:
         else:
             outputs = bundle.infer(inputs)
         worst, name = max(
-            (error_of(_thinned(array), known[f"out.{name}"]), name) for name, array in outputs.items()
+            (error_of(_thinned(outputs[key[4:]]), known[key]), key[4:])
+            for key in known
+            if key.startswith("out.")
         )
         tolerance, how = float(known["tolerance"]), " with the stored weights" if known["narrowed"] else ""
     if worst > tolerance:

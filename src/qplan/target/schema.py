@@ -176,6 +176,7 @@ class WorkloadSpec(_Section):
     concurrency: Count = Workload.concurrency
     weights: AnyPrecision = Workload.weights
     cache: AnyPrecision | None = Workload.cache
+    activations: Literal["fp32", "int8"] = Workload.activations
     inputs: Annotated[tuple[str, ...], BeforeValidator(_input_list)] = ()
 
 

@@ -1,0 +1,80 @@
+"""Which weights may be narrowed, and how many bytes may go on keeping some at more bits."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch.fx import Node
+
+from qplan.data.target import Precision, Workload
+from qplan.data.weights import BITS, GROUP, stored_bytes
+from qplan.passes.ops import aten
+from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
+
+_ARGUMENT: dict[object, int] = {
+    aten.linear.default: 1,
+    aten.convolution.default: 1,
+    aten.embedding.default: 0,
+}
+WIDER: Mapping[Precision, Precision] = {"int8": "fp16", "int4": "int8"}
+# What sensitive matrices may add, as a share of the bytes of all of them at the precision asked for.
+_SPARE = {"int8": 0.02, "int4": 0.12}
+
+
+def find_matrices(program: Program) -> dict[Node, list[Node]]:
+    """Each float weight that only products and lookups read, as their matrix, with those readers.
+
+    Any other reader would need an fp32 copy beside the narrow one.
+    """
+    found = {}
+    for weight in filter(is_constant, program.graph.nodes):
+        readers = sorted(user for user in weight.users if not is_constant(user))
+        only_matrix = readers and all(_reads_as_matrix(reader, weight) for reader in readers)
+        if only_matrix and value(weight).dtype == torch.float32 and value(weight).numel():
+            found[weight] = readers
+    return found
+
+
+def _reads_as_matrix(reader: Node, weight: Node) -> bool:
+    if is_call(reader, aten.convolution.default) and arguments(reader)["transposed"]:
+        return False  # its rows are inputs
+    places = [index for index, argument in enumerate(reader.args) if argument is weight]
+    return places == [_ARGUMENT.get(reader.target)]
+
+
+def is_product(node: Node) -> bool:
+    return is_call(node, aten.linear.default, aten.convolution.default)
+
+
+def whole_rows(readers: list[Node], workload: Workload) -> bool:
+    """A product of integers can be scaled only once it is summed, so it has one scale for each row."""
+    return workload.activations == "int8" and any(map(is_product, readers))
+
+
+def bytes_at(weight: Node, precision: Precision, one_scale_a_row: bool = False) -> int:
+    rows, columns = shape(weight)[0], math.prod(shape(weight)[1:])
+    return stored_bytes(rows, columns, precision, columns if one_scale_a_row else GROUP)
+
+
+def spare_share(workload: Workload) -> float:
+    """Nothing with integer activations, whose hardware takes int8 alone."""
+    return 0.0 if workload.activations == "int8" else _SPARE.get(workload.weights, 0.0)
+
+
+def held_bytes(program: Program, workload: Workload, least: Precision) -> dict[Node, int]:
+    """Of each narrowed matrix, in an engine that widens anything under the precision `least`.
+
+    Until the program is quantised, nobody knows which matrices keep more bits, so all share the spare bytes.
+    """
+    if program.narrow:
+        return {
+            weight: narrow.bytes if BITS[narrow.precision] >= BITS[least] else bytes_at(weight, least)
+            for weight, narrow in program.narrow.items()
+        }
+    if least == "fp32":
+        return {}
+    growth = 1 + spare_share(workload) if least == workload.weights else 1
+    return {
+        weight: math.ceil(bytes_at(weight, least, whole_rows(readers, workload)) * growth)
+        for weight, readers in find_matrices(program).items()
+    }

@@ -1,0 +1,90 @@
+"""The second moments of what each matrix is multiplied with, gathered one operator at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from qplan.passes.interpret import Inputs, walk
+from qplan.passes.ops import aten
+from qplan.passes.program import Program, arguments, is_call, is_constant, shape
+
+_MOST_COLUMNS = 16384  # a full matrix of moments this wide takes 1 GiB
+_MOST_PATCHES = 8192  # of a convolution's input, over all the cases
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    products: Tensor  # [columns, columns]: the sum of the input rows' outer products
+    count: int  # of those rows
+
+
+def moments_by_matrix(
+    program: Program, matrices: Mapping[Node, list[Node]], cases: Sequence[Inputs]
+) -> Iterator[tuple[Node, Moments | None]]:
+    """Each matrix once, as soon as all of its inputs have been seen, so few moments exist at a time.
+
+    None is for a matrix that nothing is known of, such as a table that is only looked up.
+    """
+    waiting = {
+        weight: set(filter(_has_rows, readers)) if cases else set() for weight, readers in matrices.items()
+    }
+    yield from ((weight, None) for weight, readers in waiting.items() if not readers)
+    waiting = {weight: readers for weight, readers in waiting.items() if readers}
+    sums: dict[Node, Moments] = {}
+    steps = walk(program, cases)
+    while waiting:  # stops short of a decoder's head, whose result is the largest by far
+        node, results = next(steps)
+        shared = None  # by the linear layers that read this node
+        for reader in sorted(node.users):
+            weight = reader.args[1] if _has_rows(reader) and reader.args[0] is node else None
+            if not isinstance(weight, Node) or weight not in waiting:
+                continue
+            if is_call(reader, aten.linear.default):
+                found = shared = shared or _moments([x.reshape(-1, x.shape[-1]) for x in results])
+            else:
+                found = _moments([_patches(reader, x, -(-_MOST_PATCHES // len(results))) for x in results])
+            if earlier := sums.pop(weight, None):
+                found = Moments(found.products + earlier.products, found.count + earlier.count)
+            waiting[weight].remove(reader)
+            if waiting[weight]:
+                sums[weight] = found
+            else:
+                del waiting[weight]
+                usable = found.products.sum().isfinite() and found.products.trace() > 0
+                yield weight, found if usable else None
+
+
+def _has_rows(node: Node) -> bool:
+    """Whether every row of its matrix meets the same inputs."""
+    plain = is_call(node, aten.linear.default) or (
+        is_call(node, aten.convolution.default) and arguments(node)["groups"] == 1
+    )
+    if not plain or is_constant(node.args[0]) or not is_constant(weight := node.args[1]):
+        return False
+    return torch.Size(shape(weight)[1:]).numel() <= _MOST_COLUMNS  # type: ignore[arg-type]
+
+
+def _moments(parts: list[Tensor]) -> Moments:
+    rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return Moments(rows.T @ rows, len(rows))
+
+
+def _patches(convolution: Node, x: Tensor, most: int) -> Tensor:
+    """Some of the windows that a convolution sees, each as a row in the order of its weight's columns."""
+    given = arguments(convolution)
+    kernel = shape(given["weight"])[2:]
+    rank = len(kernel)
+    stride, padding, dilation = (
+        list(given[key]) * (rank // len(given[key])) for key in ("stride", "padding", "dilation")
+    )
+    x = F.pad(x, [side for size in reversed(padding) for side in (size, size)])
+    for axis in range(rank):
+        x = x.unfold(2 + axis, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])[..., :: dilation[axis]]
+    windows = x.movedim(1, 1 + rank)
+    places = windows.shape[: 1 + rank]
+    chosen = torch.randperm(places.numel(), generator=torch.Generator().manual_seed(0))[:most]
+    return windows[torch.unravel_index(chosen, places)].flatten(1)

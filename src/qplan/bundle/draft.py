@@ -1,0 +1,76 @@
+"""A draft model for speculative decoding: what it must share with the main one, and the memory it takes."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+
+from qplan.data.target import Limits, Target
+from qplan.errors import QplanError
+from qplan.passes.model import Model
+from qplan.runtime.manifest import Manifest
+
+FOLDER = "draft"
+
+
+def paired(model: Model, draft: Model, max_context: int | None) -> Model:
+    """The draft, with the main model's tokenizer if it has none, so that both calibrate on the same text."""
+    for each in (model, draft):
+        if each.decoder is None:
+            raise QplanError(
+                f"{each.place}: it does not generate text, and --draft joins two decoders; drop it"
+            )
+    assert model.decoder and draft.decoder
+    cure = f"choose a draft with the tokenizer of {model.place}"
+    if draft.decoder.vocabulary != model.decoder.vocabulary:
+        raise QplanError(
+            f"{draft.place}: it has {draft.decoder.vocabulary} tokens, and the main model has"
+            f" {model.decoder.vocabulary}; {cure}"
+        )
+    texts = (model.decoder.tokenizer_json, draft.decoder.tokenizer_json)
+    if texts[0] and texts[1] and _tokens(texts[0]) != _tokens(texts[1]):
+        raise QplanError(f"{draft.place}: its token ids stand for other text than the main model's; {cure}")
+    if (positions := draft.decoder.max_positions) and max_context and positions < max_context:
+        raise QplanError(
+            f"{draft.place}: it has {positions} positions, and the context is {max_context};"
+            f" set workload.max_context to {positions}, or choose another draft"
+        )
+    return replace(draft, decoder=replace(draft.decoder, tokenizer_json=texts[1] or texts[0]))
+
+
+def named_in(contents: Manifest) -> Manifest:
+    assert contents.decoder
+    return replace(contents, decoder=replace(contents.decoder, draft=FOLDER))
+
+
+def _tokens(tokenizer_json: str) -> object:
+    """Without added tokens: a chat model renames some, and its base model can still draft for it."""
+    data = json.loads(tokenizer_json)
+    vocabulary, added = data["model"]["vocab"], {token["content"] for token in data.get("added_tokens", ())}
+    if not isinstance(vocabulary, dict):  # a list of pieces with their scores
+        vocabulary = {piece: index for index, (piece, _) in enumerate(vocabulary)}
+    return {piece: index for piece, index in vocabulary.items() if piece not in added}
+
+
+def target_for(target: Target) -> Target:
+    """The limits are on the main model's answers, which a draft does not change."""
+    return replace(target, limits=Limits())
+
+
+def split_for(split: str | None) -> str | None:
+    """A pin's layer counts are the main model's, so the draft goes whole on the pin's first device."""
+    return split and split.split(",")[0].partition(":")[0].strip()
+
+
+def leave_room(target: Target, taken: Mapping[str, int]) -> Target:
+    """The target without the bytes that the draft takes on each device."""
+    devices, pools = dict(target.devices), dict(target.pools)
+    for name, size in taken.items():
+        device, remark = devices[name], " (less the draft's share)"
+        devices[name] = replace(
+            device, memory_bytes=max(1, device.memory_bytes - size), place=device.place + remark
+        )
+        if device.pool and (capacity := (pool := pools[device.pool]).memory_bytes):
+            pools[device.pool] = replace(
+                pool, memory_bytes=max(1, capacity - size), place=pool.place + remark
+            )
+    return replace(target, devices=devices, pools=pools)

@@ -1,0 +1,85 @@
+"""The steps that only a lossy compile has: samples, quantisation, and the record of both."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qplan.bundle import quality
+from qplan.bundle.samples import Samples, gather
+from qplan.data.target import Target
+from qplan.errors import QplanError
+from qplan.passes.interpret import as_inputs
+from qplan.passes.model import Model
+from qplan.passes.program import Program, byte_size, is_constant
+from qplan.passes.quantise import Kept, quantise
+from qplan.runtime.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    program: Program
+    kept: Sequence[Kept]
+    samples: Samples
+
+
+def check_request(target: Target, samples: Path | None) -> None:
+    """What can be refused before the model is loaded."""
+    workload = target.workload
+    if workload.activations == "int8" and samples is None:
+        raise QplanError(
+            f"{target.place('workload.activations')}: their ranges must come from real inputs;"
+            " add --samples FILE.npz"
+        )
+    if samples is not None and not workload.lossy:
+        raise QplanError(
+            f"{samples}: an fp32 compile loses nothing, and needs no samples;"
+            " add --weights, or drop --samples"
+        )
+    if samples is not None and not samples.is_file():
+        raise QplanError(f"{samples}: no such file; give --samples a text file or an .npz")
+
+
+def narrow_model(
+    model: Model,
+    program: Program,
+    target: Target,
+    file: Path | None,
+    seed: int,
+    progress: Callable[[str], None],
+) -> Narrowed | None:
+    """None if nothing lossy is asked for."""
+    if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
+        return None
+    quality.check_limit_applies(program, target)
+    samples = gather(model, program, file, seed)
+    calibration, probes = (
+        [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
+    )
+    return Narrowed(*quantise(program, target.workload, calibration, probes, seed, progress), samples)
+
+
+def report(model: Model, narrowed: Narrowed, pipeline: Pipeline, target: Target) -> dict[str, Any]:
+    """The summary's `quality` and `quantisation`. Raises if the quality is outside the target's limit."""
+    program = narrowed.program
+    measured = quality.measure(model, program, pipeline, narrowed.samples)
+    quality.enforce(measured, target)
+    stored: Counter[str] = Counter()
+    whole = 0
+    for node in program.graph.nodes:
+        if is_constant(node) and not all(map(is_constant, node.users)):
+            narrow, size = program.narrow.get(node), int(byte_size(node))
+            stored[narrow.precision if narrow else "fp32"] += narrow.bytes if narrow else size
+            whole += size
+    return {
+        "quality": {**dataclasses.asdict(measured), "kl_limit": target.limits.kl},
+        "quantisation": {
+            "weight_bytes": stored.total(),
+            "fp32_weight_bytes": whole,
+            "bytes_by_precision": dict(stored.most_common()),
+            "kept": [dataclasses.asdict(matrix) for matrix in narrowed.kept],
+            "integer_activations": len(program.activations),
+        },
+    }
