@@ -1,10 +1,14 @@
 """Emits a TVM library: a Relax function over kernels written for the CPU's vector width.
 
-`main` takes the stage's inputs, then for a stage with caches the slot of each token and a key and a value
-buffer for each cache, then the weights. The weights stay in their own files, packed, for the engine to map.
+`main` takes the stage's inputs, then for a stage with caches the slot of each token and the buffers of each
+cache, then the weights. The weights stay in their own files, packed, for the engine to map.
+
+A library that this machine cannot run gets a twin that it can: the same kernels over the same weight files, with
+the device's integer instructions spelt out. The twin is what `compile` verifies.
 """
 
 import os
+import platform
 import shutil
 from pathlib import Path
 
@@ -12,8 +16,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from qplan.backends.tvm.isa import isa_for
-from qplan.backends.tvm.kernels.attention import cache_shapes
+from qplan.backends.tvm.isa import Isa, host_isa, isa_for
+from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
 from qplan.backends.tvm.schedule import schedule_by_rule
 from qplan.data.stage import Artifact, StageGraph
@@ -26,17 +30,37 @@ def check(device: Device) -> None:
         raise QplanError(
             f"{device.place}: the tvm back end builds for CPUs, not {device.runs_on}; choose onnx or openvino"
         )
-    isa_for(device)
-    if _linker() is None:
-        raise QplanError(
-            f"{device.place}: TVM needs a C compiler to link its library; install gcc (apt install gcc)"
-        )
+    for isa in _builds(device):
+        if _linker(isa) is None:
+            package = "gcc" if isa.machine == platform.machine() else f"gcc-{isa.machine}-linux-gnu"
+            raise QplanError(
+                f"{device.place}: TVM needs a C compiler for {isa.machine} to link its library;"
+                f" install gcc (apt install {package.replace('_', '-')})"
+            )
 
 
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
-    isa = isa_for(device)
-    module, weights = lower(stage, isa, folder)
-    target = tvm.target.Target({"kind": "llvm", "mcpu": isa.cpu})
+    libraries = []
+    for isa in _builds(device):
+        file = f"{stage.name}.twin.so" if isa.emulated else f"{stage.name}.so"
+        module, weights = lower(stage, isa, folder)
+        _build(module, isa).export_library(str(folder / file), cc=_linker(isa))
+        libraries.append({"file": file, "machine": isa.machine, "cpu_flags": list(isa.flags)})
+    caches = [cache_buffers(cache, stage, isa) for cache in stage.caches]
+    options = {"libraries": libraries, "weights": weights, "caches": caches}
+    # A library is tied to the version of the virtual machine that it was built for.
+    requirements = (f"apache-tvm=={tvm.__version__}", f"apache-tvm-ffi~={tvm_ffi.__version__}")
+    return Artifact(f"{stage.name}.so", requirements, options)
+
+
+def _builds(device: Device) -> list[Isa]:
+    isa, host = isa_for(device), host_isa()
+    assert host is not None
+    return [isa] if isa.runs_here else [isa, isa.emulated_on(host)]
+
+
+def _build(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
+    target = tvm.target.Target(isa.target)
     with target:
         generic = relax.backend.cpu_generic.pipeline
         module = tvm.transform.Sequential(
@@ -55,18 +79,10 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     with tvm.transform.PassContext(
         config={"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
     ):
-        library = relax.build(module, target, relax_pipeline=None)
-    library.export_library(str(folder / f"{stage.name}.so"), cc=_linker())
-    options = {
-        "machine": isa.machine,
-        "cpu_flags": list(isa.flags),
-        "weights": weights,
-        "cache_shapes": [cache_shapes(cache, stage.max_context, isa) for cache in stage.caches],
-    }
-    # A library is tied to the version of the virtual machine that it was built for.
-    requirements = (f"apache-tvm=={tvm.__version__}", f"apache-tvm-ffi~={tvm_ffi.__version__}")
-    return Artifact(f"{stage.name}.so", requirements, options)
+        return relax.build(module, target, relax_pipeline=None)
 
 
-def _linker() -> str | None:
-    return next(filter(None, map(shutil.which, (os.environ.get("CC", "gcc"), "clang", "cc"))), None)
+def _linker(isa: Isa) -> str | None:
+    native = isa.machine == platform.machine()
+    names = (os.environ.get("CC", "gcc"), "clang", "cc") if native else (f"{isa.machine}-linux-gnu-gcc",)
+    return next(filter(None, map(shutil.which, names)), None)

@@ -11,8 +11,8 @@ from tvm import relax, tirx
 
 from qplan.backends import sizes, weights
 from qplan.backends.tvm.isa import Isa
-from qplan.backends.tvm.kernels.attention import cache_shapes
 from qplan.backends.tvm.kernels.builder import Kernel
+from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.data.stage import StageGraph, dims_of, dtype_of
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
@@ -41,13 +41,13 @@ class Function:
         self.channels_last: dict[ir.Value, Any] = {}  # the same tensors, in the layout that convolutions use
         self._weights: dict[Hashable, Any] = {}
         self._kernels: dict[Hashable, Any] = {}
-        self.caches: list[list[Any]] = []
+        self.caches: list[tuple[Any, ...]] = []
         if stage.caches:
             self.slots = self._parameter((1, self._axes["tokens"]), "int64")
             count = tirx.Var("slots", "int64")
             for cache in stage.caches:
-                shapes = cache_shapes(cache, stage.max_context, isa)
-                self.caches.append([self._parameter((count, *shape), "float32") for shape in shapes])
+                buffers = cache_buffers(cache, stage, isa)
+                self.caches.append(tuple(self._parameter((count, *shape), dtype) for dtype, shape in buffers))
 
     def size(self, dim: int | str) -> Any:
         return sizes.evaluate(
@@ -62,45 +62,48 @@ class Function:
 
     def get(self, value: ir.Value) -> Any:
         if value not in self.values:
-            self.values[value] = self.weight(value, "plain", lambda array: array)
+            assert value.const_value is not None
+            self.values[value] = self.weight((value, "plain"), value.const_value.numpy)
         return self.values[value]
 
-    def weight(self, value: ir.Value, layout: str, arrange: Callable[[np.ndarray], np.ndarray]) -> Any:
-        """A constant in some layout. Each layout of each constant is stored once."""
-        if (value, layout) not in self._weights:
-            assert value.const_value is not None
-            array = arrange(value.const_value.numpy())
+    def weight(self, key: Hashable, make: Callable[[], np.ndarray]) -> Any:
+        """A constant, stored once for each key."""
+        if key not in self._weights:
+            array = make()
             if array.nbytes <= weights.INLINE_BYTES:
-                self._weights[value, layout] = relax.const(array.copy(), array.dtype.name)
+                self._weights[key] = relax.const(array.copy(), array.dtype.name)
             else:
                 file = weights.store(array, self._folder)
                 self.weight_files.append(
                     {"file": file, "dtype": array.dtype.name, "shape": list(array.shape)}
                 )
-                self._weights[value, layout] = self._parameter(array.shape, array.dtype.name)
-        return self._weights[value, layout]
+                self._weights[key] = self._parameter(array.shape, array.dtype.name)
+        return self._weights[key]
 
     def emit(self, expression: Any) -> Any:
         return self.blocks.emit(expression)
 
-    def call(
-        self, write: Callable[..., None], arguments: Sequence[Any], shape: Sequence[Any], *settings: Hashable
-    ) -> Any:
-        """Calls the kernel that `write(kernel, *buffers, result, *settings)` writes. An argument may be None.
+    def call(self, write: Callable[..., None], shape: Sequence[Any], *arguments: Any) -> Any:
+        """Calls the kernel that `write(kernel, *arguments, result)` writes, given a buffer for each tensor.
 
-        Calls with the same static sizes and settings share one kernel, so a repeated block compiles once.
+        Tensors may sit in tuples. Calls with the same static sizes and other arguments share one kernel, so a
+        repeated block compiles once.
         """
-        result = relax.TensorType(list(shape), "float32")
-        types = [None if item is None else _static(item.ty) for item in arguments] + [_static(result)]
-        key = (write, *types, *settings)
+        result, tensors = relax.TensorType(list(shape), "float32"), []
+
+        def collect(tensor: Any) -> Hashable:
+            tensors.append(tensor)
+            return _static(tensor.ty)
+
+        def fill(kernel: Kernel, *buffers: Any) -> None:
+            given = iter(buffers)
+            write(kernel, *_map_tensors(arguments, lambda _: next(given)), next(given))
+
+        key = (write, _map_tensors(arguments, collect), _static(result))
         if key not in self._kernels:
-            function = Kernel.build(
-                self.isa, types, lambda kernel, *buffers: write(kernel, *buffers, *settings)
-            )
-            self._kernels[key] = self.blocks.add_func(function, write.__name__)
-        return self.emit(
-            relax.call_tir(self._kernels[key], [item for item in arguments if item is not None], result)
-        )
+            types = [_static(item) for item in (*(tensor.ty for tensor in tensors), result)]
+            self._kernels[key] = self.blocks.add_func(Kernel.build(self.isa, types, fill), write.__name__)
+        return self.emit(relax.call_tir(self._kernels[key], tensors, result))
 
     def _parameter(self, shape: Sequence[Any], dtype: str) -> Any:
         self.parameters.append(
@@ -113,3 +116,10 @@ def _static(tensor: Any) -> tuple[str, tuple[int | None, ...]]:
     return str(tensor.dtype), tuple(
         dim.value if isinstance(dim, tirx.IntImm) else None for dim in tensor.shape
     )
+
+
+def _map_tensors(item: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(item, tuple):
+        parts = [_map_tensors(part, change) for part in item]
+        return item._make(parts) if hasattr(item, "_make") else tuple(parts)
+    return change(item) if isinstance(getattr(item, "ty", None), relax.TensorType) else item

@@ -1,50 +1,78 @@
 """The instruction sets that kernels are built for, and the register tile that suits each."""
 
 import platform
-from dataclasses import dataclass
-
-import tvm
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self
 
 from qplan.data.target import Device
 from qplan.errors import QplanError
 
+# The best instructions for integer products: see kernels/dots.py.
+Integers = Literal["vnni", "avx2", "sse2", "dotprod", "portable"]
+
 
 @dataclass(frozen=True)
 class Isa:
+    name: str  # as a device's `arch` gives it
     machine: str  # as `uname -m` prints it
     cpu: str  # as LLVM names it
-    flags: tuple[str, ...]  # as LLVM and /proc/cpuinfo both name them; the engine checks them before loading
+    flags: tuple[str, ...]  # as /proc/cpuinfo names them; the engine checks them before loading
     lanes: int  # float32 elements in a vector
     tile_rows: int
     tile_vectors: int  # rows × vectors accumulators, the weights and a broadcast must fit the registers
+    integers: Integers
+    extras: tuple[str, ...] = ()  # LLVM's features beyond `cpu`
+    emulated: bool = False
 
     @property
     def panel(self) -> int:
         """The columns of a tile."""
         return self.lanes * self.tile_vectors
 
+    @property
+    def target(self) -> dict[str, object]:
+        triple = f"{self.machine}-linux-gnu"
+        return {"kind": "llvm", "mtriple": triple, "mcpu": self.cpu, "mattr": [f"+{x}" for x in self.extras]}
 
-_AVX2 = ("avx2", "bmi2", "f16c", "fma", "movbe")
+    @property
+    def runs_here(self) -> bool:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        flags = next((line.split() for line in lines if line.startswith(("flags", "Features"))), [])
+        return self.machine == platform.machine() and set(flags) >= set(self.flags)
+
+    def emulated_on(self, host: Self) -> Self:
+        """The same tiles, layouts and arithmetic, in instructions that `host` has."""
+        return replace(
+            self, machine=host.machine, cpu=host.cpu, flags=host.flags, extras=host.extras, emulated=True
+        )
+
+
+_V3 = ("avx2", "bmi2", "f16c", "fma", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 # Levels, not processor models, so that a bundle runs on every machine of its level. Best first.
 ISAS = (
-    Isa("x86_64", "x86-64-v4", (*_AVX2, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"), 16, 8, 2),
-    Isa("x86_64", "x86-64-v3", _AVX2, 8, 6, 2),
-    Isa("x86_64", "x86-64", (), 4, 4, 2),
-    Isa("aarch64", "generic", (), 4, 6, 4),
+    Isa("x86-64-v4-vnni", "x86_64", "x86-64-v4", (*_V4, "avx512_vnni"), 16, 8, 2, "vnni", ("avx512vnni",)),
+    Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 16, 8, 2, "avx2"),
+    Isa("x86-64-v3-vnni", "x86_64", "x86-64-v3", (*_V3, "avx_vnni"), 8, 6, 2, "vnni", ("avxvnni",)),
+    Isa("x86-64-v3", "x86_64", "x86-64-v3", _V3, 8, 6, 2, "avx2"),
+    Isa("x86-64", "x86_64", "x86-64", (), 4, 4, 2, "sse2"),
+    Isa("aarch64-v8.2-dotprod", "aarch64", "generic", ("asimddp",), 4, 6, 4, "dotprod", ("v8.2a", "dotprod")),
+    Isa("aarch64-v8", "aarch64", "generic", (), 4, 6, 4, "portable"),
 )
 
 
+def host_isa() -> Isa | None:
+    return next((isa for isa in ISAS if isa.runs_here), None)
+
+
 def isa_for(device: Device) -> Isa:
-    """The level that the device's `arch` names, or else this machine's best."""
-    host = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
-    features = tvm.target.codegen.llvm_get_cpu_features(host)
-    usable = [isa for isa in ISAS if isa.machine == platform.machine() and features.issuperset(isa.flags)]
-    for isa in usable:
-        if device.arch in (None, isa.machine, isa.cpu):
-            return isa
-    names = ", ".join(isa.cpu for isa in usable) or "none"
-    raise QplanError(
-        f"{device.place}: this machine cannot run, and so cannot verify,"
-        f" TVM code for {device.arch or platform.machine()}"
-        f" (it can: {names}); compile on a machine like the device"
-    )
+    """The level that `arch` names. A bare architecture is this machine's best, or else its own lowest."""
+    arch = device.arch or platform.machine()
+    levels = [isa for isa in ISAS if arch in (isa.name, isa.machine)]
+    if not levels or host_isa() is None:
+        raise QplanError(
+            f"{device.place}: the tvm back end has no kernels for {platform.machine() if levels else arch};"
+            f" set arch to one of {', '.join(isa.name for isa in ISAS)}, or choose onnx"
+        )
+    return next((isa for isa in levels if isa.runs_here), levels[-1])

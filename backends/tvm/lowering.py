@@ -15,6 +15,7 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 from qplan.backends.tvm import products, rules
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.isa import Isa
+from qplan.backends.tvm.matrices import widen_for
 from qplan.data.stage import EXPORTED, OPSET, StageGraph
 from qplan.errors import QplanError, first_line
 
@@ -32,8 +33,11 @@ def lower(stage: StageGraph, isa: Isa, folder: Path) -> tuple[Any, list[dict[str
                 if node.outputs[0] in f.values:  # an earlier kernel took it on as its epilogue
                     continue
                 rule = None if node.doc_string == EXPORTED else _RULES.get(node.op_type)
+                if rule is None or node.op_type not in products.RULES:
+                    widen_for(f, node)
                 result = rule(f, node) if rule else None
                 if result is None:
+                    widen_for(f, node)
                     _convert(f, importer, node)
                 elif node.outputs[0] not in f.values:
                     f.values[node.outputs[0]] = result

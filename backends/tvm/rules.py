@@ -1,15 +1,17 @@
 """Rules for attention, norms, activations, and the operators whose shapes the trace already knows."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from tvm import relax, te, tirx
 
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import attention, norm
-from qplan.backends.tvm.kernels.functions import ACTIVATIONS
-from qplan.data.stage import dtype_of
+from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
+from qplan.data.stage import EXPORTED, dtype_of
 
 Rule = Callable[[Function, Any], Any]  # it returns None to leave the node to TVM's converter
 
@@ -21,21 +23,56 @@ def optional_inputs(f: Function, node: ir.Node, count: int) -> list[Any]:
 
 def _attention(f: Function, node: Any) -> Any:
     heads, scale = node.attributes.get_int("heads"), node.attributes.get_float("scale")
-    return f.call(attention.attention, optional_inputs(f, node, 4), f.shape_of(node.outputs[0]), heads, scale)
+    return f.call(
+        attention.attention, f.shape_of(node.outputs[0]), *optional_inputs(f, node, 4), heads, scale
+    )
 
 
 def _cached_attention(f: Function, node: Any) -> Any:
     index = node.attributes.get_int("cache")
-    cache = f.stage.caches[index]
-    arguments = [*optional_inputs(f, node, 4), f.slots, *f.caches[index]]
-    settings = (cache.heads, cache.scale, cache.window, cache.softcap)
-    return f.call(attention.cached_attention, arguments, f.shape_of(node.outputs[0]), *settings)
+    cache = dataclasses.replace(f.stage.caches[index], key="")  # so that layers share the kernel
+    tokens = attention.Tokens._make([*optional_inputs(f, node, 4), f.slots])
+    return f.call(attention.cached_attention, f.shape_of(node.outputs[0]), tokens, f.caches[index], cache)
+
+
+def is_row_norm(node: Any) -> bool:
+    """Whether it is a norm over the last axis alone."""
+    return (
+        node is not None
+        and RULES.get(node.op_type) is _norm
+        and node.doc_string != EXPORTED
+        and node.attributes.get_int("axis") == -1
+    )
+
+
+def norm_of(f: Function, node: Any) -> norm.Norm:
+    _, weight, bias = optional_inputs(f, node, 3)
+    return norm.Norm(weight, bias, node.attributes.get_float("epsilon"), node.op_type == "LayerNormalization")
 
 
 def _norm(f: Function, node: Any) -> Any:
-    centred = node.op_type == "LayerNormalization"
-    settings = (-node.attributes.get_int("axis"), node.attributes.get_float("epsilon"), centred)
-    return f.call(norm.norm, optional_inputs(f, node, 3), f.shape_of(node.outputs[0]), *settings)
+    dims = -node.attributes.get_int("axis")
+    return f.call(norm.norm, f.shape_of(node.outputs[0]), f.get(node.inputs[0]), norm_of(f, node), dims)
+
+
+def snapped(node: ir.Node) -> ir.Node | None:
+    """For the first node of an integer activation, the second."""
+    if node.op_type != "QuantizeLinear" or node.doc_string == EXPORTED:
+        return None
+    (restored,) = node.outputs[0].consumers()
+    return restored
+
+
+def grid(node: Any) -> Any:
+    """An integer activation's scale and zero point. As a tensor, they leave its kernel fit for other layers."""
+    return relax.const(np.array([value.const_value.numpy().item() for value in node.inputs[1:]], np.float32))
+
+
+def _snap(f: Function, node: Any) -> Any:
+    def integer_activation(x: Any, numbers: Any) -> Any:
+        return te.compute(x.shape, lambda *index: snap(x[index], numbers[0], numbers[1]), name="snap")
+
+    return f.blocks.emit_te(integer_activation, f.get(node.inputs[0]), grid(node))
 
 
 def _activation(f: Function, node: Any) -> Any:
@@ -80,6 +117,8 @@ RULES: dict[str, Rule] = {
     "RMSNormalization": _norm,
     "Activation": _activation,
     "Sizes": _sizes,
+    "QuantizeLinear": _snap,
+    "DequantizeLinear": lambda f, node: f.get(node.inputs[0]),
     "Identity": lambda f, node: f.get(node.inputs[0]),
     "Reshape": lambda f, node: f.emit(relax.op.reshape(f.get(node.inputs[0]), f.shape_of(node.outputs[0]))),
     "Expand": lambda f, node: f.emit(

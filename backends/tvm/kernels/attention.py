@@ -1,173 +1,170 @@
 """Attention, with and without a cache.
 
-Keys are stored as [slots, kv_heads, blocks, size, panel], and values as [slots, kv_heads, blocks * panel,
-padded size]. Both are then packed for the register tile, so the scores and the output are plain products. The
-query heads that share a KV head are rows of one tile, which reads that head once for all of them.
+The query heads that share a KV head are rows of one tile, which reads that head once for all of them.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from qplan.backends.tvm.isa import Isa
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index
-from qplan.backends.tvm.kernels.functions import across_lanes, exp
+from qplan.backends.tvm.kernels import softmax
+from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index, lanes_of
+from qplan.backends.tvm.kernels.functions import sigmoid
+from qplan.backends.tvm.kernels.memory import Memory, shapes
+from qplan.backends.tvm.kernels.norm import Row
+from qplan.backends.tvm.kernels.softmax import SEGMENT, Adjust, Visible
 from qplan.data.stage import Cache
 
-_TOKENS_WORTH_THREADS = 8
-_Element = Callable[[Expr], Expr]
+_TOKENS_WORTH_THREADS = 16
+_RUN_WORTH_TILES = 16  # tokens of one sequence, on average; fewer leave too few tiles to share among threads
 
 
-def cache_shapes(cache: Cache, max_context: int, isa: Isa) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The keys and the values of one slot."""
-    return _shapes(cache.kv_heads, max_context, cache.head_size, cache.head_size, isa)
+class Tokens(NamedTuple):
+    qkv: Any
+    positions: Any
+    cos: Any
+    sin: Any
+    slots: Any
 
 
-def _shapes(
-    heads: int, length: Expr, key_size: int, value_size: int, isa: Isa
-) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    blocks = ceil_div(length, isa.panel)
-    return (heads, blocks, key_size, isa.panel), (
-        heads,
-        blocks * isa.panel,
-        ceil_div(value_size, isa.lanes) * isa.lanes,
+def cached_attention(
+    k: Kernel, tokens: Tokens, buffers: tuple[Buffer, ...], cache: Cache, out: Buffer
+) -> None:
+    work, count = _Cached(k, tokens, Memory(k, *buffers), cache, out), out.shape[1]
+    k.each(count, _TOKENS_WORTH_THREADS, work.append)
+    runs, longest = k.local(1, "int64"), k.local(1, "int64")
+    runs.store(0, index(0))
+    longest.store(0, index(0))
+    with k.loop(0, count) as token:
+        runs.store(0, runs.load(0) + tirx.Select(work.starts_run(token), index(1), index(0)))
+        longest.store(0, tirx.max(longest.load(0), tokens.positions.load(token) + 1))
+    k.branch(
+        count < runs.load(0) * _RUN_WORTH_TILES,
+        lambda: work.by_segments(k.let(ceil_div(longest.load(0), SEGMENT))),
+        work.by_tiles,
     )
 
 
 @dataclass(frozen=True)
-class _Memory:
-    """Keys and values, addressed by `stream`: one KV head of one slot."""
-
+class _Cached:
     k: Kernel
-    keys: Buffer
-    values: Buffer
+    tokens: Tokens
+    memory: Memory
+    cache: Cache
+    out: Buffer
 
-    def write(self, stream: Expr, position: Expr, key: Buffer, value: _Element, value_size: int) -> None:
-        _, _, blocks, size, panel = self.keys.shape
-        _, _, capacity, padded = self.values.shape
-        with self.k.loop(0, size) as d:
-            self.keys.store(
-                ((stream * blocks + position // panel) * size + d) * panel + position % panel, key.load(d)
+    @property
+    def group(self) -> int:
+        """The query heads in a tile."""
+        sharing = self.cache.heads // self.cache.kv_heads
+        return max(n for n in range(1, self.k.isa.tile_rows + 1) if sharing % n == 0)
+
+    def starts_run(self, token: Expr) -> Expr:
+        slots = self.tokens.slots
+        return tirx.any(token == 0, slots.load(token) != slots.load(tirx.max(token - 1, index(0))))
+
+    def append(self, token: Expr) -> None:
+        k, qkv, heads, size = self.k, self.tokens.qkv, self.cache.heads, self.cache.head_size
+        with k.loop(0, self.cache.kv_heads) as head:
+            key, value = self.memory.blank()
+            self._rotate(token, heads + head, key, 0, 1.0)
+            source = k.let(token * qkv.shape[2] + (heads + self.cache.kv_heads + head) * size)
+            k.spans(size, lambda d, span: value.store(d, qkv.load(source + d, span)))
+            stream = k.let(self.tokens.slots.load(token) * self.cache.kv_heads + head)
+            self.memory.write(stream, k.let(self.tokens.positions.load(token)), key, value)
+
+    def by_segments(self, segments: Expr) -> None:
+        """For decoding: a task is one segment for one token, so even one KV head keeps all threads busy."""
+        k, group, count, part = self.k, self.group, self.out.shape[1], softmax.part_size(self.memory)
+        groups = self.cache.heads // group
+        parts = k.workspace(count, groups, segments, group, part)
+        with k.parallel(groups * segments * count) as task:
+            token, segment, head = map(
+                k.let, (task % count, task // count % segments, task // count // segments)
             )
-        with self.k.loop(0, value_size) as d:
-            self.values.store((stream * capacity + position) * padded + d, value(d))
-        if padded > value_size:
-            with self.k.loop(value_size, padded) as d:
-                self.values.store((stream * capacity + position) * padded + d, tirx.const(0.0, "float32"))
+            first, stop = softmax.segments(visible := self._visible(lambda _: token), group)
 
-    def attend(
-        self,
-        stream: Expr,
-        queries: Buffer,
-        visible: Callable[[Expr], tuple[Expr, Expr]],
-        adjust: Callable[[Expr, Expr, Expr], Expr] | None,
-        write: Callable[[Expr, _Element], None],
-    ) -> None:
-        """Row `r` of `queries` sees the keys in `visible(r)`, whose bounds never fall as `r` rises.
+            def attend() -> None:
+                base = k.let(((token * groups + head) * segments + segment) * group * part)
+                queries, stream = self._queries(lambda _: token, group, head * group)
+                softmax.attend(self.memory, stream, segment, queries, visible, self._cap, parts, base)
 
-        `adjust(r, key, score)` changes a score before the softmax. Only rows that were written are read from
-        the values, so what unused parts of a slot hold cannot reach the result.
-        """
-        k, lanes = self.k, self.k.isa.lanes
-        _, _, blocks, size, panel = self.keys.shape
-        _, _, capacity, padded = self.values.shape
-        rows = queries.shape[0] // size
-        start, stop = k.let(visible(0)[0]), k.let(visible(rows - 1)[1])
-        origin = k.let(start // panel * panel)
-        span = k.let(ceil_div(stop, panel) * panel - origin)
-        scores, totals, result = k.workspace(rows, capacity), k.local(rows), k.local(rows * padded)
+            k.branch(tirx.all(first <= segment, segment < stop), attend)
 
-        with k.loop(0, span // panel) as block:
-            base = k.let((stream * blocks + origin // panel + block) * size * panel)
-            sums = k.tile(
-                rows,
-                panel // lanes,
-                [size],
-                lambda row, d: queries.load(row * size + d),
-                lambda d: [self.keys.load(base + d * panel + lane, lanes) for lane in range(0, panel, lanes)],
-            )
-            for offset in range(0, rows * panel, lanes):
-                scores.store(
-                    offset // panel * span + block * panel + offset % panel, sums.load(offset, lanes)
+        def finish(row: Expr) -> None:
+            token, head = k.let(row // self.cache.heads), k.let(row % self.cache.heads)
+            base = k.let(((token * groups + head // group) * segments * group + head % group) * part)
+            seen = softmax.segments(self._visible(lambda _: token), 1)
+            self._write(token, head, softmax.merge(self.memory, parts, base, group * part, *seen))
+
+        k.each(count * self.cache.heads, _TOKENS_WORTH_THREADS * self.cache.heads, finish)
+
+    def by_tiles(self) -> None:
+        """For a prefill: a task is a few neighbouring tokens, over all their segments."""
+        k, group, count = self.k, self.group, self.out.shape[1]
+        height = k.isa.tile_rows // group
+        tiles = ceil_div(count, height)
+        with k.parallel(self.cache.heads // group * tiles) as task:
+            # Late tokens see more keys. Taking tiles from both ends in turn evens out the threads' shares.
+            turn, head = task % tiles, k.let(task // tiles * group)
+            start = k.let(tirx.Select(turn % 2 == 0, turn // 2, tiles - 1 - turn // 2) * height)
+            stop = k.let(tirx.min(start + height, count))
+            with k.loop(start, stop) as first:
+                k.branch(
+                    tirx.any(first == start, self.starts_run(first)), lambda: self._tile(first, stop, head)
                 )
 
-        with k.loop(0, rows) as row:
-            line, (first, last) = k.let(row * span - origin), visible(row)
-            if adjust:
-                with k.loop(first, last) as key:
-                    scores.store(line + key, adjust(row, key, scores.load(line + key)))
-            for hidden in ((origin, first), (last, origin + span)):
-                with k.loop(*hidden) as key:
-                    scores.store(line + key, tirx.const(-math.inf, "float32"))
-            totals.store(row, _exponentiate(k, scores, row * span, span))
+    def _tile(self, first: Expr, stop: Expr, head: Expr) -> None:
+        """The tokens of one sequence from `first` on. The last of them repeats, to keep the tile whole."""
+        k, group, slots, last = self.k, self.group, self.tokens.slots, self.k.local(1, "int64")
+        with k.loop(first, stop) as token:
+            k.branch(slots.load(token) == slots.load(first), lambda: last.store(0, token))
 
-        for column in range(0, padded, panel):
-            width = min(panel, padded - column)
-            base = k.let((stream * capacity + start) * padded + column)
-            sums = k.tile(
-                rows,
-                width // lanes,
-                [stop - start],
-                lambda row, key: scores.load(row * span + start - origin + key),
-                lambda key, base=base, width=width: [
-                    self.values.load(base + key * padded + lane, lanes) for lane in range(0, width, lanes)
-                ],
+        def token_of(row: Expr) -> Expr:
+            return tirx.min(first + row // group, last.load(0))
+
+        queries, stream = self._queries(token_of, k.isa.tile_rows // group * group, head)
+        _attend_whole(
+            self.memory,
+            stream,
+            queries,
+            self._visible(token_of),
+            self._cap,
+            lambda row, result: self._write(token_of(row), head + row % group, result),
+        )
+
+    @property
+    def _cap(self) -> Adjust | None:
+        cap = self.cache.softcap
+        return None if not cap else lambda _, __, score: (sigmoid(score * (2 / cap)) * 2.0 - 1.0) * cap
+
+    def _visible(self, token_of: Callable[[Expr], Expr]) -> Visible:
+        def visible(row: Expr) -> tuple[Expr, Expr]:
+            stop, window = self.tokens.positions.load(token_of(row)) + 1, self.cache.window
+            return index(0) if window is None else tirx.max(stop - window, index(0)), stop
+
+        return visible
+
+    def _queries(self, token_of: Callable[[Expr], Expr], rows: int, head: Expr) -> tuple[Buffer, Expr]:
+        """The rows, and the stream that they read."""
+        k, cache, queries = self.k, self.cache, self.k.local(rows * self.cache.head_size)
+        with k.loop(0, rows) as row:
+            self._rotate(
+                k.let(token_of(row)), head + row % self.group, queries, row * cache.head_size, cache.scale
             )
-            for offset in range(0, rows * width, lanes):
-                result.store(offset // width * padded + column + offset % width, sums.load(offset, lanes))
+        slot = self.tokens.slots.load(token_of(0))
+        return queries, k.let(slot * cache.kv_heads + head // (cache.heads // cache.kv_heads))
 
-        with k.loop(0, rows) as row:
-            share = k.let(1.0 / totals.load(row))
-            write(row, lambda d: result.load(row * padded + d) * share)
-
-
-def _exponentiate(k: Kernel, scores: Buffer, start: Expr, count: Expr) -> Expr:
-    """Replaces each score with exp(score - largest), and returns their sum."""
-    lanes = k.isa.lanes
-    largest, total = k.local(lanes), k.local(lanes)
-    largest.store(0, k.vector(-math.inf))
-    total.store(0, k.vector(0.0))
-    with k.loop(0, count // lanes) as step:
-        largest.store(0, tirx.max(largest.load(0, lanes), scores.load(start + step * lanes, lanes)))
-    top = k.let(across_lanes("fmax", largest.load(0, lanes)))
-    with k.loop(0, count // lanes) as step:
-        weight = k.let(exp(scores.load(start + step * lanes, lanes) - top))
-        scores.store(start + step * lanes, weight)
-        total.store(0, total.load(0, lanes) + weight)
-    return across_lanes("fadd", total.load(0, lanes))
-
-
-def cached_attention(
-    k: Kernel,
-    qkv: Buffer,
-    positions: Buffer,
-    cos: Buffer | None,
-    sin: Buffer | None,
-    slots: Buffer,
-    keys: Buffer,
-    values: Buffer,
-    out: Buffer,
-    heads: int,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-) -> None:
-    memory, (_, tokens, width), (_, kv_heads, _, size, _) = _Memory(k, keys, values), qkv.shape, keys.shape
-    group = max(
-        n for n in range(1, k.isa.tile_rows + 1) if heads // kv_heads % n == 0
-    )  # query heads in a tile
-    tile_tokens = k.isa.tile_rows // group
-
-    def rotate(token: Expr, head: Expr, target: Buffer, offset: Expr, factor: float) -> None:
-        source, half = k.let(token * width + head * size), size // 2
+    def _rotate(self, token: Expr, head: Expr, target: Buffer, offset: Expr, factor: float) -> None:
+        k, size, (qkv, positions, cos, sin, _) = self.k, self.cache.head_size, self.tokens
+        source, half = k.let(token * qkv.shape[2] + head * size), size // 2
 
         def copy(d: Expr, span: int) -> None:
             target.store(offset + d, qkv.load(source + d, span) * factor)
 
         def turn(d: Expr, span: int) -> None:
-            assert cos is not None and sin is not None
             c, s = (
                 k.let(table.load(positions.load(token) * half + d, span) * factor) for table in (cos, sin)
             )
@@ -177,49 +174,27 @@ def cached_attention(
 
         k.spans(*((size, copy) if cos is None else (half, turn)))
 
-    def append(token: Expr) -> None:
-        with k.loop(0, kv_heads) as head:
-            key, value = k.local(size), token * width + (heads + kv_heads + head) * size
-            rotate(token, heads + head, key, 0, 1.0)
-            stream, position = k.let(slots.load(token) * kv_heads + head), k.let(positions.load(token))
-            memory.write(stream, position, key, lambda d: qkv.load(value + d), size)
+    def _write(self, token: Expr, head: Expr, result: Row) -> None:
+        size = self.cache.head_size
+        target = self.k.let((token * self.cache.heads + head) * size)
+        self.k.spans(size, lambda d, span: self.out.store(target + d, result(d, span)))
 
-    def attend(token: Expr, count: int, head: Expr) -> None:
-        queries, position = k.local(count * group * size), k.let(positions.load(token))
-        with k.loop(0, count * group) as row:
-            rotate(token + row // group, head + row % group, queries, row * size, scale)
 
-        def visible(row: Expr) -> tuple[Expr, Expr]:
-            stop = position + row // group + 1
-            return index(0) if window is None else tirx.max(stop - window, index(0)), stop
-
-        def cap(_row: Expr, _key: Expr, score: Expr) -> Expr:
-            assert softcap is not None
-            return tirx.tanh(score / softcap) * softcap
-
-        def write(row: Expr, element: _Element) -> None:
-            with k.loop(0, size) as d:
-                out.store(((token + row // group) * heads + head + row % group) * size + d, element(d))
-
-        stream = k.let(slots.load(token) * kv_heads + head // (heads // kv_heads))
-        memory.attend(stream, queries, visible, cap if softcap else None, write)
-
-    k.each(tokens, _TOKENS_WORTH_THREADS, append)
-    tiles = ceil_div(tokens, tile_tokens)
-    with k.parallel(heads // group * tiles) as task:
-        # Late tokens see more keys. Taking tiles from both ends in turn evens out the threads' shares.
-        turn = task % tiles
-        first = k.let(tirx.Select(turn % 2 == 0, turn // 2, tiles - 1 - turn // 2) * tile_tokens)
-        last, head = k.let(tirx.min(first + tile_tokens, tokens) - 1), k.let(task // tiles * group)
-
-        def singly() -> None:
-            with k.loop(first, last + 1) as token:
-                attend(token, 1, head)
-
-        together = tile_tokens > 1 and tirx.all(
-            last - first == tile_tokens - 1, slots.load(first) == slots.load(last)
-        )
-        k.branch(together, lambda: attend(first, tile_tokens, head), singly)
+def _attend_whole(
+    memory: Memory,
+    stream: Expr,
+    queries: Buffer,
+    visible: Visible,
+    adjust: Adjust | None,
+    write: Callable[[Expr, Row], None],
+) -> None:
+    k, part, rows = memory.k, softmax.part_size(memory), queries.shape[0] // memory.keys.shape[3]
+    first, stop = map(k.let, softmax.segments(visible, rows))
+    parts = k.workspace(ceil_div(memory.values.shape[2], SEGMENT), rows, part)
+    with k.loop(first, stop) as segment:
+        softmax.attend(memory, stream, segment, queries, visible, adjust, parts, k.let(segment * rows * part))
+    with k.loop(0, rows) as row:
+        write(row, softmax.merge(memory, parts, row * part, rows * part, first, stop))
 
 
 def attention(
@@ -228,20 +203,20 @@ def attention(
     key: Buffer,
     value: Buffer,
     bias: Buffer | None,
-    out: Buffer,
     heads: int,
     scale: float,
+    out: Buffer,
 ) -> None:
     (batch, tokens, width), (_, length, value_width) = q.shape, value.shape
     size, value_size, rows = width // heads, value_width // heads, k.isa.tile_rows
-    memory = _Memory(
-        k, *(k.workspace(batch, *shape) for shape in _shapes(heads, length, size, value_size, k.isa))
-    )
+    keys, values = (k.workspace(batch, *shape) for shape in shapes(heads, length, size, value_size, k.isa))
+    memory = Memory(k, keys, values)
 
     with k.parallel(batch * heads) as stream, k.loop(0, length) as position:
-        source, copy = k.let((stream // heads * length + position) * heads + stream % heads), k.local(size)
-        k.spans(size, lambda d, span: copy.store(d, key.load(source * size + d, span)))
-        memory.write(stream, position, copy, lambda d: value.load(source * value_size + d), value_size)
+        source, pair = k.let((stream // heads * length + position) * heads + stream % heads), memory.blank()
+        k.spans(size, lambda d, span: pair[0].store(d, key.load(source * size + d, span)))
+        k.spans(value_size, lambda d, span: pair[1].store(d, value.load(source * value_size + d, span)))
+        memory.write(stream, position, *pair)
 
     tiles = ceil_div(tokens, rows)
     with k.parallel(batch * heads * tiles) as task:
@@ -256,13 +231,14 @@ def attention(
             source = k.let(((sequence * tokens + token(row)) * heads + head) * size)
             k.spans(size, lambda d, span: queries.store(row * size + d, q.load(source + d, span) * scale))
 
-        def add_bias(row: Expr, position: Expr, score: Expr) -> Expr:
+        def add_bias(row: Expr, position: Expr, scores: Expr) -> Expr:
             assert bias is not None
             plane = sequence % bias.shape[0] * bias.shape[1] + head % bias.shape[1]
-            return score + bias.load((plane * tokens + token(row)) * length + position)
+            return scores + bias.load((plane * tokens + token(row)) * length + position, lanes_of(scores))
 
-        def write(row: Expr, element: _Element) -> None:
-            with k.loop(0, value_size) as d:
-                out.store(((sequence * tokens + token(row)) * heads + head) * value_size + d, element(d))
+        def write(row: Expr, result: Row) -> None:
+            target = k.let(((sequence * tokens + token(row)) * heads + head) * value_size)
+            k.spans(value_size, lambda d, span: out.store(target + d, result(d, span)))
 
-        memory.attend(stream, queries, lambda _: (index(0), index(length)), add_bias if bias else None, write)
+        everything = index(0), index(length)
+        _attend_whole(memory, stream, queries, lambda _: everything, add_bias if bias else None, write)

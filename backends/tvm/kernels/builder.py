@@ -1,13 +1,14 @@
-"""A thin layer over TVM's IR builder: flat float buffers, explicit vectors, and loops as `with` blocks."""
+"""A thin layer over TVM's IR builder: flat buffers, explicit vectors, and loops as `with` blocks."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
+from tvm import DataType, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
@@ -16,6 +17,8 @@ from qplan.backends.tvm.isa import Isa
 Expr = Any  # a TIR expression, or a Python number
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
+_LINE_BYTES = 64
+_AHEAD_BYTES = 4096  # the hardware's own prefetcher stops at each page
 
 
 def index(number: Expr) -> Expr:
@@ -30,29 +33,53 @@ def ceil_div(a: Expr, b: int) -> Expr:
     return (a + (b - 1)) // b
 
 
+def lanes_of(value: Expr) -> int:
+    return value.ty.dtype.lanes
+
+
+def _type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def cast(value: Expr, element: str) -> Expr:
+    """Converts each lane."""
+    dtype = _type(element, lanes_of(value))
+    return value if str(value.ty.dtype) == dtype else tirx.Cast(dtype, value)
+
+
+def view(value: Expr, element: str) -> Expr:
+    """The same bits, as lanes of another type."""
+    dtype = _type(element, lanes_of(value) * value.ty.dtype.bits // DataType(element).bits)
+    return value if str(value.ty.dtype) == dtype else tirx.reinterpret(dtype, value)
+
+
 @dataclass(frozen=True)
 class Buffer:
     """Addressed by flat offset. Static sizes in `shape` are Python ints."""
 
     flat: Any
     shape: tuple[Expr, ...]
+    dtype: str
 
     def load(self, offset: Expr, lanes: int = 1) -> Expr:
         return self.flat[index(offset) if lanes == 1 else tirx.Ramp(index(offset), index(1), lanes)]
 
+    def floats(self, offset: Expr, lanes: int = 1) -> Expr:
+        return cast(self.load(offset, lanes), "float32")
+
     def store(self, offset: Expr, value: Expr) -> None:
-        lanes = value.ty.dtype.lanes
+        lanes = lanes_of(value)
         T.buffer_store(
             self.flat, value, [index(offset) if lanes == 1 else tirx.Ramp(index(offset), index(1), lanes)]
         )
 
-    def prefetch(self, offset: Expr) -> None:
+    def stream(self, offset: Expr, count: int) -> None:
+        """For a loop that reads `count` elements from here: fetches those that it will soon read."""
         read, all_levels, data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
-        T.evaluate(
-            tirx.call_llvm_intrin(
-                "void", "llvm.prefetch", tirx.address_of(self.load(offset)), read, all_levels, data
-            )
-        )
+        size = DataType(self.dtype).bits // 8
+        for line in range(0, count * size, _LINE_BYTES):
+            address = tirx.address_of(self.load(offset + (line + _AHEAD_BYTES) // size))
+            T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, all_levels, data))
 
 
 class Kernel:
@@ -60,28 +87,28 @@ class Kernel:
         self.isa = isa
 
     @staticmethod
-    def build(
-        isa: Isa, types: Sequence[tuple[str, Sequence[int | None]] | None], write: Callable[..., None]
-    ) -> Any:
-        """`write(kernel, *buffers)` gets a buffer for each (dtype, shape), and None for each None."""
+    def build(isa: Isa, types: Sequence[tuple[str, Sequence[int | None]]], write: Callable[..., None]) -> Any:
+        """`write(kernel, *buffers)` gets a buffer for each (dtype, shape)."""
         with IRBuilder() as builder, T.prim_func(is_private=True, s_tir=True):
             T.func_attr({"tirx.noalias": True, SCHEDULED: True, "op_pattern": _OPAQUE})
-            parameters = [given and _parameter(*given) for given in types]
+            parameters = [_parameter(*given) for given in types]
             with T.sblock("root", no_realize=False):
                 T.reads([])
                 T.writes([])
-                write(Kernel(isa), *(given and _flat(*given) for given in parameters))
+                write(Kernel(isa), *(_flat(*given) for given in parameters))
         return builder.get()
 
-    def local(self, size: int) -> Buffer:
+    def local(self, size: int, dtype: str = "float32") -> Buffer:
         """On the stack; in registers, if every offset is a constant."""
         on_stack = {"disable_lower_builtin": True}  # TVM would take a kilobyte or more from the heap
         return Buffer(
-            T.alloc_buffer((size,), "float32", scope="local", layout=None, annotations=on_stack), (size,)
+            T.alloc_buffer((size,), dtype, scope="local", layout=None, annotations=on_stack), (size,), dtype
         )
 
-    def workspace(self, *shape: Expr) -> Buffer:
-        return Buffer(T.alloc_buffer((index(math.prod(shape)),), "float32", layout=None), shape)
+    def workspace(self, *shape: Expr, dtype: str = "float32") -> Buffer:
+        size = math.prod(shape)
+        size = index(size) if isinstance(size, int) else T.Bind(size)  # an extent may not read a buffer
+        return Buffer(T.alloc_buffer((size,), dtype, layout=None), shape, dtype)
 
     def let(self, value: Expr) -> Expr:
         """Computes a value once.
@@ -99,6 +126,11 @@ class Kernel:
 
     def loop(self, start: Expr, stop: Expr) -> Any:
         return T.serial(index(start), index(stop))
+
+    @contextlib.contextmanager
+    def loops(self, counts: Sequence[Expr]) -> Iterator[list[Expr]]:
+        with contextlib.ExitStack() as nest:
+            yield [nest.enter_context(self.loop(0, count)) for count in counts]
 
     def parallel(self, count: Expr) -> Any:
         """Each thread takes one contiguous share."""
@@ -136,9 +168,9 @@ class Kernel:
         scalar = tirx.const(scalar, "float32") if isinstance(scalar, int | float) else scalar
         return tirx.Broadcast(scalar, self.isa.lanes)
 
-    def spans(self, count: Expr, body: Callable[[Expr, int], None]) -> None:
-        """Calls `body(offset, lanes)` over whole vectors, then over the elements that are left."""
-        lanes = self.isa.lanes
+    def spans(self, count: Expr, body: Callable[[Expr, int], None], vectors: int = 1) -> None:
+        """Calls `body(offset, lanes)` over runs of whole vectors, then over the elements that are left."""
+        lanes = self.isa.lanes * vectors
         with self.loop(0, count // lanes) as step:
             body(step * lanes, lanes)
         if not isinstance(count, int) or count % lanes:
@@ -155,24 +187,21 @@ class Kernel:
     ) -> Buffer:
         """The register tile that every product is made of: `sum over *k of a(row, *k) * b(*k)[vector]`."""
         lanes = self.isa.lanes
-        sums = self.local(rows * vectors * lanes)
-        for offset in range(0, sums.shape[0], lanes):
-            sums.store(offset, self.vector(0.0))
-
-        def accumulate(*outer: Expr) -> None:
-            if len(outer) < len(depth):
-                with self.loop(0, depth[len(outer)]) as step:
-                    accumulate(*outer, step)
-                return
-            weights = [self.let(vector) for vector in b(*outer)]
+        sums = self.zeros(rows * vectors)
+        with self.loops(depth) as steps:
+            weights = [self.let(vector) for vector in b(*steps)]
             for row in range(rows):
-                factor = self.let(self.vector(a(row, *outer)))
+                factor = self.let(self.vector(a(row, *steps)))
                 for column, weight in enumerate(weights):
                     offset = (row * vectors + column) * lanes
                     sums.store(offset, factor * weight + sums.load(offset, lanes))
-
-        accumulate()
         return sums
+
+    def zeros(self, vectors: int) -> Buffer:
+        cleared = self.local(vectors * self.isa.lanes)
+        for offset in range(0, cleared.shape[0], self.isa.lanes):
+            cleared.store(offset, self.vector(0.0))
+        return cleared
 
 
 def _parameter(dtype: str, sizes: Sequence[int | None]) -> tuple[Any, str, tuple[Expr, ...]]:
@@ -185,4 +214,5 @@ def _parameter(dtype: str, sizes: Sequence[int | None]) -> tuple[Any, str, tuple
 
 
 def _flat(parameter: Any, dtype: str, shape: tuple[Expr, ...]) -> Buffer:
-    return Buffer(T.decl_buffer((index(math.prod(shape)),), dtype, data=parameter.data, layout=None), shape)
+    flat = T.decl_buffer((index(math.prod(shape)),), dtype, data=parameter.data, layout=None)
+    return Buffer(flat, shape, dtype)

@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from qplan.backends.tvm.kernels.builder import Expr
+from qplan.backends.tvm.kernels.builder import Expr, cast, lanes_of, view
 
 _LN2_HIGH = 0.693359375  # few bits, so that its product with the exponent is exact
 _EXP_RANGE = 80.0  # short of float32's, so that no result is subnormal: those are slow to compute with
+_TINY = 1e-30  # a code's limit can still be divided by it
 # Abramowitz and Stegun 7.1.26, which errs by at most 1.5e-7
 _ERF_P, _ERF_TERMS = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
@@ -46,9 +47,32 @@ def sigmoid(x: Expr) -> Expr:
 
 
 def across_lanes(operation: str, vector: Expr) -> Expr:
-    """`operation` is "fmax" or "fadd"."""
-    start = [tirx.const(0.0, "float32")] if operation == "fadd" else []
-    return tirx.call_llvm_pure_intrin("float32", f"llvm.vector.reduce.{operation}", *start, vector)
+    """`operation` is "fmax" or "fadd" for float32, and "smax" or "add" for int32."""
+    if operation == "fadd":  # LLVM would keep the order, and add one lane at a time
+        return vector if lanes_of(vector) == 1 else across_lanes(operation, _shared(vector, _add_halves))
+    dtype = "float32" if operation == "fmax" else "int32"
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.vector.reduce.{operation}", vector)
+
+
+def _add_halves(vector: Expr) -> Expr:
+    half = lanes_of(vector) // 2
+    low, high = (tirx.Shuffle([vector], list(range(start, start + half))) for start in (0, half))
+    return low + high
+
+
+def magnitude_bits(x: Expr) -> Expr:
+    """Integers in the order of the magnitudes. Unlike a float maximum, theirs keeps a NaN."""
+    return view(x, "int32") & like(x, 0x7FFFFFFF, "int32")
+
+
+def rounded(x: Expr, largest: Expr, limit: int) -> Expr:
+    """The int32 codes of `x`, with `limit` for a magnitude of `largest`."""
+    return cast(tirx.nearbyint(x * (float(limit) / tirx.max(largest, _TINY))), "int32")
+
+
+def snap(x: Expr, scale: Expr, zero: Expr) -> Expr:
+    """The nearest value that a uint8 with this scale and zero point stands for."""
+    return tirx.min(tirx.max(tirx.nearbyint(x / scale), 0.0 - zero), 255.0 - zero) * scale
 
 
 def _gelu(x: Expr) -> Expr:

@@ -1,105 +1,116 @@
-"""Matrix products over weights packed as [panels, depth, panel], which a tile reads as one stream.
+"""Matrix products over packed weights, with the norm before them and the pointwise steps after them.
 
 A convolution is the same product, with each output pixel a row that is gathered from the input in place.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, least
-from qplan.backends.tvm.kernels.functions import ACTIVATIONS
+from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
+from qplan.backends.tvm.kernels.integers import integer_tile, round_rows
+from qplan.backends.tvm.kernels.norm import Norm, norm
+from qplan.backends.tvm.packing import Layout
 
 _BLOCK_TILES = 8  # row tiles that share a panel while it is in the L2 cache
-_LINE = 16  # floats in a cache line
-_PREFETCH = 1024  # floats ahead; the hardware's own prefetcher stops at each page
-
-Finish = Callable[[Expr, Expr, Expr, int], Expr]  # (sums, offset in the result, column, lanes)
 
 
-def linear(k: Kernel, x: Buffer, packed: Buffer, bias: Buffer | None, *rest: Any) -> None:
-    *others, out, steps = rest
-    depth = x.shape[-1]
-    finish = _epilogue(k, bias, steps, others)
-    _product(k, packed, out, 1, math.prod(x.shape[:-1]), [depth], lambda row: row * depth, [1], x, finish)
+class Matrix(NamedTuple):
+    packed: Any
+    layout: Layout
+    bias: Any = None
+
+
+class Step(NamedTuple):
+    """An activation; "Snap", with a scale and a zero point; or "Add" or "Mul", with a tensor of the result's
+    shape, or a Matrix that multiplies the same input."""
+
+    kind: str
+    operand: Any = None
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Row `r` is the items at `start(r) + sum(step * move)`: floats, or the records of rounded groups."""
+
+    items: Buffer
+    start: Callable[[Expr], Expr]
+    depth: Sequence[Expr]
+    moves: Sequence[Expr]
+
+
+def linear(
+    k: Kernel, x: Buffer, how: Norm | None, matrix: Matrix, steps: Sequence[Step], out: Buffer
+) -> None:
+    def read(layout: Layout) -> _Rows:
+        items, size = _items(k, x, how, layout)
+        return _Rows(items, lambda row: row * size, [size], [1])
+
+    _product(k, read, matrix, steps, out, math.prod(x.shape[:-1]))
 
 
 def batched(k: Kernel, a: Buffer, packed: Buffer, out: Buffer) -> None:
-    *batch, rows, depth = a.shape
-    _product(
-        k,
-        packed,
-        out,
-        math.prod(batch),
-        rows,
-        [depth],
-        lambda row: row * depth,
-        [1],
-        a,
-        lambda sums, *_: sums,
-    )
+    *batch, rows, size = a.shape
+    source = _Rows(a, lambda row: row * size, [size], [1])
+    _product(k, lambda _: source, Matrix(packed, Layout("fp32")), (), out, rows, math.prod(batch))
 
 
-def convolution(k: Kernel, x: Buffer, packed: Buffer, bias: Buffer | None, *rest: Any) -> None:
+def convolution(
+    k: Kernel,
+    x: Buffer,
+    matrix: Matrix,
+    steps: Sequence[Step],
+    geometry: Sequence[Sequence[int]],
+    out: Buffer,
+) -> None:
     """Channels last, on an input that is already padded."""
-    *others, out, steps, window, strides, dilations = rest
-    pitches = [math.prod(x.shape[dim + 1 :]) for dim in range(len(x.shape) - 1)]
+    window, strides, dilations = geometry
 
-    def corner(row: Expr) -> Expr:
-        offset = 0
-        for size, stride, pitch in reversed(list(zip(out.shape[1:-1], strides, pitches[1:], strict=True))):
-            offset, row = offset + row % size * stride * pitch, row // size
-        return offset + row * pitches[0]
+    def read(layout: Layout) -> _Rows:
+        items, size = _items(k, x, None, layout)
+        pitches = [math.prod(x.shape[dim + 1 : -1]) * size for dim in range(len(x.shape) - 1)]
 
-    depth = [*window, x.shape[-1]]
-    moves = [*(dilation * pitch for dilation, pitch in zip(dilations, pitches[1:], strict=True)), 1]
-    if dilations[-1] == 1:  # a row of the window is then one run of memory
-        depth, moves = [*depth[:-2], depth[-2] * depth[-1]], [*moves[:-2], 1]
-    _product(
-        k,
-        packed,
-        out,
-        1,
-        math.prod(out.shape[:-1]),
-        depth,
-        corner,
-        moves,
-        x,
-        _epilogue(k, bias, steps, others),
-    )
+        def corner(row: Expr) -> Expr:
+            offset = 0
+            for count, stride, pitch in reversed([*zip(out.shape[1:-1], strides, pitches[1:], strict=True)]):
+                offset, row = offset + row % count * stride * pitch, row // count
+            return offset + row * pitches[0]
+
+        moves = [dilation * pitch for dilation, pitch in zip(dilations, pitches[1:], strict=True)]
+        if dilations[-1] == 1:  # a row of the window is then one run of memory
+            return _Rows(items, corner, [*window[:-1], window[-1] * size], [*moves[:-1], 1])
+        return _Rows(items, corner, [*window, size], [*moves, 1])
+
+    _product(k, read, matrix, steps, out, math.prod(out.shape[:-1]))
 
 
-def _epilogue(k: Kernel, bias: Buffer | None, steps: Sequence[str], others: Sequence[Buffer]) -> Finish:
-    def finish(value: Expr, offset: Expr, column: Expr, lanes: int) -> Expr:
-        value = value if bias is None else value + bias.load(column, lanes)
-        for step, other in zip(steps, others, strict=True):
-            if other is None:
-                value = ACTIVATIONS[step](k.let(value))
-            else:
-                value = (
-                    value + other.load(offset, lanes) if step == "Add" else value * other.load(offset, lanes)
-                )
-        return value
-
-    return finish
+def _items(k: Kernel, x: Buffer, how: Norm | None, layout: Layout) -> tuple[Buffer, Expr]:
+    """The input as weights in this layout need it, and the number of items in its last axis."""
+    if layout.integer:
+        records = round_rows(k, x, how, layout)
+        return records, records.shape[1]
+    if how is None:
+        return x, x.shape[-1]
+    normalised = k.workspace(*x.shape)
+    norm(k, x, how, 1, normalised)
+    return normalised, x.shape[-1]
 
 
 def _product(
     k: Kernel,
-    packed: Buffer,
+    read: Callable[[Layout], _Rows],
+    matrix: Matrix,
+    steps: Sequence[Step],
     out: Buffer,
-    batches: Expr,
     rows: Expr,
-    depth: Sequence[Expr],
-    row_start: Callable[[Expr], Expr],
-    moves: Sequence[Expr],
-    a: Buffer,
-    finish: Finish,
+    batches: Expr = 1,
 ) -> None:
-    """Row `r` of `a` is the elements at `row_start(r) + sum(step * move)`, for each step of `depth`."""
-    lanes, height, width = k.isa.lanes, k.isa.tile_rows, k.isa.panel
-    columns, panels = out.shape[-1], packed.shape[-3]
+    height, width, columns, panels = k.isa.tile_rows, k.isa.panel, out.shape[-1], matrix.packed.shape[-3]
+    matrices = [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
+    sources = {layout: read(layout) for layout in dict.fromkeys(item.layout for item in matrices)}
     tiles = ceil_div(rows, height)
     blocks = ceil_div(tiles, _BLOCK_TILES)
     with k.parallel(batches * blocks * panels) as task:
@@ -110,44 +121,82 @@ def _product(
         first = k.let(block * tiles // blocks * height)
         count = k.let(least((block + 1) * tiles // blocks * height, rows) - first)
         base = k.let(batch * rows + first)
-        results = k.local(height * _BLOCK_TILES * width)
-
-        def weights(*steps: Expr) -> list[Expr]:
-            offset = batch * panels + panel
-            for step, size in zip(steps, depth, strict=True):
-                offset = offset * size + step
-            for line in range(0, width, _LINE):
-                packed.prefetch(offset * width + line + _PREFETCH)
-            return [packed.load(offset * width + column, lanes) for column in range(0, width, lanes)]
-
-        def multiply(row: Expr, size: int) -> None:
-            starts = [k.let(row_start(base + row + offset)) for offset in range(size)]
-
-            def element(offset: int, *steps: Expr) -> Expr:
-                return a.load(
-                    starts[offset] + sum(step * move for step, move in zip(steps, moves, strict=True))
-                )
-
-            sums = k.tile(size, k.isa.tile_vectors, depth, element, weights)
-            for offset in range(0, size * width, lanes):
-                results.store(row * width + offset, sums.load(offset, lanes))
-
-        with k.loop(0, count // height) as tile:
-            multiply(tile * height, height)
-        left = k.let(count % height)
-        for size in (4, 2, 1):
-            if size < height and (not isinstance(rows, int) or rows % height & size):
-                k.branch(left % (2 * size) >= size, partial(multiply, count - left % (2 * size), size))
+        sizes = [size for size in (4, 2, 1) if not isinstance(rows, int) or rows % height & size]
+        results = [
+            _block(k, sources[item.layout], item, batch * panels + panel, base, count, sizes)
+            for item in matrices
+        ]
 
         whole = isinstance(columns, int) and columns % width == 0
         filled = width if whole else k.let(least(columns - panel * width, width))
         with k.loop(0, count) as row:
 
-            def write(column: Expr, span: int) -> None:
-                offset = (base + row) * columns + panel * width + column
-                out.store(
-                    offset,
-                    finish(results.load(row * width + column, span), offset, panel * width + column, span),
-                )
+            def write(lane: Expr, span: int) -> None:
+                column = panel * width + lane
+                offset = (base + row) * columns + column
+                products = [
+                    _biased(result.load(row * width + lane, span), item.bias, column, span)
+                    for item, result in zip(matrices, results, strict=True)
+                ]
+                out.store(offset, _finish(k, products, steps, offset, span))
 
             k.spans(filled, write)
+
+
+def _block(
+    k: Kernel, source: _Rows, matrix: Matrix, panel: Expr, base: Expr, count: Expr, sizes: Sequence[int]
+) -> Buffer:
+    """`count` rows by one panel. Rows past the last whole tile take smaller ones, of these sizes."""
+    lanes, height, width, packed = k.isa.lanes, k.isa.tile_rows, k.isa.panel, matrix.packed
+    results = k.local(height * _BLOCK_TILES * width)
+
+    def position(*steps: Expr) -> Expr:
+        offset = panel
+        for step, size in zip(steps, source.depth, strict=True):
+            offset = offset * size + step
+        return offset
+
+    def weights(*steps: Expr) -> list[Expr]:
+        offset = position(*steps) * width
+        packed.stream(offset, width)
+        return [packed.floats(offset + column, lanes) for column in range(0, width, lanes)]
+
+    def multiply(row: Expr, size: int) -> None:
+        starts = [k.let(source.start(base + row + offset)) for offset in range(size)]
+
+        def item(offset: int, *steps: Expr) -> Expr:
+            return starts[offset] + sum(step * move for step, move in zip(steps, source.moves, strict=True))
+
+        if matrix.layout.integer:
+            sums = integer_tile(k, size, source.depth, source.items, item, packed, matrix.layout, position)
+        else:
+            sums = k.tile(
+                size, width // lanes, source.depth, lambda *at: source.items.load(item(*at)), weights
+            )
+        for offset in range(0, size * width, lanes):
+            results.store(row * width + offset, sums.load(offset, lanes))
+
+    with k.loop(0, count // height) as tile:
+        multiply(tile * height, height)
+    left = k.let(count % height)
+    for size in sizes:
+        if size < height:
+            k.branch(left % (2 * size) >= size, partial(multiply, count - left % (2 * size), size))
+    return results
+
+
+def _biased(sums: Expr, bias: Buffer | None, column: Expr, span: int) -> Expr:
+    return sums if bias is None else sums + bias.load(column, span)
+
+
+def _finish(k: Kernel, products: list[Expr], steps: Sequence[Step], offset: Expr, span: int) -> Expr:
+    value, *siblings = products
+    for kind, operand in steps:
+        if operand is None:
+            value = ACTIVATIONS[kind](k.let(value))
+        elif kind == "Snap":
+            value = snap(value, operand.load(0), operand.load(1))
+        else:
+            other = siblings.pop(0) if isinstance(operand, Matrix) else operand.load(offset, span)
+            value = value + other if kind == "Add" else value * other
+    return value

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,14 +22,15 @@ _SHARED_CORES = -3  # an affinity mode of TVM's thread pool
 _ALIGNMENT = 64  # bytes; compiled code assumes it
 # Yields before an idle worker sleeps: longer than the gap between two kernels, far shorter than a stage.
 _SPIN_COUNT = 1000
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 
 
 class TvmEngine(Engine):
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
-        _check_cpu(stage)
+        library = file.with_name(_library(stage))
         self._ffi = _runtime()
-        self._machine = self._ffi.load_module(str(file))["vm_load_executable"]()
+        self._machine = self._ffi.load_module(str(library))["vm_load_executable"]()
         self._machine["vm_initialization"](_CPU, 0, _NAIVE_ALLOCATOR)
         self._main = self._machine["main"]
         self._configure = self._ffi.get_global_func("runtime.config_threadpool")
@@ -38,7 +39,8 @@ class TvmEngine(Engine):
             self._ffi.Array(map(str, range(usable_cpus()))),
         )
         self._caches = [
-            [reserve((slots, *shape)) for shape in pair] for pair in stage.options["cache_shapes"]
+            [reserve((slots, *shape), dtype) for dtype, shape in buffers]
+            for buffers in stage.options["caches"]
         ]
         weights = [
             np.memmap(file.parent / item["file"], item["dtype"], "c", shape=tuple(item["shape"]))
@@ -62,18 +64,49 @@ class TvmEngine(Engine):
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         parts = []
-        for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True):
-            blocks, lanes = np.divmod(np.arange(length), keys.shape[-1])
-            by_token = keys[slot].transpose(0, 1, 3, 2)[:, blocks, lanes]
-            parts.append((np.ascontiguousarray(by_token), values[slot, :, :length, : cache.head_size].copy()))
+        for cache, (keys, values, *scales) in zip(self.stage.caches, self._caches, strict=True):
+            blocks = (
+                keys[slot, :, : -(-length // keys.shape[-1])].swapaxes(2, 3).astype(np.float32, order="C")
+            )
+            pair = (
+                blocks.reshape(cache.kv_heads, -1, cache.head_size)[:, :length],
+                values[slot, :, :length, : cache.head_size].astype(np.float32),
+            )
+            for side, part in enumerate(pair if scales else ()):
+                part *= scales[0][slot, :, side, :length, None]
+            parts.append(pair)
         return parts
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for (keys, values), (new_keys, new_values) in zip(self._caches, parts, strict=True):
-            _, length, size = new_keys.shape
-            blocks, lanes = np.divmod(np.arange(length), keys.shape[-1])
-            keys[slot].transpose(0, 1, 3, 2)[:, blocks, lanes] = new_keys
+        for (keys, values, *scales), pair in zip(self._caches, parts, strict=True):
+            heads, length, size = pair[0].shape
+            new_keys, new_values = pair
+            if scales:
+                steps = scales[0][slot, :, :, :length]
+                new_keys, new_values = (_codes(part, steps[:, side]) for side, part in enumerate(pair))
+            whole, rest = divmod(length, keys.shape[-1])
+            by_token = keys[slot].swapaxes(2, 3)
+            by_token[:, :whole] = new_keys[:, : length - rest].reshape(heads, whole, keys.shape[-1], size)
+            if rest:
+                by_token[:, whole, :rest] = new_keys[:, length - rest :]
             values[slot, :, :length, :size] = new_values
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        for keys, values, *scales in self._caches:
+            blocks = -(-length // keys.shape[-1])
+            for used in (
+                keys[:, :, :blocks],
+                values[:, :, :length],
+                *(item[..., :length] for item in scales),
+            ):
+                used[target] = used[source]
+
+
+def _codes(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Rounds rows to int8 as the kernel does, and fills in their scales."""
+    scales[...] = np.abs(rows).max(-1) / 127
+    with np.errstate(invalid="ignore"):  # a NaN lives on in its scale
+        return np.rint(rows / np.where(scales == 0, 1, scales)[..., None]).astype(np.int8)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
@@ -86,23 +119,34 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _check_cpu(stage: Stage) -> None:
+def _library(stage: Stage) -> str:
+    """The device's own library, or else the build machine's twin of it."""
+    own, *twins = stage.options["libraries"]
+    if not (mismatch := _mismatch(own)):
+        return own["file"]
+    for twin in twins:
+        if not _mismatch(twin):
+            print(f"note: {stage.place} {mismatch}; running its slower twin for this CPU", file=sys.stderr)
+            return twin["file"]
+    raise BundleError(
+        f"{stage.place}: it {mismatch}; compile it here, or with another or a lower `arch` for the device,"
+        " such as x86-64-v3, x86-64 or aarch64-v8"
+    )
+
+
+def _mismatch(library: Mapping[str, Any]) -> str | None:
     """Code for another CPU would die with an illegal instruction."""
-    wanted = stage.options["machine"]
-    if platform.machine() != wanted:
-        raise BundleError(
-            f"{stage.place}: it was built for {wanted}, and this is {platform.machine()}; compile it here"
-        )
-    if missing := set(stage.options["cpu_flags"]) - cpu_flags():
-        raise BundleError(
-            f"{stage.place}: it was built for a CPU with {', '.join(sorted(missing))}, which this one lacks;"
-            " compile it again with a lower `arch` for the device, such as x86-64-v3 or x86-64"
-        )
+    if platform.machine() != library["machine"]:
+        return f"was built for {library['machine']}, and this is {platform.machine()}"
+    missing = ", ".join(sorted(set(library["cpu_flags"]) - cpu_flags()))
+    return f"was built for a CPU with {missing}, which this one lacks" if missing else None
 
 
 def cpu_flags() -> set[str]:
+    if platform.machine() == "aarch64":  # under an emulator, /proc/cpuinfo may be the host's
+        return {"asimddp"} if ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else set()
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((set(line.split()) for line in lines if line.startswith(("flags", "Features"))), set())
+    return next((set(line.split()) for line in lines if line.startswith("flags")), set())
 
 
 @functools.cache

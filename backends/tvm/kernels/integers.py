@@ -1,0 +1,147 @@
+"""Products with integer weights. The input is rounded in groups too, so a group's product is exact in int32.
+
+A rounded group is a record of int32 words: its codes, its float32 scale, and the sum to start from, which
+cancels the offset in the weights' codes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, view
+from qplan.backends.tvm.kernels.dots import as_words, dot_for
+from qplan.backends.tvm.kernels.functions import across_lanes, like, magnitude_bits, rounded
+from qplan.backends.tvm.kernels.norm import ROWS_WORTH_THREADS, Norm, read_row
+from qplan.backends.tvm.packing import Layout
+from qplan.data.weights import GROUP
+
+
+def round_rows(k: Kernel, x: Buffer, how: Norm | None, layout: Layout) -> Buffer:
+    """Returns [rows, groups, record]."""
+    rows, width, dot = math.prod(x.shape[:-1]), x.shape[-1], dot_for(k.isa, layout.precision)
+    groups, words = ceil_div(width, GROUP), GROUP // dot.depth
+    records = k.workspace(rows, groups, words + 2, dtype="int32")
+
+    def write(record: Expr, values: Expr) -> None:
+        largest = k.let(view(across_lanes("smax", magnitude_bits(values)), "float32"))
+        codes = k.let(rounded(values, largest, dot.largest_input))
+        records.store(record, as_words(codes, dot.depth))
+        records.store(record + words, view(largest * (1 / dot.largest_input), "int32"))
+        if layout.offset:
+            start = across_lanes("add", codes) * -layout.offset
+            records.store(record + words + 1, start & 0xFFFF if dot.halves else start)
+
+    def round_row(row: Expr) -> None:
+        values, whole = read_row(k, x, k.let(row * width), width, how), width // GROUP
+        with k.loop(0, whole) as group:
+            write((row * groups + group) * (words + 2), k.let(values(group * GROUP, GROUP)))
+        if width % GROUP:
+            rest = k.zeros(GROUP // k.isa.lanes)
+            with k.loop(0, width % GROUP) as column:
+                rest.store(column, values(whole * GROUP + column, 1))
+            write((row * groups + whole) * (words + 2), k.let(rest.load(0, GROUP)))
+
+    k.each(rows, ROWS_WORTH_THREADS, round_row)
+    return records
+
+
+def integer_tile(
+    k: Kernel,
+    rows: int,
+    depth: Sequence[Expr],
+    records: Buffer,
+    group_of: Callable[..., Expr],
+    packed: Buffer,
+    layout: Layout,
+    block_of: Callable[..., Expr],
+) -> Buffer:
+    """As `Kernel.tile`, a group to a step: `group_of(row, *k)` of the records by `block_of(*k)` of `packed`."""
+    lanes, panel, dot = k.isa.lanes, k.isa.panel, dot_for(k.isa, layout.precision)
+    words, columns = GROUP // dot.depth, range(0, panel, lanes)
+    totals = k.zeros(rows * len(columns))
+    with k.loops(depth) as steps:
+        block = k.let(block_of(*steps) * packed.shape[-1])
+        packed.stream(block, packed.shape[-1])
+        starts = [k.let(group_of(row, *steps) * (words + 2)) for row in range(rows)]
+        sums = k.local(rows * panel, "int32")
+        for row, start in enumerate(starts):
+            first = records.load(start + words + 1) if layout.offset else tirx.const(0, "int32")
+            for column in columns:
+                sums.store(row * panel + column, k.vector(first))
+
+        shared = 2 if layout.precision == "int4" else 1  # steps to a byte
+        with k.loop(0, words // shared) as step:
+            for half in range(shared):
+                codes = [_codes(k, packed, layout, block, step, half, column, lanes) for column in columns]
+                weights = [k.let(as_words(vector, dot.depth)) for vector in codes]
+                for row, start in enumerate(starts):
+                    inputs = k.let(k.vector(records.load(start + step * shared + half)))
+                    for column, weight in zip(columns, weights, strict=True):
+                        offset = row * panel + column
+                        sums.store(offset, dot.add(sums.load(offset, lanes), weight, inputs))
+
+        scales = [k.let(_scales(packed, block, column, lanes)) for column in columns]
+        for row, start in enumerate(starts):
+            factor = k.let(k.vector(view(records.load(start + words), "float32")))
+            for column, scale in zip(columns, scales, strict=True):
+                offset = row * panel + column
+                product = cast(dot.total(sums.load(offset, lanes)), "float32")
+                totals.store(offset, product * (scale * factor) + totals.load(offset, lanes))
+    return totals
+
+
+def widen(k: Kernel, packed: Buffer, layout: Layout, taps: int, out: Buffer) -> None:
+    """To a float32 matrix in panels. A filter's columns, [channels, taps], become [taps, channels]."""
+    (panels, groups, size), (_, columns, panel) = packed.shape, out.shape
+    with k.parallel(panels) as index, k.loop(0, columns) as column:
+        block = k.let((index * groups + column // GROUP) * size)
+        target = k.let((index * columns + column % taps * (columns // taps) + column // taps) * panel)
+        for row in range(0, panel, k.isa.lanes):
+            out.store(target + row, _values(k, packed, layout, block, column % GROUP, row, k.isa.lanes))
+
+
+def lookup(k: Kernel, packed: Buffer, layout: Layout, rows: int, ids: Buffer, out: Buffer) -> None:
+    """Rows of a packed matrix. An id wraps around, which keeps a wrong one inside the table."""
+    width, panel = out.shape[-1], k.isa.panel
+
+    def copy(token: Expr) -> None:
+        row = k.let(cast(ids.load(token), "int64") % rows)
+        index, lane = k.let(row // panel), k.let(row % panel)
+        with k.loop(0, width) as column:
+            if layout.integer:
+                block = k.let((index * packed.shape[1] + column // GROUP) * packed.shape[2])
+                value = _values(k, packed, layout, block, column % GROUP, lane, 1)
+            else:
+                value = packed.floats((index * width + column) * panel + lane)
+            out.store(token * width + column, value)
+
+    k.each(math.prod(ids.shape), ROWS_WORTH_THREADS, copy)
+
+
+def _scales(packed: Buffer, block: Expr, row: Expr, lanes: int) -> Expr:
+    return cast(view(packed.load(block + row * 2, lanes * 2), "float16"), "float32")
+
+
+def _codes(
+    k: Kernel, packed: Buffer, layout: Layout, block: Expr, step: Expr, half: int, row: Expr, lanes: int
+) -> Expr:
+    """int8, `depth` for each of `lanes` rows, still with their offset."""
+    panel = k.isa.panel
+    stored = packed.load(block + 2 * panel + (step * panel + row) * layout.depth, lanes * layout.depth)
+    if layout.precision == "int4":
+        stored = (stored >> like(stored, 4, "uint8")) if half else stored & like(stored, 15, "uint8")
+    return view(stored, "int8")
+
+
+def _values(
+    k: Kernel, packed: Buffer, layout: Layout, block: Expr, column: Expr, row: Expr, lanes: int
+) -> Expr:
+    """One column of a block, as floats. Several rows at once need a depth of 1."""
+    panel, step, shared = k.isa.panel, column // layout.depth, 2 if layout.precision == "int4" else 1
+    offset = block + 2 * panel + (step // shared * panel + row) * layout.depth + column % layout.depth
+    stored = packed.load(offset, lanes)
+    codes = cast(stored if layout.offset else view(stored, "int8"), "int32")
+    if shared == 2:
+        codes = codes >> cast(step % 2 * 4, "int32") & 15
+    return cast(codes - layout.offset, "float32") * _scales(packed, block, row, lanes)

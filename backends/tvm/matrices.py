@@ -1,0 +1,68 @@
+"""Gives a kernel a weight in the layout that it reads."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from tvm import relax
+
+from qplan.backends import weights
+from qplan.backends.tvm.function import Function
+from qplan.backends.tvm.kernels import integers
+from qplan.backends.tvm.kernels.dots import dot_for
+from qplan.backends.tvm.kernels.matmul import Matrix
+from qplan.backends.tvm.packing import Layout, pack_floats, pack_integers
+from qplan.data.stage import dims_of
+from qplan.data.weights import GROUP
+
+
+def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
+    """[N, K], or a filter [N, C, *window] read with its channels last."""
+    narrow, panel, (rows, channels, *window) = f.stage.narrow.get(weight), f.isa.panel, _sizes(weight)
+    taps, bias = math.prod(window), None if bias is None else f.get(bias)
+
+    def channels_last(array: np.ndarray) -> np.ndarray:
+        return array.reshape(rows, channels, taps).swapaxes(1, 2).reshape(rows, -1)
+
+    if narrow is None or narrow.scales is None:
+        read = weight.const_value.numpy if narrow is None else lambda: narrow.codes
+        packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel))
+        return Matrix(packed, Layout("fp32" if narrow is None else "fp16"), bias)
+    if taps == 1 or (narrow.scales.shape[1] == 1 and channels % GROUP == 0):
+        dot = dot_for(f.isa, narrow.precision)
+        layout = Layout(narrow.precision, dot.depth, dot.unsigned)
+        reordered = dataclasses.replace(narrow, codes=channels_last(narrow.codes))
+        return Matrix(
+            f.weight((weight, layout), lambda: pack_integers(reordered, layout, panel)), layout, bias
+        )
+    # Its groups run across the window, where a pixel's do not. It is widened for the length of each call.
+    layout = Layout(narrow.precision)
+    packed = f.weight((weight, "across"), lambda: pack_integers(narrow, layout, panel))
+    shape = [-(-rows // panel), channels * taps, panel]
+    return Matrix(f.call(integers.widen, shape, packed, layout, taps), Layout("fp32"), bias)
+
+
+def rows_of(f: Function, table: ir.Value, ids: Any, shape: list[Any]) -> Any:
+    packed, layout, _ = matrix(f, table)
+    return f.call(integers.lookup, shape, packed, layout, _sizes(table)[0], ids)
+
+
+def widen_for(f: Function, node: ir.Node) -> None:
+    """Lets an operator with no kernel of its own read narrow weights, which stay narrow in the bundle."""
+    for weight in node.inputs:
+        if weight not in f.stage.narrow or weight in f.values:
+            continue
+        assert weight is not None
+        rows, channels, *window = sizes = _sizes(weight)
+        if 4 * math.prod(sizes) > weights.INLINE_BYTES:
+            flat = rows_of(f, weight, relax.const(np.arange(rows)), [rows, math.prod(sizes[1:])])
+            last = f.emit(relax.op.reshape(flat, [rows, *window, channels]))
+            f.values[weight] = f.emit(
+                relax.op.permute_dims(last, [0, len(sizes) - 1, *range(1, len(sizes) - 1)])
+            )
+
+
+def _sizes(weight: ir.Value) -> list[int]:
+    return [int(size) for size in dims_of(weight)]
