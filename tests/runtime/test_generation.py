@@ -75,15 +75,17 @@ def test_text_ends_just_before_a_stop_string_however_it_is_split(pieces, stop):
     assert stops.found == (stop in "".join(pieces))
 
 
-@given(st.integers(0, 99), st.floats(0.1, 3), st.integers(0, 60), st.floats(0.05, 1))
-def test_sampling_has_the_distribution_of_transformers(seed, temperature, top_k, top_p):
-    logits = 3 * np.random.default_rng(seed).standard_normal(50, np.float32)
+@given(
+    st.integers(0, 99), st.floats(0.1, 3), st.integers(0, 300), st.floats(0.05, 1), st.sampled_from([50, 900])
+)
+def test_sampling_has_the_distribution_of_transformers(seed, temperature, top_k, top_p, size):
+    logits = 3 * np.random.default_rng(seed).standard_normal(size, np.float32)
     scores = transformers.TemperatureLogitsWarper(temperature)(None, torch.tensor(logits[None]).double())
     scores = transformers.TopPLogitsWarper(top_p)(
-        None, transformers.TopKLogitsWarper(top_k or 50)(None, scores)
+        None, transformers.TopKLogitsWarper(top_k or size)(None, scores)
     )
     weights = Sampling(temperature, top_k, top_p).weights(logits)
-    np.testing.assert_allclose(weights[:50] / weights.sum(), scores.softmax(-1)[0], atol=1e-6)
+    np.testing.assert_allclose(weights[:size] / weights.sum(), scores.softmax(-1)[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("over", ["places", "samples", "seeds"])

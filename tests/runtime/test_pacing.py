@@ -55,7 +55,7 @@ class ScriptedDraft(Scripted):
 
 
 def run(text, count, cost, draft=None, open_ended=True):
-    """The speed-up over plain decoding, and the width of each pass. `draft` is its cost and its share right."""
+    """The speed-up over plain decoding, and the width of each pass. `draft` is (cost, share right)."""
     clock = types.SimpleNamespace(now=0.0)
     model = Scripted(clock, text, cost)
     if draft:

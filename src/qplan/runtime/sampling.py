@@ -38,10 +38,9 @@ class Sampling:
     def weights(self, logits: np.ndarray) -> np.ndarray:
         """For every token, in proportion to its chance. Zeros pad them to whole blocks."""
         padded = np.zeros(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
-        tokens: slice | np.ndarray = slice(len(logits))
-        if 0 < self.top_k < len(logits):
-            tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
-        weights = logits[tokens] - logits.max()
+        tokens = _largest(logits, self.top_k) if 0 < self.top_k < len(logits) else None
+        weights = padded[: len(logits)] if tokens is None else logits[tokens]
+        np.subtract(logits if tokens is None else weights, logits.max(), out=weights)
         with np.errstate(over="ignore"):
             weights *= min(max(1 / self.temperature, 1e-30), 1e30)  # within float32
         np.exp(weights, out=weights)
@@ -51,8 +50,18 @@ class Sampling:
             likely = np.sort(weights[weights >= float((1 - self.top_p) * total / len(weights))])[::-1]
             kept = likely[: likely.cumsum(dtype=np.float64).searchsorted(self.top_p * total) + 1]
             weights *= weights >= kept[-1]
-        padded[tokens] = weights
+        if tokens is not None:
+            padded[tokens] = weights
         return padded
+
+
+def _largest(logits: np.ndarray, count: int) -> np.ndarray:
+    """Their places, with any that tie for the last."""
+    bounds = logits
+    if count <= _BLOCK <= len(logits):  # the largest of each column bound them, and are far fewer to search
+        bounds = logits[: len(logits) // _BLOCK * _BLOCK].reshape(-1, _BLOCK).max(0)
+    tokens = np.flatnonzero(logits >= np.partition(bounds, -count)[-count])
+    return tokens[logits[tokens] >= np.partition(logits[tokens], -count)[-count]]
 
 
 class Sampler:
