@@ -18,6 +18,7 @@ class Lookup:
         self._text = "".join([chr(token % _CODE_POINTS) for token in tokens])  # for str.rfind's speed
         shared = {prior: Chance(prior) for prior in _PRIORS}
         self._chances = [shared[prior] for prior in _PRIORS]
+        self._next = self._matched = 0  # where the match goes on, and its length
         self._search()
 
     def push(self, token: int) -> None:
