@@ -108,11 +108,14 @@ def tokenizer():
     )
 
 
-def bert():
+def bert(vocabulary=50):
     import transformers
 
     config = transformers.BertConfig(
-        vocab_size=50, hidden_size=40, num_attention_heads=2, **{**_BLOCKS, "max_position_embeddings": 70}
+        vocab_size=vocabulary,
+        hidden_size=40,
+        num_attention_heads=2,
+        **{**_BLOCKS, "max_position_embeddings": 70},
     )
     return randomised(transformers.BertModel(config))
 
@@ -181,6 +184,26 @@ class Convolutions(Net):
         x = self.stem(x)
         x = self.grouped(self.depthwise(F.gelu(x + self.branch(x))))
         return {"scores": self.head(self.line(x.flatten(2))), "pooled": F.adaptive_avg_pool2d(x, 1)}
+
+
+class Residual(Net):
+    """A ResNet of one block."""
+
+    inputs = ("x=float32[batch:1..4,3,16,16]",)
+
+    def __init__(self):
+        super().__init__(
+            stem=nn.Sequential(
+                nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)
+            ),
+            first=nn.Sequential(nn.Conv2d(16, 24, 3, padding=1), nn.ReLU()),
+            second=nn.Sequential(nn.Conv2d(24, 16, 1, bias=False), nn.BatchNorm2d(16)),
+            head=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)),
+        )
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head((x + self.second(self.first(x))).relu())
 
 
 class UNet(Net):

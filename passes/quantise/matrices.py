@@ -18,7 +18,7 @@ _ARGUMENT: dict[object, int] = {
 }
 WIDER: Mapping[Precision, Precision] = {"int8": "fp16", "int4": "int8"}
 # What sensitive matrices may add, as a share of the bytes of all of them at the precision asked for.
-_SPARE = {"int8": 0.02, "int4": 0.12}
+_SPARE = {"int8": 0.02, "int4": 0.10}
 
 
 def find_matrices(program: Program) -> dict[Node, list[Node]]:

@@ -61,7 +61,10 @@ def narrow(
         codes.append(found[0][:, :columns].to(torch.int8))
         scales.append((found[1] if fixed is None else fixed[:, None]).half())
     return Narrow(
-        precision, torch.cat(codes).numpy(), torch.cat(scales).numpy(), columns if whole_rows else GROUP
+        precision,
+        torch.cat(codes).contiguous().numpy(),
+        torch.cat(scales).contiguous().numpy(),
+        columns if whole_rows else GROUP,
     )
 
 

@@ -1,0 +1,162 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from harness import ZOO, assert_close, eager, source, target_with
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from qplan.compiler import plan_model
+from qplan.data.inputs import axes_of, parse_inputs
+from qplan.data.target import Workload
+from qplan.data.weights import CODES
+from qplan.errors import QplanError
+from qplan.passes.canonical import canonicalise
+from qplan.passes.interpret import decoder_inputs, interpret
+from qplan.passes.model import Model
+from qplan.passes.quantise import quantise, round_to_nearest
+from qplan.passes.quantise.matrices import find_matrices
+from qplan.passes.quantise.moments import Moments, moments_by_matrix
+from qplan.passes.quantise.rounding import feedback_for, narrow
+from qplan.passes.quantise.sensitivity import harm_by_matrix
+from qplan.passes.trace import trace
+
+
+def program_of(module, *inputs):
+    return canonicalise(trace(Model("model", module.eval(), None, parse_inputs(inputs, "--input"))))
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "neox"])
+def test_the_interpreter_runs_sequences_end_to_end_as_pytorch_runs_each(name, decoder_folder):
+    program = plan_model(source(decoder_folder(name)), target_with(), weights=True).program
+    sequences = [list(range(5, 25)), [7, 3, 9]]
+    expected = np.concatenate(
+        [eager(lambda x: zoo.decoder(name)(x).logits, [ids])[0] for ids in sequences], 1
+    )
+    assert_close(interpret(program, decoder_inputs(sequences))[0].numpy(), expected)
+
+
+@pytest.mark.parametrize("net", [zoo.Attentions, zoo.Assorted])
+def test_the_interpreter_matches_pytorch(net):
+    program = plan_model(source(f"{ZOO}:{net.__name__}", net.inputs), target_with()).program
+    sizes = {name: axis.low + 2 for name, axis in axes_of(program.inputs).items()}
+    inputs = {
+        spec.name: (3 * normal(*spec.shape_at(sizes)).abs()).floor().to(getattr(torch, spec.dtype))
+        for spec in program.inputs
+    }
+    expected = eager(net(), **{name: tensor.numpy() for name, tensor in inputs.items()})
+    for found, answer in zip(interpret(program, inputs), expected, strict=True):
+        assert_close(found.numpy(), answer)
+
+
+@pytest.mark.parametrize("precision", CODES)
+def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs(precision):
+    matrix, mixing = normal(64, 300), normal(300, 300, seed=1) * torch.logspace(0, -2, 300)[:, None]
+    seen, unseen = (normal(4000, 300, seed=seed) @ mixing for seed in (2, 3))
+    nearest, searched, fed = (
+        float((unseen @ (torch.from_numpy(found.widen()) - matrix).T).square().mean())
+        for found in (
+            round_to_nearest(matrix.numpy(), precision),
+            narrow(matrix, precision),
+            narrow(matrix, precision, feedback_for(Moments(seen.T @ seen, len(seen)))),
+        )
+    )
+    assert searched < 0.95 * nearest
+    assert fed < 0.6 * searched
+
+
+@given(
+    st.integers(1, 5),
+    st.integers(1, 100),
+    st.sampled_from(list(CODES)),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([0.0, 1e-3, 1.0, 1e4]),
+)
+def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whole_rows, size):
+    matrix, inputs = normal(rows, columns) * size, normal(7, columns, seed=1)
+    matrix[0, :32], inputs[:, 1:2] = 0, 0
+    feedback = feedback_for(Moments(inputs.T @ inputs, 7)) if calibrated else None
+    found, (low, high) = narrow(matrix, precision, feedback, whole_rows), CODES[precision]
+    assert (found.codes.dtype, found.codes.shape) == (np.int8, (rows, columns))
+    assert (found.scales.dtype, found.scales.shape) == (np.float16, (rows, -(-columns // found.group)))
+    assert found.codes.flags.c_contiguous and found.scales.flags.c_contiguous
+    assert low <= found.codes.min() <= found.codes.max() <= high
+    assert np.abs(found.widen() - matrix.numpy()).max() <= 2 * float(matrix.abs().max()) / high
+
+
+def test_a_convolutions_moments_give_the_energy_of_its_output():
+    module = zoo.randomised(nn.Sequential(nn.Conv2d(3, 4, (3, 2), (2, 1), (2, 1), (1, 2), bias=False)))
+    program, cases = program_of(module, "x=float32[1,3,9,8]"), [normal(1, 3, 9, 8, seed=n) for n in (0, 1)]
+    ((_, moments),) = moments_by_matrix(program, find_matrices(program), [{"x": x} for x in cases])
+    matrix = module[0].weight.detach().flatten(1)
+    energy = module(torch.cat(cases)).detach().square().sum((0, 2, 3))
+    torch.testing.assert_close((matrix @ moments.products @ matrix.T).diagonal(), energy)
+
+
+def test_the_estimated_harm_is_the_kl_divergence_that_a_matrix_causes(decoder_folder):
+    program = plan_model(source(decoder_folder("gpt2")), target_with(), weights=True).program
+    case = decoder_inputs(np.random.default_rng(0).integers(0, zoo.VOCABULARY, (16, 32)).tolist())
+    lossy, _ = quantise(program, Workload(weights="int4"))
+    exact = interpret(program, case)[0].log_softmax(-1)
+    for weight, harm in harm_by_matrix(lossy, find_matrices(program), [case], 0).items():
+        one = dataclasses.replace(program, narrow={weight: lossy.narrow[weight]})
+        found = interpret(one, case)[0].log_softmax(-1)
+        assert 0.5 < harm / float(F.kl_div(found, exact, log_target=True, reduction="sum")) < 2
+
+
+class Branches(nn.Module):
+    """Equal matrices, of which one counts for much more."""
+
+    def __init__(self, loud):
+        super().__init__()
+        self.parts, self.loud = zoo.randomised(nn.ModuleList(nn.Linear(32, 32) for _ in range(10))), loud
+
+    def forward(self, x):
+        return sum(part(x) * (1 if index == self.loud else 0.05) for index, part in enumerate(self.parts))
+
+
+@pytest.mark.parametrize("loud", [2, 7])
+def test_the_sensitive_matrix_keeps_more_bits_and_the_result_is_repeatable(loud):
+    program, cases = program_of(Branches(loud), "x=float32[64,32]"), [{"x": normal(64, 32)}]
+    (first, kept), (second, _) = (quantise(program, Workload(weights="int4"), cases, cases) for _ in range(2))
+    assert [(matrix.name, matrix.precision) for matrix in kept] == [(f"parts.{loud}", "int8")]
+    for weight, found in first.narrow.items():
+        np.testing.assert_array_equal(found.widen(), second.narrow[weight].widen())
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("huge", "minute", "added", "twice"):
+            self.add_module(name, zoo.randomised(nn.Linear(8, 8)))
+        self.up = nn.ConvTranspose1d(8, 3, 1)
+        self.huge.weight.data[0, 0] = 1e5
+        self.minute.weight.data *= 1e-7
+
+    def forward(self, x):
+        y = self.twice(self.twice(self.added(self.minute(x) + self.huge(x)) + self.added.weight))
+        return self.up(y[None])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
+def test_what_cannot_be_narrowed_stays_fp32(precision):
+    program = program_of(Awkward(), "x=float32[8,8]")
+    lossy, kept = quantise(program, Workload(weights=precision), [{"x": normal(8, 8)}])
+    assert [weight.target for weight in lossy.narrow] == ["twice.weight"]
+    assert {(matrix.name, matrix.precision) for matrix in kept} == {("huge", "fp32"), ("minute", "fp32")}
+
+
+def test_a_nan_weight_is_named():
+    module = zoo.Mlp()
+    module.second.weight.data[3, 4] = torch.nan
+    with pytest.raises(QplanError, match=r"second\.weight holds NaN"):
+        quantise(program_of(module, *module.inputs), Workload(weights="int8"))
