@@ -49,6 +49,15 @@ class Model:
     def max_positions(self) -> int:
         return self.config.get("max_position_embeddings") or self.config["n_positions"]
 
+    @property
+    def width(self) -> int:
+        return self.config.get("hidden_size") or self.config["n_embd"]
+
+    @property
+    def head_size(self) -> int:
+        heads = self.config.get("num_attention_heads") or self.config["n_head"]
+        return self.config.get("head_dim") or self.width // heads
+
     @functools.cached_property
     def shapes(self) -> list[list[int]]:
         """Of every stored tensor, from the safetensors headers."""
@@ -68,9 +77,7 @@ class Model:
         config = self.config
         matrices = sum(math.prod(s) for s in self.shapes if len(s) == 2 and config["vocab_size"] not in s)
         layers = config.get("num_hidden_layers") or config["n_layer"]
-        return 2 * tokens * matrices + 2 * tokens**2 * layers * (
-            config.get("hidden_size") or config["n_embd"]
-        )
+        return 2 * tokens * matrices + 2 * tokens**2 * layers * self.width
 
     def prompt(self, tokens: int, seed: object) -> list[int]:
         """Random ids, so that no runtime finds a prefix of it in its cache."""

@@ -41,6 +41,8 @@ def fastest(rates: Rates, names: Collection[str]) -> str:
 
 def figure(rates: Rates, name: str) -> str:
     """The median, marked if the contestant retired early."""
+    if name not in rates:
+        return ""
     retired = len(rates[name]) < max(map(len, rates.values()))
     return f"{statistics.median(rates[name]):.1f}{'*' * retired}"
 

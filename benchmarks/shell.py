@@ -6,7 +6,9 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +23,7 @@ ENVIRONMENT = {
     "NNCF_CI": "1",  # NNCF's only switch for its telemetry
     **os.environ,
 }
-_POLL_S = 0.05
+_POLL_S = 0.25
 
 
 class BenchmarkError(Exception):
@@ -31,7 +33,7 @@ class BenchmarkError(Exception):
 @dataclass(frozen=True)
 class Usage:
     seconds: float
-    peak_bytes: int  # resident, of the process and its children together
+    peak_bytes: int  # resident
     output: str
 
 
@@ -39,27 +41,39 @@ def note(text: str) -> None:
     print(f"{time.strftime('%H:%M:%S')} {text}", file=sys.stderr, flush=True)
 
 
-def run(*command: object) -> Usage:
+def run(*command: object, watch_children: bool = False) -> Usage:
+    """The kernel knows the peak of the largest process. That of several together takes polling."""
     words = [str(part) for part in command]
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+", errors="replace") as errors:
-        start, peak = time.perf_counter(), 0
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        start, ended = time.perf_counter(), threading.Event()
         process = psutil.Popen(words, stdout=output, stderr=errors, env=ENVIRONMENT)
+        polled = pool.submit(_family_peak_bytes, process, ended) if watch_children else None
         try:
-            while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-                with contextlib.suppress(psutil.Error):  # a child has just ended
-                    family = [process, *process.children(recursive=True)]
-                    peak = max(peak, sum(member.memory_info().rss for member in family))
-                time.sleep(_POLL_S)
+            _, status, usage = os.wait4(process.pid, 0)
         except BaseException:
             process.kill()
             raise
+        finally:
+            ended.set()
         seconds = time.perf_counter() - start
         output.seek(0)
         errors.seek(0)
-        if status := os.waitstatus_to_exitcode(ended[1]):
-            raise failure(words, status, errors.read() or output.read())
-        # Polling can miss a short peak; the kernel's own figure cannot, but it is for one process.
-        return Usage(seconds, max(peak, ended[2].ru_maxrss * 1024), output.read())
+        if status:
+            raise failure(words, os.waitstatus_to_exitcode(status), errors.read() or output.read())
+        return Usage(seconds, max(usage.ru_maxrss * 1024, polled.result() if polled else 0), output.read())
+
+
+def _family_peak_bytes(process: psutil.Process, ended: threading.Event) -> int:
+    peak = 0
+    while not ended.wait(_POLL_S):
+        with contextlib.suppress(psutil.Error):  # one of them has just ended
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(member.memory_info().rss for member in family))
+    return peak
 
 
 def seconds_to_output(*command: object) -> float:

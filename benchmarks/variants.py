@@ -1,5 +1,6 @@
 """Each peer, with every setting that may be its fastest. The races find out which one is."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import exports
@@ -9,10 +10,12 @@ from race import Contestant
 
 _LLAMA = {
     "flash": {"flash": True},
-    "no flash": {"flash": False},
-    "no flash, chunks of 128": {"flash": False, "chunk": 128},
-    "flash, Q8_0 cache": {"flash": True, "keys": "Q8_0", "values": "Q8_0"},
+    # Without flash attention, a smaller chunk wastes less work above the mask's diagonal.
+    "no flash": {"flash": False, "chunk": 128},
+    "no flash, Q8_0 keys": {"flash": False, "chunk": 128, "keys": "Q8_0"},
 }
+_Q8_BLOCK = 32
+_OPENVINO = (("paged", "u8"), ("paged", "f16"), ("stateful", "f16"))  # its attention, and its cache
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
@@ -31,30 +34,36 @@ def llama(model: Model, precision: str, context: int, **more: object) -> list[Co
             path.stat().st_size,
         )
         for label, settings in _LLAMA.items()
+        if "keys" not in settings or model.head_size % _Q8_BLOCK == 0
     ]
 
 
-def ort_genai(model: Model, precision: str) -> list[Contestant]:
+def ort_genai(model: Model, precision: str, chunk: int | None = None) -> list[Contestant]:
+    """`chunk` changes only its prefill."""
     if precision not in exports.ORT_PRECISIONS:
         return []
+    name = f"onnxruntime-genai (chunks of {chunk})" if chunk else "onnxruntime-genai"
     path = exports.ort_genai(model, precision)
     launcher, size = [peers.python(model.work)], _bytes(path, "model.onnx*")
-    return [Contestant("onnxruntime-genai", launcher, "ort_genai.OrtGenai", {"path": path}, size)]
+    return [Contestant(name, launcher, "ort_genai.OrtGenai", {"path": path, "chunk": chunk}, size)]
 
 
-def ov_genai(model: Model, precision: str, cache: str | None = None) -> list[Contestant]:
-    """At fp32 it must compute in fp32. Otherwise it chooses its own precisions, as it does for its cache."""
-    path = exports.ov_genai(model, precision)
-    properties = (_EXACT if precision == "fp32" else {}) | ({"KV_CACHE_PRECISION": cache} if cache else {})
+def ov_genai(model: Model, precision: str, kinds: Sequence[tuple[str, str]] = _OPENVINO) -> list[Contestant]:
+    """At fp32 it must compute in fp32. Otherwise it chooses the fastest precisions that the CPU has."""
+    path, exact = exports.ov_genai(model, precision), _EXACT if precision == "fp32" else {}
     return [
         Contestant(
-            f"OpenVINO GenAI ({label})",
+            f"OpenVINO GenAI ({attention}, {cache} cache)",
             [peers.python(model.work)],
             "ov_genai.OvGenai",
-            {"path": path, "paged": label == "paged", "properties": properties},
+            {
+                "path": path,
+                "paged": attention == "paged",
+                "properties": exact | {"KV_CACHE_PRECISION": cache},
+            },
             _bytes(path, "openvino_model.*"),
         )
-        for label in ("paged", "stateful")
+        for attention, cache in kinds
     ]
 
 

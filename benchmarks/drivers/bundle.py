@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from timing import Decoder
+from timing import Decoder, decode_rate
 
 
 class Bundle(Decoder):
@@ -21,19 +21,25 @@ class Bundle(Decoder):
             yield int(piece.lstrip(","))
 
     def batch(self, prompts: list[list[int]], count: int) -> float:
-        """Tokens a second over all sequences, after their first ones."""
-        results = self._model.generate_batch(prompts, max_new_tokens=count, ignore_eos=True)
-        return len(prompts) / max(result.per_token_s for result in results)
+        """Tokens a second over all sequences, in the loop that `generate_batch` runs."""
+        batch, stamps = self._model.batch(len(prompts), draft=False), []
+        options = {"max_new_tokens": 1 + count, "ignore_eos": True, "speculation": False}
+        batch.add([answer for prompt in prompts for answer in self._model.answers(prompt, **options)])
+        while batch:
+            if len(batch.step()) == len(prompts):  # the other steps are prefills
+                stamps.append(time.perf_counter())
+        return len(prompts) * decode_rate(stamps)
 
     def answer(self, question: str, count: int, speculation: bool) -> dict[str, Any]:
         prompt = self._tokenizer.encode_chat([{"role": "user", "content": question}])
-        self._model.generate([0], max_new_tokens=1)  # so that nothing of the last prompt is reused
         start = time.perf_counter()
         result = self._model.generate(prompt, max_new_tokens=count, speculation=speculation)
         return {
             "seconds": time.perf_counter() - start,
             "first_token_s": result.first_token_s,
             "ids": result.ids,
+            "drafted": result.speculation.drafted if result.speculation else 0,
+            "accepted": result.speculation.accepted if result.speculation else 0,
         }
 
     def logits(self, ids: list[int], path: str) -> None:

@@ -20,7 +20,6 @@ _TOKENS = 24
 def batch(options: Options, model: Model) -> Measure:
     ours = [bundle.contestant(len(_LENGTHS)) for bundle in bundles.decoders(options, model, "int8")]
     peers = variants.llama(model, "int8", 256, sequences=len(_LENGTHS))
-    peers = [peer for peer in peers if "chunk" not in peer.settings]  # which changes only the prefill
     peers += [
         dataclasses.replace(p, name=f"{p.name[:-1]}, one cache)", settings={**p.settings, "unified": True})
         for p in peers

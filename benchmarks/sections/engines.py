@@ -28,7 +28,10 @@ def engines(options: Options, model: Model) -> Measure:
         arguments = ["--target", HERE.parent / "examples/three-engines.yaml", "--split", split]
         ours[name] = Bundle(f"qplan {name}", bundles.compiled(options, model, f"split-{name}", *arguments))
     field = [bundle.contestant() for bundle in ours.values()]
-    field += [*variants.ort_genai(model, "fp32"), *variants.ov_genai(model, "fp32", cache="f32")]
+    field += [
+        *variants.ort_genai(model, "fp32"),
+        *variants.ov_genai(model, "fp32", [("paged", "f32"), ("stateful", "f32")]),
+    ]
 
     def measure() -> Iterator[Result]:
         with started(field) as workers:

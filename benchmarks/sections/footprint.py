@@ -115,7 +115,7 @@ def compiling(options: Options, model: Model) -> Measure:
 
     def play(name: str, index: int) -> dict[str, float]:
         shutil.rmtree(output, ignore_errors=True)
-        usage = run(*commands[name])
+        usage = run(*commands[name], watch_children=True)
         return {"seconds": usage.seconds, "peak_bytes": usage.peak_bytes}
 
     def measure() -> Iterator[Result]:

@@ -46,7 +46,7 @@ def speculation(options: Options, model: Model) -> Measure:
             for name, kinds in raw.items()
             for kind, rounds in kinds.items()
         ]
-        header = [*_HEADER, "whole request, with / without", "rounds with the same tokens"]
+        header = [*_HEADER, "whole request, with / without", "drafts accepted", "rounds with the same tokens"]
         yield Result(f"speculation-{model.label}", table(f"{model.label}, int8, greedy", header, rows), raw)
 
     return measure
@@ -73,8 +73,9 @@ def _cells(rounds: list[dict[str, dict]], target: float) -> list[object]:
     sides = [[result[way] for result in rounds] for way in ("with", "without")]
     decode = [[(len(r["ids"]) - 1) / (r["seconds"] - r["first_token_s"]) for r in side] for side in sides]
     whole = [[len(r["ids"]) / r["seconds"] for r in side] for side in sides]
+    accepted, drafted = (sum(r[key] for r in sides[0]) for key in ("accepted", "drafted"))
     same = sum(result["with"]["ids"] == result["without"]["ids"] for result in rounds)
     return [
         *(len(sides[1][0]["ids"]), f"{statistics.median(decode[1]):.1f}", f"**{ratio(*decode)}**", target),
-        *(ratio(*whole), f"{same} of {len(rounds)}"),
+        *(ratio(*whole), f"{accepted} of {drafted}", f"{same} of {len(rounds)}"),
     ]

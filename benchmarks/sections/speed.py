@@ -40,7 +40,7 @@ def speed(options: Options, model: Model) -> Measure:
     fields = {
         precision: (
             bundles.decoders(options, model, precision),
-            variants.every_peer(model, precision, CONTEXT),
+            [*variants.every_peer(model, precision, CONTEXT), *variants.ort_genai(model, precision, 256)],
         )
         for precision in options.precisions
     }
@@ -111,9 +111,11 @@ def _races(options: Options, model: Model, precision: str, field: list[Contestan
     peers = [c for c in field if not c.ours]
     rivals = [[peer.name for peer in peers], *(_alike(c.weight_bytes, peers) for c in field if c.ours)]
     with started(field) as workers:
-        rates = {SHORT: decode_race(workers, model, 128, 32, 3, options.rounds, rivals)}
+        # A second chunk size would decode just as the first does.
+        decoders = {name: worker for name, worker in workers.items() if "(chunks of" not in name}
+        rates = {SHORT: decode_race(decoders, model, 128, 32, 3, options.rounds, rivals)}
         if precision in _TARGETS[LONG] and model.max_positions >= CONTEXT:
-            rates[LONG] = decode_race(workers, model, 1900, 16, 9, options.rounds, rivals)
+            rates[LONG] = decode_race(decoders, model, 1900, 16, 9, options.rounds, rivals)
         rates[PREFILL] = race(
             workers,
             lambda name, index: workers[name].call("start", model.prompt(512, index), 1, 1)["prefill"],
@@ -137,6 +139,7 @@ def _row(
     peers: list[Contestant],
     machine: Limits,
 ) -> list[object]:
+    peers = [peer for peer in peers if peer.name in rates]
     sizes, own = {peer.name: peer.weight_bytes for peer in peers}, rates[ours.name]
     best, alike = fastest(rates, sizes), _alike(ours.weight_bytes(), peers)
     if name == PREFILL:
