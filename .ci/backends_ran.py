@@ -1,4 +1,4 @@
-"""Fails unless a JUnit report shows conformance tests passing on every back end."""
+"""Fails unless a JUnit report shows conformance tests passing on every back end, and TVM's passing on Arm."""
 
 import re
 import sys
@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 from qplan.data.target import Backend
 
 passed = [
-    re.split(r"[\[\]-]", case.attrib["name"])
+    set(re.split(r"[\[\].-]", f"{case.attrib['classname']}.{case.attrib['name']}"))
     for case in ElementTree.parse(sys.argv[1]).iter("testcase")
-    if "test_conformance" in case.attrib["classname"]
-    and not {"skipped", "failure", "error"} & {part.tag for part in case}
+    if not {"skipped", "failure", "error"} & {part.tag for part in case}
 ]
-for backend in typing.get_args(Backend):
-    count = sum(backend in words for words in passed)
+wanted = [("test_conformance", backend) for backend in typing.get_args(Backend)]
+for suite, word in [*wanted, ("test_tvm", "TestUnderQemu")]:
+    count = sum({suite, word} <= words for words in passed)
     if not count:
-        sys.exit(f"no conformance test passed on {backend}")
-    print(f"{backend}: {count} conformance tests ran")
+        sys.exit(f"no test of {suite} passed for {word}")
+    print(f"{suite}, {word}: {count} tests ran")

@@ -27,7 +27,9 @@ def lower(stage: StageGraph, isa: Isa, folder: Path) -> tuple[Any, list[dict[str
     f = Function(stage, isa, folder)
     importer = ONNXGraphImporter({}, {})
     importer.bb = f.blocks
-    with f.blocks.function("main"), _closing_on_error(f.blocks):
+    # The virtual machine then checks only the inputs' shapes at each call. Kernels check their own arguments.
+    attributes = {"num_input": len(stage.graph.inputs)}
+    with f.blocks.function("main", attrs=attributes), _closing_on_error(f.blocks):
         with f.blocks.dataflow():
             for node in stage.graph:
                 if node.outputs[0] in f.values:  # an earlier kernel took it on as its epilogue

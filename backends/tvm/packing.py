@@ -1,8 +1,8 @@
 """Lays a matrix out as panels: runs of rows that a register tile reads as one stream.
 
 A float matrix is [panels, columns, panel]. An integer one is bytes, [panels, groups, block]. A block is the
-panel's float16 scales and then its codes, [GROUP / depth, panel, depth]. At 4 bits, each two steps of that first
-axis share their bytes, the earlier in the low half.
+panel's float16 scales and then its codes, [GROUP / depth, panel, depth]. At 4 bits, each two steps of that
+first axis share their bytes, the earlier in the low half.
 """
 
 from typing import NamedTuple

@@ -56,9 +56,8 @@ def _linear(f: Function, node: Any) -> Any:
     chain, steps = _epilogue(f, node, f.get)
     source = x.producer()
     # A norm that only this kernel reads moves into it, and its own kernel becomes dead code.
-    if is_row_norm(source) and all(
-        use.node.outputs[0] in chain and use.idx == 0 and use.node.op_type == "Linear" for use in x.uses()
-    ):
+    readers = [use.node.op_type == "Linear" and use.node.outputs[0] in chain for use in x.uses()]
+    if is_row_norm(source) and all(readers):
         x, how = source.inputs[0], norm_of(f, source)
     result = f.call(matmul.linear, f.shape_of(chain[-1]), f.get(x), how, matrix(f, *node.inputs[1:]), steps)
     f.values |= dict.fromkeys(chain, result)

@@ -64,7 +64,7 @@ def snapped(node: ir.Node) -> ir.Node | None:
 
 
 def grid(node: Any) -> Any:
-    """An integer activation's scale and zero point. As a tensor, they leave its kernel fit for other layers."""
+    """An integer activation's scale and zero point: a tensor, so that layers can share a kernel."""
     return relax.const(np.array([value.const_value.numpy().item() for value in node.inputs[1:]], np.float32))
 
 

@@ -18,7 +18,7 @@ Expr = Any  # a TIR expression, or a Python number
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
 _LINE_BYTES = 64
-_AHEAD_BYTES = 4096  # the hardware's own prefetcher stops at each page
+_AHEAD_BYTES = 2048  # the hardware's own prefetcher stops at each page
 
 
 def index(number: Expr) -> Expr:
@@ -120,9 +120,9 @@ class Kernel:
             return value
         if str(value.ty.dtype) != "int64":
             return T.Bind(value)
-        cell = T.alloc_buffer((1,), "int64", scope="local", layout=None)
-        T.buffer_store(cell, value, [0])
-        return cell[0]
+        cell = self.local(1, "int64")
+        cell.store(0, value)
+        return cell.load(0)
 
     def loop(self, start: Expr, stop: Expr) -> Any:
         return T.serial(index(start), index(stop))

@@ -1,4 +1,4 @@
-"""Integer dot products. Each 32-bit lane of a vector multiplies `depth` neighbouring values, and adds them up."""
+"""Integer dot products. Each 32-bit lane adds up the products of `depth` neighbouring values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

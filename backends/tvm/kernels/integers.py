@@ -56,7 +56,7 @@ def integer_tile(
     layout: Layout,
     block_of: Callable[..., Expr],
 ) -> Buffer:
-    """As `Kernel.tile`, a group to a step: `group_of(row, *k)` of the records by `block_of(*k)` of `packed`."""
+    """As `Kernel.tile`, a group to a step: the record `group_of(row, *k)` by the block `block_of(*k)`."""
     lanes, panel, dot = k.isa.lanes, k.isa.panel, dot_for(k.isa, layout.precision)
     words, columns = GROUP // dot.depth, range(0, panel, lanes)
     totals = k.zeros(rows * len(columns))

@@ -1,4 +1,4 @@
-"""Keys and values as attention reads them: packed for the register tile, so that both steps are plain products.
+"""Keys and values, packed for the register tile so that both steps of attention are plain products.
 
 Keys are [slots, kv_heads, blocks, size, panel], and values [slots, kv_heads, blocks * panel, padded size]. At
 int8, [slots, kv_heads, 2, blocks * panel] holds the scale of each key and of each value.

@@ -1,11 +1,13 @@
 """Attention over one segment of the keys, and the merging of segments.
 
-Segments start at fixed positions and merge in order. A token's result is then the same to the last bit however
-the work is shared out: alone, in a batch, in a prefill, or as part of a draft.
+Segments start at fixed positions and merge in order. A token's result is then the same to the last bit
+however the work is shared out: alone, in a batch, in a prefill, or as part of a draft.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 from tvm import tirx
 
@@ -46,12 +48,7 @@ def attend(
 
     Only rows that were written are read from the values, so what else a slot holds cannot reach the result.
     """
-    k, lanes, (_, _, _, size, panel), (_, _, capacity, padded) = (
-        memory.k,
-        memory.k.isa.lanes,
-        memory.keys.shape,
-        memory.values.shape,
-    )
+    k, (_, _, _, size, panel), padded = memory.k, memory.keys.shape, memory.values.shape[3]
     rows, part, origin = queries.shape[0] // size, part_size(memory), k.let(segment * SEGMENT)
 
     def inside(position: Expr) -> Expr:
@@ -75,30 +72,7 @@ def attend(
         top, total = _exponentiate(memory, stream, origin, scores, line, span)
         parts.store(base + row * part + padded, top)
         parts.store(base + row * part + padded + 1, total)
-
-    widest = k.isa.tile_rows // rows * panel  # few rows leave registers for more columns
-    for column in range(0, padded, widest):
-        width, row_0 = (
-            min(widest, padded - column),
-            k.let((stream * capacity + origin + start) * padded + column),
-        )
-
-        def values(key: Expr, row_0: Expr = row_0, width: int = width) -> list[Expr]:
-            if widest > panel:  # as in decoding, where the cache comes from memory
-                memory.values.stream(row_0 + key * padded, width)
-            return [
-                memory.values.floats(row_0 + key * padded + lane, lanes) for lane in range(0, width, lanes)
-            ]
-
-        sums = k.tile(
-            rows,
-            width // lanes,
-            [stop - start],
-            lambda r, key: scores.load(r * SEGMENT + start + key),
-            values,
-        )
-        for offset in range(0, rows * width, lanes):
-            parts.store(base + offset // width * part + column + offset % width, sums.load(offset, lanes))
+    _weigh(memory, stream, origin, start, stop, scores, parts, base)
 
 
 def merge(memory: Memory, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr) -> Row:
@@ -128,7 +102,7 @@ def _score(
         base = k.let((stream * blocks + origin // panel + block) * size * panel)
 
         def keys(d: Expr) -> list[Expr]:
-            if 2 * rows <= k.isa.tile_rows:
+            if _decoding(k, rows):
                 memory.keys.stream(base + d * panel, panel)
             return [memory.keys.floats(base + d * panel + lane, lanes) for lane in range(0, panel, lanes)]
 
@@ -142,7 +116,7 @@ def _score(
 def _exponentiate(
     memory: Memory, stream: Expr, origin: Expr, scores: Buffer, line: Expr, count: Expr
 ) -> tuple[Expr, Expr]:
-    """Replaces each score with the weight of its value. Returns the top score, and the sum of exp(score - top)."""
+    """Turns each score into its value's weight. Returns the top score, and the sum of exp(score - top)."""
     k, lanes = memory.k, memory.k.isa.lanes
     largest, total = k.local(lanes), k.zeros(1)
     largest.store(0, k.vector(_FLOOR))
@@ -154,3 +128,38 @@ def _exponentiate(
         scores.store(line + step * lanes, memory.scaled(stream, 1, origin + step * lanes, weight))
         total.store(0, total.load(0, lanes) + weight)
     return top, across_lanes("fadd", total.load(0, lanes))
+
+
+def _weigh(
+    memory: Memory,
+    stream: Expr,
+    origin: Expr,
+    start: Expr,
+    stop: Expr,
+    scores: Buffer,
+    parts: Buffer,
+    base: Expr,
+) -> None:
+    k, lanes, (_, _, capacity, padded) = memory.k, memory.k.isa.lanes, memory.values.shape
+    rows, part = scores.shape[0] // SEGMENT, part_size(memory)
+    first = k.let((stream * capacity + origin + start) * padded)
+
+    def weight(row: int, key: Expr) -> Expr:
+        return scores.load(row * SEGMENT + start + key)
+
+    def values(columns: range, key: Expr) -> list[Expr]:
+        if _decoding(k, rows):
+            memory.values.stream(first + key * padded + columns[0], len(columns) * lanes)
+        return [memory.values.floats(first + key * padded + column, lanes) for column in columns]
+
+    width = k.isa.tile_rows // rows * k.isa.panel  # few rows leave registers for more columns
+    for left in range(0, padded, width):
+        columns = range(left, min(left + width, padded), lanes)
+        sums = k.tile(rows, len(columns), [stop - start], weight, partial(values, columns))
+        for position, (row, column) in enumerate(product(range(rows), columns)):
+            parts.store(base + row * part + column, sums.load(position * lanes, lanes))
+
+
+def _decoding(k: Kernel, rows: int) -> bool:
+    """With so few rows, the wait is for memory and not for arithmetic."""
+    return 2 * rows <= k.isa.tile_rows

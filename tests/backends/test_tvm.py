@@ -1,0 +1,197 @@
+"""TVM's kernels, for every instruction set. Those that this machine lacks run as their twins."""
+
+import dataclasses
+import json
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import zoo
+from harness import ROOT, ZOO, assert_close, compile_to, eager, target_with
+
+from qplan.backends import tvm
+from qplan.backends.tvm.isa import ISAS
+from qplan.data.stage import DOMAIN, StageGraph
+from qplan.data.weights import CODES, Narrow
+from qplan.errors import QplanError
+from qplan.runtime import Bundle, BundleError, manifest
+from qplan.runtime.engines import Chunk, open_engine
+
+ARM_ROOT = ROOT / ".venv/aarch64"
+ROWS, COLUMNS = 37, 75  # no panel or group divides them
+
+
+def target(tmp_path, **device):
+    figures = {"peak_flops": "1 GFLOP/s", "bandwidth": "1 GB/s", "memory": "1 GiB"}
+    (tmp_path / "edge.yaml").write_text(
+        json.dumps({"devices": {"d": {**figures, "backend": "tvm", **device}}})
+    )
+    return tmp_path / "edge.yaml"
+
+
+def extreme_weight(precision, random):
+    """Whole rows of the least and the greatest code, which would saturate a 16-bit sum."""
+    if precision == "fp16":
+        return Narrow(precision, random.standard_normal((ROWS, COLUMNS)).astype(np.float16))
+    low, high = CODES[precision]
+    codes = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
+    codes[0], codes[1] = low, high
+    return Narrow(precision, codes, random.standard_normal((ROWS, 3)).astype(np.float16))
+
+
+def products_stage(weights):
+    """Each weight as a product with `x`, and then as a table that `ids` index."""
+    x, ids = ir.val("x", ir.DataType.FLOAT, ["n", COLUMNS]), ir.val("ids", ir.DataType.INT64, ["n"])
+    narrow = {
+        ir.val(w.precision, ir.DataType.FLOAT, [ROWS, COLUMNS], const_value=ir.Tensor(w.widen())): w
+        for w in weights
+    }
+    nodes = []
+    for weight in narrow:
+        for node, width in (
+            (ir.node("Linear", [x, weight], domain=DOMAIN), ROWS),
+            (ir.node("Gather", [weight, ids], {"axis": 0}), COLUMNS),
+        ):
+            node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(["n", width])
+            nodes.append(node)
+    graph = ir.Graph([x, ids], [node.outputs[0] for node in nodes], nodes=nodes, initializers=list(narrow))
+    return StageGraph("products", graph, narrow=narrow)
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
+def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
+    if isa.machine != platform.machine() and not shutil.which(f"{isa.machine}-linux-gnu-gcc"):
+        pytest.skip(f"no linker for {isa.machine}")
+    random = np.random.default_rng(0)
+    weights = [extreme_weight(precision, random) for precision in ("fp16", "int8", "int4")]
+    device = target_with(target(tmp_path, arch=isa.name)).devices["d"]
+    artifact = tvm.emit(products_stage(weights), device, tmp_path)
+    inputs, outputs = (
+        [manifest.Tensor(name, "", []) for name in names] for names in (["x", "ids"], "abcdef")
+    )
+    stage = manifest.Stage("s", "d", "tvm", "llvm", 3, artifact.file, inputs, outputs, [], artifact.options)
+    engine = open_engine(stage, tmp_path, 1, 0)
+
+    # Each group spans exactly the codes of an 8-bit input, so rounding it loses nothing.
+    x = random.integers(-127, 128, (61, COLUMNS)).astype(np.float32)
+    x[:, ::32], x[0], x[1], x[2, :32] = 127, 127, -127, 0
+    x[3, 40], ids = np.nan, np.arange(61) % ROWS
+    found = list(engine.step({"x": x, "ids": ids}).values())
+    for weight, product, rows in zip(weights, found[::2], found[1::2], strict=True):
+        assert np.isnan(product[3]).all()
+        assert_close(np.delete(product, 3, 0), np.delete(x, 3, 0) @ weight.widen().T)
+        np.testing.assert_array_equal(rows, weight.widen()[ids])
+    for count in (1, 2, 7):
+        for part, whole in zip(
+            engine.step({"x": x[:count], "ids": ids[:count]}).values(), found, strict=True
+        ):
+            np.testing.assert_array_equal(part, whole[:count])
+
+    instruction = {
+        "vnni": "vpdpbusd",
+        "avx2": "vpmaddubsw",
+        "sse2": "pmaddwd",
+        "dotprod": "sdot",
+        "portable": "mla",
+    }
+    objdump = shutil.which(f"{isa.machine}-linux-gnu-objdump") or "objdump"
+    assert instruction[isa.integers] in subprocess.check_output(
+        [objdump, "-d", tmp_path / artifact.file], text=True
+    )
+
+
+@pytest.mark.parametrize("arch", ["x86-64-v4", "x86-64"])
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 levels")
+def test_whole_models_match_at_other_vector_widths(arch, decoder_folder, tmp_path):
+    edge = target(tmp_path, arch=arch, threads=3)
+    ids, x = np.arange(145)[None], np.random.default_rng(0).standard_normal((2, 3, 21, 18), np.float32)
+    decoder = Bundle(compile_to(tmp_path / "decoder", decoder_folder("llama"), None, target=edge))
+    assert_close(
+        decoder.infer(input_ids=ids)["logits"], eager(lambda i: zoo.decoder("llama")(i).logits, ids)[0]
+    )
+    network = Bundle(compile_to(tmp_path / "net", f"{ZOO}:Convolutions", None, zoo.Convolutions.inputs, edge))
+    assert_close(network.infer(x=x)["scores"], eager(zoo.Convolutions(), x)[0])
+
+
+@pytest.mark.parametrize(("name", "weights", "cache"), [("llama", "int4", "int8"), ("gemma2", "fp32", None)])
+def test_a_tokens_logits_do_not_depend_on_its_pass(name, weights, cache, decoder_bundle):
+    """To the last bit, or rounded inputs would let a batch or a draft change the text."""
+    pipeline = Bundle(decoder_bundle(name, "tvm", weights, cache), slots=2).pipeline
+    ids = np.random.default_rng(0).integers(0, zoo.VOCABULARY, 300).tolist()
+    whole = pipeline.step(ids, [Chunk(0, 0, 300, 300)])
+    pipeline.fork(0, 1)
+    for start, count in ((255, 1), (250, 5), (125, 40)):
+        alone = pipeline.step(ids[start : start + count], [Chunk(0, start, count, count)])
+        both = pipeline.step(
+            ids[start : start + count] + ids[:3], [Chunk(1, start, count, count), Chunk(0, 0, 3)]
+        )
+        for found in (alone, both[:count]):
+            np.testing.assert_array_equal(found, whole[start : start + count])
+        pipeline.fork(1, 0)
+
+
+def test_code_for_another_cpu_is_refused_before_it_is_loaded(decoder_bundle):
+    folder = decoder_bundle("llama", "tvm")
+    (stage,) = Bundle(folder).manifest.stages
+    for change, cause in (
+        ({"cpu_flags": ["avx9000"]}, "avx9000.*lower `arch`"),
+        ({"machine": "riscv64"}, "riscv64"),
+    ):
+        options = {**stage.options, "libraries": [{**stage.options["libraries"][0], **change}]}
+        with pytest.raises(BundleError, match=cause):
+            open_engine(dataclasses.replace(stage, options=options), folder, 1, 8)
+
+
+@pytest.mark.parametrize(("arch", "cure"), [("aarch64", "install gcc"), ("riscv64", "aarch64-v8.2-dotprod")])
+def test_a_missing_linker_or_architecture_is_named(arch, cure, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(QplanError, match=cure):
+        compile_to(tmp_path / "build", f"{ZOO}:Mlp", None, zoo.Mlp.inputs, target(tmp_path, arch=arch))
+
+
+@pytest.mark.skipif(not (ARM_ROOT / "installed.toml").exists(), reason="run scripts/setup-arm")
+class TestUnderQemu:
+    @staticmethod
+    def run_py(cpu, bundle, *arguments):
+        command = [
+            "qemu-aarch64",
+            "-cpu",
+            cpu,
+            "-L",
+            ARM_ROOT,
+            ARM_ROOT / "usr/bin/python3",
+            bundle / "run.py",
+        ]
+        return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=300)
+
+    def infer(self, cpu, bundle, tmp_path, **arrays):
+        np.savez(tmp_path / "in.npz", **arrays)
+        done = self.run_py(
+            cpu, bundle, "infer", "--input", tmp_path / "in.npz", "--output", tmp_path / "out.npz"
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return next(iter(np.load(tmp_path / "out.npz").values()))
+
+    @pytest.mark.parametrize(
+        ("arch", "cpu", "weights", "cache"),
+        [("aarch64-v8.2-dotprod", "cortex-a76", "int4", "int8"), ("aarch64", "cortex-a53", "int8", "fp16")],
+    )
+    def test_a_decoder_matches_its_twin(self, arch, cpu, weights, cache, decoder_folder, tmp_path, capsys):
+        edge, ids = target(tmp_path, arch=arch), np.arange(140)[None]
+        bundle = compile_to(tmp_path / "build", decoder_folder("llama"), None, (), edge, weights, cache)
+        twin = Bundle(bundle).infer(input_ids=ids)["logits"]
+        assert "twin" in capsys.readouterr().err
+        assert_close(self.infer(cpu, bundle, tmp_path, input_ids=ids), twin, 1e-2)
+        checked = self.run_py("cortex-a53" if "dotprod" in arch else cpu, bundle, "check")
+        assert checked.returncode == (2 if "dotprod" in arch else 0)
+        assert ("asimddp" in checked.stderr) == ("dotprod" in arch)
+
+    def test_convolutions_match_pytorch(self, tmp_path):
+        edge, net = target(tmp_path, arch="aarch64"), zoo.Convolutions
+        bundle = compile_to(tmp_path / "build", f"{ZOO}:Convolutions", None, net.inputs, edge)
+        x = np.random.default_rng(0).standard_normal((2, 3, 21, 18), np.float32)
+        assert_close(self.infer("cortex-a53", bundle, tmp_path, x=x), eager(net(), x)[0])
