@@ -64,8 +64,9 @@ def test_samples_share_one_prefill_even_in_waves(three, alone, monkeypatch):
     assert [chunks[0].count for phase, chunks in passes if phase == "prefill"] == list(LENGTHS[:2])
     assert max(len(chunks) for _, chunks in passes) == 3
     assert len({tuple(result.ids) for result in found}) > 10
+    one_by_one = [result for prompt in PROMPTS[:2] for result in alone.generate_batch([prompt], 7, **options)]
     for index, result in enumerate(found):
-        assert_same(result, alone.generate_batch([PROMPTS[index // 7]], 7, **options)[index % 7])
+        assert_same(result, one_by_one[index])
         whole = alone.infer(input_ids=[PROMPTS[index // 7] + result.ids[:-1]])["logits"][0]
         assert_close(result.logits, whole[-len(result.ids) :])
 

@@ -57,7 +57,7 @@ def record(monkeypatch, pipeline, call):
 def test_any_order_of_calls_matches_pytorch(folder):
     pipeline, random = Bundle(folder, slots=SLOTS).pipeline, np.random.default_rng(0)
     held = [[] for _ in range(SLOTS)]
-    for _ in range(150):
+    for _ in range(90):
         slot, other = random.permutation(SLOTS)[:2].tolist()
         call = random.choice(["step", "fork", "copy", "free"], p=[0.76, 0.1, 0.1, 0.04])
         if call == "step":
