@@ -156,17 +156,17 @@ def _runtime() -> Any:
         raise BundleError("apache-tvm is not installed; run: pip install -r requirements.txt")
     os.environ.setdefault("TVM_BIND_THREADS", "0")  # it would pin the caller's own thread too
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", str(_SPIN_COUNT))
-    ffi = _import_without_torch("tvm_ffi")
+    ffi = _import_alone("tvm_ffi")
     ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libtvm_runtime.so"), ctypes.RTLD_GLOBAL)
     return ffi
 
 
-def _import_without_torch(name: str) -> ModuleType:
-    """tvm_ffi imports torch wherever it is installed, which takes seconds and hundreds of megabytes."""
-    if "torch" in sys.modules:
-        return require(name)
-    sys.modules["torch"] = None  # type: ignore[assignment]
+def _import_alone(name: str) -> ModuleType:
+    """tvm_ffi imports these wherever they are installed, which takes seconds and hundreds of megabytes."""
+    hidden = [extra for extra in ("torch", "ml_dtypes") if extra not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         return require(name)
     finally:
-        del sys.modules["torch"]
+        for extra in hidden:
+            del sys.modules[extra]
