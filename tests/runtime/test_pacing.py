@@ -7,9 +7,9 @@ import pytest
 
 from qplan.runtime import Sampling
 from qplan.runtime.batch import Batch
-from qplan.runtime.draft import Draft
 from qplan.runtime.generation import Answer, Request
-from qplan.runtime.pacing import PassCosts
+from qplan.runtime.speculation.draft import Draft
+from qplan.runtime.speculation.pacing import PassCosts
 
 VOCABULARY, CONTEXT, PROMPT = 4000, 4000, 40
 NOVEL = np.random.default_rng(0).permutation(VOCABULARY).tolist()

@@ -11,12 +11,13 @@ from harness import assert_close, eager
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.runtime import Bundle, Sampling, bundle, cli, speculation
+from qplan.runtime import Bundle, Sampling, bundle, cli
 from qplan.runtime.batch import Batch
-from qplan.runtime.draft import Draft
-from qplan.runtime.lookup import Lookup
-from qplan.runtime.pacing import Pacer
 from qplan.runtime.pipeline import Pipeline
+from qplan.runtime.speculation import speculator
+from qplan.runtime.speculation.draft import Draft
+from qplan.runtime.speculation.lookup import Lookup
+from qplan.runtime.speculation.pacing import Pacer
 
 PROMPT = [5, 9, 200, 31, 7]
 
@@ -88,7 +89,7 @@ def test_lookup_changes_nothing_whether_it_is_right_or_wrong(decoder_bundle, mon
     model = Bundle(decoder_bundle("llama", "ort,ov,tvm"))
     answer = model.generate(PROMPT, max_new_tokens=90, ignore_eos=True, speculation=False).ids
     edited = [token if index % 25 else 0 for index, token in enumerate(answer, 1)]
-    monkeypatch.setattr(speculation, "Lookup", lambda tokens: Lookup([*PROMPT, *edited, *tokens]))
+    monkeypatch.setattr(speculator, "Lookup", lambda tokens: Lookup([*PROMPT, *edited, *tokens]))
     report = both_ways(model, PROMPT, max_new_tokens=90, ignore_eos=True).speculation
     assert report.sources == ["lookup"]
     assert 0 < report.accepted < report.drafted

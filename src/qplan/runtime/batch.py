@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .draft import Draft
 from .engines import Chunk
 from .errors import BundleError
 from .generation import Answer
-from .pacing import PassCosts
 from .pipeline import DECODE, Pipeline
-from .speculation import Speculator
+from .speculation.draft import Draft
+from .speculation.pacing import PassCosts
+from .speculation.speculator import Speculator
 
 
 @dataclass(eq=False)

@@ -11,13 +11,13 @@ import numpy as np
 
 from . import inputs
 from .batch import Batch
-from .draft import Draft
 from .errors import BundleError
 from .generation import Answer, Completion, Request, check_prompt
 from .manifest import Decoder, check_files, read_manifest
-from .pacing import PassCosts
 from .pipeline import Pipeline
 from .sampling import Sampling
+from .speculation.draft import Draft
+from .speculation.pacing import PassCosts
 from .text import Message, Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]

@@ -7,12 +7,12 @@ distribution, nor what a seed gives.
 
 from collections.abc import Callable
 
+from ..engines import Chunk
+from ..generation import Acceptance, Answer
+from ..pipeline import DECODE, Pipeline
 from .draft import Draft
-from .engines import Chunk
-from .generation import Acceptance, Answer
 from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, Offer, Pacer, PassCosts
-from .pipeline import DECODE, Pipeline
 
 _LEAST_CHANCE = 0.35  # a lookup under this is not worth pricing
 

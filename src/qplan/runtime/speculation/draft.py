@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Sequence
 
-from .engines import Chunk
-from .manifest import Decoder
+from ..engines import Chunk
+from ..manifest import Decoder
+from ..pipeline import DECODE, Pipeline
+from ..sampling import Sampler
 from .pacing import LONGEST_DRAFT, Chance, Offer
-from .pipeline import DECODE, Pipeline
-from .sampling import Sampler
 
 # Reading a long prompt would cost more than a short answer could win back, so a draft that is far behind
 # reads only the text's start, which attention leans on, and its end. That cannot change the output.
