@@ -68,13 +68,14 @@ def onnx_convolution(e: Expansion, node: ir.Node) -> ir.Value | None:
     return y
 
 
-def openvino_product(e: Expansion, node: ir.Node) -> ir.Value | None:
-    """OpenVINO has no guard against saturation, so weights that could cause it are applied in two halves."""
+def openvino_product(e: Expansion, node: ir.Node, on_cpu: bool) -> ir.Value | None:
+    """Its CPU has no guard against saturation, so weights that could cause it are applied in two halves."""
     if (product := product_of(e, node)) is None:
         return None
     x, weight, bias = operands(node, 3)
     parts = [product.codes]
-    if np.abs(product.codes).max() > SAFE_CODE:  # both are stored: it would fold computed ones into floats
+    if on_cpu and np.abs(product.codes).max() > SAFE_CODE:
+        # Both are stored, since it would fold computed ones into floats.
         parts = [half := product.codes >> 1, product.codes - half]
     scales, y = product.scales.reshape([-1] + [1] * (product.codes.ndim - 1)), None
     for index, part in enumerate(parts):

@@ -64,17 +64,20 @@ def halves(e: Expansion, weight: ir.Value) -> ir.Value:
     return e.initializer(f"{weight.name}.halves", ir.Tensor(codes))
 
 
-def matrix(e: Expansion, weight: ir.Value) -> ir.Value:
-    """An integer weight as float32 [rows, padded columns], in the form that OpenVINO keeps compressed."""
-    narrow = e.stage.narrow[weight]
-    assert narrow.scales is not None
-    rows, groups = narrow.scales.shape
+def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
+    """Integer weights of one layout, stacked, as float32 [rows, padded columns].
+
+    This is the form that OpenVINO keeps compressed.
+    """
+    parts, name = [e.stage.narrow[weight] for weight in weights], "+".join(str(w.name) for w in weights)
+    narrow, steps = parts[0], np.concatenate([part.scales for part in parts if part.scales is not None])
+    rows, groups = steps.shape
     outer = [rows, groups] if groups > 1 else [rows]
     dtype = ir.DataType.INT8 if narrow.precision == "int8" else ir.DataType.INT4
     codes = e.initializer(
-        f"{weight.name}.codes", lazily(lambda: packed(narrow), dtype, [*outer, narrow.group])
+        f"{name}.codes", lazily(lambda: np.concatenate([*map(packed, parts)]), dtype, [*outer, narrow.group])
     )
-    scales = e.initializer(f"{weight.name}.scales", ir.Tensor(narrow.scales.reshape(*outer, 1)))
+    scales = e.initializer(f"{name}.scales", ir.Tensor(steps.reshape(*outer, 1)))
     result = e.op("Mul", as_float(e, codes), as_float(e, scales))
     return e.op("Reshape", result, e.constant([rows, groups * narrow.group])) if groups > 1 else result
 

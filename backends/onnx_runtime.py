@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime
 
-from qplan.backends import integers, narrow, plain_onnx
+from qplan.backends import by_sequence, integers, narrow, plain_onnx
 from qplan.backends.plain_onnx import Expansion, operands
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph
 from qplan.data.target import Device
@@ -38,7 +38,10 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         "Attention": _attention,
         "CachedAttention": _cached_attention,
     }
-    Expansion(stage, rules).run()
+    expansion = Expansion(stage, rules)
+    if stage.caches:
+        by_sequence.regroup(expansion, _last_positions(expansion))
+    expansion.run()
     del stage.graph.opset_imports[DOMAIN]
     plain_onnx.save(stage.graph, folder / f"{stage.name}.onnx")
     package = "onnxruntime-gpu" if device.runs_on == "CUDAExecutionProvider" else "onnxruntime"
@@ -109,6 +112,10 @@ def _attention(e: Expansion, node: ir.Node) -> ir.Value:
     return e.op("com.microsoft.MultiHeadAttention", q, k, v, None, None, bias, num_heads=heads, scale=scale)
 
 
+def _last_positions(e: Expansion) -> ir.Value:
+    return e.input("last_positions", ir.DataType.INT32, ["sequences"])
+
+
 def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     qkv, _, cos, sin = operands(node, 4)
     index, cache = e.cache(node)
@@ -118,7 +125,6 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
         qkv = e.merge_heads(e.op("Pad", heads, e.constant([0] * 7 + [size - cache.head_size])))
         cos = sin = None
 
-    last_positions = e.input("last_positions", ir.DataType.INT32, ["sequences"])
     longest = e.input("longest", ir.DataType.INT32, [])
     state: list[int | str] = ["sequences", cache.kv_heads, "context", size]
     half = e.stage.cache_precision == "fp16"
@@ -126,13 +132,6 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     past = [e.input(f"past.{index}.{part}", dtype, state) for part in ("key", "value")]
     if half:  # its inputs and its output have the type of its cache
         qkv, cos, sin = (part and e.op("Cast", part, to=int(dtype)) for part in (qkv, cos, sin))
-    # A pass is one sequence of many tokens, or many sequences of one.
-    by_sequence = e.op(
-        "Concat",
-        e.op("Shape", last_positions),
-        e.constant([-1, (cache.heads + 2 * cache.kv_heads) * size]),
-        axis=0,
-    )
     attributes = {
         "num_heads": cache.heads,
         "kv_num_heads": cache.kv_heads,
@@ -141,13 +140,14 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
         "local_window_size": cache.window or -1,
         "softcap": float(cache.softcap or 0),
     }
-    inputs = [e.op("Reshape", qkv, by_sequence), None, None, *past, last_positions, longest, cos, sin]
+    inputs = [qkv, None, None, *past, _last_positions(e), longest, cos, sin]
     y, *present = e.node("com.microsoft.GroupQueryAttention", inputs, attributes, 3)
     for value, part in zip(present, ("key", "value"), strict=True):
         value.name, value.type, value.shape = f"present.{index}.{part}", past[0].type, ir.Shape(state)
         e.stage.graph.outputs.append(value)
     y = narrow.as_float(e, y) if half else y
-    if size != cache.head_size:
-        y = e.op("Reshape", y, e.constant([-1, size]))
-        y = e.op("Slice", y, *(e.constant([n]) for n in (0, cache.head_size, 1)))
-    return e.op("Reshape", y, e.constant([1, -1, cache.heads * cache.head_size]))
+    if size == cache.head_size:
+        return y
+    y = e.op("Reshape", y, e.constant([0, 0, cache.heads, size]))
+    y = e.op("Slice", y, *(e.constant([n]) for n in (0, cache.head_size, 3)))
+    return e.op("Reshape", y, e.constant([0, 0, -1]))

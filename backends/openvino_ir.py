@@ -6,6 +6,7 @@ input `input_ids` holds the tokens' positions. Where it can, the engine pages th
 """
 
 import dataclasses
+import functools
 import logging
 import tempfile
 from pathlib import Path
@@ -51,11 +52,12 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         "paged": paged,
         "stored_head_sizes": [_stored_size(stage, cache) for cache in stage.caches],
     }
+    on_integers = functools.partial(integers.openvino_product, on_cpu=device.runs_on == "CPU")
     rules = {
         **plain_onnx.RULES,
-        "Linear": _linear,
+        "Linear": lambda e, node: on_integers(e, node) or _linear(e, node),
         "Gather": _gather,
-        "Conv": integers.openvino_product,
+        "Conv": on_integers,
         "Attention": _attention,
         "CachedAttention": _cached_attention,
     }
@@ -117,14 +119,34 @@ def _keep_halves(path: Path) -> None:
 def _linear(e: Expansion, node: ir.Node) -> ir.Value | None:
     """Pads the input to whole groups: a weight that had to be trimmed would be widened on loading."""
     x, weight, bias = operands(node, 3)
-    if (y := integers.openvino_product(e, node)) is not None:
-        return y
     form = e.stage.narrow.get(weight)
     if form is None or form.precision == "fp16":
         return None
     if extra := narrow.padded_columns(form) - form.codes.shape[1]:
         x = e.op("Pad", x, e.constant([0] * (2 * len(dims_of(x)) - 1) + [extra]))
-    return e.op(f"{DOMAIN}.Linear", x, narrow.matrix(e, weight), *([] if bias is None else [bias]))
+    if (partner := _partner(e, node)) is None:
+        return e.op(f"{DOMAIN}.Linear", x, narrow.matrix(e, weight), *([] if bias is None else [bias]))
+    both = e.op(f"{DOMAIN}.Linear", x, narrow.matrix(e, weight, operands(partner, 2)[1]))
+    gate, up = e.node("Split", [both], {"axis": -1, "num_outputs": 2}, 2)
+    up.type, up.shape = partner.outputs[0].type, partner.outputs[0].shape
+    partner.outputs[0].replace_all_uses_with(up)
+    return gate
+
+
+def _partner(e: Expansion, gate: ir.Node) -> ir.Node | None:
+    """The other product of a gated MLP. One product for both is faster than a gate with its activation."""
+
+    def layout(node: ir.Node) -> object:
+        x, weight, bias = operands(node, 3)
+        form = e.stage.narrow.get(weight)
+        return (x, form.precision, form.codes.shape, form.group) if form and bias is None else node
+
+    x, weight = operands(gate, 2)[:2]
+    gated = [reader.op_type for reader in gate.outputs[0].consumers()] == ["Activation"]
+    if not gated or e.stage.narrow[weight].group % 2:  # 4-bit rows would not end on a byte
+        return None
+    others = (node for node in x.consumers() if node.op_type == "Linear" and node is not gate)
+    return next((node for node in others if node.outputs[0].uses() and layout(node) == layout(gate)), None)
 
 
 def _gather(e: Expansion, node: ir.Node) -> ir.Value | None:

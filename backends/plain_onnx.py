@@ -22,13 +22,13 @@ class Expansion:
 
     def __init__(self, stage: StageGraph, rules: Mapping[str, Rule]) -> None:
         self.stage, self._graph, self._rules = stage, stage.graph, rules
-        self._anchor: ir.Node = stage.graph[0]
+        self.anchor: ir.Node = stage.graph[0]
         self._inputs: dict[str, ir.Value] = {}
 
     def run(self) -> None:
         """Afterwards nothing reads the float32 form of a narrow weight."""
         for node in [node for node in self._graph if node.op_type in self._rules]:
-            self._anchor = node
+            self.anchor = node
             old, new = node.outputs[0], self._rules[node.op_type](self, node)
             if new is not None:
                 new.type, new.shape = old.type, old.shape
@@ -37,7 +37,7 @@ class Expansion:
         for weight in self.stage.narrow:
             # Each reader gets operators of its own: OpenVINO does not fuse those that are shared.
             for reader, index in weight.uses():
-                self._anchor = reader if reader.graph is self._graph else self._graph[0]
+                self.anchor = reader
                 reader.replace_input_with(index, narrow.widened(self, weight))
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -49,7 +49,7 @@ class Expansion:
         domain, _, op_type = op_type.rpartition(".")
         self._graph.opset_imports.setdefault(domain, 1)
         node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
-        self._graph.insert_before(self._anchor, node)
+        self._graph.insert_before(self.anchor, node)
         return node.outputs
 
     def constant(self, numbers: Any, dtype: type = np.int64) -> ir.Value:

@@ -26,7 +26,10 @@ def only_stage(folder):
 def test_onnx_fuses_attention_and_updates_its_cache_in_place(decoder_bundle):
     folder = decoder_bundle("llama", "ort")
     graph = onnx.load(folder / only_stage(folder).file).graph
-    assert collections.Counter(node.op_type for node in graph.node)["GroupQueryAttention"] == 2
+    attentions = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
+    reshapes = [node for node in graph.node if node.op_type == "Reshape"]
+    assert len(attentions) == 2
+    assert not {node.output[0] for node in attentions} & {node.input[0] for node in reshapes}
     pipeline = Bundle(folder).pipeline
     keys = pipeline.engines[0]._caches[0][0]
     pipeline.step([4, 5, 6], [Chunk(0, 0, 3)])
@@ -50,6 +53,41 @@ def test_openvino_is_stateful_fused_and_fp32(name, decoder_bundle):
         op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ops()
     )
     assert kinds["PagedAttention"] == 2
+
+
+def test_openvino_joins_gate_and_up_and_holds_the_cache_that_was_asked_for(decoder_bundle):
+    (engine,) = Bundle(decoder_bundle("llama", "ov", "int8", "int8")).pipeline.engines
+    compiled = engine._model.model
+    kinds = [op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ops()]
+    assert kinds.count("FullyConnected") == 2 * 4 + 1
+    assert compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") == 32
+    assert compiled.input("key_cache.0").get_element_type().get_type_name() == "u8"
+
+
+def test_openvino_keeps_compiled_models_and_survives_a_bad_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path / "cache"))
+    folder = compile_to(tmp_path / "build", f"{ZOO}:Mlp", "ov", zoo.Mlp.inputs)
+    x = np.random.default_rng(0).standard_normal((2, 12), np.float32)
+    (expected,) = eager(zoo.Mlp(), x)
+
+    def was_cached():
+        bundle = Bundle(folder)
+        assert_close(bundle.infer(x=x)["output"], expected)
+        return bundle.pipeline.engines[0]._model.model.get_property("LOADED_FROM_CACHE")
+
+    assert not list(home.rglob("*.blob"))
+    assert [was_cached(), was_cached()] == [False, True]
+    (blob,) = home.rglob("*.blob")
+    half = blob.read_bytes()[: blob.stat().st_size // 2]
+    blob.unlink()
+    blob.write_bytes(half)
+    assert [was_cached(), was_cached()] == [False, True]
+    (weights,) = folder.rglob("*.bin")
+    weights.write_bytes(weights.read_bytes())
+    assert not was_cached()
+    assert not blob.exists()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(weights))  # no folder can be made there
+    assert [was_cached(), was_cached()] == [False, False]
 
 
 @pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)

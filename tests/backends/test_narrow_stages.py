@@ -122,7 +122,7 @@ def test_one_stage_mixes_precisions_and_odd_widths(backend, tokens, tmp_path):
         weight = s.weight(form)
         results += [
             s.op("qplan.Linear", [1, tokens, rows], s.input(x), weight, s.constant(bias)),
-            s.op("Gather", [1, 3, columns], weight, s.input(ids)),
+            s.op("Gather", [1, 3, columns], weight, s.input(ids), axis=0),
             s.op("Mul", [1, rows, columns], s.input(x[:, :1]), weight),
         ]
         expected += [x @ wide.T + bias, wide[ids], x[:, :1] * wide]
@@ -136,7 +136,7 @@ def test_a_tied_table_is_stored_narrow_and_once(backend, precision, tmp_path):
     s, form, ids = Sketch(), matrix(precision, 8192, 256), np.array([[8191, 3]])
     table, x = s.weight(form), whole_numbers(2, 256)
     logits = s.op("qplan.Linear", [1, 2, 8192], s.input(x), table)
-    found = s.run(backend, tmp_path, logits, s.op("Gather", [1, 2, 256], table, s.input(ids)))
+    found = s.run(backend, tmp_path, logits, s.op("Gather", [1, 2, 256], table, s.input(ids), axis=0))
     assert_close(found[0], x @ form.widen().T)
     assert_close(found[1], form.widen()[ids])
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.*") if path.suffix != ".so")

@@ -145,10 +145,11 @@ def test_forward(net, weights, way, tmp_path):
         assert_near(found, answer.numpy(), NOISE["fp32" if weights == "fp16" else weights])
 
 
-def holds(backend, soft_cap=False, runs_on=None, **workload):
+def holds(backend, soft_cap=False, convolutions=False, runs_on=None, **workload):
     target = target_with(**workload)
     device = target.devices[DEVICES[backend]]
-    return held(dataclasses.replace(device, runs_on=runs_on or device.runs_on), target.workload, soft_cap)
+    device = dataclasses.replace(device, runs_on=runs_on or device.runs_on)
+    return held(device, target.workload, soft_cap, convolutions)
 
 
 def test_what_an_engine_widens_is_noted_with_an_alternative():
@@ -158,6 +159,10 @@ def test_what_an_engine_widens_is_noted_with_an_alternative():
     capped = holds("openvino", soft_cap=True, weights="int4")
     assert (capped.weights, capped.cache) == ("int4", "fp32")
     assert "tvm" in capped.notes[0]
+    floats = holds("openvino", convolutions=True, weights="int8")
+    assert floats.weights == "fp32"
+    assert "--activations int8" in floats.notes[0]
+    assert holds("onnx", convolutions=True, weights="int8", activations="int8").weights == "int8"
     assert dataclasses.astuple(holds("openvino", weights="fp16")) == ("fp16", "fp16", ())
 
 

@@ -9,6 +9,8 @@ SOFT_CAP_NEEDS_FP32 = (
     "OpenVINO holds the cache of attention with a soft cap at fp32; for a narrower one, use the tvm back end,"
     " or onnx for fp16"
 )
+_ENGINES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO"}
+_WIDENS = "so it widens them on loading and only the files shrink"
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,38 @@ class Held:
     notes: tuple[str, ...] = ()  # what the engine lacks, and the alternative
 
 
-def held(device: Device, workload: Workload, soft_cap: bool = False) -> Held:
-    """Unless the workload states one, the cache is fp16 beside narrow weights, where that is faster.
+def held(device: Device, workload: Workload, soft_cap: bool = False, convolutions: bool = False) -> Held:
+    """Raises if the workload states a cache that the engine cannot hold.
 
-    Raises if the workload states a cache that the engine cannot hold. `soft_cap`: the model's attention has
-    one.
+    `soft_cap`: the model's attention has one. `convolutions`: they hold most of its weights.
     """
-    weights = workload.weights
-    # On a CPU, ONNX Runtime widens an fp16 cache for every token, which is slower than reading fp32.
-    wide = weights == "fp32" or device.runs_on == "CPUExecutionProvider"
+    weights, weights_lack = _weights(device, workload, convolutions)
+    cache, cache_lack = _cache(device, workload, soft_cap)
+    return Held(
+        weights, cache, tuple(f"{device.name}: {lack}" for lack in (weights_lack, cache_lack) if lack)
+    )
+
+
+def _weights(device: Device, workload: Workload, convolutions: bool) -> tuple[Precision, str | None]:
+    if workload.weights == "fp32" or workload.activations == "int8":
+        return workload.weights, None
+    if convolutions and device.backend in _ENGINES:
+        return "fp32", (
+            f"{_ENGINES[device.backend]} has no convolution of fp32 inputs and {workload.weights} weights,"
+            f" {_WIDENS}; use --weights int8 with --activations int8"
+        )
+    if device.backend == "onnx" and workload.weights == "fp16":
+        return "fp32", (
+            f"ONNX Runtime has no product of fp32 inputs and fp16 weights, {_WIDENS};"
+            " use int8, or the openvino or tvm back end"
+        )
+    return workload.weights, None
+
+
+def _cache(device: Device, workload: Workload, soft_cap: bool) -> tuple[Precision, str | None]:
+    """Unless the workload states one, it is fp16 beside narrow weights."""
+    # On a CPU, ONNX Runtime's attention is slower over an fp16 cache than over an fp32 one.
+    wide = workload.weights == "fp32" or device.runs_on == "CPUExecutionProvider"
     cache = workload.cache or ("fp32" if wide else "fp16")
     if cache == "int4":
         raise QplanError(f"{device.place}: no back end holds an int4 cache; use int8 or fp16")
@@ -43,11 +68,5 @@ def held(device: Device, workload: Workload, soft_cap: bool = False) -> Held:
     if device.backend == "openvino" and cache != "fp32" and soft_cap:
         if workload.cache:
             raise QplanError(f"{device.place}: {SOFT_CAP_NEEDS_FP32}")
-        return Held(weights, "fp32", (f"{device.name}: {SOFT_CAP_NEEDS_FP32}",))
-    if device.backend == "onnx" and weights == "fp16":
-        note = (
-            f"{device.name}: ONNX Runtime has no product of fp32 inputs and fp16 weights, so it widens them"
-            " on loading and only the files shrink; use int8, or the openvino or tvm back end"
-        )
-        return Held("fp32", cache, (note,))
-    return Held(weights, cache)
+        return "fp32", SOFT_CAP_NEEDS_FP32
+    return cache, None

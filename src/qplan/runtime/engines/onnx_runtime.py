@@ -112,12 +112,16 @@ def _open(stage: Stage, file: Path) -> Any:
     # The next stage's threads need the cores as soon as this one is done.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Work is handed out in shrinking pieces, so a core that is slow or late holds the others up less.
-    options.add_session_config_entry("session.dynamic_block_base", "4")
+    if not stage.caches:  # a token's products are so short that handing out costs more than it saves
+        options.add_session_config_entry("session.dynamic_block_base", "4")
     # Without VNNI, products of unsigned and signed bytes saturate; this makes the weights unsigned there.
     options.add_session_config_entry("session.x64quantprecision", "1")
     # A weight past the default limit would be widened on every run.
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(1 << 40))
-    if stage.runs_on != "CPUExecutionProvider":
+    if stage.runs_on == "CPUExecutionProvider":
+        # Its fused kernel is scalar, and takes twice as long as the two that it replaces.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    else:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = ort.InferenceSession(str(file), options, providers=[stage.runs_on], enable_fallback=0)
     if session.get_providers()[0] != stage.runs_on:

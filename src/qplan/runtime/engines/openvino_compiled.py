@@ -1,6 +1,7 @@
 """A model compiled by OpenVINO with the plan's precisions: what its two engines share."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ _EXACT_INTEGERS = 2**24  # it does integer arithmetic in float32
 
 
 class Compiled:
-    def __init__(self, stage: Stage, model: Any) -> None:
+    def __init__(self, stage: Stage, model: Any, cache: Path | None = None) -> None:
         core, properties = (
             require("openvino").Core(),
             {**stage.options["properties"], "PERFORMANCE_HINT": "LATENCY"},
@@ -30,7 +31,14 @@ class Compiled:
             raise BundleError(
                 f"{stage.place}: OpenVINO finds only {', '.join(core.available_devices)}; check its drivers"
             )
-        self.model = core.compile_model(model, stage.runs_on, properties)
+        try:
+            self.model = core.compile_model(
+                model, stage.runs_on, {**properties, "CACHE_DIR": str(cache or "")}
+            )
+        except RuntimeError:
+            if cache is None:
+                raise
+            self.model = core.compile_model(model, stage.runs_on, properties)  # a full disk must not stop it
         self._ports = {name: port for port in self.model.inputs for name in port.get_names()}
         self._stage = stage
 

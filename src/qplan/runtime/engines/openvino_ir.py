@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import require
 from ..manifest import Stage
 from .base import Arrays, Chunk, Engine, positions_of
+from .openvino_cache import cache_folder
 from .openvino_compiled import Compiled, Request
 
 _MOST_DISCARDED = 128  # rows; they cost memory and time as if they were context
@@ -23,7 +24,7 @@ class OpenVinoEngine(Engine):
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         self._ov = require("openvino")
-        self._model = Compiled(stage, str(file))
+        self._model = Compiled(stage, str(file), cache_folder(file))
         self._requests: dict[int, Request] = {}
         self._positions = [np.zeros(0, np.int64)] * slots  # of each row of a slot's state
         self._windows = {cache.window or 0 for cache in stage.caches}

@@ -28,6 +28,7 @@ class PagedEngine(Engine):
         super().__init__(stage, slots, max_context)
         model = require("openvino").Core().read_model(file)
         names = _page(model, stage)
+        # Not cached: OpenVINO 2026.5 exports paged attention without its head sizes, and cannot import it.
         self._model = Compiled(stage, model)
         self._request = self._model.request()
         self._block = self._model.model.input(names[0][0]).get_partial_shape()[2].get_length()
