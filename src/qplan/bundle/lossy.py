@@ -10,7 +10,7 @@ from typing import Any
 from qplan.bundle import quality
 from qplan.bundle.samples import Samples, gather
 from qplan.data.target import Target
-from qplan.errors import QplanError
+from qplan.errors import QplanError, first_line
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
@@ -58,7 +58,13 @@ def narrow_model(
     calibration, probes = (
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
-    return Narrowed(*quantise(program, target.workload, calibration, probes, seed, progress), samples)
+    try:
+        return Narrowed(*quantise(program, target.workload, calibration, probes, seed, progress), samples)
+    except (RuntimeError, IndexError) as error:
+        raise QplanError(
+            f"{model.place}: PyTorch fails while calibrating on {samples.origin}: {first_line(error)};"
+            " check the samples, or use --weights fp16, which needs no calibration"
+        ) from error
 
 
 def report(model: Model, narrowed: Narrowed, pipeline: Pipeline, target: Target) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """What the emitted stages are held to: eager PyTorch or, where they are lossy, the narrowed program."""
 
 import dataclasses
-import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ from qplan.runtime.engines.base import Arrays
 
 # An engine rounds differently from the simulation, so its error is another draw of the same noise.
 _MARGIN = 4
+_ENOUGH_DRAWS = 16
 _WIDEST_TOLERANCE = 0.5  # beyond this, a wrong kernel could pass
 
 
@@ -40,7 +41,7 @@ class Reference:
     def name(self) -> str:
         return "PyTorch with the stored weights" if self.program.narrow else "PyTorch"
 
-    @functools.cached_property
+    @property
     def _decisions(self) -> set[str]:
         """The integer outputs that depend on a narrowed weight, such as an argmax."""
         return {
@@ -49,28 +50,47 @@ class Reference:
             if not value(node).is_floating_point() and self.program.narrow.keys() & ancestors([node])
         }
 
-    def expect(self, arrays: Arrays, exact: list[np.ndarray]) -> tuple[dict[str, np.ndarray], float]:
-        """The outputs due from the stages, and the tolerance. `exact` is eager PyTorch's answer."""
-        named = dict(zip(self.program.output_names, exact, strict=True))
+    def expect(
+        self, cases: Sequence[tuple[Arrays, list[np.ndarray]]]
+    ) -> tuple[list[Arrays], dict[str, float]]:
+        """From inputs with eager PyTorch's answers: the outputs due from the stages, and their tolerances.
+
+        A lossy output's tolerance is of its largest value in all the cases: in one, it may be near zero.
+        """
+        program = self.program
+        exact: list[Arrays] = [dict(zip(program.output_names, answer, strict=True)) for _, answer in cases]
         if not self.lossy:
-            return named, TOLERANCE
-        error = _worst(
-            _interpreted(dataclasses.replace(self.program, narrow={}, activations={}), arrays), named
-        )
-        if error > TOLERANCE:
-            raise MismatchError(
-                f"{self.model.place}: the traced graph differs from PyTorch for {shapes(arrays)} by"
-                f" {error:.1e} of the largest value, over the limit of {TOLERANCE:.0e}, so no bundle was"
-                " written; check that forward keeps no state between calls"
-            )
-        expected = _interpreted(self.program, arrays)
-        if any(array.dtype.kind == "f" for array in expected.values()):
-            # Rounding may tip a near tie, and a wrong class is no more wrong for being far off.
-            expected = {name: array for name, array in expected.items() if name not in self._decisions}
-        noise = _worst(
-            _interpreted(self.program, arrays, as_engines_round(self.program, self.cache)), expected
-        )
-        return expected, min(TOLERANCE + _MARGIN * noise, _WIDEST_TOLERANCE)
+            return exact, dict.fromkeys(program.output_names, TOLERANCE)
+        for (arrays, _), answer in zip(cases, exact, strict=True):
+            found = _interpreted(dataclasses.replace(program, narrow={}, activations={}), arrays)
+            if (error := max(error_of(found[name], answer[name]) for name in answer)) > TOLERANCE:
+                raise MismatchError(
+                    f"{self.model.place}: the traced graph differs from PyTorch for {shapes(arrays)} by"
+                    f" {error:.1e} of the largest value, over the limit of {TOLERANCE:.0e}, so no bundle was"
+                    " written; check that forward keeps no state between calls"
+                )
+        expected = [_interpreted(program, arrays) for arrays, _ in cases]
+        rounded = [
+            _interpreted(program, arrays, as_engines_round(program, self.cache)) for arrays, _ in cases
+        ]
+        # Rounding may tip a near tie, and the float outputs show a wrong kernel better.
+        skipped = self._decisions if any(array.dtype.kind == "f" for array in exact[0].values()) else set()
+        noise = {
+            name: error_of(pooled(rounded, name), pooled(expected, name))
+            for name in program.output_names
+            if name not in skipped
+        }
+        # An output of a few values gives too few draws of its own noise.
+        tolerances = {
+            name: TOLERANCE
+            + _MARGIN * (own if pooled(expected, name).size >= _ENOUGH_DRAWS else 2 * max(noise.values()))
+            for name, own in noise.items()
+        }
+        return expected, {name: min(tolerance, _WIDEST_TOLERANCE) for name, tolerance in tolerances.items()}
+
+
+def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
+    return np.concatenate([case[name].reshape(-1) for case in cases])
 
 
 def reference_for(model: Model, program: Program, plan: Plan, target: Target) -> Reference:
@@ -115,11 +135,7 @@ def shapes(arrays: Arrays) -> str:
     return ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
 
 
-def _interpreted(program: Program, arrays: Arrays, compute: Call = call) -> dict[str, np.ndarray]:
+def _interpreted(program: Program, arrays: Arrays, compute: Call = call) -> Arrays:
     with torch.no_grad():
         outputs = interpret(program, as_inputs(program, arrays), compute)
     return {name: output.numpy() for name, output in zip(program.output_names, outputs, strict=True)}
-
-
-def _worst(found: Arrays, expected: Arrays) -> float:
-    return max(error_of(found[name], array) for name, array in expected.items())

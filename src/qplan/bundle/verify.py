@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from qplan.bundle.reference import Reference, answerable, eager, shapes
+from qplan.bundle.reference import Reference, answerable, eager, pooled, shapes
 from qplan.errors import MismatchError, QplanError
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
 from qplan.runtime import inputs
-from qplan.runtime.check import error_of, save_known_answer
+from qplan.runtime.check import error_of, largest, save_known_answer, thinned
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError, WrongResultError
@@ -29,7 +29,7 @@ _SINGLE_STEPS = 8
 @dataclass(frozen=True)
 class Verification:
     checked: str
-    error: float  # the worst, relative to the output's largest magnitude
+    error: float  # the nearest to its tolerance, relative to the output's largest magnitude
     tolerance: float
     reference: str
 
@@ -64,8 +64,8 @@ def _verify_decoder(
     length = min(decoder.max_context, max(_TOKENS, past_window))
     ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
     arrays = {"ids": ids[None]}
-    outputs, tolerance = reference.expect(arrays, eager(reference.model, arrays))
-    expected = outputs["logits"][0]
+    (outputs,), tolerances = reference.expect([(arrays, eager(reference.model, arrays))])
+    expected, tolerance = outputs["logits"][0], tolerances["logits"]
     # A prefill, then several tokens on top of a cache, then one token at a time.
     singly = max(1, length - _SINGLE_STEPS)
     edges = sorted({0, singly // 3, *range(singly, length + 1)})
@@ -86,12 +86,13 @@ def _verify_decoder(
         for a, b in spans
     )
     known = min(length, _TOKENS)
-    answer = expected[known - 2 : known]
-    allowed = (
-        tolerance * float(np.abs(expected).max() / np.abs(answer).max()) if reference.lossy else tolerance
-    )
-    save_known_answer(
-        folder, {"ids": ids[:known]}, {"logits": answer}, allowed, bool(reference.program.narrow)
+    _save(
+        reference,
+        folder,
+        {"ids": ids[:known]},
+        {"logits": expected[known - 2 : known]},
+        [outputs],
+        tolerances,
     )
     return Verification(f"{length} tokens stepped through the cache", worst, tolerance, reference.name)
 
@@ -99,20 +100,39 @@ def _verify_decoder(
 def _verify_forward(
     reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path
 ) -> Verification:
-    cases = [
-        (arrays, *reference.expect(arrays, exact))
-        for arrays, exact in _forward_cases(reference.model, reference.program, contents)
-    ]
-    # One small input may happen to meet no rounding at all.
-    tolerance = max(allowed for _, _, allowed in cases)
-    worst = max(
-        _compare(reference, found[name], answer, tolerance, f"`{name}` for {shapes(arrays)}")
-        for arrays, expected, _ in cases
-        for found in [pipeline.forward(arrays)]
-        for name, answer in expected.items()
-    )
-    save_known_answer(folder, cases[0][0], cases[0][1], tolerance, bool(reference.program.narrow))
-    return Verification(f"{len(cases)} random inputs", worst, tolerance, reference.name)
+    cases = list(_forward_cases(reference.model, reference.program, contents))
+    expected, tolerances = reference.expect(cases)
+    found = [{name: array.copy() for name, array in pipeline.forward(arrays).items()} for arrays, _ in cases]
+    results = []
+    for name, tolerance in tolerances.items():
+        parts = [
+            (ours[name], theirs[name], f"`{name}` for {shapes(arrays)}")
+            for ours, theirs, (arrays, _) in zip(found, expected, cases, strict=True)
+        ]
+        if reference.lossy and all(ours.shape == theirs.shape for ours, theirs, _ in parts):
+            parts = [(pooled(found, name), pooled(expected, name), f"`{name}`")]
+        results += [
+            (_compare(reference, ours, theirs, tolerance, what), tolerance) for ours, theirs, what in parts
+        ]
+    _save(reference, folder, cases[0][0], expected[0], expected, tolerances)
+    error, tolerance = max(results, key=lambda result: result[0] / result[1])
+    return Verification(f"{len(cases)} random inputs", error, tolerance, reference.name)
+
+
+def _save(
+    reference: Reference,
+    folder: Path,
+    given: Arrays,
+    answer: Arrays,
+    cases: list[Arrays],
+    tolerances: dict[str, float],
+) -> None:
+    """A lossy tolerance is relative to all the cases, so it is rescaled to the part that is kept."""
+    allowed = dict(tolerances)
+    for name in tolerances:
+        if reference.lossy and answer[name].dtype.kind == "f":
+            allowed[name] *= largest(pooled(cases, name)) / largest(thinned(answer[name]))
+    save_known_answer(folder, given, answer, allowed, bool(reference.program.narrow))
 
 
 def _forward_cases(

@@ -42,5 +42,9 @@ class Narrow:
         """The float32 matrix that it stands for."""
         matrix = self.codes.astype(np.float32)
         if self.scales is not None:
-            matrix *= self.scales.astype(np.float32).repeat(self.group, 1)[:, : matrix.shape[1]]
+            scales, whole = self.scales.astype(np.float32), matrix.shape[1] // self.group
+            edge = whole * self.group
+            groups = matrix[:, :edge].reshape(len(matrix), whole, self.group)  # a view
+            groups *= scales[:, :whole, None]
+            matrix[:, edge:] *= scales[:, -1:]
         return matrix

@@ -27,25 +27,29 @@ def error_of(found: np.ndarray, expected: np.ndarray) -> float:
         or not np.isfinite(found[finite]).all()
     ):
         return float("inf")
-    largest = np.abs(expected[finite]).max(initial=np.finfo(np.float32).tiny)
-    return float(np.abs(found[finite] - expected[finite]).max(initial=0)) / float(largest)
+    return float(np.abs(found[finite] - expected[finite]).max(initial=0)) / largest(expected)
+
+
+def largest(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=np.finfo(np.float32).tiny))
 
 
 def save_known_answer(
     folder: Path,
     inputs: Mapping[str, np.ndarray],
     outputs: Mapping[str, np.ndarray],
-    tolerance: float,
+    tolerances: Mapping[str, float],
     narrowed: bool,
 ) -> None:
     """A decoder's input is `ids`, and its output the logits of the last two of them.
 
+    Outputs with no tolerance are not checked.
     `narrowed`: PyTorch gave the answer with the weights as stored, rather than the model's own.
     """
     arrays = {f"in.{name}": array for name, array in inputs.items()}
-    arrays |= {f"out.{name}": _thinned(array) for name, array in outputs.items()}
-    arrays |= {"tolerance": np.array(tolerance), "narrowed": np.array(narrowed)}
-    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, **arrays)
+    arrays |= {f"out.{name}": thinned(outputs[name]) for name in tolerances}
+    arrays |= {f"tolerance.{name}": np.array(tolerance) for name, tolerance in tolerances.items()}
+    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, narrowed=narrowed, **arrays)
 
 
 def check(bundle: Bundle) -> Iterator[str]:
@@ -65,12 +69,13 @@ def check(bundle: Bundle) -> Iterator[str]:
             outputs = {"logits": np.concatenate(rows)}
         else:
             outputs = bundle.infer(inputs)
-        worst, name = max(
-            (error_of(_thinned(outputs[key[4:]]), known[key]), key[4:])
-            for key in known
-            if key.startswith("out.")
-        )
-        tolerance, how = float(known["tolerance"]), " with the stored weights" if known["narrowed"] else ""
+        results = [
+            (error_of(thinned(array), known[f"out.{name}"]), float(known[f"tolerance.{name}"]), name)
+            for name, array in outputs.items()
+            if f"out.{name}" in known
+        ]
+        how = " with the stored weights" if known["narrowed"] else ""
+    worst, tolerance, name = max(results, key=lambda result: result[0] / result[1])
     if worst > tolerance:
         raise WrongResultError(
             f"for the known input, `{name}` differs from PyTorch's{how} by {worst:.1e} of its largest value,"
@@ -83,5 +88,5 @@ def check(bundle: Bundle) -> Iterator[str]:
     )
 
 
-def _thinned(array: np.ndarray) -> np.ndarray:
+def thinned(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1)[:: array.size // _KEPT_VALUES + 1]
