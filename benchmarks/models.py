@@ -1,5 +1,6 @@
 """A model under test, and the work folder that keeps what is made from it."""
 
+import fcntl
 import functools
 import json
 import math
@@ -87,10 +88,12 @@ class Model:
     def made(self, name: str, make: Callable[[Path], object]) -> Path:
         """Calls `make` with a path to write, unless an earlier run has finished doing so."""
         path, draft = self.folder / name, self.folder / "unfinished" / name
-        if not path.exists():
-            note(f"{self.label}: making {name}")
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            make(draft)
-            draft.rename(path)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        with draft.with_name(f"{name}.busy").open("w") as busy:
+            fcntl.flock(busy, fcntl.LOCK_EX)  # several runs may prepare side by side
+            if not path.exists():
+                note(f"{self.label}: making {name}")
+                shutil.rmtree(draft, ignore_errors=True)
+                make(draft)
+                draft.rename(path)
         return path

@@ -68,5 +68,5 @@ def llama_launcher(work: Path) -> list[object]:
 
 @functools.cache
 def versions(interpreter: Path) -> dict[str, str]:
-    listed = json.loads(run(interpreter, "-m", "pip", "list", "--format=json", "--no-index").output)
+    listed = json.loads(run(interpreter, "-m", "pip", "list", "--format=json", "--no-index"))
     return {item["name"].lower().replace("_", "-"): item["version"] for item in listed}

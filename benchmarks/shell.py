@@ -5,10 +5,8 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,47 +31,33 @@ class BenchmarkError(Exception):
 @dataclass(frozen=True)
 class Usage:
     seconds: float
-    peak_bytes: int  # resident
-    output: str
+    peak_bytes: int  # resident, of all its processes together
 
 
 def note(text: str) -> None:
     print(f"{time.strftime('%H:%M:%S')} {text}", file=sys.stderr, flush=True)
 
 
-def run(*command: object, watch_children: bool = False) -> Usage:
-    """The kernel knows the peak of the largest process. That of several together takes polling."""
+def run(*command: object) -> str:
+    """Returns what it prints."""
     words = [str(part) for part in command]
-    with (
-        tempfile.TemporaryFile("w+") as output,
-        tempfile.TemporaryFile("w+", errors="replace") as errors,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        start, ended = time.perf_counter(), threading.Event()
-        process = psutil.Popen(words, stdout=output, stderr=errors, env=ENVIRONMENT)
-        polled = pool.submit(_family_peak_bytes, process, ended) if watch_children else None
-        try:
-            _, status, usage = os.wait4(process.pid, 0)
-        except BaseException:
-            process.kill()
-            raise
-        finally:
-            ended.set()
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        errors.seek(0)
-        if status:
-            raise failure(words, os.waitstatus_to_exitcode(status), errors.read() or output.read())
-        return Usage(seconds, max(usage.ru_maxrss * 1024, polled.result() if polled else 0), output.read())
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=ENVIRONMENT)
+    if done.returncode:
+        raise failure(words, done.returncode, done.stderr or done.stdout)
+    return done.stdout
 
 
-def _family_peak_bytes(process: psutil.Process, ended: threading.Event) -> int:
-    peak = 0
-    while not ended.wait(_POLL_S):
-        with contextlib.suppress(psutil.Error):  # one of them has just ended
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-    return peak
+def usage(*command: object) -> Usage:
+    """The kernel knows the peak of the largest process. That of several together takes polling."""
+    earlier, polled = set(psutil.Process().children()), 0
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(run, sys.executable, HERE / "jobs/usage.py", *command)
+        while not wait([job], _POLL_S).done:
+            with contextlib.suppress(psutil.Error):  # one of them has just ended
+                for parent in set(psutil.Process().children()) - earlier:
+                    polled = max(polled, sum(p.memory_info().rss for p in parent.children(recursive=True)))
+    seconds, peak_bytes = job.result().split()
+    return Usage(float(seconds), max(int(peak_bytes), polled))
 
 
 def seconds_to_output(*command: object) -> float:

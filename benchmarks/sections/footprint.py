@@ -1,5 +1,6 @@
 """What whole processes cost: the runner's memory, its start, and a compile."""
 
+import dataclasses
 import hashlib
 import shutil
 import statistics
@@ -15,7 +16,7 @@ from models import Model
 from options import Options
 from race import race, turns
 from report import MIB, Result, fastest, mib, ratio, spread, table
-from shell import HERE, THREADS, run, seconds_to_output
+from shell import HERE, THREADS, run, seconds_to_output, usage
 
 from sections import Measure
 
@@ -40,7 +41,7 @@ def memory(options: Options, model: Model) -> Measure:
     def measure() -> Iterator[Result]:
         rows, raw = [], {}
         for precision, bundle, runner in field:
-            peak = run(*runner, "generate", *request).peak_bytes
+            peak = usage(*runner, "generate", *request).peak_bytes
             weights, cache = bundle.weight_bytes("decode"), bundle.cache_bytes(length + count)
             rows.append([precision, bundle.name, *map(mib, (peak, weights, cache))])
             rows[-1].append(f"**{mib(peak - weights - cache)}**")
@@ -114,9 +115,9 @@ def compiling(options: Options, model: Model) -> Measure:
     }
 
     def play(name: str, index: int) -> dict[str, float]:
+        output.parent.mkdir(exist_ok=True)
         shutil.rmtree(output, ignore_errors=True)
-        usage = run(*commands[name], watch_children=True)
-        return {"seconds": usage.seconds, "peak_bytes": usage.peak_bytes}
+        return dataclasses.asdict(usage(*commands[name]))
 
     def measure() -> Iterator[Result]:
         rounds = [turns(commands, index, play) for index in range(options.fewer_rounds(4))]

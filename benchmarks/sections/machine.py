@@ -35,7 +35,7 @@ def limits(work: Path) -> Limits:
             "-o",
             program,
         )
-    return Limits(*map(float, run(program).output.split()))
+    return Limits(*map(float, run(program).split()))
 
 
 def machine(options: Options, model: Model) -> Measure:
