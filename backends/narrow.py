@@ -101,4 +101,5 @@ def widened(e: Expansion, weight: ir.Value) -> ir.Value:
 
 def looks_up_rows(e: Expansion, gather: ir.Node) -> bool:
     table = gather.inputs[0]
+    assert table is not None
     return table in e.stage.narrow and len(dims_of(table)) == 2 and not gather.attributes.get_int("axis")

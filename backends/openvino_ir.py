@@ -22,7 +22,7 @@ from openvino.frontend.onnx import ConversionExtension
 from openvino.op.util import Variable, VariableInfo
 
 from qplan.backends import integers, narrow, plain_onnx
-from qplan.backends.plain_onnx import Expansion, operands
+from qplan.backends.plain_onnx import Expansion, Rule, operands
 from qplan.data.precisions import SOFT_CAP_NEEDS_FP32
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, dims_of
 from qplan.data.target import Device
@@ -53,7 +53,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         "stored_head_sizes": [_stored_size(stage, cache) for cache in stage.caches],
     }
     on_integers = functools.partial(integers.openvino_product, on_cpu=device.runs_on == "CPU")
-    rules = {
+    rules: dict[str, Rule] = {
         **plain_onnx.RULES,
         "Linear": lambda e, node: on_integers(e, node) or _linear(e, node),
         "Gather": _gather,

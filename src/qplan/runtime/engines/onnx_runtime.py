@@ -116,6 +116,9 @@ def _open(stage: Stage, file: Path) -> Any:
         options.add_session_config_entry("session.dynamic_block_base", "4")
     # Without VNNI, products of unsigned and signed bytes saturate; this makes the weights unsigned there.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    # Weights stay out of the arena, which starts sooner. Repacking them in parallel would too, but it keeps
+    # every original until the last is done, which raises the peak.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     # A weight past the default limit would be widened on every run.
     options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(1 << 40))
     if stage.runs_on == "CPUExecutionProvider":
