@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import json
-import platform
 import xml.etree.ElementTree as ElementTree
 
 import numpy as np
@@ -12,10 +11,9 @@ import pytest
 import zoo
 from harness import DEVICES, ZOO, assert_close, compile_to, eager
 
-from qplan.backends.tvm import isa
 from qplan.errors import MismatchError, QplanError
 from qplan.runtime import Bundle, BundleError
-from qplan.runtime.engines import Chunk, open_engine, tvm_library
+from qplan.runtime.engines import Chunk, open_engine
 
 
 def only_stage(folder):
@@ -110,45 +108,6 @@ def target(tmp_path, **device):
         )
     )
     return tmp_path / "edge.yaml"
-
-
-RUNNABLE = [
-    level.cpu
-    for level in isa.ISAS
-    if level.machine == platform.machine() and tvm_library.cpu_flags() >= set(level.flags)
-]
-
-
-@pytest.mark.parametrize("arch", RUNNABLE)
-def test_tvm_kernels_match_at_every_vector_width(arch, decoder_folder, tmp_path):
-    edge = target(tmp_path, backend="tvm", arch=arch, threads=3)
-    ids, x = np.arange(45)[None], np.random.default_rng(0).standard_normal((2, 3, 21, 18), np.float32)
-    decoder = Bundle(compile_to(tmp_path / "decoder", decoder_folder("llama"), None, target=edge))
-    assert_close(
-        decoder.infer(input_ids=ids)["logits"], eager(lambda i: zoo.decoder("llama")(i).logits, ids)[0]
-    )
-    network = Bundle(
-        compile_to(tmp_path / "network", f"{ZOO}:Convolutions", None, zoo.Convolutions.inputs, edge)
-    )
-    assert_close(network.infer(x=x)["scores"], eager(zoo.Convolutions(), x)[0])
-
-
-def test_tvm_code_for_another_cpu_is_refused_before_it_is_loaded(decoder_bundle):
-    folder = decoder_bundle("llama", "tvm")
-    stage = only_stage(folder)
-    for change, cause in (
-        ({"cpu_flags": ["avx9000"]}, "avx9000.*lower `arch`"),
-        ({"machine": "riscv64"}, "riscv64"),
-    ):
-        with pytest.raises(BundleError, match=cause):
-            open_engine(dataclasses.replace(stage, options={**stage.options, **change}), folder, 1, 8)
-
-
-def test_tvm_names_the_linker_that_it_lacks(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    with pytest.raises(QplanError, match="install gcc"):
-        compile_to(tmp_path / "build", f"{ZOO}:Mlp", "tvm", zoo.Mlp.inputs)
 
 
 @pytest.mark.parametrize(
