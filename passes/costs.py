@@ -14,11 +14,12 @@ import sympy
 import torch
 from torch.fx import Node
 
-from qplan.data.precisions import Held, held
+from qplan.data.precisions import Held
 from qplan.data.profile import CacheCost, Layer, Profile, Scaled
 from qplan.data.target import Target, Workload
 from qplan.errors import QplanError
 from qplan.passes import ops
+from qplan.passes.holding import held_on
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.ops import aten
 from qplan.passes.program import (
@@ -104,7 +105,7 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
     on_device, refusals = {}, {}
     for name, device in target.devices.items():
         try:
-            holds = held(device, workload)
+            holds = held_on(program, device, workload)
         except QplanError as error:
             refusals[name] = str(error)
         else:

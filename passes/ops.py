@@ -64,12 +64,12 @@ def attend_within_sequences(
     for start, stop in pairwise([*(positions[0] == 0).nonzero()[:, 0].tolist(), positions.shape[1]]):
         behind = positions[0, start:stop, None] - positions[0, start:stop]
         seen = (behind >= 0) & (behind < (window or stop))
-        own = [part[None, :, start:stop] for part in (q, k, v)]
+        queries, keys, values = (part[None, :, start:stop] for part in (q, k, v))
         if softcap:
-            scores = torch.tanh(own[0] @ own[1].mT * (scale / softcap)) * softcap
-            results.append(scores.masked_fill(~seen, -torch.inf).softmax(-1) @ own[2])
+            scores = torch.tanh(queries @ keys.mT * (scale / softcap)) * softcap
+            results.append(scores.masked_fill(~seen, -torch.inf).softmax(-1) @ values)
         else:
-            results.append(F.scaled_dot_product_attention(*own, seen, scale=scale))  # type: ignore[misc, call-arg]
+            results.append(F.scaled_dot_product_attention(queries, keys, values, seen, scale=scale))
     return torch.cat(results, 2).transpose(1, 2).flatten(2)
 
 

@@ -85,7 +85,7 @@ def _round_all(
                 f"rounding matrices {done + 1} to {min(done + stride, len(matrices))} of {len(matrices)}"
             )
         if moments is not last:  # matrices that read one input come one after another
-            last, feedback = moments, moments and feedback_for(moments)
+            last, feedback = moments, feedback_for(moments) if moments else None
         matrix = program.evaluate(weight).flatten(1)
         narrowed[weight] = narrow(matrix, workload.weights, feedback, whole_rows(matrices[weight], workload))
     return narrowed

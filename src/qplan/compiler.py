@@ -108,7 +108,7 @@ def _decide(
     costs = profile_on(program, layers, target)
     room = drafting.leave_room(target, draft.decision.prediction.memory_bytes) if draft else target
     decision = choose_plan(costs, room, split=split, seed=seed)
-    record = summary.summarise(model, program, target, costs, decision, draft and draft.summary)
+    record = summary.summarise(model, program, target, costs, decision, draft.summary if draft else None)
     return Planned(model, target, program, layers, split, seed, decision, record, draft)
 
 

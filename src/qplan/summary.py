@@ -7,13 +7,11 @@ from typing import Any
 
 from qplan import capabilities
 from qplan.data.plan import Decision
-from qplan.data.precisions import held
 from qplan.data.profile import Profile
 from qplan.data.target import Target
 from qplan.data.weights import BITS
-from qplan.passes.canonical.rewrite import calls
+from qplan.passes.holding import held_on, is_convolutional
 from qplan.passes.model import Model
-from qplan.passes.ops import aten
 from qplan.passes.program import Program
 
 
@@ -32,15 +30,15 @@ def summarise(
             key: getattr(workload, key)
             for key in ("prompt_tokens", "new_tokens", "max_context", "concurrency")
         }
-    holds = {stage.device: held(target.devices[stage.device], workload) for stage in decision.plan.stages}
+    holds = {
+        stage.device: held_on(program, target.devices[stage.device], workload)
+        for stage in decision.plan.stages
+    }
     if model.decoder:
         request["cache"] = min((each.cache for each in holds.values()), key=BITS.__getitem__)
     precisions = [note for each in holds.values() for note in each.notes]
-    if (
-        (workload.weights, workload.activations) == ("int8", "fp32")
-        and not model.decoder
-        and _convolutional(program)
-    ):
+    floats = (workload.weights, workload.activations) == ("int8", "fp32") and is_convolutional(program)
+    if floats and any(each.weights == "int8" for each in holds.values()):  # one that widens them says so
         precisions.append(
             "convolutions run on integers only if their inputs are integers too;"
             " add --activations int8 --samples FILE.npz"
@@ -82,14 +80,6 @@ def summarise(
         "search": {"seconds": decision.search_s},
         **({"draft": of_draft(draft)} if draft else {}),
     }
-
-
-def _convolutional(program: Program) -> bool:
-    """A transformer's one convolution, over its patches, does not count."""
-    convolutions, linears = (
-        len(calls(program, op)) for op in (aten.convolution.default, aten.linear.default)
-    )
-    return convolutions >= max(1, linears / 4)
 
 
 def of_draft(summary: Mapping[str, Any]) -> dict[str, Any]:

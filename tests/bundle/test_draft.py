@@ -14,12 +14,12 @@ def empty_folder(tmp_path, monkeypatch):
 def test_the_draft_is_a_whole_bundle_inside_the_main_one(decoder_folder, tmp_path):
     options = ["--target", THREE_ENGINES, "--split", "ort:2,ov", "--weights", "int8"]
     result = qplan("compile", decoder_folder("llama"), "--draft", decoder_folder("gpt2"), *options)
-    assert "for the draft" in result.stdout
+    assert "for the draft" in result.stdout, result.stderr
     outer, inner = (
         json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("build", "build/draft")
     )
     assert (outer["decoder"]["draft"], inner["decoder"]["draft"]) == ("draft", None)
-    assert outer["workload"] == inner["workload"]
+    assert all(outer["workload"][key] == inner["workload"][key] for key in ("weights", "max_context"))
     assert {f"draft/{name}" for name in (*inner["files"], "manifest.json")} < outer["files"].keys()
     assert outer["draft"]["quality"] == inner["quality"]
     for name in ("build", "build/draft"):

@@ -9,10 +9,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from qplan.data.plan import Plan
-from qplan.data.precisions import held
 from qplan.data.target import Precision, Target
 from qplan.data.weights import BITS
 from qplan.errors import MismatchError, QplanError, first_line
+from qplan.passes.holding import held_on
 from qplan.passes.interpret import Call, as_inputs, call, interpret
 from qplan.passes.model import Model
 from qplan.passes.program import Program, ancestors, value
@@ -94,7 +94,7 @@ def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
 
 
 def reference_for(model: Model, program: Program, plan: Plan, target: Target) -> Reference:
-    caches = [held(target.devices[stage.device], target.workload).cache for stage in plan.stages]
+    caches = [held_on(program, target.devices[stage.device], target.workload).cache for stage in plan.stages]
     return Reference(model, program, min(caches, key=BITS.__getitem__))
 
 

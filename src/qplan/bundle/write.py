@@ -14,11 +14,11 @@ from qplan import __version__, runtime, templates
 from qplan.backends import backend_for
 from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Plan, Stage
-from qplan.data.precisions import held
 from qplan.data.stage import dims_of, dtype_of
 from qplan.data.target import PREFILL_CHUNK, Device, Workload
 from qplan.errors import QplanError, first_line
 from qplan.passes.canonical.lookups import index_limits
+from qplan.passes.holding import held_on
 from qplan.passes.layers import LayerNodes
 from qplan.passes.lower import lower_stage
 from qplan.passes.model import Decoder, Model
@@ -47,7 +47,7 @@ def write_stage(
     folder: Path,
 ) -> Emitted:
     graph = lower_stage(
-        program, layers, stage.start, stage.stop, stage_name(stage), held(device, workload).cache
+        program, layers, stage.start, stage.stop, stage_name(stage), held_on(program, device, workload).cache
     )
     inputs, outputs = (
         [_tensor(value) for value in side] for side in (graph.graph.inputs, graph.graph.outputs)
@@ -118,7 +118,7 @@ def describe(
     model: Model, program: Program, plan: Plan, workload: Workload, stages: Sequence[Emitted], folder: Path
 ) -> manifest.Manifest:
     """Enough to run the stages. The list of files is added when the bundle is finished."""
-    decoder = model.decoder and _write_decoder(model.decoder, program.max_context, workload, folder)
+    decoder = _write_decoder(model.decoder, program.max_context, workload, folder) if model.decoder else None
     return dataclasses.replace(
         interface(program),
         decoder=decoder,
