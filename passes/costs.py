@@ -102,7 +102,7 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
     workload = target.workload
     stated = Held(workload.weights, workload.cache or ("fp32" if workload.weights == "fp32" else "fp16"))
     at = functools.cache(lambda weights, cache: profile(program, layers, workload, Held(weights, cache)))
-    on_device, refusals = {}, {}
+    on_device, on_prefill, refusals = {}, {}, {}
     for name, device in target.devices.items():
         try:
             holds = held_on(program, device, workload)
@@ -110,7 +110,12 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
             refusals[name] = str(error)
         else:
             on_device[name] = at(holds.weights, holds.cache).layers
-    return dataclasses.replace(at(stated.weights, stated.cache), on_device=on_device, refusals=refusals)
+        if device.prefill:
+            holds = held_on(program, device.prefill, workload)
+            on_prefill[name] = at(holds.weights, holds.cache).layers
+    return dataclasses.replace(
+        at(stated.weights, stated.cache), on_device=on_device, on_prefill=on_prefill, refusals=refusals
+    )
 
 
 def profile(

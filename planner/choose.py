@@ -52,12 +52,19 @@ def choose_plan(profile: Profile, target: Target, *, split: str | None = None, s
     if target.workload.concurrency > 1:
         notes.append("workload.concurrency: it sizes the cache; the prediction is for one request at a time")
     return Decision(
-        plan=Plan(dict.fromkeys(profile.phases, tuple(Stage(*span) for span in spans(chosen.placement)))),
+        plan=Plan({phase: _stages(chosen.placement, phase, target) for phase in profile.phases}),
         prediction=prediction,
         single_device={name: _alone(predictor, name, layer_count) for name in target.devices},
         scores={table.name: table.scores for table in predictor.tables},
         search_s=time.perf_counter() - started,
         notes=tuple(notes),
+    )
+
+
+def _stages(placement: Placement, phase: str, target: Target) -> tuple[Stage, ...]:
+    return tuple(
+        Stage(name, start, stop, prefill=phase == "prefill" and target.devices[name].prefill is not None)
+        for name, start, stop in spans(placement)
     )
 
 

@@ -7,8 +7,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from qplan.data.profile import Layer, Profile, Step
-from qplan.data.target import PREFILL_CHUNK, Target
-from qplan.planner.constants import ENGINES
+from qplan.data.target import PREFILL_CHUNK, Device, Target
+from qplan.planner.constants import ENGINES, Engine
 from qplan.planner.placement import Placement, spans
 
 
@@ -53,13 +53,17 @@ class _Tables:
 class MemoryModel:
     def __init__(self, profile: Profile, target: Target, context: int) -> None:
         self.budgets = _budgets(target)
-        self._engines = {name: ENGINES[device.backend] for name, device in target.devices.items()}
         stated = _Tables(profile.layers, context, target.workload.concurrency)
-        self._tables = {
-            name: stated
-            if (own := profile.layers_on(name)) is profile.layers
-            else _Tables(own, context, target.workload.concurrency)
-            for name in target.devices
+
+        def copy(device: Device, phase: str) -> tuple[Engine, _Tables]:
+            own = profile.layers_on(device.name, phase)
+            tables = stated if own is profile.layers else _Tables(own, context, target.workload.concurrency)
+            return ENGINES[device.in_phase(phase).backend], tables
+
+        # A device with an engine for each phase holds everything twice.
+        self._copies = {
+            name: [copy(device, phase) for phase in (profile.phases if device.prefill else ("",))]
+            for name, device in target.devices.items()
         }
         self._known: dict[tuple[str, tuple[tuple[int, int], ...]], Footprint] = {}
 
@@ -85,15 +89,18 @@ class MemoryModel:
         )
 
     def _footprint(self, device: str, ranges: tuple[tuple[int, int], ...]) -> Footprint:
+        copies = (self._one_copy(engine, tables, ranges) for engine, tables in self._copies[device])
+        return Footprint(*map(sum, zip(*copies, strict=True)))
+
+    @staticmethod
+    def _one_copy(engine: Engine, tables: _Tables, ranges: tuple[tuple[int, int], ...]) -> Footprint:
         weights = cache = scratch = held = 0
-        tables = self._tables[device]
         for start, stop in ranges:
             weights += tables.weights[stop] - tables.weights[start]
             cache += tables.cache[stop] - tables.cache[start]
             scratch += max(tables.scratch[start:stop])
             held |= (1 << stop) - (1 << start)
         weights += sum(size for mask, size in tables.tied.items() if mask & held)
-        engine = self._engines[device]
         return Footprint(round(weights * engine.weight_copies), cache, scratch, engine.resident_bytes)
 
 

@@ -28,6 +28,7 @@ class _Chip(NamedTuple):
     stage_s: float
     stage_j: float
     idle_w: float  # what it stops drawing as idle power while it works
+    handover_s: float  # of all the layers' caches, from its prefill engine
 
 
 class Predictor:
@@ -99,8 +100,10 @@ class Predictor:
     ) -> tuple[float, float]:
         """Seconds, and joules above idle, for one run of the phase."""
         chip, seconds, nominal_j = self._chips[device], table.seconds[device], table.nominal_j[device]
+        # The first decoded token fetches the cache, so the mean token bears a share of that.
+        share = (stop - start) / (len(seconds) - 1) / max(1, table.runs) if table.name == "decode" else 0.0
         busy_s, busy_j = under_stress(
-            seconds[stop] - seconds[start] + table.passes * chip.stage_s,
+            seconds[stop] - seconds[start] + table.passes * chip.stage_s + share * chip.handover_s,
             nominal_j[stop] - nominal_j[start] + table.passes * chip.stage_j,
             stress[device],
             chip.cap_w,
@@ -128,4 +131,5 @@ def _chip(device: Device, target: Target) -> _Chip:
         stage_s=stage_s,
         stage_j=stage_s * nominal_power_w(device.tdp_w, 0.0),
         idle_w=device.idle_power_w + (pool.idle_power_w if pool else 0.0),
+        handover_s=device.handover_s,
     )

@@ -33,7 +33,7 @@ class PhaseTable:
 
 def phase_tables(profile: Profile, devices: Sequence[Device], workload: Workload) -> list[PhaseTable]:
     def table(name: str, runs: int, passes: Passes) -> PhaseTable:
-        return _table(name, runs, passes, profile, devices, workload.weights)
+        return _table(name, runs, passes, profile, [d.in_phase(name) for d in devices], workload.weights)
 
     if not profile.decoder:
         return [table("forward", 1, [(Step(), 1.0)])]
@@ -68,7 +68,7 @@ def _table(
             device.peak_flops[precision],
             device.bandwidth_bytes_s,
         )
-        own = profile.layers_on(device.name)
+        own = profile.layers_on(device.name, name)
         moved = stated if own is layers else _costs(own, passes)[1]
         compute_s = flops / (peak * engine.compute_efficiency)
         memory_s = moved / (bandwidth * engine.bandwidth_efficiency)

@@ -6,37 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from qplan import capabilities, summary
+from qplan.auto import Selection
 from qplan.backends import backend_for
 from qplan.bundle import draft as drafting
 from qplan.bundle import lossy, publish, write
 from qplan.bundle.reference import reference_for
 from qplan.bundle.verify import running, verify
-from qplan.data.plan import Decision
 from qplan.data.target import Target
 from qplan.passes.canonical import canonicalise
 from qplan.passes.context import fit_context
-from qplan.passes.costs import profile_on
-from qplan.passes.layers import LayerNodes, find_layers
+from qplan.passes.layers import find_layers
 from qplan.passes.load import Source, load
 from qplan.passes.model import Model
-from qplan.passes.program import Program
 from qplan.passes.trace import trace
-from qplan.planner import choose_plan
+from qplan.planning import Planned, Traced, decide
 
 Progress = Callable[[str], None]  # told of each step as it begins
-
-
-@dataclasses.dataclass(frozen=True)
-class Planned:
-    model: Model
-    target: Target
-    program: Program
-    layers: tuple[LayerNodes, ...]
-    split: str | None
-    seed: int
-    decision: Decision
-    summary: dict[str, Any]  # as `--json` prints it
-    draft: "Planned | None" = None
 
 
 def plan_model(
@@ -47,18 +32,10 @@ def plan_model(
     progress: Progress = lambda _: None,
     weights: bool = False,
     draft: Source | None = None,
+    lock: Path | None = None,
 ) -> Planned:
-    progress(f"loading {source.name}")
-    model = load(source, target.workload.prompt_tokens, weights)
-    target, drafted = fit_context(model, target), None
-    capabilities.check_activations(target, decoder=model.decoder is not None)
-    if draft:
-        progress(f"loading the draft, {draft.name}")
-        small = drafting.paired(
-            model, load(draft, target.workload.prompt_tokens, weights), target.workload.max_context
-        )
-        drafted = _plan(small, drafting.target_for(target), drafting.split_for(split), seed, progress)
-    return _plan(model, target, split, seed, progress, drafted)
+    traced, target = _load(source, target, split, seed, progress, weights, draft)
+    return Selection(traced, target, lock).settle(traced)
 
 
 def compile_model(
@@ -70,64 +47,78 @@ def compile_model(
     progress: Progress = lambda _: None,
     samples: Path | None = None,
     draft: Source | None = None,
+    lock: Path | None = None,
+    remeasure: bool = False,
 ) -> dict[str, Any]:
-    """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
+    """Returns the plan's summary, with its verification. `output` changes only if everything succeeds.
+
+    What is measured for an `auto` device is kept only where `lock` names a file.
+    """
     publish.check_destination(output)
     capabilities.check_job(target)
     lossy.check_request(target, samples)
-    planned = plan_model(source, target, split, seed, progress, weights=True, draft=draft)
+    traced, target = _load(source, target, split, seed, progress, True, draft)
+    selection = Selection(traced, target, lock, remeasure)
+    planned = selection.settle(traced)
     _check_devices(planned)
-    with publish.publishing(output) as folder:
-        return _build(planned, samples, folder, progress)
+    narrowed = lossy.narrow_model(planned.model, planned.program, target, samples, seed, progress)
+    if narrowed:  # the first plan assumed which matrices keep more bits
+        planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
+    planned = selection.measure(planned, progress)
+
+    def attempt(planned: Planned) -> dict[str, Any]:
+        with publish.publishing(output) as folder:
+            return _build(planned, narrowed, samples, folder, progress)
+
+    result = selection.build(planned, attempt)
+    return {**result, "assumptions": [*result["assumptions"], *selection.keep()]}
 
 
-def _plan(
-    model: Model,
+def _load(
+    source: Source,
     target: Target,
     split: str | None,
     seed: int,
     progress: Progress,
-    draft: Planned | None = None,
-) -> Planned:
-    progress(f"tracing {model.place}")
-    program = canonicalise(trace(model, target.workload.max_context or 0))
-    layers = find_layers(program)
-    progress(f"planning {len(layers)} layers")
-    return _decide(model, target, program, layers, split, seed, draft)
+    weights: bool,
+    draft: Source | None,
+) -> tuple[Traced, Target]:
+    progress(f"loading {source.name}")
+    model = load(source, target.workload.prompt_tokens, weights)
+    target, drafted = fit_context(model, target), None
+    capabilities.check_activations(target, decoder=model.decoder is not None)
 
+    def traced(model: Model, split: str | None, draft: Traced | None) -> Traced:
+        progress(f"tracing {model.place}")
+        program = canonicalise(trace(model, target.workload.max_context or 0))
+        return Traced(model, program, find_layers(program), split, seed, draft)
 
-def _decide(
-    model: Model,
-    target: Target,
-    program: Program,
-    layers: tuple[LayerNodes, ...],
-    split: str | None,
-    seed: int,
-    draft: Planned | None,
-) -> Planned:
-    costs = profile_on(program, layers, target)
-    room = drafting.leave_room(target, draft.decision.prediction.memory_bytes) if draft else target
-    decision = choose_plan(costs, room, split=split, seed=seed)
-    record = summary.summarise(model, program, target, costs, decision, draft.summary if draft else None)
-    return Planned(model, target, program, layers, split, seed, decision, record, draft)
+    if draft:
+        progress(f"loading the draft, {draft.name}")
+        small = drafting.paired(
+            model, load(draft, target.workload.prompt_tokens, weights), target.workload.max_context
+        )
+        drafted = traced(small, drafting.split_for(split), None)
+    main = traced(model, split, drafted)
+    progress(f"planning {len(main.layers)} layers")
+    return main, target
 
 
 def _check_devices(planned: Planned) -> None:
     for each in filter(None, (planned, planned.draft)):
-        for device in (each.target.devices[stage.device] for stage in each.decision.plan.stages):
+        for device in (stage.device_in(each.target) for stage in each.decision.plan.stages):
             capabilities.check_device(device)
             backend_for(device).check(device)
 
 
-def _build(planned: Planned, samples: Path | None, folder: Path, progress: Progress) -> dict[str, Any]:
+def _build(
+    planned: Planned, narrowed: lossy.Narrowed | None, samples: Path | None, folder: Path, progress: Progress
+) -> dict[str, Any]:
     model, target, layers, draft = planned.model, planned.target, planned.layers, planned.draft
-    narrowed = lossy.narrow_model(model, planned.program, target, samples, planned.seed, progress)
-    if narrowed:  # the first plan assumed which matrices keep more bits
-        planned = _decide(model, target, narrowed.program, layers, planned.split, planned.seed, draft)
-        _check_devices(planned)
+    _check_devices(planned)
     program, plan, result, stages = planned.program, planned.decision.plan, dict(planned.summary), []
     for stage in plan.stages:
-        device = target.devices[stage.device]
+        device = stage.device_in(target)
         progress(f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})")
         stages.append(write.write_stage(program, layers, stage, device, target.workload, folder))
     contents = write.describe(model, program, plan, target.workload, stages, folder)
@@ -141,9 +132,18 @@ def _build(planned: Planned, samples: Path | None, folder: Path, progress: Progr
             result |= lossy.report(model, narrowed, pipeline, target)
     del pipeline  # its weights, ahead of the draft's
     if draft:
-        (home := folder / drafting.FOLDER).mkdir()
-        built = _build(draft, samples, home, lambda step: progress(f"draft: {step}"))
+        built = _build_draft(
+            draft, samples, folder / drafting.FOLDER, lambda step: progress(f"draft: {step}")
+        )
         result["draft"], contents = summary.of_draft(built), drafting.named_in(contents)
     progress("writing the bundle")
     write.finish(contents, stages, summary.for_bundle(result), folder)
     return result
+
+
+def _build_draft(draft: Planned, samples: Path | None, folder: Path, progress: Progress) -> dict[str, Any]:
+    folder.mkdir()
+    narrowed = lossy.narrow_model(draft.model, draft.program, draft.target, samples, draft.seed, progress)
+    if narrowed:
+        draft = decide(dataclasses.replace(draft, program=narrowed.program), draft.target)
+    return _build(draft, narrowed, samples, folder, progress)

@@ -7,6 +7,14 @@ class QplanError(Exception):
     exit_status = 2
 
 
+class EngineError(QplanError):
+    """An engine cannot compile, load or run a stage. Another engine may."""
+
+    def __init__(self, message: str, device: str | None = None, backend: str = "") -> None:
+        super().__init__(message)
+        self.device, self.backend = device, backend  # where they are known
+
+
 class NoPlanError(QplanError):
     """No plan fits the devices and meets the limits."""
 

@@ -30,13 +30,10 @@ def summarise(
             key: getattr(workload, key)
             for key in ("prompt_tokens", "new_tokens", "max_context", "concurrency")
         }
-    holds = {
-        stage.device: held_on(program, target.devices[stage.device], workload)
-        for stage in decision.plan.stages
-    }
+    holds = {stage: held_on(program, stage.device_in(target), workload) for stage in decision.plan.stages}
     if model.decoder:
         request["cache"] = min((each.cache for each in holds.values()), key=BITS.__getitem__)
-    precisions = [note for each in holds.values() for note in each.notes]
+    precisions = list(dict.fromkeys(note for each in holds.values() for note in each.notes))
     floats = (workload.weights, workload.activations) == ("int8", "fp32") and is_convolutional(program)
     if floats and any(each.weights == "int8" for each in holds.values()):  # one that widens them says so
         precisions.append(
@@ -56,7 +53,7 @@ def summarise(
             phase: [
                 {
                     "device": stage.device,
-                    "backend": target.devices[stage.device].backend,
+                    "backend": stage.device_in(target).backend,
                     "layers": [stage.start, stage.stop],
                 }
                 for stage in stages
@@ -64,6 +61,7 @@ def summarise(
             for phase, stages in decision.plan.phases.items()
         },
         "prediction": dataclasses.asdict(decision.prediction),
+        "trials": {},  # filled in for `auto` devices that were measured
         "single_device": {
             name: alone and dataclasses.asdict(alone) for name, alone in decision.single_device.items()
         },

@@ -52,8 +52,12 @@ def _tokens(tokenizer_json: str) -> object:
 
 
 def target_for(target: Target) -> Target:
-    """The limits are on the main model's answers, which a draft does not change."""
-    return replace(target, limits=Limits())
+    """The limits are on the main model's answers, which a draft does not change.
+
+    A draft takes each device's decode engine for both its phases.
+    """
+    devices = {name: replace(d, prefill=None, handover_s=0.0) for name, d in target.devices.items()}
+    return replace(target, devices=devices, limits=Limits())
 
 
 def split_for(split: str | None) -> str | None:

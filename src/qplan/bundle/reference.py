@@ -94,7 +94,7 @@ def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
 
 
 def reference_for(model: Model, program: Program, plan: Plan, target: Target) -> Reference:
-    caches = [held_on(program, target.devices[stage.device], target.workload).cache for stage in plan.stages]
+    caches = [held_on(program, stage.device_in(target), target.workload).cache for stage in plan.stages]
     return Reference(model, program, min(caches, key=BITS.__getitem__))
 
 

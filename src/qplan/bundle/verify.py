@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from qplan.bundle.reference import Reference, answerable, eager, pooled, shapes
-from qplan.errors import MismatchError, QplanError
+from qplan.errors import EngineError, MismatchError, QplanError
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
@@ -44,7 +44,7 @@ def running(model: Model, contents: Manifest, folder: Path) -> Iterator[Pipeline
             f"{model.place}: {str(error).partition(';')[0]}; no bundle was written"
         ) from error
     except BundleError as error:
-        raise QplanError(f"{model.place}: {error}; try another back end for that device") from error
+        raise EngineError(f"{model.place}: {error}; try another back end for that device") from error
 
 
 def verify(reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path) -> Verification:

@@ -16,7 +16,7 @@ from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Plan, Stage
 from qplan.data.stage import dims_of, dtype_of
 from qplan.data.target import PREFILL_CHUNK, Device, Workload
-from qplan.errors import QplanError, first_line
+from qplan.errors import EngineError, QplanError, first_line
 from qplan.passes.canonical.lookups import index_limits
 from qplan.passes.holding import held_on
 from qplan.passes.layers import LayerNodes
@@ -35,7 +35,7 @@ class Emitted:
 
 
 def stage_name(stage: Stage) -> str:
-    return f"{stage.device}.{stage.start}-{stage.stop}"
+    return f"{stage.device}.{stage.start}-{stage.stop}{'.prefill' if stage.prefill else ''}"
 
 
 def write_stage(
@@ -65,8 +65,10 @@ def write_stage(
             else f"{first_line(error)}; try another back end for them"
         )
         span = f"{layers[stage.start].name} to {layers[stage.stop - 1].name}"
-        raise QplanError(
-            f"{device.place}: the {device.backend} back end cannot compile the layers {span}: {cause}"
+        raise EngineError(
+            f"{device.place}: the {device.backend} back end cannot compile the layers {span}: {cause}",
+            device.name,
+            device.backend,
         ) from error
     caches = [
         manifest.Cache(cache.key, cache.kv_heads, cache.head_size, cache.window) for cache in graph.caches

@@ -87,6 +87,13 @@ _PLANNING_OPTIONS = [
     click.option("--search", type=click.Choice(["pgsam"]), expose_value=False, help="The search method."),
     click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the search and the quantiser."),
     click.option(
+        "--lock",
+        type=Path,
+        default="qplan.lock",
+        metavar="FILE",
+        help="Keeps the timings that choose an `auto` device's engines. Default: qplan.lock.",
+    ),
+    click.option(
         "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on standard output."
     ),
 ]
@@ -112,6 +119,7 @@ def main() -> None:
 @click.option(
     "-o", "--output", type=Path, default="build", metavar="DIR", help="The bundle's folder. Default: build."
 )
+@click.option("--remeasure", is_flag=True, help="Time the engines again, whatever the lock file holds.")
 def compile_command(**options: Any) -> None:
     """Plan MODEL, emit its stages, verify them against PyTorch and write a bundle.
 
@@ -168,6 +176,8 @@ def _run(
     seed: int,
     as_json: bool,
     output: Path | None,
+    lock: Path,
+    remeasure: bool = False,
 ) -> None:
     # A model's own code may print.
     with _reporting(), contextlib.redirect_stdout(sys.stderr):
@@ -187,10 +197,12 @@ def _run(
             source = Source(model, specs, model_class, trust)
             small = None if draft is None else Source(draft, trust=trust)
             if output is None:
-                summary = compiler.plan_model(source, target, split, seed, progress, draft=small).summary
+                summary = compiler.plan_model(
+                    source, target, split, seed, progress, draft=small, lock=lock
+                ).summary
             else:
                 summary = compiler.compile_model(
-                    source, target, output, split, seed, progress, samples, small
+                    source, target, output, split, seed, progress, samples, small, lock, remeasure
                 )
     click.echo(json.dumps(summary) if as_json else display.describe(summary, output))
 

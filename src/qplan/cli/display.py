@@ -43,6 +43,21 @@ def progress() -> Iterator[Callable[[str], None]]:
         finish_steps()
 
 
+def _trial(device: str, trial: Mapping[str, Any], layer_count: int) -> Iterator[str]:
+    tried = trial["layers_tried"]
+    extent = "the whole model" if tried == layer_count else f"{tried} layers and scaled to {layer_count}"
+    yield f"measured on {device}, over {extent} (fastest round, + to the median):"
+    labels = {"prefill": "prompt", "decode": "per token", "forward": "latency"}
+    for backend, figures in trial["engines"].items():
+        parts = [
+            f"{labels[phase]} {format_seconds(figure['seconds'])} +{format_seconds(figure['noise_s'])}"
+            for phase, figure in figures["phases"].items()
+        ]
+        if "decode" in figures["phases"]:
+            parts.append(f"request {format_seconds(figures['request_s'])}")
+        yield f"  {backend:<8}  {', '.join(parts)}"
+
+
 def describe(summary: Mapping[str, Any], output: Path | None) -> str:
     layers, prediction, workload = summary["layers"], summary["prediction"], summary["workload"]
     precisions = [workload["weights"]]
@@ -50,10 +65,13 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
         f"{workload[key]} {key}" for key in ("cache", "activations") if workload.get(key, "fp32") != "fp32"
     ]
     lines = [f"{summary['model']}: {len(layers)} layers, {', '.join(precisions)}"]
-    for stage in next(iter(summary["plan"].values())):
+    for stages in zip(*summary["plan"].values(), strict=True):
+        stage, engines = stages[0], stages[0]["backend"]
+        if engines != stages[-1]["backend"]:
+            engines += f" for prefill, {stages[-1]['backend']} for decode"
         start, stop = stage["layers"]
         names = " .. ".join(dict.fromkeys(layers[index]["name"] for index in (start, stop - 1)))
-        lines.append(f"  {stage['device']} ({stage['backend']}): layers {start} to {stop - 1}, {names}")
+        lines.append(f"  {stage['device']} ({engines}): layers {start} to {stop - 1}, {names}")
 
     decoder = "prompt_tokens" in workload
     request = (
@@ -61,6 +79,8 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
         if decoder
         else " ".join(workload["inputs"])
     )
+    for device, trial in summary["trials"].items():
+        lines += _trial(device, trial, len(layers))
     lines.append(f"predicted, not measured ({prediction['basis']}), for {request}:")
     times = [
         ("latency", "latency_s"),

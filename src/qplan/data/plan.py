@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from qplan.data.target import Device, Target
+
 
 @dataclass(frozen=True, order=True)
 class Stage:
@@ -12,6 +14,11 @@ class Stage:
     device: str
     start: int
     stop: int
+    prefill: bool = False  # on the device's second engine, which takes only the prompts
+
+    def device_in(self, target: Target) -> Device:
+        """With the engine that runs this stage."""
+        return target.devices[self.device].in_phase("prefill" if self.prefill else "decode")
 
 
 @dataclass(frozen=True)

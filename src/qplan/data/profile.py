@@ -91,8 +91,11 @@ class Profile:
     uncosted: Mapping[str, str] = field(default_factory=dict)  # operators with no cost rule, and where
     on_device: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # at the bytes that it holds
     refusals: Mapping[str, str] = field(default_factory=dict)  # by device: the precision that it lacks
+    on_prefill: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # in a device's second engine
 
-    def layers_on(self, device: str) -> tuple[Layer, ...]:
+    def layers_on(self, device: str, phase: str = "") -> tuple[Layer, ...]:
+        if phase == "prefill" and device in self.on_prefill:
+            return self.on_prefill[device]
         return self.on_device.get(device, self.layers)
 
     @property

@@ -36,6 +36,16 @@ class Device:
     time_constant_s: float | None = None
     sensor: str | None = None
     place: str = ""  # "edge.yaml:14: devices.npu", to begin a message with
+    # For an `auto` device that this machine can measure: `runs_on` by engine, the fixed rule's first.
+    engines: Mapping[Backend, str] = field(default_factory=dict)
+    prefill: "Device | None" = None  # this device through another engine, which then takes the prompts
+    handover_s: float = 0.0  # to pass a prompt's cache from that engine to this one
+
+    def through(self, backend: Backend) -> Self:
+        return replace(self, backend=backend, runs_on=self.engines[backend])
+
+    def in_phase(self, phase: str) -> "Device":
+        return self.prefill if self.prefill and phase == "prefill" else self
 
 
 @dataclass(frozen=True)

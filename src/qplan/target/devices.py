@@ -7,6 +7,7 @@ from typing import get_args
 
 from qplan.data.target import Backend, Device, Kind, Precision
 from qplan.data.units import format_watts
+from qplan.target import system
 from qplan.target.document import Source
 from qplan.target.machine import Machine
 from qplan.target.schema import DeviceSpec, PoolSpec
@@ -60,9 +61,22 @@ class Entry:
 
     @property
     def is_this_machine(self) -> bool:
+        """It takes this machine's figures."""
+        return self._is_local_cpu and bool(self.missing)
+
+    @property
+    def is_measured(self) -> bool:
+        """Its engines are timed here. Stated figures may be another board's, unless `processor` says not."""
+        spec = self.spec
+        here = self.is_this_machine if spec.processor is None else spec.processor == system.cpu_name()
+        any_engine = (spec.runs_on or "CPU").upper() == "CPU" and not spec.static_shapes
+        native = self._is_local_cpu and spec.arch in (None, platform.machine())  # a level may be emulated
+        return spec.backend == "auto" and native and here and any_engine
+
+    @property
+    def _is_local_cpu(self) -> bool:
         arch = (self.spec.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
-        local = self.spec.host is None and arch == platform.machine()
-        return local and self.kind == "cpu" and bool(self.missing)
+        return self.kind == "cpu" and self.spec.host is None and arch == platform.machine()
 
 
 def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
@@ -119,6 +133,7 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
         time_constant_s=spec.time_constant,
         sensor=spec.sensor,
         place=entry.source.place(*key),
+        engines={name: runs_on["cpu"] for name, runs_on in _RUNS_ON.items() if entry.is_measured},
     )
     return device, _assumptions(entry, device)
 
@@ -148,7 +163,7 @@ def _assumptions(entry: Entry, device: Device) -> list[str]:
         "max_temperature": f"{device.max_temperature_c:g} °C",
     }
     notes = []
-    if entry.spec.backend == "auto":
+    if entry.spec.backend == "auto" and not device.engines:
         notes.append(f"backend auto is {device.backend}, by a fixed rule for kind {device.kind}")
     if entry.is_this_machine:
         notes.append(f"took this machine's {', '.join(entry.missing)}")

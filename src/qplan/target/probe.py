@@ -1,5 +1,7 @@
 """Writes a target file for this machine."""
 
+import json
+
 from qplan.target.devices import DEFAULT_IDLE_SHARE, DEFAULT_MAX_TEMPERATURE_C, DEFAULT_TEMPERATURE_C
 from qplan.target.machine import this_machine
 from qplan.target.schema import VERSION
@@ -24,7 +26,8 @@ def probe_yaml() -> str:
         "devices:",
         "  cpu:",
         "    kind: cpu",
-        f"    {'backend: onnx':<28}  # or openvino, or tvm",
+        f"    {'backend: auto':<28}  # or onnx, openvino or tvm",
+        f"    {f'processor: {json.dumps(machine.name)}':<28}  # on this processor, auto times each engine",
         *(f"    {figure:<28}  # {origin}" for figure, origin in figures.items()),
         "",
         "# workload: {prompt_tokens: 128, new_tokens: 64, max_context: 1024}",

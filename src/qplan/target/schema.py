@@ -151,6 +151,7 @@ class DeviceSpec(_Section):
     static_shapes: bool = False
     runs_on: Text | None = None
     arch: Text | None = None
+    processor: Annotated[str, _matching(r"\S.*", "write the name that `qplan probe` gives")] | None = None
 
 
 class PoolSpec(_Section):

@@ -38,6 +38,12 @@ def usable_memory_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *(int(text) for text in map(_read, files) if text.isdigit())])
 
 
+def last_level_cache_bytes(root: Path = Path("/")) -> int:
+    """Of the first CPU. Where the system does not say, a large desktop's."""
+    sizes = map(_read, (root / "sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
+    return max((int(size[:-1]) for size in sizes if re.fullmatch(r"\d+K", size)), default=32 * 1024) * 1024
+
+
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's groups, v1 and v2, and their ancestors: a limit on any of them binds."""
     for line in _read(root / "proc/self/cgroup").splitlines():

@@ -1,0 +1,100 @@
+"""Picks the layers that a trial runs, and names a graph by its shapes. It reads no weight."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from qplan.data.profile import Cost, Layer, Step
+from qplan.passes.layers import LayerNodes
+from qplan.passes.program import Program, expression, size_at, value
+
+_LONGEST_BLOCK = 16  # layers: several transformer blocks, where their windows differ
+_NEGLIGIBLE = 0.02  # of the model's FLOPs, and of its bytes
+_CACHE_MULTIPLE = 1.5  # the weights of one trial step, over the last-level cache
+_LEAST_SAVING = 0.25  # of the repeated layers; for less, the whole model is tried as it is
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Layers `start` up to, not including, `stop`. They stand for `scale` times as many."""
+
+    start: int
+    stop: int
+    scale: float = 1.0
+
+
+def pieces(signatures: Sequence[str], layers: Sequence[Layer], cache_bytes: int) -> list[Piece]:
+    """A few of the repeated blocks, and the layers around them. A model that fits the cache is tried whole.
+
+    The blocks' weights alone exceed the cache, or an engine would read them faster than it can the model's.
+    """
+    start, stop, period = _repeats(signatures)
+    least_bytes = max(cache_bytes, _CACHE_MULTIPLE * cache_bytes - _weight_bytes(layers[stop:]))
+    ends = range(start + period, stop, period)
+    end = next((end for end in ends if _weight_bytes(layers[start:end]) >= least_bytes), stop)
+    if stop - end <= _LEAST_SAVING * (stop - start):
+        return [Piece(0, len(layers))]
+    whole = _cost(layers)
+
+    def counts(piece: Piece) -> bool:
+        cost = _cost(layers[piece.start : piece.stop])
+        return cost.flops > _NEGLIGIBLE * whole.flops or cost.bytes > _NEGLIGIBLE * whole.bytes
+
+    before, after = Piece(0, start), Piece(stop, len(layers))
+    blocks = Piece(start, end, (stop - start) / (end - start))
+    return [piece for piece in (before, blocks, after) if piece is blocks or counts(piece)]
+
+
+def signatures(program: Program, layers: Iterable[LayerNodes]) -> list[str]:
+    """Equal for layers that do the same work."""
+    return [_digest(program, layer.nodes) for layer in layers]
+
+
+def graph_digest(program: Program, layers: Iterable[LayerNodes]) -> str:
+    parts = [*map(str, program.inputs), *signatures(program, layers)]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+
+
+def _digest(program: Program, nodes: Iterable[Node]) -> str:
+    sizes = program.typical_sizes
+
+    def form(item: Any) -> Any:
+        if isinstance(item, Node):
+            return map_aggregate(value(item), form)
+        if isinstance(item, torch.Tensor):
+            return f"{item.dtype}{[form(size) for size in item.shape]}"
+        if isinstance(item, torch.SymInt):
+            return size_at(expression(item), sizes)
+        return item if isinstance(item, int) else None  # names and factors do not change the work
+
+    calls = [
+        (getattr(node.target, "__name__", ""), map_aggregate((node, node.args, node.kwargs), form))
+        for node in nodes
+    ]
+    return hashlib.sha256(repr(calls).encode()).hexdigest()
+
+
+def _repeats(signatures: Sequence[str]) -> tuple[int, int, int]:
+    """The start, stop and period of the run in which most layers repeat earlier ones."""
+    most, found = 0, (0, len(signatures), len(signatures))
+    for period in range(1, _LONGEST_BLOCK + 1):
+        length = 0
+        for index in range(period, len(signatures)):
+            length = length + 1 if signatures[index] == signatures[index - period] else 0
+            if length > most and length >= period:
+                most, found = length, (index + 1 - length - period, index + 1, period)
+    return found
+
+
+def _weight_bytes(layers: Iterable[Layer]) -> float:
+    return math.fsum({key: size for layer in layers for key, size in layer.weights.items()}.values())
+
+
+def _cost(layers: Iterable[Layer]) -> Cost:
+    return sum((layer.cost(Step()) for layer in layers), Cost())

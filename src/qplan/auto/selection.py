@@ -1,0 +1,181 @@
+"""Settles the engines of a target's `auto` devices, for one model."""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from qplan.auto import lock, sample
+from qplan.auto.contest import Contest
+from qplan.auto.rule import Choice
+from qplan.auto.trial import run_trial
+from qplan.data.target import Target
+from qplan.errors import EngineError, MismatchError, NoPlanError, QplanError
+from qplan.planning import Planned, Traced, decide
+from qplan.target import system
+
+T = TypeVar("T")
+
+
+class Selection:
+    """Plans with whatever is known of the engines. With no `lock_file`, nothing is read or kept."""
+
+    def __init__(
+        self, traced: Traced, target: Target, lock_file: Path | None, remeasure: bool = False
+    ) -> None:
+        self._target, self._shown = target, lock_file
+        self._path = lock_file and lock_file.absolute()  # publishing may replace the current folder
+        devices = [device for device in target.devices.values() if device.engines]
+        self._known = lock.read(lock_file) if devices and lock_file else []
+        models = filter(None, (traced, traced.draft)) if devices else ()
+        graph = "+".join(sample.graph_digest(each.program, each.layers) for each in models)
+        self._contests = {
+            device.name: Contest.open(device, graph, target.workload, traced.program) for device in devices
+        }
+        if not remeasure:
+            self._recall(self._known)
+
+    def settle(self, traced: Traced) -> Planned:
+        """The plan on the fastest engines with which it fits in memory and meets the limits."""
+        ranking = {name: contest.choices() for name, contest in self._contests.items()}
+        choices, planned = self._one_engine_each(traced, ranking)
+        used = self._used(planned)
+        for name in used:
+            for pair in (choice for choice in ranking[name] if choice.prefill):
+                try:
+                    paired = decide(traced, self._with({**choices, name: pair}))
+                except NoPlanError:
+                    continue
+                # The second copy must not push layers to another device.
+                if paired.decision.plan.phases["decode"] == planned.decision.plan.phases["decode"]:
+                    choices[name], planned = pair, paired
+                    break
+        notes = [note for name in used for note in self._notes(name, choices[name], ranking[name])]
+        trials = {name: self._contests[name].report() for name in used if self._contests[name].measured}
+        return replace(
+            planned,
+            summary={**planned.summary, "trials": trials, "notes": [*planned.summary["notes"], *notes]},
+        )
+
+    def measure(self, planned: Planned, progress: Callable[[str], None]) -> Planned:
+        """Runs the trials that the lock file lacks, and plans again. A plan with no `auto` device stays."""
+        waiting = [contest for contest in self._contests.values() if not contest.measured]
+        if not waiting or not self._used(planned):
+            return planned
+        program, layers = planned.program, planned.layers
+        signatures = sample.signatures(program, layers)
+        pieces = sample.pieces(signatures, planned.costs.layers, system.last_level_cache_bytes())
+        for contest in waiting:
+            if contest.measured:  # with an earlier device, which has the same key
+                continue
+            contest.layers_tried = sum(piece.stop - piece.start for piece in pieces)
+            engines, name = contest.key.engines, contest.device.name
+            progress(f"timing {', '.join(engines)} on {contest.layers_tried} layers for {name}")
+            candidates = [contest.device.through(backend) for backend in engines]
+            contest.measured, failed = run_trial(program, layers, pieces, candidates, self._target.workload)
+            # If none runs its sample, the whole model shows which can, or gives the error.
+            if contest.measured:
+                for backend, reason in failed.items():
+                    self._fail(contest, backend, reason)
+                self._recall([contest.entry])
+        return self.settle(planned)
+
+    def build(self, planned: Planned, attempt: Callable[[Planned], T]) -> T:
+        """Passes over an engine that fails on the whole model. If all do, raises what the first one did."""
+        errors: list[QplanError] = []
+        while True:
+            try:
+                return attempt(planned)
+            except (EngineError, MismatchError) as error:
+                if not (suspects := self._suspects(planned, error)):
+                    raise
+                errors.append(error)
+                reason = str(error)
+                traceback.clear_frames(error.__traceback__)  # they hold the failed engine's weights
+            for each in filter(None, (planned, planned.draft)):
+                reason = reason.removeprefix(f"{each.model.place}: ")
+            for name, suspect in suspects.items():
+                self._fail(self._contests[name], suspect, reason)
+            if not all(contest.choices() for contest in self._contests.values()):
+                raise errors[0]
+            try:
+                planned = self.settle(planned)
+            except NoPlanError:  # the engines that are left do not fit
+                raise errors[0] from None
+
+    def keep(self) -> list[str]:
+        """Writes what is new to the lock file. Returns notes on where the figures came from or went."""
+        entries = {c.key.model_dump_json(): c.entry for c in self._contests.values() if c.measured}
+        new = [entry for entry in entries.values() if entry not in self._known]
+        if self._path is None or not entries:
+            return []
+        if not new:
+            return [f"{self._shown}: reused its figures; compile with --remeasure to take them again"]
+        try:
+            lock.update(self._path, new)
+        except OSError as error:
+            return [f"{self._shown}: {error.strerror}; the trial is not kept, so later builds may differ"]
+        except QplanError as error:  # it was damaged while this build ran, and the bundle is written
+            return [str(error)]
+        return [f"{self._shown}: kept the trial's figures, for later builds to reuse"]
+
+    def _fail(self, contest: Contest, name: str, reason: str) -> None:
+        """For every device with that key: they share one entry in the lock file."""
+        for other in self._contests.values():
+            if other.key == contest.key:
+                other.fail(name, reason.removeprefix(f"{contest.device.place}: "))
+
+    def _recall(self, entries: list[lock.Entry]) -> None:
+        for contest in self._contests.values():
+            for entry in entries:
+                if entry.key == contest.key:
+                    contest.recall(entry)
+
+    def _used(self, planned: Planned) -> list[str]:
+        devices = {stage.device for stage in planned.decision.plan.stages}
+        return [name for name in self._contests if name in devices]
+
+    def _suspects(self, planned: Planned, error: QplanError) -> dict[str, str]:
+        """By device, the choice to give up. A wrong result does not say whose it is."""
+        used = {name: planned.target.devices[name] for name in self._used(planned)}
+        if isinstance(error, EngineError) and error.device:
+            return {error.device: error.backend} if error.device in used else {}
+        return {
+            name: Choice(d.backend, d.prefill.backend if d.prefill else None).name for name, d in used.items()
+        }
+
+    def _one_engine_each(
+        self, traced: Traced, ranking: Mapping[str, list[Choice]]
+    ) -> tuple[dict[str, Choice], Planned]:
+        singles = {name: [c for c in choices if not c.prefill] for name, choices in ranking.items()}
+        refusals = []
+        for rank in range(max(map(len, singles.values()), default=1)):
+            choices = {name: own[min(rank, len(own) - 1)] for name, own in singles.items()}
+            try:
+                return choices, decide(traced, self._with(choices))
+            except QplanError as error:
+                refusals.append(error)
+        raise refusals[0]
+
+    def _with(self, choices: Mapping[str, Choice]) -> Target:
+        devices = {name: self._contests[name].device_for(choice) for name, choice in choices.items()}
+        return replace(self._target, devices={**self._target.devices, **devices})
+
+    def _notes(self, name: str, choice: Choice, ranking: list[Choice]) -> Iterator[str]:
+        contest, start = self._contests[name], f"devices.{name}: backend auto"
+        if contest.layers_tried and not contest.measured:
+            yield f"{start} is {choice.name}, unmeasured: no engine ran the trial"
+        elif not contest.measured:
+            yield f"{start} is {choice.name}, unmeasured; `qplan compile` times each engine on the model"
+        elif choice == ranking[0]:
+            yield f"{start} is {choice.name}, which measured fastest"
+        else:
+            yield (
+                f"{start} is {choice.name}; {ranking[0].name} measured faster,"
+                " but is predicted not to fit in memory or meet the limits"
+            )
+        for engine, reason in contest.unusable.items():
+            yield f"{start} skipped {engine}: {reason}"
+        for engine, reason in contest.failed.items():
+            yield f"{start} passed over {engine}: {reason}"

@@ -1,0 +1,44 @@
+"""From a traced model to a plan, on a target whose engines are settled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from qplan import summary
+from qplan.bundle import draft as drafting
+from qplan.data.plan import Decision
+from qplan.data.profile import Profile
+from qplan.data.target import Target
+from qplan.passes.costs import profile_on
+from qplan.passes.layers import LayerNodes
+from qplan.passes.model import Model
+from qplan.passes.program import Program
+from qplan.planner import choose_plan
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: Model
+    program: Program
+    layers: tuple[LayerNodes, ...]
+    split: str | None
+    seed: int
+    draft: "Traced | None"
+
+
+@dataclass(frozen=True)
+class Planned(Traced):
+    draft: "Planned | None"
+    target: Target
+    costs: Profile
+    decision: Decision
+    summary: dict[str, Any]  # as `--json` prints it
+
+
+def decide(traced: Traced, target: Target) -> Planned:
+    model, program, layers = traced.model, traced.program, traced.layers
+    draft = decide(traced.draft, drafting.target_for(target)) if traced.draft else None
+    costs = profile_on(program, layers, target)
+    room = drafting.leave_room(target, draft.decision.prediction.memory_bytes) if draft else target
+    decision = choose_plan(costs, room, split=traced.split, seed=traced.seed)
+    record = summary.summarise(model, program, target, costs, decision, draft.summary if draft else None)
+    return Planned(model, program, layers, traced.split, traced.seed, draft, target, costs, decision, record)

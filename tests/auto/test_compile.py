@@ -1,0 +1,195 @@
+"""`backend: auto` from the command line. Where the winner matters, the timings are made up."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+from harness import ZOO, qplan, refusal, source
+
+from qplan.auto import selection, trial
+from qplan.backends import onnx_runtime, openvino_ir, tvm
+from qplan.compiler import compile_model, plan_model
+from qplan.runtime import Bundle
+from qplan.runtime.engines.openvino_compiled import Request
+from qplan.target import load_target, system
+
+MLP = [f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0]]
+FORWARD = {"onnx": {"forward": 2.0}, "openvino": {"forward": 1.0}, "tvm": {"forward": 3.0}}
+PHASES = {
+    "onnx": {"prefill": 2.0, "decode": 0.01, "import": 0.004},
+    "openvino": {"prefill": 1.0, "decode": 0.04, "export": 0.003},
+    "tvm": {"prefill": 3.0, "decode": 0.05},
+}
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """Makes the timings up. Lists the engines of each trial."""
+    calls = []
+
+    def run_trial(program, layers, pieces, candidates, workload):
+        calls.append([device.backend for device in candidates])
+        rounds = PHASES if program.decoder else FORWARD
+        return {backend: trial.summarise([rounds[backend]]) for backend in calls[-1]}, {}
+
+    monkeypatch.setattr(selection, "run_trial", run_trial)
+    return calls
+
+
+def run(*arguments):
+    result = qplan(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def engines(summary):
+    return [stage["backend"] for stages in summary["plan"].values() for stage in stages]
+
+
+def target(text):
+    Path("edge.yaml").write_text(text)
+    return load_target(Path("edge.yaml"))
+
+
+def break_emit(monkeypatch, backend):
+    def emit(stage, device, folder):
+        raise RuntimeError(f"no kernel in {folder}/stage")
+
+    monkeypatch.setattr(backend, "emit", emit)
+
+
+def test_a_real_trial_of_some_layers_is_kept_and_gives_the_same_bundle_again(decoder_folder, monkeypatch):
+    monkeypatch.setattr(system, "last_level_cache_bytes", lambda: 1)
+    first = qplan("compile", decoder_folder("llama"))
+    assert "timing onnx, openvino, tvm on 3 layers" in first.stderr
+    assert "measured on cpu, over 3 layers and scaled to 6" in first.stdout
+    kept = Path("qplan.lock").read_text()
+    (entry,) = json.loads(kept)["entries"]
+    assert entry["measured"].keys() == {"onnx", "openvino", "tvm"}
+    assert all(engine["export_s"] and engine["import_s"] for engine in entry["measured"].values())
+
+    assert "timing" not in qplan("compile", decoder_folder("llama"), "-o", "again").stderr
+    assert Path("qplan.lock").read_text() == kept
+    assert Path("again/report.html").read_text() == Path("build/report.html").read_text()
+
+
+def test_a_real_trial_skips_engines_that_lack_a_linker_or_cannot_compile(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    break_emit(monkeypatch, onnx_runtime)
+    summary = run("compile", *MLP)
+    assert engines(summary) == list(summary["trials"]["cpu"]["engines"]) == ["openvino"]
+    notes = "\n".join(summary["notes"])
+    assert "skipped tvm: TVM needs a C compiler" in notes
+    assert "passed over onnx" in notes
+    assert "no kernel in stage" in Path("qplan.lock").read_text()
+
+
+def test_each_phase_gets_its_engine_and_plan_follows_the_lock(decoder_folder, trials):
+    Path("config").mkdir()
+    shutil.copy(decoder_folder("llama") / "config.json", "config")
+    before = run("plan", "config")
+    assert "unmeasured" in before["notes"][-1]
+    assert not before["trials"] and not Path("qplan.lock").exists()
+
+    compiled, after = run("compile", decoder_folder("llama")), run("plan", "config")
+    assert engines(compiled) == ["openvino", "onnx"]
+    assert len(trials) == 1
+    for key in ("plan", "prediction", "trials"):
+        assert after[key] == compiled[key]
+
+    bundle, ids = Bundle(Path("build")), [5, 9, 200, 17]
+    assert [engine.stage.backend for engine in bundle.pipeline.engines] == ["openvino", "onnx"]
+    expected = zoo.decoder("llama").generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)
+    assert bundle.generate(ids, max_new_tokens=6).ids == expected[0, len(ids) :].tolist()
+
+
+def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(decoder_folder, trials):
+    model, lock = source(decoder_folder("llama")), Path("my.lock")
+    pair = compile_model(model, target("devices: {cpu: {}}"), Path("build"), lock=lock)["prediction"]
+    alone = [
+        plan_model(model, target(f"devices: {{cpu: {{backend: {name}}}}}")).summary["prediction"]
+        for name in ("onnx", "openvino")
+    ]
+    both = sum(prediction["memory_bytes"]["cpu"] for prediction in alone)
+    assert pair["memory_bytes"]["cpu"] == both
+    assert pair["per_token_s"] == pytest.approx(alone[0]["per_token_s"] + 0.007 / 63, rel=0.01)
+
+    for text in (
+        f"devices: {{cpu: {{memory: {both - 1}}}}}",
+        f"devices: {{cpu: {{}}}}\nlimits: {{latency: {pair['latency_s'] - 0.003} s}}",
+    ):
+        summary = plan_model(model, target(text), lock=lock).summary
+        assert engines(summary) == ["onnx", "onnx"]
+        assert "openvino then onnx measured faster" in summary["notes"][-1]
+
+
+def test_only_what_a_result_depends_on_measures_again(trials):
+    Path("one.yaml").write_text("devices: {cpu: {threads: 97}}")
+    Path("two.yaml").write_text("devices: {a: {tdp: 9 W}, b: {}}")
+    for options, count in [
+        ([], 1),
+        (["--target", "two.yaml", "--split", "a,b"], 1),
+        (["--remeasure"], 2),
+        (["--target", "one.yaml"], 3),
+        (["--weights", "fp16"], 4),
+        (["--lock", "other.lock"], 5),
+        ([], 5),
+    ]:
+        assert set(engines(run("compile", *MLP, *options))) == {"openvino"}
+        assert len(trials) == count
+    assert len(json.loads(Path("qplan.lock").read_text())["entries"]) == 3
+
+
+@pytest.mark.parametrize("fault", ["emit", "wrong result"])
+def test_an_engine_that_fails_on_the_whole_model_is_passed_over_from_then_on(trials, monkeypatch, fault):
+    if fault == "emit":
+        break_emit(monkeypatch, openvino_ir)
+    else:
+        infer = Request.infer
+        monkeypatch.setattr(Request, "infer", lambda *a: {name: 2 * y for name, y in infer(*a).items()})
+    compiled, planned = run("compile", *MLP), run("plan", *MLP)
+    assert engines(compiled) == engines(planned) == ["onnx"]
+    assert "passed over openvino" in compiled["notes"][-1]
+    assert compiled["notes"] == planned["notes"]
+
+
+def test_if_every_engine_fails_the_error_is_the_fastests_and_nothing_is_kept(trials, monkeypatch, tmp_path):
+    for backend in (onnx_runtime, openvino_ir, tvm):
+        break_emit(monkeypatch, backend)
+    assert "the openvino back end cannot compile" in refusal(qplan("compile", *MLP))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_lock_is_an_error_and_an_unwritable_one_a_note(trials):
+    Path("qplan.lock").write_text("<<<<<<< HEAD")
+    assert "qplan.lock: the lock file is not valid JSON" in refusal(qplan("compile", *MLP, "--remeasure"))
+    assert Path("qplan.lock").read_text() == "<<<<<<< HEAD"
+    assert "is not kept" in run("compile", *MLP, "--lock", "absent/qplan.lock")["assumptions"][-1]
+
+
+def test_python_writes_no_lock_unless_given_a_path(trials, tmp_path):
+    compile_model(source(f"{ZOO}:Mlp", zoo.Mlp.inputs), load_target(None), tmp_path / "build")
+    assert len(trials) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["build"]
+
+
+def test_engines_that_cannot_hold_the_cache_are_skipped(decoder_folder):
+    summary = run("plan", decoder_folder("gemma2"), "--cache", "int8")
+    assert engines(summary) == ["tvm", "tvm"]
+    assert "skipped onnx" in summary["notes"][-2]
+    assert "skipped openvino" in summary["notes"][-1]
+
+
+def test_a_draft_takes_the_decode_engine(decoder_folder, trials):
+    summary = run("compile", decoder_folder("llama"), "--draft", decoder_folder("gpt2"))
+    assert (engines(summary), engines(summary["draft"])) == (["openvino", "onnx"], ["onnx", "onnx"])
+    assert len(trials) == 1
