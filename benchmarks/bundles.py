@@ -60,6 +60,8 @@ def compiled(options: Options, model: Model, name: str, *arguments: object) -> P
     if not options.reuse and path not in _compiled:
         shutil.rmtree(path, ignore_errors=True)
     _compiled.add(path)
+    # A new bundle must not follow the engines' timings of an old one, nor leave a file where the user is.
+    arguments += ("--lock", model.folder / f"{name}.lock", "--remeasure")
     return model.made(path.name, lambda draft: run(*QPLAN, "compile", model.source, *arguments, "-o", draft))
 
 

@@ -125,7 +125,7 @@ def parse() -> argparse.Namespace:
     add("--max-context", type=positive, help="ends `context` before the model's own limit")
     add("--work", type=Path, default=HERE / "work", help="keeps the peers, exports, bundles and results")
     add("--reuse", action="store_true", help="do not compile the bundles again")
-    add("--prepare", action="store_true", help="make everything and time nothing; then run with --reuse")
+    add("--prepare", action="store_true", help="only make things (`auto` times engines); then use --reuse")
     arguments = parser.parse_args()
     if arguments.text and not arguments.text.is_file():
         parser.error(f"--text: {arguments.text} is not a file; give a UTF-8 text")
