@@ -34,7 +34,7 @@ def pack_floats(matrix: np.ndarray, panel: int) -> np.ndarray:
 
 def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:
     assert weight.scales is not None
-    codes = _padded(weight.codes, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
+    codes: np.ndarray = _padded(weight.codes, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
     panels, groups = len(codes) // panel, codes.shape[1] // GROUP
     codes = codes.reshape(panels, panel, groups, -1, layout.depth).transpose(0, 2, 3, 1, 4)
     if layout.precision == "int4":

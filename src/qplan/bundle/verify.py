@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError, WrongResultError
 from qplan.runtime.manifest import Decoder, Manifest
-from qplan.runtime.pipeline import Pipeline
+from qplan.runtime.pipeline import DECODE, PREFILL, Pipeline
 
 _TOKENS = 48
 _LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here
@@ -32,6 +32,7 @@ class Verification:
     error: float  # the nearest to its tolerance, relative to the output's largest magnitude
     tolerance: float
     reference: str
+    twins: tuple[str, ...] = ()  # stages built for another CPU, whose twins ran in their place
 
 
 @contextlib.contextmanager
@@ -50,8 +51,11 @@ def running(model: Model, contents: Manifest, folder: Path) -> Iterator[Pipeline
 def verify(reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path) -> Verification:
     """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`."""
     if contents.decoder:
-        return _verify_decoder(reference, contents, contents.decoder, pipeline, folder)
-    return _verify_forward(reference, contents, pipeline, folder)
+        done = _verify_decoder(reference, contents, contents.decoder, pipeline, folder)
+    else:
+        done = _verify_forward(reference, contents, pipeline, folder)
+    twinned = (stage.name for stage in contents.stages if len(stage.options.get("libraries", ())) > 1)
+    return replace(done, twins=tuple(twinned))
 
 
 def _verify_decoder(
@@ -66,12 +70,13 @@ def _verify_decoder(
     arrays = {"ids": ids[None]}
     (outputs,), tolerances = reference.expect([(arrays, eager(reference.model, arrays))])
     expected, tolerance = outputs["logits"][0], tolerances["logits"]
-    # A prefill, then several tokens on top of a cache, then one token at a time.
+    # A prefill, several tokens on top of a cache in each phase (as a draft is), then one token at a time.
     singly = max(1, length - _SINGLE_STEPS)
-    edges = sorted({0, singly // 3, *range(singly, length + 1)})
+    edges = sorted({0, singly // 3, 2 * singly // 3, *range(singly, length + 1)})
     found = [
-        pipeline.step(ids[start:stop].tolist(), [Chunk(0, start, stop - start, stop - start)]).copy()
+        pipeline.step(ids[start:stop].tolist(), [Chunk(0, start, stop - start, stop - start)], phase).copy()
         for start, stop in pairwise(edges)
+        for phase in [PREFILL if start < max(1, 2 * singly // 3) else DECODE]
     ]
     # Rounding noise was measured against the largest of all the logits, so a lossy error is too.
     spans = [(0, length)] if reference.lossy else list(pairwise(edges))

@@ -104,6 +104,10 @@ def describe(summary: Mapping[str, Any], output: Path | None) -> str:
             f"verified against {checked['reference']} on {checked['checked']}:"
             f" largest error {checked['error']:.1e} of the largest value (limit {checked['tolerance']:.1e})"
         )
+        lines += [
+            f"  {stage} is for another CPU, so its twin was verified; run `run.py check` on the device"
+            for stage in checked["twins"]
+        ]
         if "quality" in summary:
             lines += [*_storage(summary["quantisation"]), *_quality(summary["quality"])]
         lines.append(

@@ -86,6 +86,8 @@ def check(bundle: Bundle) -> Iterator[str]:
         f"the known input gives PyTorch's answer{how}, to {worst:.1e} of its largest value"
         f" (limit {tolerance:.1e})"
     )
+    if bundle.manifest.decoder and bundle.manifest.decoder.draft:
+        yield from (f"draft: {line}" for line in check(Bundle(bundle.folder / bundle.manifest.decoder.draft)))
 
 
 def thinned(array: np.ndarray) -> np.ndarray:
