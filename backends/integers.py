@@ -8,9 +8,8 @@ import onnx_ir as ir
 from qplan.backends import narrow
 from qplan.backends.plain_onnx import Expansion, operands
 from qplan.data.stage import dims_of
+from qplan.data.weights import ROW_CODES
 
-# x86 without VNNI adds two products of a uint8 and an int8 in 16 bits, which holds 2 * 255 * 64 and no more.
-SAFE_CODE = 64
 _LARGEST_BIAS = 2**30  # in steps of the accumulator; the products get the other half of its range
 
 
@@ -29,6 +28,8 @@ def product_of(e: Expansion, node: ir.Node) -> Product | None:
     if source is None or source.op_type != "DequantizeLinear":
         return None
     if form is None or form.precision != "int8" or form.scales is None or form.scales.shape[1] > 1:
+        return None
+    if np.abs(form.codes).max() > ROW_CODES[1]:  # a row of one short group
         return None
     step, scales = _numbers(source.inputs[1]), form.scales[:, 0].astype(np.float32)
     # Engines add the bias in the accumulator's units, so a row that is nearly dead needs a coarser scale.
@@ -68,23 +69,15 @@ def onnx_convolution(e: Expansion, node: ir.Node) -> ir.Value | None:
     return y
 
 
-def openvino_product(e: Expansion, node: ir.Node, on_cpu: bool) -> ir.Value | None:
-    """Its CPU has no guard against saturation, so weights that could cause it are applied in two halves."""
+def openvino_product(e: Expansion, node: ir.Node) -> ir.Value | None:
     if (product := product_of(e, node)) is None:
         return None
-    x, weight, bias = operands(node, 3)
-    parts = [product.codes]
-    if on_cpu and np.abs(product.codes).max() > SAFE_CODE:
-        # Both are stored, since it would fold computed ones into floats.
-        parts = [half := product.codes >> 1, product.codes - half]
-    scales, y = product.scales.reshape([-1] + [1] * (product.codes.ndim - 1)), None
-    for index, part in enumerate(parts):
-        codes = e.initializer(f"{weight.name}.{node.outputs[0].name}.{index}", ir.Tensor(part))
-        scaled = e.op("Mul", narrow.as_float(e, codes), e.constant(scales, np.float32))
-        given = [x, scaled] if bias is None or y is not None else [x, scaled, bias]
-        term = e.op(f"{node.domain}.{node.op_type}", *given, **node.attributes)
-        y = term if y is None else e.op("Add", y, term)
-    return y
+    x, weight, *bias = node.inputs
+    assert weight is not None
+    codes = e.initializer(f"{weight.name}.{node.outputs[0].name}", ir.Tensor(product.codes))
+    scales = product.scales.reshape([-1] + [1] * (product.codes.ndim - 1))
+    scaled = e.op("Mul", narrow.as_float(e, codes), e.constant(scales, np.float32))
+    return e.op(f"{node.domain}.{node.op_type}", x, scaled, *bias, **node.attributes)
 
 
 def _quantiser_after(node: ir.Node) -> tuple[ir.Node | None, bool]:

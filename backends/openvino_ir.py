@@ -6,7 +6,6 @@ input `input_ids` holds the tokens' positions. Where it can, the engine pages th
 """
 
 import dataclasses
-import functools
 import logging
 import tempfile
 from pathlib import Path
@@ -52,12 +51,11 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         "paged": paged,
         "stored_head_sizes": [_stored_size(stage, cache) for cache in stage.caches],
     }
-    on_integers = functools.partial(integers.openvino_product, on_cpu=device.runs_on == "CPU")
     rules: dict[str, Rule] = {
         **plain_onnx.RULES,
-        "Linear": lambda e, node: on_integers(e, node) or _linear(e, node),
+        "Linear": lambda e, node: integers.openvino_product(e, node) or _linear(e, node),
         "Gather": _gather,
-        "Conv": on_integers,
+        "Conv": integers.openvino_product,
         "Attention": _attention,
         "CachedAttention": _cached_attention,
     }

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qplan.data.target import Precision
-from qplan.data.weights import CODES, GROUP, Narrow
+from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
 from qplan.passes.quantise.moments import Moments
 
 # The codes that a group's largest value is tried at. Past the least code, it is clipped.
@@ -52,7 +52,7 @@ def narrow(
     for tile in matrix.split(_TILE_ROWS if feedback else max(1, _TILE_VALUES // columns)):
         padded, fixed = F.pad(tile, (0, -columns % GROUP)), None
         if whole_rows:
-            fixed = (tile.abs().amax(1) / CODES[precision][1]).clamp(min=_LEAST_ROW_SCALE).half().float()
+            fixed = (tile.abs().amax(1) / ROW_CODES[1]).clamp(min=_LEAST_ROW_SCALE).half().float()
         found = (
             _with_feedback(padded, precision, feedback, fixed)
             if feedback
@@ -81,7 +81,7 @@ def _alone(tile: Tensor, precision: Precision, fixed: Tensor | None) -> tuple[Te
 def _with_feedback(
     tile: Tensor, precision: Precision, feedback: Feedback, fixed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    low, high = CODES[precision]
+    low, high = CODES[precision] if fixed is None else ROW_CODES
     errors = tile.T.contiguous()[feedback.order]  # a column holds its weights until it is rounded
     codes, scales = errors.clone(), []
     for start in range(0, len(errors), GROUP):

@@ -13,7 +13,7 @@ from harness import DEVICES, assert_close, target_with
 
 from qplan.backends import backend_for
 from qplan.data.stage import DOMAIN, OPSET, StageGraph, dims_of, dtype_of
-from qplan.data.weights import CODES, GROUP, Narrow
+from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
 from qplan.runtime import manifest
 from qplan.runtime.engines import open_engine
 
@@ -151,13 +151,12 @@ def test_a_tied_table_is_stored_narrow_and_once(backend, precision, tmp_path):
 
 
 @every_backend
-@pytest.mark.parametrize("largest", [64, 127])
-def test_integer_convolutions_run_on_integers_and_do_not_saturate(backend, largest, tmp_path):
+def test_integer_convolutions_run_on_integers_and_do_not_saturate(backend, tmp_path):
     """Quantised results after a relu, a clamp and nothing, and one that stays float."""
     s, shape = Sketch(), [1, 32, 6, 6]
     x = np.random.default_rng(0).integers(-3, 253, shape).astype(np.float32) / 64
     x[..., :3, :] = 252 / 64
-    form, bias = matrix("int8", 32, 288, 288, largest), np.linspace(-9, 9, 32, dtype=np.float32)
+    form, bias = matrix("int8", 32, 288, 288, ROW_CODES[1]), np.linspace(-9, 9, 32, dtype=np.float32)
     form.scales[3] = 6e-8  # its bias is more units of the accumulator than 32 bits hold
     source, geometry = s.rounded(s.input(x), 1 / 64, 3), {"kernel_shape": [3, 3], "pads": [1] * 4}
     geometry |= {"strides": [1, 1], "dilations": [1, 1], "group": 1}
@@ -190,4 +189,4 @@ def test_integer_convolutions_run_on_integers_and_do_not_saturate(backend, large
     if backend == "openvino":
         convolutions = [node for kind, node in s.openvino_nodes() if kind == "Convolution"]
         assert {node.get_rt_info()["runtimePrecision"].astype(str) for node in convolutions} == {"u8"}
-        assert len(convolutions) == 4 or largest > 64
+        assert len(convolutions) == 4

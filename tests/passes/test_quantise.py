@@ -13,7 +13,7 @@ from torch import nn
 from qplan.compiler import plan_model
 from qplan.data.inputs import axes_of, parse_inputs
 from qplan.data.target import Workload
-from qplan.data.weights import CODES
+from qplan.data.weights import CODES, ROW_CODES
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret
@@ -85,7 +85,8 @@ def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whol
     matrix, inputs = normal(rows, columns) * size, normal(7, columns, seed=1)
     matrix[0, :32], inputs[:, 1:2] = 0, 0
     feedback = feedback_for(Moments(inputs.T @ inputs, 7)) if calibrated else None
-    found, (low, high) = narrow(matrix, precision, feedback, whole_rows), CODES[precision]
+    found = narrow(matrix, "int8" if whole_rows else precision, feedback, whole_rows)
+    low, high = ROW_CODES if whole_rows else CODES[precision]
     assert (found.codes.dtype, found.codes.shape) == (np.int8, (rows, columns))
     assert (found.scales.dtype, found.scales.shape) == (np.float16, (rows, -(-columns // found.group)))
     assert found.codes.flags.c_contiguous and found.scales.flags.c_contiguous

@@ -8,6 +8,8 @@ from qplan.data.target import Precision
 
 GROUP = 32  # neighbouring values of a row that share a scale
 CODES = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
+# For a row with one scale. x86 without VNNI adds two uint8 × int8 products in 16 bits: 2 × 255 × 64 at most.
+ROW_CODES = (-64, 64)
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 
 
