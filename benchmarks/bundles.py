@@ -22,7 +22,6 @@ _compiled: set[Path] = set()  # in this run
 class Bundle:
     name: str
     path: Path
-    cache: str = "fp32"
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -48,7 +47,7 @@ class Bundle:
     def cache_bytes(self, tokens: int) -> int:
         caches = [cache for stage in self.stages("decode") for cache in stage["caches"]]
         items = sum(c["kv_heads"] * c["head_size"] * min(tokens, c["window"] or tokens) for c in caches)
-        return 2 * items * _ITEM_BYTES[self.cache]
+        return 2 * items * _ITEM_BYTES[self.manifest["workload"]["cache"]]
 
     def contestant(self, slots: int = 1) -> Contestant:
         settings = {"path": self.path, "slots": slots}
@@ -87,6 +86,5 @@ def decoders(
         arguments += ["--draft", draft.source] if draft else []
         parts = (backend, precision, options.cache, max_context, draft and draft.label)
         path = compiled(options, model, "-".join(str(part) for part in parts if part), *arguments)
-        cache = options.cache or ("fp32" if precision == "fp32" else "fp16")
-        found.append(Bundle(f"qplan {backend}", path, cache))
+        found.append(Bundle(f"qplan {backend}", path))
     return found

@@ -25,7 +25,7 @@ def test_the_wheel_holds_every_source_file(tmp_path):
         shutil.copy(ROOT / name, tree)
     expected = {
         f"qplan/{path.relative_to(tree)}".replace("src/qplan/", "")
-        for pattern in ("*.py", "*.j2")
+        for pattern in ("*.py", "*.j2", "*.txt")
         for path in tree.rglob(pattern)
     }
     subprocess.run(

@@ -28,7 +28,7 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
 
     if narrow is None or narrow.scales is None:
         read = weight.const_value.numpy if narrow is None else lambda: narrow.codes
-        packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel))
+        packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel, channels))
         return Matrix(packed, Layout("fp32" if narrow is None else "fp16"), bias)
     if taps == 1 or (narrow.scales.shape[1] == 1 and channels % GROUP == 0):
         dot = dot_for(f.isa, narrow.precision)
@@ -40,8 +40,8 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
     # Its groups run across the window, where a pixel's do not. It is widened for the length of each call.
     layout = Layout(narrow.precision)
     packed = f.weight((weight, "across"), lambda: pack_integers(narrow, layout, panel))
-    shape = [-(-rows // panel), channels * taps, panel]
-    return Matrix(f.call(integers.widen, shape, packed, layout, taps), Layout("fp32"), bias)
+    shape = [1, -(-rows // panel) * channels * taps, panel]
+    return Matrix(f.call(integers.widen, shape, packed, layout, channels * taps, taps), Layout("fp32"), bias)
 
 
 def rows_of(f: Function, table: ir.Value, ids: Any, shape: list[Any]) -> Any:

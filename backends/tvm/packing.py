@@ -1,16 +1,22 @@
-"""Lays a matrix out as panels: runs of rows that a register tile reads as one stream.
+"""Lays a matrix out as panels: runs of rows that a register tile multiplies together.
 
-A float matrix is [panels, columns, panel]. An integer one is bytes, [panels, groups, block]. A block is the
-panel's float16 scales and then its codes, [GROUP / depth, panel, depth]. At 4 bits, each two steps of that
-first axis share their bytes, the earlier in the low half.
+A panel is a sequence of units. For floats, a unit is one column. For integers it is the bytes of one group:
+the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4 bits, each two steps of that first
+axis share their bytes, the earlier in the low half.
+
+The units of all the panels are dealt out in turn to a few streams, giving [streams, units / streams, unit].
+Reading them in order then keeps several of the CPU's prefetchers busy, where one stream would starve a core.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from qplan.data.target import Precision
 from qplan.data.weights import GROUP, Narrow
+
+STREAMS = 4
 
 
 class Layout(NamedTuple):
@@ -28,8 +34,11 @@ class Layout(NamedTuple):
         return 8 if self.precision == "int4" else 128 * self.unsigned
 
 
-def pack_floats(matrix: np.ndarray, panel: int) -> np.ndarray:
-    return _padded(matrix, panel, 1).reshape(-1, panel, matrix.shape[1]).transpose(0, 2, 1)
+def pack_floats(matrix: np.ndarray, panel: int, run: int) -> np.ndarray:
+    """`run` columns are read in one loop, which is unrolled over the streams."""
+    streams = math.gcd(run, STREAMS)
+    units = _padded(matrix, panel, 1).reshape(-1, panel, matrix.shape[1] // streams, streams)
+    return units.transpose(3, 0, 2, 1).reshape(streams, -1, panel)
 
 
 def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:
@@ -41,7 +50,9 @@ def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:
         codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
     scales = _padded(np.broadcast_to(weight.scales, (len(weight.scales), groups)), panel, 1)
     scales = np.ascontiguousarray(scales.reshape(panels, panel, groups).transpose(0, 2, 1))
-    return np.concatenate([scales.view(np.uint8), codes.reshape(panels, groups, -1)], 2)
+    units = np.concatenate([scales.view(np.uint8), codes.reshape(panels, groups, -1)], 2)
+    size = units.shape[-1]
+    return _padded(units.reshape(-1, size), STREAMS, 1).reshape(-1, STREAMS, size).swapaxes(0, 1)
 
 
 def _padded(matrix: np.ndarray, *multiples: int) -> np.ndarray:

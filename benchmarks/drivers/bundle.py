@@ -38,6 +38,7 @@ class Bundle(Decoder):
             "seconds": time.perf_counter() - start,
             "first_token_s": result.first_token_s,
             "ids": result.ids,
+            "sources": result.speculation.sources if result.speculation else [],
             "drafted": result.speculation.drafted if result.speculation else 0,
             "accepted": result.speculation.accepted if result.speculation else 0,
         }

@@ -24,7 +24,7 @@ _PROMPTS = {  # with the target for each
     "explain": ("Explain why the sky is blue.", 0.95),
     "story": ("Write a short story about a lost key.", 0.95),
 }
-_TOKENS = 64
+_TOKENS = 160  # at most
 _HEADER = ["", "prompt", "new tokens", "tokens/s without", "decode, with / without", "target"]
 
 
@@ -74,8 +74,9 @@ def _cells(rounds: list[dict[str, dict]], target: float) -> list[object]:
     decode = [[(len(r["ids"]) - 1) / (r["seconds"] - r["first_token_s"]) for r in side] for side in sides]
     whole = [[len(r["ids"]) / r["seconds"] for r in side] for side in sides]
     accepted, drafted = (sum(r[key] for r in sides[0]) for key in ("accepted", "drafted"))
+    sources = ", ".join(sorted({source for r in sides[0] for source in r["sources"]}))
     same = sum(result["with"]["ids"] == result["without"]["ids"] for result in rounds)
     return [
         *(len(sides[1][0]["ids"]), f"{statistics.median(decode[1]):.1f}", f"**{ratio(*decode)}**", target),
-        *(ratio(*whole), f"{accepted} of {drafted}", f"{same} of {len(rounds)}"),
+        *(ratio(*whole), f"{accepted} of {drafted} ({sources or 'none'})", f"{same} of {len(rounds)}"),
     ]

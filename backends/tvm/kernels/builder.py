@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +15,13 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from qplan.backends.tvm.isa import Isa
+from qplan.backends.tvm.packing import STREAMS
 
 Expr = Any  # a TIR expression, or a Python number
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
-_LINE_BYTES = 64
-_AHEAD_BYTES = 2048  # the hardware's own prefetcher stops at each page
+_LINE_BITS = 512
+_AHEAD_LINES = 12  # the hardware's own prefetcher stops at each page
 
 
 def index(number: Expr) -> Expr:
@@ -73,13 +76,30 @@ class Buffer:
             self.flat, value, [index(offset) if lanes == 1 else tirx.Ramp(index(offset), index(1), lanes)]
         )
 
+    def unit(self, number: Expr) -> Expr:
+        """Where a unit of a packed matrix begins: see packing.py."""
+        streams, length, size = self.shape
+        return (number % streams * length + number // streams) * size
+
     def stream(self, offset: Expr, count: int) -> None:
         """For a loop that reads `count` elements from here: fetches those that it will soon read."""
+        for line in range(0, count, self._line):
+            self._prefetch(offset + line + _AHEAD_LINES * self._line)
+
+    def gather(self, start: Expr, size: Expr, done: Expr, count: int) -> None:
+        """Fetches `count` more elements of a region that a later loop reads, as several streams."""
+        for line in range(0, count, self._line):
+            number = (done + line) // self._line
+            self._prefetch(start + number % STREAMS * (size // STREAMS) + number // STREAMS * self._line)
+
+    @property
+    def _line(self) -> int:
+        return _LINE_BITS // DataType(self.dtype).bits
+
+    def _prefetch(self, offset: Expr) -> None:
         read, all_levels, data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
-        size = DataType(self.dtype).bits // 8
-        for line in range(0, count * size, _LINE_BYTES):
-            address = tirx.address_of(self.load(offset + (line + _AHEAD_BYTES) // size))
-            T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, all_levels, data))
+        address = tirx.address_of(self.load(offset))
+        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, all_levels, data))
 
 
 class Kernel:
@@ -184,17 +204,25 @@ class Kernel:
         depth: Sequence[Expr],
         a: Callable[..., Expr],
         b: Callable[..., list[Expr]],
+        unroll: int = 1,
     ) -> Buffer:
         """The register tile that every product is made of: `sum over *k of a(row, *k) * b(*k)[vector]`."""
         lanes = self.isa.lanes
         sums = self.zeros(rows * vectors)
-        with self.loops(depth) as steps:
-            weights = [self.let(vector) for vector in b(*steps)]
-            for row in range(rows):
-                factor = self.let(self.vector(a(row, *steps)))
-                for column, weight in enumerate(weights):
-                    offset = (row * vectors + column) * lanes
-                    sums.store(offset, factor * weight + sums.load(offset, lanes))
+
+        def accumulate(*steps: Expr) -> None:
+            columns = b(*steps)
+            weight = functools.cache(lambda column: self.let(columns[column]))
+            factor = functools.cache(lambda row: self.let(self.vector(a(row, *steps))))
+            # The shorter side stays in registers while the longer one passes through.
+            cells = itertools.product(range(rows), range(vectors))
+            for row, column in sorted(cells, key=lambda cell: cell[rows < vectors]):
+                offset = (row * vectors + column) * lanes
+                sums.store(offset, factor(row) * weight(column) + sums.load(offset, lanes))
+
+        with self.loops([*depth[:-1], depth[-1] // unroll]) as (*outer, last):
+            for step in range(unroll):
+                accumulate(*outer, last * unroll + step)
         return sums
 
     def zeros(self, vectors: int) -> Buffer:

@@ -61,7 +61,7 @@ def integer_tile(
     words, columns = GROUP // dot.depth, range(0, panel, lanes)
     totals = k.zeros(rows * len(columns))
     with k.loops(depth) as steps:
-        block = k.let(block_of(*steps) * packed.shape[-1])
+        block = k.let(packed.unit(k.let(block_of(*steps))))
         packed.stream(block, packed.shape[-1])
         starts = [k.let(group_of(row, *steps) * (words + 2)) for row in range(rows)]
         sums = k.local(rows * panel, "int32")
@@ -70,13 +70,12 @@ def integer_tile(
             for column in columns:
                 sums.store(row * panel + column, k.vector(first))
 
-        shared = 2 if layout.precision == "int4" else 1  # steps to a byte
-        with k.loop(0, words // shared) as step:
-            for half in range(shared):
-                codes = [_codes(k, packed, layout, block, step, half, column, lanes) for column in columns]
+        with k.loop(0, words // 2) as pair:
+            for half in range(2):
+                codes = [_codes(k, packed, layout, block, pair, half, column) for column in columns]
                 weights = [k.let(as_words(vector, dot.depth)) for vector in codes]
                 for row, start in enumerate(starts):
-                    inputs = k.let(k.vector(records.load(start + step * shared + half)))
+                    inputs = k.let(k.vector(records.load(start + pair * 2 + half)))
                     for column, weight in zip(columns, weights, strict=True):
                         offset = row * panel + column
                         sums.store(offset, dot.add(sums.load(offset, lanes), weight, inputs))
@@ -86,16 +85,16 @@ def integer_tile(
             factor = k.let(k.vector(view(records.load(start + words), "float32")))
             for column, scale in zip(columns, scales, strict=True):
                 offset = row * panel + column
-                product = cast(dot.total(sums.load(offset, lanes)), "float32")
-                totals.store(offset, product * (scale * factor) + totals.load(offset, lanes))
+                exact = cast(dot.total(sums.load(offset, lanes)), "float32")
+                totals.store(offset, exact * (scale * factor) + totals.load(offset, lanes))
     return totals
 
 
-def widen(k: Kernel, packed: Buffer, layout: Layout, taps: int, out: Buffer) -> None:
+def widen(k: Kernel, packed: Buffer, layout: Layout, columns: int, taps: int, out: Buffer) -> None:
     """To a float32 matrix in panels. A filter's columns, [channels, taps], become [taps, channels]."""
-    (panels, groups, size), (_, columns, panel) = packed.shape, out.shape
-    with k.parallel(panels) as index, k.loop(0, columns) as column:
-        block = k.let((index * groups + column // GROUP) * size)
+    groups, panel = ceil_div(columns, GROUP), k.isa.panel
+    with k.parallel(out.shape[1] // columns) as index, k.loop(0, columns) as column:
+        block = k.let(packed.unit(index * groups + column // GROUP))
         target = k.let((index * columns + column % taps * (columns // taps) + column // taps) * panel)
         for row in range(0, panel, k.isa.lanes):
             out.store(target + row, _values(k, packed, layout, block, column % GROUP, row, k.isa.lanes))
@@ -110,10 +109,10 @@ def lookup(k: Kernel, packed: Buffer, layout: Layout, rows: int, ids: Buffer, ou
         index, lane = k.let(row // panel), k.let(row % panel)
         with k.loop(0, width) as column:
             if layout.integer:
-                block = k.let((index * packed.shape[1] + column // GROUP) * packed.shape[2])
+                block = k.let(packed.unit(index * ceil_div(width, GROUP) + column // GROUP))
                 value = _values(k, packed, layout, block, column % GROUP, lane, 1)
             else:
-                value = packed.floats((index * width + column) * panel + lane)
+                value = packed.floats(packed.unit(index * width + column) + lane)
             out.store(token * width + column, value)
 
     k.each(math.prod(ids.shape), ROWS_WORTH_THREADS, copy)
@@ -123,12 +122,10 @@ def _scales(packed: Buffer, block: Expr, row: Expr, lanes: int) -> Expr:
     return cast(view(packed.load(block + row * 2, lanes * 2), "float16"), "float32")
 
 
-def _codes(
-    k: Kernel, packed: Buffer, layout: Layout, block: Expr, step: Expr, half: int, row: Expr, lanes: int
-) -> Expr:
-    """int8, `depth` for each of `lanes` rows, still with their offset."""
-    panel = k.isa.panel
-    stored = packed.load(block + 2 * panel + (step * panel + row) * layout.depth, lanes * layout.depth)
+def _codes(k: Kernel, packed: Buffer, layout: Layout, block: Expr, pair: Expr, half: int, row: int) -> Expr:
+    """One of a pair of steps: int8, `depth` for each of a vector's rows, still with their offset."""
+    panel, step = k.isa.panel, pair if layout.precision == "int4" else pair * 2 + half
+    stored = packed.load(block + 2 * panel + (step * panel + row) * layout.depth, k.isa.lanes * layout.depth)
     if layout.precision == "int4":
         stored = (stored >> like(stored, 4, "uint8")) if half else stored & like(stored, 15, "uint8")
     return view(stored, "int8")

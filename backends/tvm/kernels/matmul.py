@@ -5,7 +5,7 @@ A convolution is the same product, with each output pixel a row that is gathered
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,7 +55,8 @@ def linear(
 def batched(k: Kernel, a: Buffer, packed: Buffer, out: Buffer) -> None:
     *batch, rows, size = a.shape
     source = _Rows(a, lambda row: row * size, [size], [1])
-    _product(k, lambda _: source, Matrix(packed, Layout("fp32")), (), out, rows, math.prod(batch))
+    one_stream = replace(packed, shape=(1, math.prod(packed.shape[:-1]), k.isa.panel))
+    _product(k, lambda _: source, Matrix(one_stream, Layout("fp32")), (), out, rows, math.prod(batch))
 
 
 def convolution(
@@ -108,7 +109,8 @@ def _product(
     rows: Expr,
     batches: Expr = 1,
 ) -> None:
-    height, width, columns, panels = k.isa.tile_rows, k.isa.panel, out.shape[-1], matrix.packed.shape[-3]
+    height, width, columns = k.isa.tile_rows, k.isa.panel, out.shape[-1]
+    panels = ceil_div(columns, width)
     matrices = [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
     sources = {layout: read(layout) for layout in dict.fromkeys(item.layout for item in matrices)}
     tiles = ceil_div(rows, height)
@@ -157,7 +159,7 @@ def _block(
         return offset
 
     def weights(*steps: Expr) -> list[Expr]:
-        offset = position(*steps) * width
+        offset = packed.unit(position(*steps))
         packed.stream(offset, width)
         return [packed.floats(offset + column, lanes) for column in range(0, width, lanes)]
 
@@ -170,8 +172,9 @@ def _block(
         if matrix.layout.integer:
             sums = integer_tile(k, size, source.depth, source.items, item, packed, matrix.layout, position)
         else:
+            load = source.items.load
             sums = k.tile(
-                size, width // lanes, source.depth, lambda *at: source.items.load(item(*at)), weights
+                size, width // lanes, source.depth, lambda *at: load(item(*at)), weights, packed.shape[0]
             )
         for offset in range(0, size * width, lanes):
             results.store(row * width + offset, sums.load(offset, lanes))

@@ -27,7 +27,8 @@ def cache_buffers(cache: Cache, stage: StageGraph, isa: Isa) -> list[tuple[str, 
 
 
 def shapes(heads: int, length: Expr, key_size: int, value_size: int, isa: Isa) -> tuple[Shape, Shape]:
-    blocks, padded = ceil_div(length, isa.panel), ceil_div(value_size, isa.lanes) * isa.lanes
+    blocks = ceil_div(length, 2 * isa.panel) * 2  # decoding scores two at a time
+    padded = ceil_div(value_size, isa.lanes) * isa.lanes
     return (heads, blocks, key_size, isa.panel), (heads, blocks * isa.panel, padded)
 
 

@@ -97,20 +97,27 @@ def _score(
     memory: Memory, stream: Expr, origin: Expr, start: Expr, stop: Expr, queries: Buffer, scores: Buffer
 ) -> None:
     k, lanes, (_, _, blocks, size, panel) = memory.k, memory.k.isa.lanes, memory.keys.shape
-    rows = queries.shape[0] // size
-    with k.loop(start // panel, ceil_div(stop, panel)) as block:
-        base = k.let((stream * blocks + origin // panel + block) * size * panel)
+    rows, (_, _, capacity, padded) = queries.shape[0] // size, memory.values.shape
+    values_start = k.let((stream * capacity + origin + start) * padded)
+    values_size = k.let((stop - start) * padded)
+    width = 2 * panel if _decoding(k, rows) else panel  # keys in a tile
+    columns = range(0, width, lanes)
+    with k.loop(start // width, ceil_div(stop, width)) as tile:
+        base = k.let((stream * blocks * panel + origin + tile * width) * size)
 
         def keys(d: Expr) -> list[Expr]:
             if _decoding(k, rows):
-                memory.keys.stream(base + d * panel, panel)
-            return [memory.keys.floats(base + d * panel + lane, lanes) for lane in range(0, panel, lanes)]
+                memory.values.gather(
+                    values_start, values_size, ((tile - start // width) * size + d) * width, width
+                )
+            offsets = [(column // panel * size + d) * panel + column % panel for column in columns]
+            return [memory.keys.floats(base + offset, lanes) for offset in offsets]
 
-        sums = k.tile(rows, panel // lanes, [size], lambda row, d: queries.load(row * size + d), keys)
-        for offset in range(0, rows * panel, lanes):
-            key = block * panel + offset % panel
-            scaled = memory.scaled(stream, 0, origin + key, sums.load(offset, lanes))
-            scores.store(offset // panel * SEGMENT + key, scaled)
+        sums = k.tile(rows, len(columns), [size], lambda row, d: queries.load(row * size + d), keys)
+        for position, (row, column) in enumerate(product(range(rows), columns)):
+            key = tile * width + column
+            scaled = memory.scaled(stream, 0, origin + key, sums.load(position * lanes, lanes))
+            scores.store(row * SEGMENT + key, scaled)
 
 
 def _exponentiate(
@@ -142,14 +149,16 @@ def _weigh(
 ) -> None:
     k, lanes, (_, _, capacity, padded) = memory.k, memory.k.isa.lanes, memory.values.shape
     rows, part = scores.shape[0] // SEGMENT, part_size(memory)
-    first = k.let((stream * capacity + origin + start) * padded)
+    first, size = k.let((stream * capacity + origin + start) * padded), memory.keys.shape[3]
+    next_keys = k.let((stream * capacity + origin + SEGMENT) * size)
 
     def weight(row: int, key: Expr) -> Expr:
         return scores.load(row * SEGMENT + start + key)
 
     def values(columns: range, key: Expr) -> list[Expr]:
         if _decoding(k, rows):
-            memory.values.stream(first + key * padded + columns[0], len(columns) * lanes)
+            count = len(columns) * lanes
+            memory.keys.gather(next_keys, SEGMENT * size, SEGMENT * columns[0] + key * count, count)
         return [memory.values.floats(first + key * padded + column, lanes) for column in columns]
 
     width = k.isa.tile_rows // rows * k.isa.panel  # few rows leave registers for more columns
@@ -161,5 +170,5 @@ def _weigh(
 
 
 def _decoding(k: Kernel, rows: int) -> bool:
-    """With so few rows, the wait is for memory and not for arithmetic."""
+    """With so few rows, the wait is for memory, so each step fetches what the next one reads."""
     return 2 * rows <= k.isa.tile_rows
