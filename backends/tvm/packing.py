@@ -1,8 +1,8 @@
 """Lays a matrix out as panels: runs of rows that a register tile multiplies together.
 
 A panel is a sequence of units. For floats, a unit is one column. For integers it is the bytes of one group:
-the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4 bits, each two steps of that first
-axis share their bytes, the earlier in the low half.
+the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4 bits, each two steps of that
+first axis share their bytes, the earlier in the low half.
 
 The units of all the panels are dealt out in turn to a few streams, giving [streams, units / streams, unit].
 Reading them in order then keeps several of the CPU's prefetchers busy, where one stream would starve a core.
