@@ -6,7 +6,6 @@ input `input_ids` holds the tokens' positions. Where it can, the engine pages th
 """
 
 import dataclasses
-import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from openvino.op.util import Variable, VariableInfo
 
 from qplan.backends import integers, narrow, plain_onnx
 from qplan.backends.plain_onnx import Expansion, Rule, operands
-from qplan.data.precisions import SOFT_CAP_NEEDS_FP32
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, dims_of
 from qplan.data.target import Device
 from qplan.data.weights import GROUP
@@ -43,7 +41,6 @@ def check(device: Device) -> None:
 
 
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
-    _check_cache(stage, device)
     # Paged attention has no soft cap, and elsewhere than on the CPU its cache is not in the host's memory.
     paged = device.runs_on == "CPU" and {cache.softcap for cache in stage.caches} == {None}
     options = {
@@ -77,15 +74,6 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         _keep_halves(folder / f"{stage.name}.xml")
     release = ov.__version__.partition("-")[0]
     return Artifact(f"{stage.name}.xml", (f"openvino~={release}",), options)
-
-
-def _check_cache(stage: StageGraph, device: Device) -> None:
-    """Only its fused attention holds a narrow cache, and that has no soft cap."""
-    if stage.cache_precision == "fp32" or not any(cache.softcap for cache in stage.caches):
-        return
-    if stage.cache_precision == "int8":
-        raise QplanError(SOFT_CAP_NEEDS_FP32)
-    logging.getLogger(__name__).warning("%s: %s", device.place, SOFT_CAP_NEEDS_FP32)  # fp16 may be a default
 
 
 def _stored_size(stage: StageGraph, cache: Cache) -> int:

@@ -15,10 +15,10 @@ from qplan.passes.program import Program, ancestors, scope
 from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.matrices import WIDER, bytes_at, find_matrices, is_product, spare_share, whole_rows
 from qplan.passes.quantise.moments import moments_by_matrix
-from qplan.passes.quantise.rounding import feedback_for, narrow, round_to_nearest
+from qplan.passes.quantise.rounding import feedback_for, narrow
 from qplan.passes.quantise.sensitivity import harm_by_matrix
 
-__all__ = ["Kept", "quantise", "round_to_nearest"]
+__all__ = ["Kept", "quantise"]
 
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 _RANGE = (2.0**-12, 65504.0)

@@ -22,16 +22,6 @@ _TILE_VALUES = 2**17
 _BLOCK = 8 * GROUP  # columns that take the errors of all earlier ones in one product
 
 
-def round_to_nearest(matrix: np.ndarray, precision: Precision) -> Narrow:
-    if precision == "fp16":
-        return Narrow(precision, matrix.astype(np.float16))
-    (rows, columns), (low, high) = matrix.shape, CODES[precision]
-    groups = np.pad(matrix, ((0, 0), (0, -columns % GROUP))).reshape(rows, -1, GROUP)
-    scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / low).astype(np.float16)
-    codes = np.rint(groups / np.where(scales == 0, 1, scales)).clip(low, high).astype(np.int8)
-    return Narrow(precision, codes.reshape(rows, -1)[:, :columns], scales[..., 0])
-
-
 @dataclass(frozen=True)
 class Feedback:
     """How to round the matrices that read one input. Columns are padded to whole groups."""
@@ -46,7 +36,7 @@ def narrow(
 ) -> Narrow:
     """Keeps the error of `input @ matrix.T` small for inputs like those behind `feedback`, or for any."""
     if precision == "fp16":
-        return round_to_nearest(matrix.numpy(), precision)
+        return Narrow(precision, matrix.numpy().astype(np.float16))
     columns = matrix.shape[1]
     codes, scales = [], []
     for tile in matrix.split(_TILE_ROWS if feedback else max(1, _TILE_VALUES // columns)):

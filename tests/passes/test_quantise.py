@@ -13,12 +13,12 @@ from torch import nn
 from qplan.compiler import plan_model
 from qplan.data.inputs import axes_of, parse_inputs
 from qplan.data.target import Workload
-from qplan.data.weights import CODES, ROW_CODES
+from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret
 from qplan.passes.model import Model
-from qplan.passes.quantise import quantise, round_to_nearest
+from qplan.passes.quantise import quantise
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.quantise.moments import Moments, moments_by_matrix
 from qplan.passes.quantise.rounding import feedback_for, narrow
@@ -28,6 +28,14 @@ from qplan.passes.trace import trace
 
 def program_of(module, *inputs):
     return canonicalise(trace(Model("model", module.eval(), None, parse_inputs(inputs, "--input"))))
+
+
+def round_to_nearest(matrix, precision):
+    (rows, columns), (low, high) = matrix.shape, CODES[precision]
+    groups = np.pad(matrix, ((0, 0), (0, -columns % GROUP))).reshape(rows, -1, GROUP)
+    scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / low).astype(np.float16)
+    codes = np.rint(groups / scales).clip(low, high).astype(np.int8)
+    return Narrow(precision, codes.reshape(rows, -1)[:, :columns], scales[..., 0])
 
 
 def normal(*shape, seed=0):
