@@ -1,5 +1,14 @@
 """Failures that the user can act on. Each message gives the place, the cause and the cure."""
 
+import re
+
+# As the system, a linker and the engines' allocators word them.
+_EXHAUSTED = re.compile(
+    "no space left on device|disk quota exceeded|cannot allocate memory|memory exhausted|bad_alloc"
+    "|terminated with signal 9|killed signal terminated",
+    re.IGNORECASE,
+)
+
 
 class QplanError(Exception):
     """Bad input: a model, a target or an option."""
@@ -25,6 +34,22 @@ class MismatchError(QplanError):
     """The emitted stages do not compute what the model does."""
 
     exit_status = 4
+
+
+class TraceError(MismatchError):
+    """The traced graph does not compute what the model does, so no engine can."""
+
+
+def raise_if_exhausted(error: BaseException, place: str) -> None:
+    """A machine that runs out of disk or memory says nothing of the engine that met it."""
+    cause: BaseException | None = error
+    while cause:
+        if (found := _EXHAUSTED.search(str(cause))) or isinstance(cause, MemoryError):
+            raise QplanError(
+                f"{place}: this machine ran out of disk or memory ({found[0] if found else 'MemoryError'});"
+                " free some, and compile again"
+            ) from error
+        cause = cause.__cause__
 
 
 def first_line(error: BaseException) -> str:

@@ -11,20 +11,32 @@ from torch.utils import _pytree as pytree
 from qplan.data.plan import Plan
 from qplan.data.target import Precision, Target
 from qplan.data.weights import BITS
-from qplan.errors import MismatchError, QplanError, first_line
+from qplan.errors import QplanError, TraceError, first_line
 from qplan.passes.holding import held_on
 from qplan.passes.interpret import Call, as_inputs, call, interpret
 from qplan.passes.model import Model
 from qplan.passes.program import Program, ancestors, value
 from qplan.passes.quantise.engine_rounding import as_engines_round
 from qplan.passes.quiet import quiet
-from qplan.runtime.check import TOLERANCE, error_of
+from qplan.runtime.check import TOLERANCE, error_of, largest
 from qplan.runtime.engines.base import Arrays
 
 # An engine rounds differently from the simulation, so its error is another draw of the same noise.
 _MARGIN = 4
 _ENOUGH_DRAWS = 16
-_WIDEST_TOLERANCE = 0.5  # beyond this, a wrong kernel could pass
+WIDEST_TOLERANCE = 0.5  # beyond this, a wrong kernel could pass
+# A root mean square over this many values varies far less between draws than their largest does.
+_RMS_MARGIN, _ENOUGH_FOR_RMS = 3, 1024
+
+Case = tuple[Arrays, list[np.ndarray]]  # inputs, with eager PyTorch's answers
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Both are shares of the output's largest magnitude."""
+
+    largest: float = TOLERANCE
+    rms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,25 +62,28 @@ class Reference:
             if not value(node).is_floating_point() and self.program.narrow.keys() & ancestors([node])
         }
 
-    def expect(
-        self, cases: Sequence[tuple[Arrays, list[np.ndarray]]]
-    ) -> tuple[list[Arrays], dict[str, float]]:
-        """From inputs with eager PyTorch's answers: the outputs due from the stages, and their tolerances.
+    def check_graph(self, cases: Sequence[Case]) -> None:
+        """Raises unless the traced graph, with the model's own weights, gives PyTorch's answers."""
+        program = dataclasses.replace(self.program, narrow={}, activations={})
+        for arrays, answers in cases:
+            for (name, found), answer in zip(_interpreted(program, arrays).items(), answers, strict=True):
+                if (error := error_of(found, answer)) > TOLERANCE:
+                    how, cure = difference(found, answer, error, TOLERANCE)
+                    raise TraceError(
+                        f"{self.model.place}: the traced graph differs from PyTorch in `{name}` for"
+                        f" {shapes(arrays)} {how}, so no bundle was written; {cure}"
+                    )
+
+    def expect(self, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Tolerance]]:
+        """The outputs due from the stages, and their tolerances.
 
         A lossy output's tolerance is of its largest value in all the cases: in one, it may be near zero.
         """
         program = self.program
         exact: list[Arrays] = [dict(zip(program.output_names, answer, strict=True)) for _, answer in cases]
         if not self.lossy:
-            return exact, dict.fromkeys(program.output_names, TOLERANCE)
-        for (arrays, _), answer in zip(cases, exact, strict=True):
-            found = _interpreted(dataclasses.replace(program, narrow={}, activations={}), arrays)
-            if (error := max(error_of(found[name], answer[name]) for name in answer)) > TOLERANCE:
-                raise MismatchError(
-                    f"{self.model.place}: the traced graph differs from PyTorch for {shapes(arrays)} by"
-                    f" {error:.1e} of the largest value, over the limit of {TOLERANCE:.0e}, so no bundle was"
-                    " written; check that forward keeps no state between calls"
-                )
+            return exact, dict.fromkeys(program.output_names, Tolerance())
+        self.check_graph(cases)
         expected = [_interpreted(program, arrays) for arrays, _ in cases]
         rounded = [
             _interpreted(program, arrays, as_engines_round(program, self.cache)) for arrays, _ in cases
@@ -86,11 +101,44 @@ class Reference:
             + _MARGIN * (own if pooled(expected, name).size >= _ENOUGH_DRAWS else 2 * max(noise.values()))
             for name, own in noise.items()
         }
-        return expected, {name: min(tolerance, _WIDEST_TOLERANCE) for name, tolerance in tolerances.items()}
+        return expected, {
+            name: Tolerance(
+                min(tolerance, WIDEST_TOLERANCE),
+                self._rms_limit(pooled(rounded, name), pooled(expected, name)),
+            )
+            for name, tolerance in tolerances.items()
+        }
+
+    def _rms_limit(self, rounded: np.ndarray, expected: np.ndarray) -> float | None:
+        """None with integer activations, whose simulation only guesses at the size of the noise."""
+        if expected.dtype.kind != "f" or expected.size < _ENOUGH_FOR_RMS or self.program.activations:
+            return None
+        return TOLERANCE + _RMS_MARGIN * rms_error(rounded, expected)
+
+
+def rms_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Over the largest expected magnitude. `error_of` judges the values that are not finite."""
+    errors = np.subtract(found, expected, out=np.zeros_like(expected), where=np.isfinite(expected))
+    errors /= largest(expected)
+    return float(np.sqrt(np.square(errors, out=errors).mean(dtype=np.float64)))
+
+
+def difference(found: np.ndarray, expected: np.ndarray, error: float, tolerance: float) -> tuple[str, str]:
+    """How they differ, and what in a model can cause that."""
+    if (found.shape, found.dtype) == (expected.shape, expected.dtype):
+        return (
+            f"by {error:.1e} of the largest value, over the limit of {tolerance:.1e}",
+            "check that forward keeps no state between calls",
+        )
+    return (
+        f"as {found.dtype}{list(found.shape)} against {expected.dtype}{list(expected.shape)}",
+        "check that forward does not squeeze a dynamic axis",
+    )
 
 
 def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
-    return np.concatenate([case[name].reshape(-1) for case in cases])
+    parts = [case[name].reshape(-1) for case in cases]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)  # a decoder's logits are large
 
 
 def reference_for(model: Model, program: Program, plan: Plan, target: Target) -> Reference:

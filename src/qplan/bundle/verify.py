@@ -1,15 +1,26 @@
 """Runs the emitted stages against their reference, through the runtime that the bundle will use."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
-from qplan.bundle.reference import Reference, answerable, eager, pooled, shapes
-from qplan.errors import EngineError, MismatchError, QplanError
+from qplan.bundle.reference import (
+    WIDEST_TOLERANCE,
+    Case,
+    Reference,
+    Tolerance,
+    answerable,
+    difference,
+    eager,
+    pooled,
+    rms_error,
+    shapes,
+)
+from qplan.errors import EngineError, MismatchError, QplanError, raise_if_exhausted
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
@@ -21,9 +32,11 @@ from qplan.runtime.errors import BundleError, WrongResultError
 from qplan.runtime.manifest import Decoder, Manifest
 from qplan.runtime.pipeline import DECODE, PREFILL, Pipeline
 
-_TOKENS = 48
+_TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
 _LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here
-_SINGLE_STEPS = 8
+_PAST_WINDOW = 16
+# The last tokens: a chunk wide enough for the threaded prefill kernels, a draft, and single ones.
+_CHUNK_TOKENS, _DRAFT_TOKENS, _SINGLE_TOKENS = 40, 5, 7
 
 
 @dataclass(frozen=True)
@@ -39,12 +52,13 @@ class Verification:
 def running(model: Model, contents: Manifest, folder: Path) -> Iterator[Pipeline]:
     """The emitted stages, with the runtime's errors turned into the compiler's."""
     try:
-        yield Pipeline(folder, contents)
+        yield Pipeline(folder, contents, slots=2 if contents.decoder else 1)
     except WrongResultError as error:
         raise MismatchError(
             f"{model.place}: {str(error).partition(';')[0]}; no bundle was written"
         ) from error
     except BundleError as error:
+        raise_if_exhausted(error, model.place)
         raise EngineError(f"{model.place}: {error}; try another back end for that device") from error
 
 
@@ -62,44 +76,67 @@ def _verify_decoder(
     reference: Reference, contents: Manifest, decoder: Decoder, pipeline: Pipeline, folder: Path
 ) -> Verification:
     windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
-    past_window = max(
-        (window + 2 * _SINGLE_STEPS for window in windows if window <= _LONGEST_WINDOW), default=0
-    )
+    past_window = max((window + _PAST_WINDOW for window in windows if window <= _LONGEST_WINDOW), default=0)
     length = min(decoder.max_context, max(_TOKENS, past_window))
     ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
     arrays = {"ids": ids[None]}
-    (outputs,), tolerances = reference.expect([(arrays, eager(reference.model, arrays))])
+    cases = [(arrays, eager(reference.model, arrays))]
+    (outputs,), tolerances = reference.expect(cases)
     expected, tolerance = outputs["logits"][0], tolerances["logits"]
-    # A prefill, several tokens on top of a cache in each phase (as a draft is), then one token at a time.
-    singly = max(1, length - _SINGLE_STEPS)
-    edges = sorted({0, singly // 3, 2 * singly // 3, *range(singly, length + 1)})
-    found = [
-        pipeline.step(ids[start:stop].tolist(), [Chunk(0, start, stop - start, stop - start)], phase).copy()
-        for start, stop in pairwise(edges)
-        for phase in [PREFILL if start < max(1, 2 * singly // 3) else DECODE]
-    ]
+    steps = list(_steps(pipeline, ids.tolist(), decoder))
     # Rounding noise was measured against the largest of all the logits, so a lossy error is too.
-    spans = [(0, length)] if reference.lossy else list(pairwise(edges))
-    worst = max(
-        _compare(
-            reference,
-            np.concatenate(found)[a:b],
-            expected[a:b],
-            tolerance,
-            f"the logits of tokens {a} to {b - 1}",
+    if reference.lossy:
+        steps = [([p for places, _ in steps for p in places], np.concatenate([rows for _, rows in steps]))]
+    with _blaming(reference, cases):
+        worst = max(
+            _compare(
+                reference,
+                rows,
+                expected[places],
+                tolerance,
+                f"the logits of tokens {min(places)} to {max(places)}",
+            )
+            for places, rows in steps
         )
-        for a, b in spans
-    )
     known = min(length, _TOKENS)
+    answer = {"logits": expected[known - 2 : known]}
     _save(
-        reference,
-        folder,
-        {"ids": ids[:known]},
-        {"logits": expected[known - 2 : known]},
-        [outputs],
-        tolerances,
+        reference, folder, {"ids": ids[:known]}, answer, _rescaled(reference, answer, [outputs], tolerances)
     )
-    return Verification(f"{length} tokens stepped through the cache", worst, tolerance, reference.name)
+    return Verification(
+        f"{length} tokens stepped through the cache", worst, tolerance.largest, reference.name
+    )
+
+
+def _steps(pipeline: Pipeline, ids: list[int], decoder: Decoder) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Steps through `ids` in each way that the runner does. Yields each step's positions and their logits."""
+    last = len(ids) - 1
+    singles = max(1, len(ids) - _SINGLE_TOKENS)
+    draft = max(1, singles - _DRAFT_TOKENS)
+    chunk = max(draft // 2, draft - _CHUNK_TOKENS)
+    edges = sorted({*range(0, chunk, decoder.prefill_chunk), chunk, draft, *range(singles, last + 1)})
+    for start, stop in pairwise(edges):
+        whole = Chunk(0, start, stop - start, stop - start)
+        logits = pipeline.step(ids[start:stop], [whole], PREFILL if start < draft else DECODE)
+        yield list(range(start, stop)), logits.copy()
+    # Slot 0 takes other tokens and rewinds, so that the fork goes wrong if it reads that slot's cache.
+    pipeline.fork(0, 1)
+    others = [(token + 1) % decoder.vocabulary for token in ids[singles:]]
+    pipeline.step(others, [Chunk(0, singles, len(others))], DECODE)
+    both = [Chunk(0, singles, 1), Chunk(1, last, 1)]
+    yield [singles, last], pipeline.step([ids[singles], ids[last]], both, DECODE).copy()
+
+
+@contextlib.contextmanager
+def _blaming(reference: Reference, cases: Sequence[Case]) -> Iterator[None]:
+    """A mismatch is the engines' only if the traced graph is right. A lossy one has been checked already."""
+    try:
+        yield
+    except MismatchError:
+        if not reference.lossy:
+            with contextlib.suppress(RuntimeError, IndexError):  # then there is no telling
+                reference.check_graph(cases)
+        raise
 
 
 def _verify_forward(
@@ -116,33 +153,38 @@ def _verify_forward(
         ]
         if reference.lossy and all(ours.shape == theirs.shape for ours, theirs, _ in parts):
             parts = [(pooled(found, name), pooled(expected, name), f"`{name}`")]
-        results += [
-            (_compare(reference, ours, theirs, tolerance, what), tolerance) for ours, theirs, what in parts
-        ]
-    _save(reference, folder, cases[0][0], expected[0], expected, tolerances)
+        with _blaming(reference, cases):
+            results += [
+                (_compare(reference, ours, theirs, tolerance, what), tolerance.largest)
+                for ours, theirs, what in parts
+            ]
+    allowed = [_rescaled(reference, answer, expected, tolerances) for answer in expected]
+    # The first case is small. But an answer near zero is mostly noise, and would fail the widest tolerance.
+    kept = min(range(len(cases)), key=lambda index: max(WIDEST_TOLERANCE, *allowed[index].values()))
+    _save(reference, folder, cases[kept][0], expected[kept], allowed[kept])
     error, tolerance = max(results, key=lambda result: result[0] / result[1])
     return Verification(f"{len(cases)} random inputs", error, tolerance, reference.name)
 
 
-def _save(
-    reference: Reference,
-    folder: Path,
-    given: Arrays,
-    answer: Arrays,
-    cases: list[Arrays],
-    tolerances: dict[str, float],
-) -> None:
-    """A lossy tolerance is relative to all the cases, so it is rescaled to the part that is kept."""
-    allowed = dict(tolerances)
-    for name in tolerances:
+def _rescaled(
+    reference: Reference, answer: Arrays, cases: list[Arrays], tolerances: dict[str, Tolerance]
+) -> dict[str, float]:
+    """A lossy tolerance is relative to all the cases. These are relative to what is kept of `answer`."""
+    allowed = {name: tolerance.largest for name, tolerance in tolerances.items()}
+    for name in allowed:
         if reference.lossy and answer[name].dtype.kind == "f":
-            allowed[name] *= largest(pooled(cases, name)) / largest(thinned(answer[name]))
-    save_known_answer(folder, given, answer, allowed, bool(reference.program.narrow))
+            allowed[name] *= max(largest(case[name]) for case in cases) / largest(thinned(answer[name]))
+    return allowed
 
 
-def _forward_cases(
-    model: Model, program: Program, contents: Manifest
-) -> Iterator[tuple[Arrays, list[np.ndarray]]]:
+def _save(
+    reference: Reference, folder: Path, given: Arrays, answer: Arrays, allowed: dict[str, float]
+) -> None:
+    capped = {name: min(tolerance, WIDEST_TOLERANCE) for name, tolerance in allowed.items()}
+    save_known_answer(folder, given, answer, capped, bool(reference.program.narrow))
+
+
+def _forward_cases(model: Model, program: Program, contents: Manifest) -> Iterator[Case]:
     """Inputs with PyTorch's answers: at small, typical and least sizes, and with each axis at its largest."""
     axes = contents.axes
     small = {name: min(axis.high, axis.low + 2 + index) for index, (name, axis) in enumerate(axes.items())}
@@ -173,21 +215,16 @@ def _forward_cases(
 
 
 def _compare(
-    reference: Reference, found: np.ndarray, expected: np.ndarray, tolerance: float, what: str
+    reference: Reference, found: np.ndarray, expected: np.ndarray, tolerance: Tolerance, what: str
 ) -> float:
-    error = error_of(found, expected)
-    if error > tolerance:
-        same_form = (found.shape, found.dtype) == (expected.shape, expected.dtype)
-        difference = (
-            f"by {error:.1e} of the largest value, over the limit of {tolerance:.1e}"
-            if same_form
-            else f"as {found.dtype}{list(found.shape)} against {expected.dtype}{list(expected.shape)}"
-        )
-        cure = "try another back end, and check that forward " + (
-            "keeps no state between calls" if same_form else "does not squeeze a dynamic axis"
-        )
-        raise MismatchError(
-            f"{reference.model.place}: the compiled stages differ from {reference.name} in {what}"
-            f" {difference}, so no bundle was written; {cure}"
-        )
-    return error
+    if (error := error_of(found, expected)) > tolerance.largest:
+        how, cure = difference(found, expected, error, tolerance.largest)
+    elif tolerance.rms is not None and (rms := rms_error(found, expected)) > tolerance.rms:
+        how, cure = difference(found, expected, rms, tolerance.rms)
+        how = f"in root mean square {how}"
+    else:
+        return error
+    raise MismatchError(
+        f"{reference.model.place}: the compiled stages differ from {reference.name} in {what} {how},"
+        f" so no bundle was written; try another back end, and {cure}"
+    )
