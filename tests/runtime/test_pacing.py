@@ -54,7 +54,7 @@ class ScriptedDraft(Scripted):
         return self.logits([(self.text.index(ids[-1]) + 1) % len(self.text)])
 
 
-def run(text, count, cost, draft=None, open_ended=True):
+def run(text, count, cost, draft=None, open_ended=True, limit=3000):
     """The speed-up over plain decoding, and the width of each pass. `draft` is (cost, share right)."""
     clock = types.SimpleNamespace(now=0.0)
     model = Scripted(clock, text, cost)
@@ -65,7 +65,7 @@ def run(text, count, cost, draft=None, open_ended=True):
         draft = Draft(small, decoder, lambda: clock.now)
     # An open-ended answer is allowed far more tokens than it takes.
     request = Request(
-        text[:PROMPT], 3000 if open_ended else count, Sampling(), (), [-1] * open_ended, False, True
+        text[:PROMPT], limit if open_ended else count, Sampling(), (), [-1] * open_ended, False, True
     )
     answer, batch = Answer(request, 0, CONTEXT, None), Batch(model, PassCosts(), draft, lambda: clock.now)
     batch.add([answer])
@@ -107,6 +107,16 @@ def test_a_useless_or_slow_draft_loses_little(draft, open_ended):
         speed, widths = run(NOVEL, count, ENGINES["bound by memory"], draft, open_ended)
         assert speed >= 0.95
     assert widths.count(1) > 0.8 * len(widths)
+
+
+@pytest.mark.parametrize("count", [64, 128])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_draft_is_tried_on_an_ordinary_answer(engine, count):
+    for right in (0.0, 0.5, 0.9):
+        speed, widths = run(NOVEL, count, ENGINES[engine], (0.35, right), limit=count)
+        assert speed >= 0.95
+        assert max(widths) > 1
+    assert speed > 1.1 or engine != "bound by memory"
 
 
 def test_drafts_are_longer_the_more_are_accepted():

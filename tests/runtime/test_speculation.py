@@ -132,6 +132,17 @@ def test_the_command_line_reports_acceptance(folder, capsys):
     assert cli.main(folder, [*options, "--no-speculation"]) == 0
     printed = capsys.readouterr()
     assert (json.loads(printed.out)["speculation"], printed.err) == (None, "")
+    assert cli.main(folder, [*options, "--max-new-tokens", "3"]) == 0
+    assert "the draft model did not run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("split", "weights", "default"), [("ort", "fp32", True), ("ort", "int8", False), ("tvm", "int8", True)]
+)
+def test_lookup_is_off_by_default_where_it_could_change_the_output(decoder_bundle, split, weights, default):
+    model = Bundle(decoder_bundle("llama", split, weights))
+    for asked, expected in ((None, default), (True, True), (False, False)):
+        assert model.answers(PROMPT, speculation=asked)[0].request.speculation == expected
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800]), min_size=2, max_size=16), st.integers(1, 15))

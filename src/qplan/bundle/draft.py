@@ -12,8 +12,11 @@ from qplan.runtime.manifest import Manifest
 FOLDER = "draft"
 
 
-def paired(model: Model, draft: Model, max_context: int | None) -> Model:
-    """The draft, with the main model's tokenizer if it has none, so that both calibrate on the same text."""
+def paired(model: Model, draft: Model, max_context: int | None, tokenizers_read: bool) -> Model:
+    """The draft, with the main model's tokenizer if it has none, so that both calibrate on the same text.
+
+    A plan reads only configs, so it cannot compare tokens.
+    """
     for each in (model, draft):
         if each.decoder is None:
             raise QplanError(
@@ -21,12 +24,13 @@ def paired(model: Model, draft: Model, max_context: int | None) -> Model:
             )
     assert model.decoder and draft.decoder
     cure = f"choose a draft with the tokenizer of {model.place}"
-    if draft.decoder.vocabulary != model.decoder.vocabulary:
-        raise QplanError(
-            f"{draft.place}: it has {draft.decoder.vocabulary} tokens, and the main model has"
-            f" {model.decoder.vocabulary}; {cure}"
-        )
     texts = (model.decoder.tokenizer_json, draft.decoder.tokenizer_json)
+    # Sizes of one family share a tokenizer, and may pad their tables differently.
+    if draft.decoder.vocabulary != model.decoder.vocabulary and tokenizers_read and not all(texts):
+        raise QplanError(
+            f"{draft.place}: it has {draft.decoder.vocabulary} tokens, the main model has"
+            f" {model.decoder.vocabulary}, and one of them has no tokenizer to compare; {cure}"
+        )
     if texts[0] and texts[1] and _tokens(texts[0]) != _tokens(texts[1]):
         raise QplanError(f"{draft.place}: its token ids stand for other text than the main model's; {cure}")
     if (positions := draft.decoder.max_positions) and max_context and positions < max_context:
@@ -39,7 +43,7 @@ def paired(model: Model, draft: Model, max_context: int | None) -> Model:
 
 def named_in(contents: Manifest) -> Manifest:
     assert contents.decoder
-    return replace(contents, decoder=replace(contents.decoder, draft=FOLDER))
+    return replace(contents, decoder=replace(contents.decoder, draft=FOLDER, speculation=True))
 
 
 def _tokens(tokenizer_json: str) -> object:

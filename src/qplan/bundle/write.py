@@ -16,7 +16,8 @@ from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Plan, Stage
 from qplan.data.stage import dims_of, dtype_of
 from qplan.data.target import PREFILL_CHUNK, Device, Workload
-from qplan.errors import EngineError, QplanError, first_line
+from qplan.data.weights import CODES
+from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
 from qplan.passes.canonical.lookups import index_limits
 from qplan.passes.holding import held_on
 from qplan.passes.layers import LayerNodes
@@ -32,6 +33,7 @@ _TEXT_FILES = ("run.py", "requirements.txt", "README.md", "report.html")
 class Emitted:
     stage: manifest.Stage
     requirements: tuple[str, ...]
+    width_matters: bool  # whether the number of tokens in a pass can change which token is best
 
 
 def stage_name(stage: Stage) -> str:
@@ -52,6 +54,11 @@ def write_stage(
     inputs, outputs = (
         [_tensor(value) for value in side] for side in (graph.graph.inputs, graph.graph.outputs)
     )
+    # Only TVM sums in one order at every width. Rounding inputs or a cache magnifies the others' last bits.
+    width_matters = device.backend != "tvm" and (
+        any(weight.precision in CODES for weight in graph.narrow.values())
+        or (bool(graph.caches) and graph.cache_precision != "fp32")
+    )
     home = Path("stages", device.backend)
     (folder / home).mkdir(parents=True, exist_ok=True)
     try:
@@ -59,6 +66,7 @@ def write_stage(
     except OSError:
         raise
     except Exception as error:  # each engine has exception types of its own
+        raise_if_exhausted(error, device.place)
         cause = (
             str(error)
             if isinstance(error, QplanError)
@@ -88,6 +96,7 @@ def write_stage(
             artifact.options,
         ),
         artifact.requirements,
+        width_matters,
     )
 
 
@@ -121,11 +130,14 @@ def describe(
 ) -> manifest.Manifest:
     """Enough to run the stages. The list of files is added when the bundle is finished."""
     decoder = _write_decoder(model.decoder, program.max_context, workload, folder) if model.decoder else None
+    phases = {phase: [stage_name(stage) for stage in used] for phase, used in plan.phases.items()}
+    if decoder and any(each.width_matters and each.stage.name in phases["decode"] for each in stages):
+        decoder = dataclasses.replace(decoder, speculation=False)
     return dataclasses.replace(
         interface(program),
         decoder=decoder,
         stages=[emitted.stage for emitted in stages],
-        phases={phase: [stage_name(stage) for stage in used] for phase, used in plan.phases.items()},
+        phases=phases,
     )
 
 

@@ -130,11 +130,12 @@ class Bundle:
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         keep_logits: bool = False,
-        speculation: bool = True,
+        speculation: bool | None = None,
     ) -> list[Answer]:
         """Checks a request, and returns its samples, ready to join a batch.
 
         `prompt` is text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
+        `speculation` defaults to the manifest's.
         """
         decoder, ids, sampling = self.decoder, self.encode(prompt), sampling or Sampling()
         check_prompt(decoder, ids)
@@ -149,6 +150,7 @@ class Bundle:
         if stop:
             self._need_tokenizer("stop strings")
         stops, eos_ids = [stop] if isinstance(stop, str) else stop, () if ignore_eos else decoder.eos_ids
+        speculation = decoder.speculation if speculation is None else speculation
         request = Request(ids, count, sampling, stops, eos_ids, keep_logits, speculation)
         return [Answer(request, sample, decoder.max_context, self.tokenizer) for sample in range(samples)]
 

@@ -63,7 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--ignore-eos", action="store_true", help="go on past an end-of-sequence token")
     command.add_argument(
-        "--no-speculation", action="store_true", help="decode one token a pass, with no drafts"
+        "--speculation",
+        action=argparse.BooleanOptionalAction,
+        help="draft tokens; default: on with a draft model, or where it cannot change the output",
     )
     command.add_argument("--logits", type=Path, metavar="FILE.npy", help="save one row for each new token")
     command.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
@@ -103,7 +105,7 @@ def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
         "stop": arguments.stop,
         "ignore_eos": arguments.ignore_eos,
         "keep_logits": arguments.logits is not None,
-        "speculation": not arguments.no_speculation,
+        "speculation": arguments.speculation,
     }
     alone = len(prompts) == arguments.samples == 1
     with _writing(arguments.logits) if arguments.logits else contextlib.nullcontext() as file:
@@ -127,6 +129,14 @@ def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
             _show(f"--- {name}\n{','.join(map(str, result.ids)) if result.text is None else result.text}\n")
         for note in _notes(bundle, result):
             print(f"note: {note}" if alone else f"note: {name}: {note}", file=sys.stderr)
+    drafted = any(result.speculation and "draft" in result.speculation.sources for result in results)
+    if bundle.decoder.draft and arguments.speculation is not False and not drafted:
+        why = (
+            f"by its measured times, it was not expected to speed up these {len(results[0].ids)} tokens"
+            if alone
+            else "it serves only single answers"
+        )
+        print(f"note: the draft model did not run: {why}", file=sys.stderr)
 
 
 def _show(text: str) -> None:

@@ -74,6 +74,7 @@ class Decoder:
     chat_template: str | None
     special_tokens: Mapping[str, str]
     draft: str | None = None  # the folder, inside this bundle, of the draft model's own bundle
+    speculation: bool = True  # the default; off where a pass's width could change greedy output
 
 
 @dataclass(frozen=True)

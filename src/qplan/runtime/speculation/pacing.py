@@ -15,6 +15,9 @@ _PLAIN_LASTS = 48  # passes; the plain pass slows as the context grows
 _LEAST_GAIN = 1.05
 _STAKE = 0.02  # the share of the time that may be lost on trying
 _OPENING_STAKE = 0.25
+# A draft model must read the text before it can save anything, so it may risk this share of the whole answer.
+_DRAFT_STAKE, _MOST_DRAFT_STAKE = 0.045, 8.0
+_DRAFT_RESERVE = 0.5  # of that, for a pass that costs more than was hoped
 _MOST_SAVED = 24.0  # so that old gains do not pay for a long run of losses
 # A lookup this likely to be right may risk more: this share of the answer so far, up to a limit.
 _SAFE_CHANCE, _SAFE_STAKE, _MOST_SAFE_STAKE = 0.85, 0.05, 1.5
@@ -84,15 +87,20 @@ class Pacer:
         self._after_draft = False
         self._balance = _OPENING_STAKE
 
-    def choose(self, offer: Offer, sure_to_come: int = 0) -> tuple[float, int]:
+    def choose(self, offer: Offer, sure_to_come: int = 0, likely_to_come: int = 0) -> tuple[float, int]:
         """The expected speed-up and the length of the best draft; a length of 0 for none.
 
-        The stake of `sure_to_come` tokens may be borrowed.
+        The stake of `sure_to_come` tokens may be borrowed, or a draft model's stake in `likely_to_come`.
         """
         best = _LEAST_GAIN, 0
         if len(self._plain) < _OPENING_PASSES or self._plain_age > _PLAIN_LASTS or not offer.chances:
             return best
-        funds = self._balance + _STAKE * sure_to_come - offer.start_s / self._plain_s
+        loan = _STAKE * sure_to_come
+        if likely_to_come:
+            whole = _DRAFT_STAKE * (self._tokens + likely_to_come) - _OPENING_STAKE - _DRAFT_RESERVE
+            # What the tokens so far have earned is in the balance already.
+            loan = max(loan, min(whole - _STAKE * self._tokens, _MOST_DRAFT_STAKE))
+        funds = self._balance + loan - offer.start_s / self._plain_s
         if offer.chances[0] >= _SAFE_CHANCE and not offer.token_s:
             funds += min(_SAFE_STAKE * self._tokens, _MOST_SAFE_STAKE)
         if not self._costs.known:  # some engines take a whole pass for each token
@@ -100,7 +108,9 @@ class Pacer:
         if funds <= 0:
             return best
         costs, tokens, survival = self._costs.estimates(), 1.0, 1.0
-        for length, chance in enumerate(offer.chances, 1):
+        # On a loan, the first pass is the narrowest: a wider one might cost far more than the reserve.
+        chances = offer.chances[:1] if likely_to_come and not self._costs.known else offer.chances
+        for length, chance in enumerate(chances, 1):
             survival *= chance
             tokens += survival
             if length in costs:

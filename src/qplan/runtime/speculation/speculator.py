@@ -15,6 +15,7 @@ from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, Offer, Pacer, PassCosts
 
 _LEAST_CHANCE = 0.35  # a lookup under this is not worth pricing
+_LIKELY_FULL = 0.25  # an answer that has used this share of its limit is taken to run up to it
 
 
 class Speculator:
@@ -29,7 +30,7 @@ class Speculator:
         self.answer, self._pipeline, self._draft, self._clock = answer, pipeline, draft, clock
         self._lookup, self._pacer = Lookup([*answer.request.prompt, *answer.ids]), Pacer(costs)
         if draft:
-            draft.restart()
+            draft.restart(answer.remaining)
 
     def advance(self, slot: int) -> None:
         """One pass of the model, which gives the answer one token or more."""
@@ -68,7 +69,9 @@ class Speculator:
         if lookup.chance >= _LEAST_CHANCE:
             gain, length = self._pacer.choose(Offer(lookup.chances(most)), to_come)
         if self._draft:
-            draft_gain, count = self._pacer.choose(self._draft.offer(lookup.tokens, most), to_come)
+            full = not open_ended or len(answer.ids) >= _LIKELY_FULL * (len(answer.ids) + answer.remaining)
+            offer = self._draft.offer(lookup.tokens, most)
+            draft_gain, count = self._pacer.choose(offer, to_come, answer.remaining if full else 0)
             if count and draft_gain > gain:
                 drafted = self._draft.propose(lookup.tokens, count, answer.sampler, len(answer.ids))
                 return "draft", [min(token, self._pipeline.vocabulary - 1) for token in drafted]
