@@ -96,7 +96,7 @@ def _load(
     if draft:
         progress(f"loading the draft, {draft.name}")
         small = drafting.paired(
-            model, load(draft, target.workload.prompt_tokens, weights), target.workload.max_context
+            model, load(draft, target.workload.prompt_tokens, weights), target.workload.max_context, weights
         )
         drafted = traced(small, drafting.split_for(split), None)
     main = traced(model, split, drafted)
@@ -146,4 +146,5 @@ def _build_draft(draft: Planned, samples: Path | None, folder: Path, progress: P
     narrowed = lossy.narrow_model(draft.model, draft.program, draft.target, samples, draft.seed, progress)
     if narrowed:
         draft = decide(dataclasses.replace(draft, program=narrowed.program), draft.target)
+        narrowed = dataclasses.replace(narrowed, kl_limit=None)  # a poor draft changes no answer
     return _build(draft, narrowed, samples, folder, progress)

@@ -5,6 +5,9 @@ import pytest
 import zoo
 from harness import THREE_ENGINES, ZOO, qplan, refusal, run_py
 
+from qplan.runtime import Bundle
+from qplan.runtime.sampling import Sampler, Sampling
+
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
@@ -19,6 +22,8 @@ def test_the_draft_is_a_whole_bundle_inside_the_main_one(decoder_folder, tmp_pat
         json.loads((tmp_path / name / "manifest.json").read_text()) for name in ("build", "build/draft")
     )
     assert (outer["decoder"]["draft"], inner["decoder"]["draft"]) == ("draft", None)
+    assert (outer["decoder"]["speculation"], inner["decoder"]["speculation"]) == (True, False)
+    assert inner["quality"]["kl_limit"] is None
     assert all(outer["workload"][key] == inner["workload"][key] for key in ("weights", "max_context"))
     assert {f"draft/{name}" for name in (*inner["files"], "manifest.json")} < outer["files"].keys()
     assert outer["draft"]["quality"] == inner["quality"]
@@ -37,6 +42,16 @@ def test_the_drafts_memory_counts_against_the_device(decoder_folder, tmp_path):
     target.write_text(f"devices: {{cpu: {{backend: onnx, memory: {alone + 1000} B}}}}")
     assert qplan(*command).exit_code == 0
     assert "the draft's share" in refusal(qplan(*command, "--draft", decoder_folder("gpt2")), status=3)
+
+
+def test_a_draft_with_the_same_tokenizer_may_pad_its_table_differently(decoder_folder):
+    (wider := zoo.decoder("gpt2")).resize_token_embeddings(400, mean_resizing=False)
+    wider.save_pretrained("wider")
+    zoo.tokenizer().save_pretrained("wider")
+    options = [decoder_folder("llama"), "--draft", "wider", "--target", THREE_ENGINES, "--split", "ort"]
+    assert qplan("plan", *options).exit_code == qplan("compile", *options).exit_code == 0
+    draft, sampler = Bundle("build").draft, Sampler(Sampling())
+    assert len(draft.propose([5, 300], 3, sampler, 0)) == 3
 
 
 def test_a_draft_that_does_not_match_is_refused_before_tracing(decoder_folder, tmp_path):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -7,9 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_py
+from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_py, source, target_with
 
-from qplan.bundle import write
+from qplan.bundle import quality, write
+from qplan.bundle.samples import Samples
+from qplan.compiler import plan_model
+from qplan.errors import QplanError
 from qplan.runtime import Bundle
 
 MLP = [f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0]]
@@ -70,6 +74,32 @@ def test_a_kl_limit_fails_the_build_and_its_cure_passes(tmp_path):
     assert passed.exit_code == 0
     assert "of random inputs" in passed.stdout
     assert "`output` read as class scores" in passed.stdout
+
+
+def test_garbage_is_refused_unless_a_limit_allows_it(monkeypatch):
+    measure = quality.measure
+    monkeypatch.setattr(quality, "measure", lambda *given: dataclasses.replace(measure(*given), kl=4.7))
+    options = [*MLP, "--weights", "int4"]
+    refused = qplan("compile", *options, "--target", THREE_ENGINES, "--split", "ort")
+    assert "over the default limit of 1," in refusal(refused, status=3)
+    assert summary_of("compile", *options, "--max-kl", "5")["quality"]["kl_limit"] == 5
+
+
+def test_quality_is_of_the_worse_phase_and_needs_an_answer_from_pytorch(decoder_folder, decoder_bundle):
+    plan = plan_model(source(decoder_folder("llama")), target_with(), weights=True)
+    exact, rough = (Bundle(decoder_bundle("llama", "ort", weights)).pipeline for weights in ("fp32", "int8"))
+    samples = Samples("ids", (), (), [{"ids": np.arange(20)[None]}])
+
+    def measured(prefill, decode, model=plan.model):
+        by_phase = {"prefill": prefill, "decode": decode}
+        pipeline = SimpleNamespace(routes=by_phase, step=lambda *call: by_phase[call[-1]].step(*call))
+        return quality.measure(model, plan.program, pipeline, samples)
+
+    assert measured(exact, rough) == measured(rough, exact) == measured(rough, rough)
+    assert measured(exact, exact).kl < measured(rough, rough).kl
+    broken = SimpleNamespace(place="model", eager=lambda given: plan.model.eager(given) * torch.nan)
+    with pytest.raises(QplanError, match="PyTorch itself gives NaN"):
+        measured(exact, exact, broken)
 
 
 @pytest.mark.parametrize("weights", ["fp16", "int8", "int4"])

@@ -50,6 +50,7 @@ def test_arrays_are_dealt_out_without_overlap(array, mlp, tmp_path):
         ({"y": ROWS}, "no input `y`"),
         ({"x": ROWS[:, :5]}, "has the shape"),
         ({"x": ROWS * np.nan}, "holds NaN"),
+        ({"x": np.where(ROWS % 12 == 3, np.inf, ROWS)}, "holds infinity"),
         ({"x": ROWS, "y": ROWS[:3]}, "same number"),
         ({"x": np.array([{}, {}])}, "cannot be read"),
         ({}, "it must hold x="),
@@ -59,6 +60,15 @@ def test_wrong_arrays_are_refused(arrays, message, mlp, tmp_path):
     np.savez(tmp_path / "x.npz", **arrays)
     with pytest.raises(QplanError, match=message):
         gather(*mlp, tmp_path / "x.npz", 0)
+
+
+def test_an_additive_mask_is_a_fair_sample(tmp_path):
+    (file := tmp_path / "masked.py").write_text(
+        "import torch\nclass Masked(torch.nn.Module):\n    def forward(self, x): return x.softmax(-1)\n"
+    )
+    plan = planned(f"{file}:Masked", zoo.Mlp.inputs)
+    np.savez(tmp_path / "x.npz", x=np.where(ROWS % 12 == 3, -np.inf, ROWS))
+    assert_held_out(gather(plan.model, plan.program, tmp_path / "x.npz", 0))
 
 
 @settings(max_examples=60)

@@ -23,6 +23,7 @@ class Narrowed:
     program: Program
     kept: Sequence[Kept]
     samples: Samples
+    kl_limit: float | None
 
 
 def check_request(target: Target, samples: Path | None) -> None:
@@ -53,13 +54,15 @@ def narrow_model(
     """None if nothing lossy is asked for."""
     if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
         return None
-    quality.check_limit_applies(program, target)
+    limit = quality.kl_limit(program, target)
     samples = gather(model, program, file, seed)
     calibration, probes = (
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
     try:
-        return Narrowed(*quantise(program, target.workload, calibration, probes, seed, progress), samples)
+        return Narrowed(
+            *quantise(program, target.workload, calibration, probes, seed, progress), samples, limit
+        )
     except (RuntimeError, IndexError) as error:
         raise QplanError(
             f"{model.place}: PyTorch fails while calibrating on {samples.origin}: {first_line(error)};"
@@ -68,10 +71,10 @@ def narrow_model(
 
 
 def report(model: Model, narrowed: Narrowed, pipeline: Pipeline, target: Target) -> dict[str, Any]:
-    """The summary's `quality` and `quantisation`. Raises if the quality is outside the target's limit."""
+    """The summary's `quality` and `quantisation`. Raises if the quality is outside its limit."""
     program = narrowed.program
     measured = quality.measure(model, program, pipeline, narrowed.samples)
-    quality.enforce(measured, target)
+    quality.enforce(measured, narrowed.kl_limit, target)
     stored: Counter[str] = Counter()
     whole = 0
     for node in program.graph.nodes:
@@ -80,7 +83,7 @@ def report(model: Model, narrowed: Narrowed, pipeline: Pipeline, target: Target)
             stored[narrow.precision if narrow else "fp32"] += narrow.bytes if narrow else size
             whole += size
     return {
-        "quality": {**dataclasses.asdict(measured), "kl_limit": target.limits.kl},
+        "quality": {**dataclasses.asdict(measured), "kl_limit": narrowed.kl_limit},
         "quantisation": {
             "weight_bytes": stored.total(),
             "fp32_weight_bytes": whole,

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 from tokenizers import Tokenizer
 
-from qplan.bundle.reference import answerable
+from qplan.bundle.reference import answerable, eager
 from qplan.bundle.write import interface
 from qplan.data.inputs import Axis
 from qplan.errors import QplanError, first_line
@@ -128,7 +128,7 @@ def _from_text(model: Model, program: Program, tokenizer: Tokenizer, text: str, 
     cases = [
         {"input_ids": x, **{name: np.full_like(x, _TEXT_INPUTS[name]) for name in extra}} for x in batches
     ]
-    return [_forward_case(program, case, place) for case in cases]
+    return [_forward_case(model, program, case, place) for case in cases]
 
 
 def _from_arrays(model: Model, program: Program, file: Path) -> list[Arrays]:
@@ -172,7 +172,7 @@ def _from_arrays(model: Model, program: Program, file: Path) -> list[Arrays]:
         }
         for start in _spread(range(0, counts.pop() - batch + 1, batch), _MOST_CASES)
     ]
-    return [_forward_case(program, case, f"{file}") for case in cases]
+    return [_forward_case(model, program, case, f"{file}") for case in cases]
 
 
 def _decoder_case(model: Model, row: np.ndarray, place: str) -> Arrays:
@@ -185,7 +185,7 @@ def _decoder_case(model: Model, row: np.ndarray, place: str) -> Arrays:
     return {"ids": row[None].astype(np.int64)}
 
 
-def _forward_case(program: Program, given: Arrays, place: str) -> Arrays:
+def _forward_case(model: Model, program: Program, given: Arrays, place: str) -> Arrays:
     try:
         case = inputs.conform(interface(program), given)
     except BundleError as error:
@@ -193,7 +193,18 @@ def _forward_case(program: Program, given: Arrays, place: str) -> Arrays:
     for name, array in case.items():
         if np.isnan(array).any():
             raise QplanError(f"{place}: `{name}` holds NaN; leave those samples out")
+    infinite = [f"`{name}`" for name, array in case.items() if np.isinf(array).any()]
+    if infinite and not all(map(_is_answer, eager(model, case))):
+        raise QplanError(
+            f"{place}: {' and '.join(infinite)} holds infinity, and the model's output is then not finite;"
+            " leave those samples out"
+        )
     return case
+
+
+def _is_answer(output: np.ndarray) -> bool:
+    """An additive mask may leave minus infinity in some places."""
+    return output.dtype.kind != "f" or not output.size or bool(np.isfinite(output.max()))
 
 
 def _random(model: Model, program: Program, seed: int) -> list[Arrays]:

@@ -55,7 +55,8 @@ _PLANNING_OPTIONS = [
     click.option(
         "--cache",
         type=click.Choice(["fp32", "fp16", "int8"]),
-        help="Precision of cached keys and values. Default: fp32 beside fp32 weights, else fp16.",
+        help="Precision of cached keys and values. Default: fp16, but fp32 beside fp32 weights, with"
+        " ONNX Runtime on a CPU, and with OpenVINO under a soft cap.",
     ),
     click.option(
         "--activations",
@@ -73,7 +74,7 @@ _PLANNING_OPTIONS = [
         type=float,
         callback=_not_negative,
         metavar="NATS",
-        help="Fail a lossy compile whose KL divergence from fp32 is higher.",
+        help="Fail a lossy compile whose KL divergence from fp32 is higher. Default: 1.",
     ),
     click.option("--draft", metavar="MODEL", help="A smaller decoder to include, for speculative decoding."),
     click.option(
