@@ -59,9 +59,9 @@ def target(text):
     return load_target(Path("edge.yaml"))
 
 
-def break_emit(monkeypatch, backend):
+def break_emit(monkeypatch, backend, message=None):
     def emit(stage, device, folder):
-        raise RuntimeError(f"no kernel in {folder}/stage")
+        raise RuntimeError(message or f"no kernel in {folder}/stage")
 
     monkeypatch.setattr(backend, "emit", emit)
 
@@ -159,7 +159,31 @@ def test_an_engine_that_fails_on_the_whole_model_is_passed_over_from_then_on(tri
     compiled, planned = run("compile", *MLP), run("plan", *MLP)
     assert engines(compiled) == engines(planned) == ["onnx"]
     assert "passed over openvino" in compiled["notes"][-1]
-    assert compiled["notes"] == planned["notes"]
+    assert "openvino measured faster, but failed to build" in compiled["notes"][-2]
+    assert "earlier build" not in compiled["notes"][-1]
+    assert "earlier build" in planned["notes"][-1] and "--remeasure" in planned["notes"][-1]
+    assert compiled["notes"][:-1] == planned["notes"][:-1]
+
+
+@pytest.mark.parametrize("cause", ["ld: No space left on device", "ld terminated with signal 9 [Killed]"])
+def test_a_machine_that_runs_out_is_not_held_against_an_engine(trials, monkeypatch, tmp_path, cause):
+    break_emit(monkeypatch, openvino_ir, f"Compilation error:\n{cause}")
+    assert "ran out of disk or memory" in refusal(qplan("compile", *MLP))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("weights", ["fp32", "fp16"])
+def test_a_model_that_tracing_gets_wrong_is_tried_on_one_engine(trials, weights):
+    Path("counter.py").write_text(
+        "import itertools, torch\n"
+        "calls = itertools.count(1)\n"
+        "class Counter(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(12, 4)\n"
+        "    def forward(self, x): return super().forward(x) * next(calls)\n"
+    )
+    result = qplan("compile", "counter.py:Counter", *MLP[1:], "--weights", weights)
+    assert "the traced graph differs from PyTorch" in refusal(result, status=4)
+    assert result.stderr.count("emitting") == 1
 
 
 def test_if_every_engine_fails_the_error_is_the_fastests_and_nothing_is_kept(trials, monkeypatch, tmp_path):

@@ -28,6 +28,7 @@ class Contest:
     layers_tried: int = 0
     measured: dict[Backend, Measured] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # why, by the name of a Choice
+    failed_earlier: frozenset[str] = frozenset()  # those that the lock file gave
 
     @classmethod
     def open(cls, device: Device, graph: str, workload: Workload, program: Program) -> Self:
@@ -72,6 +73,12 @@ class Contest:
             return [Choice(backend) for backend in usable if backend not in self.failed]
         timings = {name: figures.timing for name, figures in self.measured.items() if name not in self.failed}
         return [choice for choice in ranked(timings, self._decoded_tokens) if choice.name not in self.failed]
+
+    def faster_but_failed(self) -> Choice | None:
+        """What would have ranked first, had nothing failed."""
+        timings = {name: figures.timing for name, figures in self.measured.items()}
+        best = ranked(timings, self._decoded_tokens)[0]
+        return None if best in self.choices() else best
 
     def device_for(self, choice: Choice) -> Device:
         prefill = self.device.through(choice.prefill) if choice.prefill else None

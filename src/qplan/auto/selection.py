@@ -11,7 +11,7 @@ from qplan.auto.contest import Contest
 from qplan.auto.rule import Choice
 from qplan.auto.trial import run_trial
 from qplan.data.target import Target
-from qplan.errors import EngineError, MismatchError, NoPlanError, QplanError
+from qplan.errors import EngineError, MismatchError, NoPlanError, QplanError, TraceError
 from qplan.planning import Planned, Traced, decide
 from qplan.target import system
 
@@ -35,6 +35,8 @@ class Selection:
         }
         if not remeasure:
             self._recall(self._known)
+            for contest in self._contests.values():
+                contest.failed_earlier = frozenset(contest.failed)
 
     def settle(self, traced: Traced) -> Planned:
         """The plan on the fastest engines with which it fits in memory and meets the limits."""
@@ -87,6 +89,8 @@ class Selection:
         while True:
             try:
                 return attempt(planned)
+            except TraceError:
+                raise
             except (EngineError, MismatchError) as error:
                 if not (suspects := self._suspects(planned, error)):
                     raise
@@ -168,6 +172,8 @@ class Selection:
             yield f"{start} is {choice.name}, unmeasured: no engine ran the trial"
         elif not contest.measured:
             yield f"{start} is {choice.name}, unmeasured; `qplan compile` times each engine on the model"
+        elif choice == ranking[0] and (faster := contest.faster_but_failed()):
+            yield f"{start} is {choice.name}; {faster.name} measured faster, but failed to build"
         elif choice == ranking[0]:
             yield f"{start} is {choice.name}, which measured fastest"
         else:
@@ -178,4 +184,10 @@ class Selection:
         for engine, reason in contest.unusable.items():
             yield f"{start} skipped {engine}: {reason}"
         for engine, reason in contest.failed.items():
-            yield f"{start} passed over {engine}: {reason}"
+            if engine in contest.failed_earlier:
+                yield (
+                    f"{start} passed over {engine}, which failed in an earlier build: {reason};"
+                    " compile with --remeasure to try it again"
+                )
+            else:
+                yield f"{start} passed over {engine}: {reason}"

@@ -16,7 +16,7 @@ from qplan.auto.sample import Piece
 from qplan.bundle.write import write_stage
 from qplan.data.plan import Stage
 from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
-from qplan.errors import EngineError
+from qplan.errors import EngineError, QplanError, raise_if_exhausted
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program, shape, size_at, value
 from qplan.runtime.engines import Chunk, Engine, State, open_engine
@@ -57,7 +57,13 @@ def run_trial(
                     _load(program, layers, piece, device, workload, Path(folder)) for piece in pieces
                 ]
             except (EngineError, BundleError) as error:
+                raise_if_exhausted(error, device.place)
                 failed[device.backend] = str(error)
+            except OSError as error:
+                raise QplanError(
+                    f"{folder}: the trial's stages cannot be written: {error.strerror or error};"
+                    " free some space, or set TMPDIR to another folder"
+                ) from error
 
         deadline = float("inf")
         for count in range(_ROUNDS[1] + 1):
@@ -66,6 +72,7 @@ def run_trial(
                     turn = _decoder_turn(stages, workload) if program.decoder else _forward_turn(stages)
                     rounds[backend].append(turn)
                 except BundleError as error:
+                    raise_if_exhausted(error, program.place)
                     failed[backend] = str(error)
                     del loaded[backend]
             deadline = min(deadline, time.perf_counter() + _BUDGET_S)
