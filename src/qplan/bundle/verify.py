@@ -162,8 +162,8 @@ def _verify_forward(
     # The first case is small. But an answer near zero is mostly noise, and would fail the widest tolerance.
     kept = min(range(len(cases)), key=lambda index: max(WIDEST_TOLERANCE, *allowed[index].values()))
     _save(reference, folder, cases[kept][0], expected[kept], allowed[kept])
-    error, tolerance = max(results, key=lambda result: result[0] / result[1])
-    return Verification(f"{len(cases)} random inputs", error, tolerance, reference.name)
+    error, limit = max(results, key=lambda result: result[0] / result[1])
+    return Verification(f"{len(cases)} random inputs", error, limit, reference.name)
 
 
 def _rescaled(
