@@ -44,6 +44,7 @@ def decoder_bundle(decoder_folder, tmp_path_factory):
     @functools.cache
     def build(name, split, weights="fp32", cache=None):
         folder = tmp_path_factory.mktemp("bundle")
-        return compile_to(folder, decoder_folder(name), split, weights=weights, cache=cache)
+        # Large random weights lose far more at int4 than trained ones do.
+        return compile_to(folder, decoder_folder(name), split, weights=weights, cache=cache, kl=10.0)
 
     return build

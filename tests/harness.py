@@ -32,10 +32,13 @@ def target_with(file=THREE_ENGINES, **workload):
     return dataclasses.replace(target, workload=dataclasses.replace(target.workload, **given))
 
 
-def compile_to(folder, model, split, inputs=(), target=THREE_ENGINES, weights=None, cache=None, **options):
-    compile_model(
-        source(model, inputs, **options), target_with(target, weights=weights, cache=cache), folder, split
-    )
+def compile_to(
+    folder, model, split, inputs=(), target=THREE_ENGINES, weights=None, cache=None, kl=None, **options
+):
+    loaded = target_with(target, weights=weights, cache=cache)
+    if kl:
+        loaded = dataclasses.replace(loaded, limits=dataclasses.replace(loaded.limits, kl=kl))
+    compile_model(source(model, inputs, **options), loaded, folder, split)
     return folder
 
 
