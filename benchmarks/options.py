@@ -12,6 +12,7 @@ class Options:
     models: tuple[Model, ...]
     precisions: tuple[str, ...]
     backends: tuple[str, ...]
+    peers: tuple[str, ...]
     cache: str | None  # None: qplan's default
     rounds: int
     text: Path | None

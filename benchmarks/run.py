@@ -17,6 +17,7 @@ from models import Model
 from options import Options
 from sections import Measure, batch, engines, footprint, forward, length, machine, quality, speculation, speed
 from shell import HERE, BenchmarkError, note
+from variants import PEERS
 
 # With the models that each runs on: the first of --models, all of them, or those of another option.
 SECTIONS: dict[str, tuple[Callable[[Options, Model], Measure], str]] = {
@@ -52,6 +53,7 @@ def main() -> int:
         models=tuple(Model(name, work) for name in arguments.models),
         precisions=tuple(arguments.precisions),
         backends=tuple(arguments.backends),
+        peers=tuple(arguments.peers),
         **{key: names[key] for key in ("cache", "rounds", "text", "windows", "max_context", "reuse")},
     )
     ready: list[tuple[str, Measure]] = []
@@ -118,6 +120,7 @@ def parse() -> argparse.Namespace:
         help="for speed, quality and memory",
     )
     add("--backends", nargs="+", choices=BACKENDS, default=["auto"], help="auto is qplan's default target")
+    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="for speed, other, long and context")
     add("--cache", choices=PRECISIONS[:3], help="the precision of qplan's cache, in place of its default")
     add("--rounds", type=positive, default=8, help="default 8; measures with long rounds run a share of them")
     add("--text", type=Path, help="for `quality`: a text that nothing was calibrated on")

@@ -14,13 +14,18 @@ _LLAMA = {
     "no flash": {"flash": False, "chunk": 128},
     "no flash, Q8_0 keys": {"flash": False, "chunk": 128, "keys": "Q8_0"},
 }
+PEERS = ("llama", "ort", "ov")
 _Q8_BLOCK = 32
 _OPENVINO = (("paged", "u8"), ("paged", "f16"), ("stateful", "f16"))  # its attention, and its cache
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
-def every_peer(model: Model, precision: str, context: int) -> list[Contestant]:
-    return [*llama(model, precision, context), *ort_genai(model, precision), *ov_genai(model, precision)]
+def every_peer(model: Model, precision: str, context: int, names: Sequence[str]) -> list[Contestant]:
+    return [
+        *(llama(model, precision, context) if "llama" in names else ()),
+        *(ort_genai(model, precision) if "ort" in names else ()),
+        *(ov_genai(model, precision) if "ov" in names else ()),
+    ]
 
 
 def llama(model: Model, precision: str, context: int, **more: object) -> list[Contestant]:

@@ -19,7 +19,7 @@ _COUNT = 12  # tokens in a round of the sweep
 
 def long(options: Options, model: Model) -> Measure:
     ours = [bundle.contestant() for bundle in bundles.decoders(options, model, "int8")]
-    everyone = variants.every_peer(model, "int8", CONTEXT)
+    everyone = variants.every_peer(model, "int8", CONTEXT, options.peers)
 
     def measure() -> Iterator[Result]:
         peers = finalists(options, model, everyone)
@@ -57,7 +57,7 @@ def long(options: Options, model: Model) -> Measure:
 def context(options: Options, model: Model) -> Measure:
     limit = min(options.max_context or model.max_positions, model.max_positions)
     ours = [bundle.contestant() for bundle in bundles.decoders(options, model, "int8", limit)]
-    everyone = variants.every_peer(model, "int8", limit)
+    everyone = variants.every_peer(model, "int8", limit, options.peers)
     sizes = [*(size for size in (512 * 4**power for power in range(8)) if size < limit), limit]
     rounds = min(options.rounds, 8)
     tokens = 1 + _COUNT * (rounds + 1)

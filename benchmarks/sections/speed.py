@@ -40,7 +40,10 @@ def speed(options: Options, model: Model) -> Measure:
     fields = {
         precision: (
             bundles.decoders(options, model, precision),
-            [*variants.every_peer(model, precision, CONTEXT), *variants.ort_genai(model, precision, 256)],
+            [
+                *variants.every_peer(model, precision, CONTEXT, options.peers),
+                *(variants.ort_genai(model, precision, 256) if "ort" in options.peers else ()),
+            ],
         )
         for precision in options.precisions
     }
