@@ -275,7 +275,7 @@ class Assorted(Net):
     def forward(self, ids, x):
         y = self.first(self.table(ids) * (ids > 3)[..., None] + x / x.shape[1])
         y = self.second(torch.where(y > 0, y.abs().sqrt(), 1 - y.exp()).clamp(min=-0.5))
-        picked = y[torch.arange(y.shape[0]), -1] + y[:, 1:, :].amax(1) + y[:, -2:].sum(1) - y[:, 0]
+        picked = y[torch.arange(y.shape[0]), -1] + y[:, 1:, :].amax(1) + y[:, -2:].sum(1) - F.silu(y[:, 0])
         z = self.third(torch.maximum(picked, y.mean(1)).pow(3))
         return F.pad(z, (1, 2), value=0.5)[:, ::2], z.argmax(1), ids + 1, z.mean(), y.cumsum(1)
 

@@ -70,7 +70,7 @@ def grid(node: Any) -> Any:
 
 def _snap(f: Function, node: Any) -> Any:
     def integer_activation(x: Any, numbers: Any) -> Any:
-        return te.compute(x.shape, lambda *index: snap(x[index], numbers[0], numbers[1]), name="snap")
+        return te.compute(x.shape, lambda *index: snap(x(*index), numbers(0), numbers(1)), name="snap")
 
     return f.blocks.emit_te(integer_activation, f.get(node.inputs[0]), grid(node))
 
@@ -79,7 +79,7 @@ def _activation(f: Function, node: Any) -> Any:
     function = ACTIVATIONS[node.attributes.get_string("kind")]
 
     def activation(x: Any) -> Any:
-        return te.compute(x.shape, lambda *index: function(x[index]), name="activation")
+        return te.compute(x.shape, lambda *index: function(x(*index)), name="activation")
 
     return f.blocks.emit_te(activation, f.get(node.inputs[0]))
 

@@ -106,7 +106,7 @@ def test_sampling_keeps_its_distribution_under_a_biased_draft(model, monkeypatch
 
     following = {first: top([*PROMPT, first]) for first in top(PROMPT)}
     expected = {(a, b): runs * p * q for a, p in top(PROMPT).items() for b, q in following[a].items()}
-    monkeypatch.setattr(Pacer, "choose", lambda self, offer, _: (2.0, min(len(offer.chances), 1)))
+    monkeypatch.setattr(Pacer, "choose", lambda self, offer, *_: (2.0, min(len(offer.chances), 1)))
     monkeypatch.setattr(Pacer, "note_draft", lambda *_: None)
     monkeypatch.setattr(Lookup, "chance", 1.0)
     monkeypatch.setattr(
