@@ -63,8 +63,9 @@ def planned(model, inputs=(), **options):
 
 
 def qplan(*arguments):
-    """The command line, in this process."""
-    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    """The command line, in this process. Its standard error shows the steps that it took."""
+    steps = {name: {"progress": True} for name in main.commands}
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, default_map=steps)
 
 
 def run_py(bundle, *arguments, python=sys.executable):

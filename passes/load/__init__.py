@@ -5,14 +5,14 @@ import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from qplan.data.inputs import Input, axes_of
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder.plain import as_decoder
-from qplan.passes.load import checkpoint, encoder_decoder, exported, hugging_face, script, torchscript
+from qplan.passes.load import checkpoint, encoder_decoder, exported, hugging_face, live, script, torchscript
 from qplan.passes.load.formats import recognise
 from qplan.passes.load.prepare import prepare
 from qplan.passes.model import Model, is_pretrained_model
@@ -32,6 +32,7 @@ class Source:
     model_class: str | None = None
     trust: bool = False
     task: Literal["generate"] | None = None  # None: whatever the model says that it is
+    module: Any = None  # the caller's own, in memory; `name` is then no file. `load` copies it
 
 
 def load(source: Source, text_length: int, weights: bool = True) -> Model:
@@ -39,6 +40,8 @@ def load(source: Source, text_length: int, weights: bool = True) -> Model:
 
     Without `weights`, a Hugging Face model is built from its config alone, and can only be planned.
     """
+    if source.module is not None:
+        return _load_live(source, text_length)
     name, path = source.name, Path(source.name).expanduser()
     if source.model_class and path.is_dir():
         path = checkpoint.weights_in(path, name)
@@ -58,6 +61,17 @@ def load(source: Source, text_length: int, weights: bool = True) -> Model:
             " or FILE.py:CALLABLE"
         )
     return _with_inputs(model, source)
+
+
+def _load_live(source: Source, text_length: int) -> Model:
+    name = source.name
+    if source.model_class:
+        raise QplanError(f"{name}: model_class is for a file of weights, and this is a module; drop it")
+    if live.is_program(source.module):
+        with live.saved(source.module, name) as path:
+            return _load_file(path, dataclasses.replace(source, trust=True), text_length)
+    module, notes = prepare(live.copied(source.module, name), name, saved=False)
+    return _with_inputs(_describe(module, notes, name, text_length), source)
 
 
 def _load_file(path: Path, source: Source, text_length: int) -> Model:

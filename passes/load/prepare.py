@@ -38,15 +38,18 @@ def prepare(module: nn.Module, place: str, saved: bool) -> tuple[nn.Module, tupl
 
 def unwrap(module: nn.Module) -> nn.Module:
     """Takes off DataParallel, torch.compile and weight averaging, at any depth."""
-    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
-    if isinstance(module, wrappers):
-        return unwrap(module.module)
-    if inner := [child for name, child in module.named_children() if name == "_orig_mod"]:
-        return unwrap(inner[0])
+    if (inner := inside(module)) is not None:
+        return unwrap(inner)
     for name, child in module.named_children():
         if (bare := unwrap(child)) is not child:
             setattr(module, name, bare)
     return module
+
+
+def inside(module: nn.Module) -> nn.Module | None:
+    """What it wraps, if it is such a wrapper."""
+    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.optim.swa_utils.AveragedModel)
+    return module.module if isinstance(module, wrappers) else dict(module.named_children()).get("_orig_mod")
 
 
 def converted(weights: Iterable[object]) -> tuple[str, ...]:

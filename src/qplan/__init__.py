@@ -1,6 +1,11 @@
-"""Plans, splits and compiles PyTorch models for edge devices."""
+"""Plans, splits and compiles PyTorch models for edge devices.
 
+The names in `__all__` are the public interface. Every submodule is internal, and may change in any release.
+"""
+
+import importlib
 import os
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -8,3 +13,55 @@ __version__ = "0.1.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+__all__ = [
+    "Bundle",
+    "BundleError",
+    "CompileOptions",
+    "CompileResult",
+    "Completion",
+    "MismatchError",
+    "NoPlanError",
+    "PlanOptions",
+    "PlanResult",
+    "Prediction",
+    "QplanError",
+    "Quality",
+    "Sampling",
+    "Speech",
+    "Stage",
+    "Verification",
+    "__version__",
+    "compile",
+    "load",
+    "plan",
+]
+# Searched in this order on first use, the lightest first, so that `import qplan` costs nothing.
+_HOMES = ("errors", "api", "runtime")
+
+if TYPE_CHECKING:
+    from qplan.api import (
+        CompileOptions,
+        CompileResult,
+        PlanOptions,
+        PlanResult,
+        Prediction,
+        Quality,
+        Stage,
+        Verification,
+        compile,
+        load,
+        plan,
+    )
+    from qplan.errors import MismatchError, NoPlanError, QplanError
+    from qplan.runtime import Bundle, BundleError, Completion, Sampling, Speech
+else:
+
+    def __getattr__(name: str) -> object:
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

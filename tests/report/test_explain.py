@@ -39,7 +39,6 @@ def test_explain_says_what_compile_and_plan_said_from_the_manifest_alone(tmp_pat
     (tmp_path / "alone").mkdir()
     (tmp_path / "build/manifest.json").rename(tmp_path / "alone/manifest.json")
     explained = json.loads(qplan("explain", "alone", "--json").stdout)
-    assert explained.pop("qplan")
     assert explained == {key: item for key, item in compiled.items() if key not in ("search", "assumptions")}
 
     text = qplan("explain", "alone").stdout

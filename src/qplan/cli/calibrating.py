@@ -8,14 +8,15 @@ from typing import Any, get_args
 import click
 
 from qplan.cli import display
+from qplan.cli.options import PATH, progress_option
 from qplan.cli.refusals import reporting
 from qplan.data.target import Precision
 from qplan.errors import QplanError
 
 
 @click.command("calibrate")
-@click.option("--target", "file", required=True, type=Path, metavar="FILE", help="`qplan probe` writes one.")
-@click.option("-o", "--output", type=Path, metavar="FILE", help="Default: the target itself.")
+@click.option("--target", "file", required=True, type=PATH, metavar="FILE", help="`qplan probe` writes one.")
+@click.option("-o", "--output", type=PATH, metavar="FILE", help="Default: the target itself.")
 @click.option("--device", "names", multiple=True, metavar="NAME", help="Repeatable. Default: all.")
 @click.option(
     "--weights",
@@ -23,8 +24,9 @@ from qplan.errors import QplanError
     type=click.Choice(get_args(Precision)),
     help="A precision to measure. Repeatable. Default: the target's.",
 )
-@click.option("--kit", type=Path, metavar="DIR", help="Measure nothing; write a kit to run on the device.")
-@click.option("--results", type=Path, metavar="FILE", help="Measure nothing; fit what a kit printed.")
+@click.option("--kit", type=PATH, metavar="DIR", help="Measure nothing; write a kit to run on the device.")
+@click.option("--results", type=PATH, metavar="FILE", help="Measure nothing; fit what a kit printed.")
+@progress_option
 def calibrate_command(
     file: Path,
     output: Path | None,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import click
 
+PROGRESS = "qplan.progress"  # the key under which --progress is kept in click's context
 _ASCII = str.maketrans("█▚▓▒░▞●○◆◇■□·─│└┤┬–×→…≈", "#%=+:&*oD^#0.-|+++-x>.~")
 
 
@@ -23,10 +24,19 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def shows_progress() -> bool:
+    context = click.get_current_context(silent=True)
+    wanted = context.meta.get(PROGRESS) if context else None
+    return sys.stderr.isatty() if wanted is None else wanted
+
+
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """On a terminal, a spinner and a clock for each step; elsewhere, a line as each begins."""
+    """On a terminal, a spinner and a clock for each step; elsewhere, if asked, a line as each begins."""
     stream, start = sys.stderr, time.monotonic()
+    if not shows_progress():
+        yield lambda _: None
+        return
     if not stream.isatty():
         yield lambda step: print(f"[{time.monotonic() - start:5.1f} s] {step}", file=stream, flush=True)
         return

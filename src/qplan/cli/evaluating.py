@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from qplan.cli import display
-from qplan.cli.options import json_option
+from qplan.cli.options import PATH, json_option, progress_option
 from qplan.cli.refusals import reporting
 from qplan.errors import MismatchError, QplanError
 
@@ -27,9 +27,9 @@ def _task(context: click.Context, option: click.Parameter, name: str) -> str:
 
 
 @click.command("eval")
-@click.argument("bundle", type=Path)
+@click.argument("bundle", type=PATH)
 @click.option("--task", required=True, callback=_task, metavar="NAME", help=f"{', '.join(TASKS)}.")
-@click.option("--data", required=True, type=Path, metavar="FILE", help="Text, JSON Lines or Parquet.")
+@click.option("--data", required=True, type=PATH, metavar="FILE", help="Text, JSON Lines or Parquet.")
 @click.option("--limit", type=_COUNT, metavar="N", help="Only this many questions, or windows of text.")
 @click.option("--skip", type=_NUMBER, default=0, metavar="N", help="Leave out this many at the start.")
 @click.option("--best-of", type=_COUNT, default=1, metavar="N", help="Draw up to N answers, and choose one.")
@@ -46,9 +46,10 @@ def _task(context: click.Context, option: click.Parameter, name: str) -> str:
     "--window", type=_COUNT, metavar="TOKENS", help="For perplexity. Default: 1024, or the context."
 )
 @click.option("--meter", default="auto", help="Of energy: auto, model, rapl, jetson, nvml:N or a hwmon file.")
-@click.option("--results", type=Path, metavar="FILE", help="Keep every sample here, as JSON Lines.")
-@click.option("--keys", type=Path, metavar="DIR", help="For a bundle with workers; from `run.py keygen`.")
+@click.option("--results", type=PATH, metavar="FILE", help="Keep every sample here, as JSON Lines.")
+@click.option("--keys", type=PATH, metavar="DIR", help="For a bundle with workers; from `run.py keygen`.")
 @json_option
+@progress_option
 def eval_command(
     bundle: Path,
     data: Path,
@@ -89,7 +90,10 @@ def eval_command(
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
-    """On a terminal, a bar; elsewhere, a line now and then."""
+    """On a terminal, a bar; elsewhere, if asked, a line now and then."""
+    if not display.shows_progress():
+        yield lambda *_: None
+        return
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from qplan.cli import display
-from qplan.cli.options import json_option
+from qplan.cli.options import PATH, json_option
 from qplan.cli.refusals import reporting
 from qplan.errors import QplanError
 
@@ -18,19 +18,20 @@ _COLUMNS = (48, 120)
 
 
 @click.command("explain")
-@click.argument("bundle", type=Path)
+@click.argument("bundle", type=PATH)
 @json_option
 def explain_command(bundle: Path, as_json: bool) -> None:
     """Say why BUNDLE has the plan that it has.
 
-    It reads only manifest.json, which may be named in the folder's place.
+    It reads only manifest.json, which may be named in the folder's place, as may a file from `plan --json`.
     """
     from qplan.report import read_summary
+    from qplan.report.reading import as_saved
 
     with reporting():
         summary = read_summary(bundle)
     if as_json:
-        click.echo(json.dumps(summary))
+        click.echo(json.dumps(as_saved(summary)))
     else:
         show(summary)
 

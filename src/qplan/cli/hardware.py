@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qplan.cli import display
-from qplan.cli.options import json_option
+from qplan.cli.options import PATH, json_option
 from qplan.cli.refusals import reporting
 from qplan.errors import QplanError
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @click.command("probe")
 @click.option(
-    "-o", "--output", type=Path, metavar="FILE", help="A new file to write. Default: standard output."
+    "-o", "--output", type=PATH, metavar="FILE", help="A new file to write. Default: standard output."
 )
 def probe_command(output: Path | None) -> None:
     """Measure this machine, and write a target for it."""

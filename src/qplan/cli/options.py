@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import get_args
 
 import click
+from click.shell_completion import CompletionItem
 
+from qplan.cli import display
 from qplan.data.plan import Method
 from qplan.data.target import OBJECTIVES
 
@@ -17,13 +19,41 @@ def _not_negative(_context: click.Context, _option: click.Parameter, number: flo
     return number
 
 
+def _files(_context: click.Context, _option: click.Parameter, begun: str) -> list[CompletionItem]:
+    return [CompletionItem(begun, type="file")]
+
+
+class _Path(click.ParamType):
+    """It completes in a shell, and leaves every check to the command, whose message has the cure."""
+
+    name = "path"
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return Path(value)
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type=self._kind)]
+
+
+PATH, FOLDER = _Path("file"), _Path("dir")
+progress_option = click.option(
+    "--progress/--no-progress",
+    default=None,
+    expose_value=False,
+    callback=lambda context, _option, wanted: context.meta.update({display.PROGRESS: wanted}),
+    help="Show each step on standard error. Default: only on a terminal.",
+)
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on standard output."
 )
 target_option = click.option(
     "--target",
-    "target_file",
-    type=Path,
+    type=PATH,
     metavar="FILE",
     help="The devices and limits. Default: this machine.",
 )
@@ -32,7 +62,7 @@ objective_option = click.option(
 )
 
 _PLANNING_OPTIONS = [
-    click.argument("model"),
+    click.argument("model", shell_complete=_files),
     target_option,
     click.option(
         "--input",
@@ -70,7 +100,7 @@ _PLANNING_OPTIONS = [
     ),
     click.option(
         "--samples",
-        type=Path,
+        type=PATH,
         metavar="FILE",
         help="Text, or an .npz of inputs, to calibrate on and to measure quality on. Default: built-in text.",
     ),
@@ -81,7 +111,12 @@ _PLANNING_OPTIONS = [
         metavar="NATS",
         help="Fail a lossy compile whose KL divergence from fp32 is higher. Default: 1.",
     ),
-    click.option("--draft", metavar="MODEL", help="A smaller decoder to include, for speculative decoding."),
+    click.option(
+        "--draft",
+        metavar="MODEL",
+        shell_complete=_files,
+        help="A smaller decoder to include, for speculative decoding.",
+    ),
     objective_option,
     click.option(
         "--split",
@@ -92,7 +127,6 @@ _PLANNING_OPTIONS = [
     click.option("--decode", metavar="SPLIT", help="As --split, for the new tokens alone."),
     click.option(
         "--search",
-        "method",
         type=click.Choice(get_args(Method)),
         default="pgsam",
         help="exact finds the optimum of a small enough problem; greedy is a baseline. Default: pgsam.",
@@ -100,12 +134,13 @@ _PLANNING_OPTIONS = [
     click.option("--seed", type=click.IntRange(min=0), default=0, help="Seeds the search and the quantiser."),
     click.option(
         "--lock",
-        type=Path,
+        type=PATH,
         default="qplan.lock",
         metavar="FILE",
         help="Keeps the timings that choose an `auto` device's engines. Default: qplan.lock.",
     ),
     json_option,
+    progress_option,
 ]
 
 

@@ -9,9 +9,9 @@ from typing import Any, get_args
 
 import click
 
+from qplan.api.options import target_with
 from qplan.cli import display
-from qplan.cli.building import target_with
-from qplan.cli.options import json_option, objective_option, target_option
+from qplan.cli.options import PATH, json_option, objective_option, progress_option, target_option
 from qplan.cli.refusals import reporting
 from qplan.data.inputs import parse_inputs
 from qplan.data.target import Precision
@@ -31,16 +31,17 @@ from qplan.errors import NoPlanError
 @click.option(
     "--scores",
     multiple=True,
-    type=Path,
+    type=PATH,
     metavar="FILE",
     help="A table of model, weights and score, or what `qplan eval --json` printed. Repeatable.",
 )
 @objective_option
 @click.option("--trust", is_flag=True, help="Allow a model whose loading would run its own code.")
 @json_option
+@progress_option
 def screen_command(
     models: tuple[str, ...],
-    target_file: Path | None,
+    target: Path | None,
     weights: tuple[Precision, ...],
     scores: tuple[Path, ...],
     objective: str | None,
@@ -53,15 +54,15 @@ def screen_command(
         with contextlib.redirect_stdout(sys.stderr), display.progress() as progress:
             from qplan.screening.scores import read_scores
 
-            target, known = target_with(target_file, objective, None), read_scores(scores)
-            inputs = parse_inputs(target.workload.inputs, target.place("workload.inputs"))
+            loaded, known = target_with(target, objective, None), read_scores(scores)
+            inputs = parse_inputs(loaded.workload.inputs, loaded.place("workload.inputs"))
             progress("starting PyTorch")
             from qplan.passes.load import Source
             from qplan.screening.candidates import screen
 
             sources = [Source(name, inputs, trust=trust) for name in dict.fromkeys(models)]
-            precisions = [*dict.fromkeys(weights)] or [target.workload.weights]
-            result = screen(sources, precisions, target, known, progress)
+            precisions = [*dict.fromkeys(weights)] or [loaded.workload.weights]
+            result = screen(sources, precisions, loaded, known, progress)
         display.echo(json.dumps(result) if as_json else "\n".join(_lines(result)))
         if all(each["dropped"] for each in result["candidates"]):
             raise NoPlanError("no candidate has a plan; `qplan plan MODEL` says what would let one pass")

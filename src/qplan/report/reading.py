@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,11 +13,17 @@ from qplan.errors import QplanError, first_line
 from qplan.report.record import Record
 from qplan.runtime import manifest
 
+PLAN_FORMAT, PLAN_VERSION = "qplan-plan", 1  # of what `--json` prints, which a pipeline may keep
+_VERSIONS = {manifest.FORMAT: manifest.VERSION, PLAN_FORMAT: PLAN_VERSION}
 _FOR_THE_RUNNER = {"format", "version", *(field.name for field in dataclasses.fields(manifest.Manifest))}
 
 
+def as_saved(summary: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format": PLAN_FORMAT, "version": PLAN_VERSION, "qplan": __version__, **summary}
+
+
 def read_summary(bundle: Path) -> dict[str, Any]:
-    """`bundle` is its folder, or its manifest alone. No other file is read."""
+    """`bundle` is its folder, its manifest alone, or what `--json` printed. No other file is read."""
     path = bundle
     try:
         if bundle.is_dir():
@@ -26,17 +33,17 @@ def read_summary(bundle: Path) -> dict[str, Any]:
                 f"{bundle}: it is not a bundle; name the folder that `qplan compile` wrote,"
                 " or explain a model with `qplan plan MODEL --explain`"
             )
-        data = json.loads(path.read_text(encoding="utf-8"), parse_constant=_not_a_number)
+        data = json.loads(path.read_bytes(), parse_constant=_not_a_number)
     except OSError as error:
         raise QplanError(f"{path}: {error.strerror}; name a folder that `qplan compile` wrote") from error
     except (ValueError, RecursionError) as error:
         raise _damaged(path, first_line(error)) from error
-    if not isinstance(data, dict) or data.get("format") != manifest.FORMAT:
+    if not isinstance(data, dict) or data.get("format") not in tuple(_VERSIONS):
         raise QplanError(f"{path}: it is not a bundle's manifest; name a folder that `qplan compile` wrote")
-    if data.get("version") != manifest.VERSION:
+    if data.get("version") != (version := _VERSIONS[data["format"]]):
         raise QplanError(
             f"{path}: it has format version {data.get('version')!r:.20}, and qplan {__version__} reads"
-            f" version {manifest.VERSION}; use the qplan that compiled it, or open its report.html"
+            f" version {version}; use the qplan that compiled it, or open its report.html"
         )
     summary = {key: item for key, item in data.items() if key not in _FOR_THE_RUNNER}
     try:

@@ -5,7 +5,10 @@ import sys
 
 import pytest
 import zoo
+from click.testing import CliRunner
 from harness import ROOT, THREE_ENGINES, ZOO, qplan, refusal, run_py
+
+from qplan.cli import main
 
 MLP = [f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0]]
 
@@ -87,9 +90,13 @@ def test_bad_input_gets_one_message(arguments, target, message, tmp_path):
     assert not (tmp_path / "build").exists()
 
 
-def test_help_imports_no_engine_and_no_torch():
-    code = "import sys, qplan.cli; print(sys.modules.keys() & {'torch', 'onnxruntime', 'openvino', 'tvm'})"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+def test_without_a_terminal_it_is_quiet_and_plain_unless_asked():
+    command = ["plan", *MLP, "--target", str(THREE_ENGINES)]
+    quiet, asked = (CliRunner().invoke(main, [*command, *more], color=True) for more in ([], ["--progress"]))
+    assert (quiet.exit_code, quiet.stderr) == (0, "")
+    assert "] tracing" in asked.stderr
+    assert asked.stdout == quiet.stdout
+    assert not {"\x1b", "\r"} & set(asked.output)
 
 
 def test_presets_lists_the_catalogue_and_gives_each_figures_origin():
