@@ -17,10 +17,14 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 __all__ = [
     "Bundle",
     "BundleError",
+    "Change",
     "CompileOptions",
     "CompileResult",
     "Completion",
+    "DiffResult",
+    "Difference",
     "MismatchError",
+    "Move",
     "NoPlanError",
     "PlanOptions",
     "PlanResult",
@@ -33,6 +37,7 @@ __all__ = [
     "Verification",
     "__version__",
     "compile",
+    "diff",
     "load",
     "plan",
 ]
@@ -41,8 +46,12 @@ _HOMES = ("errors", "api", "runtime")
 
 if TYPE_CHECKING:
     from qplan.api import (
+        Change,
         CompileOptions,
         CompileResult,
+        Difference,
+        DiffResult,
+        Move,
         PlanOptions,
         PlanResult,
         Prediction,
@@ -50,6 +59,7 @@ if TYPE_CHECKING:
         Stage,
         Verification,
         compile,
+        diff,
         load,
         plan,
     )

@@ -40,6 +40,12 @@ class TraceError(MismatchError):
     """The traced graph does not compute what the model does, so no engine can."""
 
 
+class ThresholdError(QplanError):
+    """`qplan diff` found a change past its threshold."""
+
+    exit_status = 5
+
+
 def raise_if_exhausted(error: BaseException, place: str) -> None:
     """A machine that runs out of disk or memory says nothing of the engine that met it."""
     cause: BaseException | None = error

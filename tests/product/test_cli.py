@@ -99,6 +99,19 @@ def test_without_a_terminal_it_is_quiet_and_plain_unless_asked():
     assert not {"\x1b", "\r"} & set(asked.output)
 
 
+def test_bash_completes_commands_choices_and_files(tmp_path):
+    (tmp_path / "qplan").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m qplan "$@"\n')
+    (tmp_path / "qplan").chmod(0o755)
+    script = f"""{qplan("completion", "bash").stdout}
+compopt() {{ echo "$2"; }}
+try() {{ COMP_WORDS=(qplan "$@") COMP_CWORD=$# COMPREPLY=()
+  _qplan_completion ./qplan; echo "${{COMPREPLY[*]}}"; }}
+try di; try compile model.pt --weights int; try compile model.pt --target ed"""
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["diff", "int8", "int4", "default"], done.stderr
+    assert all("_QPLAN_COMPLETE" in qplan("completion", shell).stdout for shell in ("zsh", "fish"))
+
+
 def test_presets_lists_the_catalogue_and_gives_each_figures_origin():
     every, table = json.loads(qplan("presets", "--json").stdout), qplan("presets").stdout
     assert [line.split()[0] for line in table.splitlines()[1:-2]] == list(every)

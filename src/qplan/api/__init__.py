@@ -1,13 +1,19 @@
 """What `import qplan` offers. It imports torch and the engines only once a call needs them."""
 
+from qplan.api.comparing import diff
 from qplan.api.compiling import compile, plan
 from qplan.api.loading import load
 from qplan.api.options import CompileOptions, PlanOptions
 from qplan.api.results import CompileResult, PlanResult, Prediction, Quality, Stage, Verification
+from qplan.comparison.changes import Change, Difference, DiffResult, Move
 
 __all__ = [
+    "Change",
     "CompileOptions",
     "CompileResult",
+    "DiffResult",
+    "Difference",
+    "Move",
     "PlanOptions",
     "PlanResult",
     "Prediction",
@@ -15,6 +21,7 @@ __all__ = [
     "Stage",
     "Verification",
     "compile",
+    "diff",
     "load",
     "plan",
 ]

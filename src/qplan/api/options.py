@@ -13,6 +13,10 @@ from qplan.data.target import OBJECTIVES, Precision, Target
 from qplan.errors import QplanError
 
 File = str | os.PathLike[str]
+_NOUNS: dict[Any, str] = {
+    **{int: "a whole number from 0 up", float: "a number from 0 up", bool: "True or False"},
+    **{str: "text", os.PathLike: "a path", Callable: "a function"},
+}
 
 
 class PlanOptions(TypedDict, total=False):
@@ -70,8 +74,7 @@ def _wanted(hint: Any) -> str:
         return " or ".join(_wanted(part) for part in get_args(hint) if part is not type(None))
     if origin is Literal:
         return f"one of {', '.join(map(repr, get_args(hint)))}"
-    nouns = {int: "a whole number from 0 up", float: "a number from 0 up", bool: "True or False"}
-    return {**nouns, str: "text", os.PathLike: "a path", Callable: "a function"}[origin or hint]
+    return _NOUNS[origin or hint]
 
 
 def path_or_none(file: File | None) -> Path | None:

@@ -5,10 +5,12 @@ import click
 from qplan import __version__
 from qplan.cli.building import compile_command, plan_command
 from qplan.cli.calibrating import calibrate_command
+from qplan.cli.comparing import diff_command
 from qplan.cli.evaluating import eval_command
 from qplan.cli.explaining import explain_command
 from qplan.cli.hardware import presets_command, probe_command
 from qplan.cli.screening import screen_command
+from qplan.cli.tooling import completion_command, schema_command
 
 
 @click.group(
@@ -16,11 +18,14 @@ from qplan.cli.screening import screen_command
         compile_command,
         plan_command,
         explain_command,
+        diff_command,
         screen_command,
         eval_command,
         probe_command,
         calibrate_command,
         presets_command,
+        schema_command,
+        completion_command,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -28,5 +33,6 @@ from qplan.cli.screening import screen_command
 def main() -> None:
     """Plans, splits and compiles PyTorch models for edge devices.
 
-    Exit status: 0 done, 2 bad input, 3 a limit is missed, 4 the stages do not match the model.
+    Exit status: 0 done, 2 bad input, 3 a limit is missed, 4 the stages do not match the model,
+    5 `diff` found a change past its threshold.
     """
