@@ -8,11 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from qplan.runtime.engines import Chunk
+from qplan.runtime import Sampling
 from qplan.runtime.hosts import frames
+from qplan.runtime.hosts.draws import Draw
 from qplan.runtime.hosts.frames import Frame, FrameError, Pass
 
-SAMPLE = Frame("s", 1, 2, Pass(["a"], [Chunk(0, 0, 2)]), {"x": np.ones((1, 2), np.float32)})
+DRAWS = (None, Draw(Sampling(0.5, seed=2**100), 1, 9, 2, (7,)))
+SAMPLE = Frame("s", 1, 2, Pass(("a",), DRAWS), {"x": np.ones((1, 2), np.float32)})
 ARRAYS = arrays.arrays(
     st.sampled_from(["bool", "int64", "float32"]), arrays.array_shapes(min_dims=0, min_side=0)
 )
@@ -45,8 +47,8 @@ def test_damaged_bytes_are_read_or_refused(edits):
 @pytest.mark.parametrize(
     ("spec", "words"),
     [
-        (["float32", 1, 3], "needs more bytes"),
-        (["float32", 1], "account for"),
+        (["float32", 1, 3], "account for 284 bytes, and it has 280"),
+        (["float32", 1], "account for 276"),
         (["object", 1], "no type"),
         (["float32", -1], "no list of sizes"),
         (["float32", 0, *[2**30] * 8], "malformed"),
@@ -54,10 +56,20 @@ def test_damaged_bytes_are_read_or_refused(edits):
     ],
 )
 def test_a_shape_must_agree_with_the_length(spec, words):
-    header = {"session": "", "generation": 0, "job": 0, "kind": "Ask", "message": {}, "arrays": {"x": spec}}
+    header = {"session": "", "kind": "Ask", "message": {}, "arrays": {"x": spec}}
     text = json.dumps(header).encode().ljust(244)
     with pytest.raises(FrameError, match=words):
-        frames.decode([struct.pack("<4sII", b"qpln", frames.PROTOCOL, len(text)), text, bytes(8)])
+        frames.decode([struct.pack("<4sII", b"qpln", frames.PROTOCOL, len(text)), bytes(16), text, bytes(8)])
+
+
+def test_frames_that_share_a_header_keep_their_own_numbers_and_are_each_checked():
+    later = Frame("s", 3, 4, SAMPLE.message, {"x": np.full((1, 2), 5, np.float32)})
+    first, second = (frames.decode([whole(each)]) for each in (SAMPLE, later))
+    assert second.message is first.message
+    found = [(each.generation, each.job, each.arrays["x"].tolist()) for each in (first, second)]
+    assert found == [(1, 2, [[1, 1]]), (3, 4, [[5, 5]])]
+    with pytest.raises(FrameError, match="account for"):
+        frames.decode([whole(later)[:-1]])
 
 
 def test_a_session_too_long_to_answer_is_refused():

@@ -80,9 +80,11 @@ def test_the_head_applies_the_generation_config_to_drafted_rows(alone):
     rows[:, 5:7] += 9
     drafted = [answer.take(row) for row in rows]
     answer.ids.clear()
-    wanted = draws.draws_of([6, *drafted[:-1]], [Chunk(0, 1, 6, 6)], [answer])
-    over_the_link = frames.decode(frames.encode(Frame("", 0, 0, Pass([], [], wanted)))).message.draws
-    assert [choice.token for choice in draws.choose(rows, over_the_link, settings)] == drafted
+    chunks = [Chunk(0, 1, 6, 6)]
+    wanted, texts = draws.draws_of([6, *drafted[:-1]], chunks, [answer])
+    sent = frames.decode(frames.encode(Frame("", 0, 0, Pass((), wanted), texts | {"out.logits": rows[None]})))
+    chosen = draws.choose(sent.arrays, chunks, sent.message.draws, settings)
+    assert [choice.token for choice in draws.rows_of(chosen)] == drafted
 
 
 def test_only_tokens_come_back_and_activations_never_pass_the_runner(pair, fleet, monkeypatch):
@@ -152,7 +154,7 @@ def test_mixed_compiles_a_changed_weight_and_another_protocol_are_refused(pair, 
     assert read_manifest(pair).files[stage.relative_to(other).as_posix()].sha256 in message
 
     monkeypatch.setattr(frames, "PROTOCOL", 7)
-    with pytest.raises(BundleError, match="speaks protocol 1, and this one 7"):
+    with pytest.raises(BundleError, match="speaks protocol 2, and this one 7"):
         Bundle(pair).generate([3])
 
 
@@ -169,7 +171,7 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
     assert whole.startswith("b.")  # TVM's kernels check nothing themselves
 
     def number():
-        return chance.choice([0, 0, 0, 1, 1, 1, 2, 3, -1, 15, 16, 10**4, 2**31, -(2**63), 2**70])
+        return chance.choice([0, 0, 0, 1, 1, 1, 2, 3, -1, 15, 16, 10**4, 2**31, -(2**63), 2**63 - 1])
 
     def chunk():
         return Chunk(number(), number(), number(), number())
@@ -178,21 +180,28 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
         shape = [chance.choice([0, 1, 1, 1, 2, 3]) for _ in range(chance.choice([1, 2, 2, 2, 3]))]
         return np.full(shape, chance.choice([3, 3, -1, 2**30]), chance.choice(["int64", "int64", "float32"]))
 
-    sound = frames.encode(Frame("test", 0, 1, Pass([whole], [Chunk(0, 0, 1)]), {"in.ids": np.array([[3]])}))[
-        0
-    ]
+    one = {"in.ids": np.array([[3]]), **stages.chunk_table([Chunk(0, 0, 1)])}
+    (sound,) = frames.encode(Frame("test", 0, 1, Pass((whole,)), one))
     with Client(pair, "right") as client:
         for _ in range(400):
             route = chance.choice(
                 [[whole], [whole], [whole, whole], [], ["?"], manifest.phases["decode"][1:]]
             )
             chunks = chance.choice([[], [chunk()], [Chunk(0, 0, 1)], [Chunk(0, 0, 1), chunk()]])
-            wanted = chance.choice([None, None, [], [None], [{"sampling": {}, "index": number()}], [7]])
-            call = Call(chance.choice(["fork", "free", "export", "import"]), whole, number(), number())
+            arrays = {"in.ids": tokens(), **stages.chunk_table(chunks)}
+            arrays[chance.choice(["pass.chunks", "pass.text.0", "pass.text.0", "x"])] = tokens()
+            draw = draws.Draw(Sampling(1.0), number(), number(), number(), (number(),))
+            wanted = chance.choice([None, None, (), (None,), (draw,), (7,)])
+            call = Call(
+                chance.choice(["fork", "free", "export", "import"]),
+                whole,
+                number(),
+                chance.choice([number(), 2**70]),
+            )
             damaged = bytearray(sound)
             damaged[chance.randrange(len(damaged))] = chance.randrange(256)
             for reply in (
-                client.ask(Pass(route, chunks, wanted), {"in.ids": tokens()}),
+                client.ask(Pass(tuple(route), wanted), arrays),
                 client.ask(call, {"k:x": tokens()}),
                 client.send([bytes(damaged)]),
                 client.send([chance.randbytes(chance.randrange(40))]),

@@ -53,10 +53,14 @@ class Logprobs:
 
 @dataclass(frozen=True)
 class Choice:
-    """A token that was chosen beside a head on another host."""
+    """The next token. A head on another host makes it there, and sends it in place of the logits."""
 
     token: int
     logprobs: Logprobs | None
+
+    @staticmethod
+    def of(token: int, logits: np.ndarray, logprobs: int | None) -> "Choice":
+        return Choice(token, None if logprobs is None else Logprobs.of(logits, token, logprobs))
 
 
 @dataclass(frozen=True)
@@ -147,12 +151,9 @@ class Answer:
     def _choose(self, logits: np.ndarray) -> Choice:
         request = self.request
         scores = request.settings.adjust(logits, request.prompt, self.ids, request.eos_ids)
-        token = self.sampler.choose(scores, len(self.ids))
         if request.keep_logits:
             self._logits.append(logits.copy())
-        return Choice(
-            token, None if request.logprobs is None else Logprobs.of(logits, token, request.logprobs)
-        )
+        return Choice.of(self.sampler.choose(scores, len(self.ids)), logits, request.logprobs)
 
     def completion(self, devices: list[str]) -> Completion:
         if self.finish is None:

@@ -180,6 +180,11 @@ class Manifest:
         text = (d := self.decoder) and (d.vocabulary, d.max_context, d.tokenizer, d.chat_template)
         _seal(self, self.inputs, self.axes, self.outputs, text)
 
+    @property
+    def max_context(self) -> int:
+        """The tokens that a slot holds; 0 for a model that has no decoder."""
+        return self.decoder.max_context if self.decoder else 0
+
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / FILE

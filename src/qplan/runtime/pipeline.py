@@ -34,10 +34,9 @@ class Pipeline(Stepper):
         """`engines` are its stages by name, if they are loaded already."""
         super().__init__(manifest, slots)
         stages = {stage.name: stage for stage in manifest.stages}
-        max_context = manifest.decoder.max_context if manifest.decoder else 0
         used = dict.fromkeys(name for names in manifest.phases.values() for name in names)
         loaded = {
-            name: engines[name] if engines else open_engine(stages[name], folder, slots, max_context)
+            name: engines[name] if engines else open_engine(stages[name], folder, slots, manifest.max_context)
             for name in used
         }
         self.engines = list(loaded.values())
@@ -212,7 +211,7 @@ def _export(engines: Sequence[Engine], slot: int) -> State:
 
 def _logits(route: Sequence[Engine], live: Arrays) -> np.ndarray:
     logits = live["out.logits"][0]
-    if not math.isfinite(logits.max()):
+    if not math.isfinite(logits.item(logits.argmax())):  # as `max`, which runs far more code
         stages = (engine.stage for engine in route)
         # What passed between two workers is not here.
         spoilt = (s for s in stages if not all(np.isfinite(live.get(t.name, 0)).all() for t in s.outputs))

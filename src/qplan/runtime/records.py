@@ -23,7 +23,7 @@ def build(kind: Any, value: Any, place: str = "") -> Any:
 
 @functools.cache
 def _reader(kind: Any) -> _Reader:
-    """Made once for each type, since a worker reads a frame for every token."""
+    """Made once for each type, since reading annotations is slow."""
     origin, parts = get_origin(kind), get_args(kind)
     if kind is Any:
         return lambda value, _: value
@@ -37,6 +37,9 @@ def _reader(kind: Any) -> _Reader:
     if origin is Sequence:
         items, item = _reader(list), _reader(parts[0])
         return lambda value, place: [item(v, f"{place}[{i}]") for i, v in enumerate(items(value, place))]
+    if origin is tuple:  # of any length
+        listed = _reader(Sequence[parts[0]])  # type: ignore[valid-type]
+        return lambda value, place: tuple(listed(value, place))
     if origin is Mapping:
         items, key, item = _reader(dict), _reader(str), _reader(parts[1])
         return lambda value, place: {

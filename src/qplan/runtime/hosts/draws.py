@@ -1,77 +1,96 @@
 """Choosing tokens beside the head, so that a few bytes come back in place of a row of logits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Annotated
 
 import numpy as np
 
 from ..engines import Chunk
+from ..engines.base import Arrays
 from ..generation import Answer, Choice, Logprobs
-from ..records import build
 from ..sampling import Sampler, Sampling
 from ..settings import Settings
 
 Natural = Annotated[int, range(2**31)]
+_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
 class Draw:
-    """All that `Answer.take` would choose one token from, besides the logits."""
+    """How an answer chooses its tokens. It is the same for all of them."""
 
     sampling: Sampling
     sample: Natural
-    index: Natural
+    prompt_tokens: Natural
     logprobs: Natural | None
-    # Only where the generation config reads them.
-    text: Sequence[int] | None = None
-    eos_ids: Sequence[int] = ()
+    eos_ids: tuple[int, ...]
+
+
+Draws = tuple[Draw | None, ...]  # for each chunk
 
 
 def draws_of(
     ids: Sequence[int], chunks: Sequence[Chunk], takers: Sequence[Answer | None]
-) -> list[Draw | None]:
-    """For each row. A chunk's later rows follow drafted tokens, which their draws take as accepted."""
-    ends = accumulate(chunk.count for chunk in chunks)
-    return [
-        _draw(answer, ids[end - chunk.keep + 1 :][:ahead]) if answer else None
-        for chunk, end, answer in zip(chunks, ends, takers, strict=True)
-        for ahead in range(chunk.keep)
-    ]
+) -> tuple[Draws, Arrays]:
+    """With each text that the generation config reads. Drafted tokens count in it as accepted."""
+    texts = {
+        _text(chunk): np.array([*answer.request.prompt, *answer.ids, *ids[end - chunk.keep + 1 : end]], "i4")
+        for chunk, end, answer in zip(chunks, accumulate(c.count for c in chunks), takers, strict=True)
+        if answer and answer.request.settings.adjusts
+    }
+    return tuple(answer and _draw(answer) for answer in takers), texts
 
 
-def choose(rows: np.ndarray, draws: Sequence[Any], settings: Settings) -> list[Choice | None]:
-    """On the worker, where the draws are as they came over the link."""
-    return [
-        None if draw is None else _choice(logits, build(Draw, draw, "draw"), settings)
-        for logits, draw in zip(rows, draws, strict=True)
-    ]
+def choose(live: Arrays, chunks: Sequence[Chunk], draws: Draws, settings: Settings) -> Arrays:
+    """On the worker: a token for each row of logits, and its logprobs where they are wanted."""
+    choices = list(_choices(live, chunks, draws, settings))
+    arrays = {"tokens": np.array([choice.token if choice else _NO_TOKEN for choice in choices], np.int64)}
+    for row, choice in enumerate(choices):
+        if choice and (noted := choice.logprobs):
+            arrays[f"logprobs.{row}"] = np.array([noted.logprob, noted.entropy, *chain(*noted.top)])
+    return arrays
 
 
-def rows_of(choices: Sequence[Any]) -> np.ndarray:
-    """On the runner."""
-    return np.array([choice and _read(choice) for choice in choices], object)
+def rows_of(arrays: Arrays) -> np.ndarray:
+    """On the runner: a `Choice` for each row, from what `choose` gave."""
+    tokens = arrays["tokens"].tolist()
+    rows = np.empty(len(tokens), object)
+    for row, token in enumerate(tokens):
+        if token != _NO_TOKEN:
+            rows[row] = Choice(token, _logprobs(token, arrays.get(f"logprobs.{row}")))
+    return rows
 
 
-def _draw(answer: Answer, drafted: Sequence[int]) -> Draw:
+def _text(chunk: Chunk) -> str:
+    return f"pass.text.{chunk.slot}"
+
+
+def _draw(answer: Answer) -> Draw:
     request = answer.request
-    draw = Draw(*answer.sampler.seeded, len(answer.ids) + len(drafted), request.logprobs)
-    if not request.settings.adjusts:
-        return draw
-    return replace(draw, text=[*request.prompt, *answer.ids, *drafted], eos_ids=list(request.eos_ids))
+    return Draw(*answer.sampler.seeded, len(request.prompt), request.logprobs, tuple(request.eos_ids))
 
 
-def _choice(logits: np.ndarray, draw: Draw, settings: Settings) -> Choice:
-    scores = logits
-    if draw.text is not None:
-        prompt = len(draw.text) - draw.index
-        scores = settings.adjust(logits, draw.text[:prompt], draw.text[prompt:], draw.eos_ids)
-    token = Sampler(draw.sampling, draw.sample).choose(scores, draw.index)
-    return Choice(token, None if draw.logprobs is None else Logprobs.of(logits, token, draw.logprobs))
+def _choices(
+    live: Arrays, chunks: Sequence[Chunk], draws: Draws, settings: Settings
+) -> Iterator[Choice | None]:
+    rows = iter(live["out.logits"][0])
+    for chunk, draw in zip(chunks, draws, strict=True):
+        for length in range(chunk.end - chunk.keep + 1, chunk.end + 1):  # of the text that the row continues
+            scores = logits = next(rows)
+            if draw is None:
+                yield None
+                continue
+            if (text := live.get(_text(chunk))) is not None:
+                prompt, new = text[: draw.prompt_tokens].tolist(), text[draw.prompt_tokens : length].tolist()
+                scores = settings.adjust(logits, prompt, new, draw.eos_ids)
+            token = Sampler(draw.sampling, draw.sample).choose(scores, length - draw.prompt_tokens)
+            yield Choice.of(token, logits, draw.logprobs)
 
 
-def _read(choice: Any) -> Choice:
-    if (given := choice["logprobs"]) is not None:
-        given = Logprobs(**{**given, "top": [tuple(pair) for pair in given["top"]]})
-    return Choice(choice["token"], given)
+def _logprobs(token: int, numbers: np.ndarray | None) -> Logprobs | None:
+    if numbers is None:
+        return None
+    logprob, entropy, *top = numbers.tolist()
+    return Logprobs(token, logprob, list(zip(map(int, top[::2]), top[1::2], strict=True)), entropy)

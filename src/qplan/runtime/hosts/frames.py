@@ -1,5 +1,10 @@
-"""What crosses a link: a typed message in JSON, then raw arrays. Nothing in a frame is code."""
+"""What crosses a link: a typed message in JSON, then raw arrays. Nothing in a frame is code.
 
+Whatever changes from token to token is in the prefix or the arrays. So the JSON repeats, and both ends
+remember it: after a stage has flushed the caches, writing and checking it would take a quarter of the hop.
+"""
+
+import functools
 import json
 import math
 import struct
@@ -9,18 +14,21 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError
 from ..records import build
+from .draws import Draws
 
-PROTOCOL = 1
+PROTOCOL = 2
 MOST_BYTES = 1 << 30
 # Heartbeats pass between parts, so a long frame on a slow link is not taken for silence.
 PART_BYTES = 1 << 18
-_MOST_HEADER_BYTES = 1 << 24
+_MOST_HEADER_BYTES = 1 << 22
+_REMEMBERED = 32  # headers
 _LONGEST_SESSION = 255
 _PREFIX = struct.Struct("<4sII")  # magic, protocol, bytes of the header; the same in every protocol
+_COUNTERS = struct.Struct("<qq")  # generation, job
+_HEADER_START = _PREFIX.size + _COUNTERS.size
 _MAGIC, _ALIGNMENT = b"qpln", 8
 _TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64")
 _DTYPES = {name: np.dtype(name) for name in _TYPES}
@@ -43,11 +51,13 @@ class Open:
 
 @dataclass(frozen=True)
 class Pass:
-    """Goes from worker to worker with the live tensors, and back to the runner as `Done`."""
+    """Goes from worker to worker with the live tensors, and back to the runner as `Done`.
 
-    route: Sequence[str]  # the stages that have yet to run
-    chunks: Sequence[Chunk]
-    draws: Sequence[Any] | None = None  # for each row; only the head reads them
+    Arrays named `pass.*` go the whole way. A decoder's chunks are one.
+    """
+
+    route: tuple[str, ...]  # the stages that have yet to run
+    draws: Draws | None = None  # only the head reads them
     spoilt: str | None = None  # the first stage that gave NaN or infinity
 
 
@@ -68,7 +78,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Done:
-    choices: Sequence[Any] | None = None  # for each row, if the pass had draws
+    """Its arrays are the results: the outputs, the tokens that were drawn, or a slot's state."""
 
 
 @dataclass(frozen=True)
@@ -106,21 +116,20 @@ class Frame:
 @dataclass(frozen=True)
 class _Header:
     session: str
-    generation: int
-    job: int
     kind: str
     message: Any
     arrays: Mapping[str, Sequence[Any]]  # the type, and then the shape
 
 
+_Spec = tuple[str, np.dtype, tuple[int, ...]]  # of an array: its name, type and shape
+
+
 def encode(frame: Frame) -> list[bytes | memoryview]:
-    specs = {name: [_NAMES.get(array.dtype), *array.shape] for name, array in frame.arrays.items()}
-    header = _Header(
-        frame.session, frame.generation, frame.job, type(frame.message).__name__, frame.message, specs
-    )
-    text = _ENCODER.encode(header).encode()
-    pieces: list[Any] = [_PREFIX.pack(_MAGIC, PROTOCOL, len(text)), text]
-    size = _PREFIX.size + len(text)
+    specs = tuple([(name, array.dtype, array.shape) for name, array in frame.arrays.items()])
+    write = _remembered_text if isinstance(frame.message, Pass | Done) else _text
+    text = write(frame.session, frame.message, specs)
+    pieces = [_PREFIX.pack(_MAGIC, PROTOCOL, len(text)), _COUNTERS.pack(frame.generation, frame.job), text]
+    size = _HEADER_START + len(text)
     for array in frame.arrays.values():
         pieces += [bytes(-size % _ALIGNMENT), array.tobytes()]
         size += -size % _ALIGNMENT + array.nbytes
@@ -146,35 +155,44 @@ def decode(parts: Sequence[bytes]) -> Frame:
             f"the other end speaks protocol {protocol}, and this one {PROTOCOL}; ship both from one compile"
         )
     try:
-        if length > min(_MOST_HEADER_BYTES, len(data) - _PREFIX.size):
+        if length > min(_MOST_HEADER_BYTES, len(data) - _HEADER_START):
             raise ValueError(f"its header claims {length} bytes")
-        header = build(_Header, json.loads(data[_PREFIX.size : (end := _PREFIX.size + length)].decode()))
-        if len(header.session) > _LONGEST_SESSION:  # a reply repeats it, and must fit a frame too
-            raise ValueError("its session's name is too long")
-        if header.kind not in _KINDS:
-            raise ValueError(f"there is no message {header.kind!a:.40}")
-        message = build(_KINDS[header.kind], header.message, header.kind)
-        arrays = _arrays(header.arrays, data, end)
+        session, message, places, size = _read(bytes(data[_HEADER_START : _HEADER_START + length]))
+        if size != len(data):
+            raise ValueError(f"its shapes account for {size} bytes, and it has {len(data)}")
+        arrays = {name: np.ndarray(shape, dtype, data, offset) for (name, dtype, shape), offset in places}
     except (ValueError, OverflowError, RecursionError) as error:
         raise FrameError(f"a frame is malformed: {error}") from error
-    return Frame(header.session, header.generation, header.job, message, arrays)
+    generation, job = _COUNTERS.unpack_from(data, _PREFIX.size)
+    return Frame(session, generation, job, message, arrays)
 
 
-def _arrays(specs: Mapping[str, Sequence[Any]], data: bytearray, offset: int) -> Arrays:
-    arrays = {}
-    for name, spec in specs.items():
+def _text(session: str, message: Message, specs: tuple[_Spec, ...]) -> bytes:
+    arrays = {name: [_NAMES.get(dtype), *shape] for name, dtype, shape in specs}
+    return _ENCODER.encode(_Header(session, type(message).__name__, message, arrays)).encode()
+
+
+_remembered_text = functools.lru_cache(_REMEMBERED)(_text)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _read(text: bytes) -> tuple[str, Message, list[tuple[_Spec, int]], int]:
+    """The session, the message, each array with its offset, and the bytes of the whole frame."""
+    header = build(_Header, json.loads(text.decode()))
+    if len(header.session) > _LONGEST_SESSION:  # a reply repeats it, and must fit a frame too
+        raise ValueError("its session's name is too long")
+    if header.kind not in _KINDS:
+        raise ValueError(f"there is no message {header.kind!a:.40}")
+    places, end = [], _HEADER_START + len(text)
+    for name, spec in header.arrays.items():
         dtype, *shape = spec or [None]
         if not isinstance(dtype, str) or dtype not in _DTYPES or len(shape) > 32:
             raise ValueError(f"{name!a:.40} has no type that a link carries")
         if not all(type(size) is int and 0 <= size <= MOST_BYTES for size in shape):
             raise ValueError(f"{name!a:.40} has a shape that is no list of sizes")
-        count, offset = math.prod(shape), offset + -offset % _ALIGNMENT
-        if (end := offset + count * _DTYPES[dtype].itemsize) > len(data):
-            raise ValueError(f"{name!a:.40} of the shape {shape} needs more bytes than the frame has")
-        arrays[name], offset = np.ndarray(shape, _DTYPES[dtype], data, offset), end
-    if offset != len(data):
-        raise ValueError(f"its shapes account for {offset} of its {len(data)} bytes")
-    return arrays
+        places.append(((name, _DTYPES[dtype], tuple(shape)), offset := end + -end % _ALIGNMENT))
+        end = offset + math.prod(shape) * _DTYPES[dtype].itemsize
+    return header.session, build(_KINDS[header.kind], header.message, header.kind), places, end
 
 
 def _plain(value: object) -> object:

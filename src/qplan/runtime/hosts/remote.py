@@ -14,9 +14,9 @@ from ..pipeline import Pipeline
 from ..relay import Leg
 from ..stepper import Stepper, Takers
 from . import draws
-from .frames import Call, Done, Frame, Message, Pass
+from .frames import Call, Frame, Message, Pass
 from .network import Network
-from .stages import as_arrays, as_state, still_live
+from .stages import as_arrays, as_state, chunk_table, still_live
 
 
 class RemoteEngine(Engine):
@@ -49,23 +49,20 @@ class RemotePipeline(Pipeline):
         route: Sequence[Engine],
         live: Arrays,
         chunks: Sequence[Chunk],
-        wanted: Sequence[draws.Draw | None] | None = None,
-        land: Callable[[Done], None] = lambda _: None,
+        wanted: draws.Draws | None = None,
     ) -> list[Leg]:
         def send(first: RemoteEngine, rest: Sequence[Stage]) -> Future[None]:
             landed: Future[None] = Future()
-            message = Pass([stage.name for stage in rest], chunks, wanted)
-            first.request(message, still_live(live, rest)).add_done_callback(partial(take, landed))
+            message = Pass(tuple([stage.name for stage in rest]), wanted)
+            arrays = still_live(live, rest) | chunk_table(chunks)
+            first.request(message, arrays).add_done_callback(partial(take, landed))
             return landed
 
         def take(landed: Future[None], reply: Future[Frame]) -> None:
             if error := reply.exception():
                 landed.set_exception(error)
                 return
-            frame = reply.result()
-            assert isinstance(frame.message, Done)
-            live.update(frame.arrays)
-            land(frame.message)
+            live.update(reply.result().arrays)
             landed.set_result(None)
 
         legs: list[Leg] = []
@@ -81,9 +78,9 @@ class RemotePipeline(Pipeline):
     ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
         if takers is None or not isinstance(route[-1], RemoteEngine) or not _can_choose(takers):
             return super()._pass(route, live, chunks, takers)
-        wanted, replies = draws.draws_of(live["in.ids"][0].tolist(), chunks, takers), list[Done]()
-        legs = self._legs(route, live, chunks, wanted, replies.append)
-        return legs, lambda: draws.rows_of(replies[-1].choices or ())
+        wanted, texts = draws.draws_of(live["in.ids"][0].tolist(), chunks, takers)
+        live.update(texts)
+        return self._legs(route, live, chunks, wanted), partial(draws.rows_of, live)
 
 
 def _can_choose(takers: Sequence[Answer | None]) -> bool:

@@ -27,6 +27,8 @@ _ENDINGS = {
     zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: _DENIED,
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: f"it broke off the handshake; if it is running, {_DENIED}",
 }
+# As plain numbers: pyzmq's multipart calls compute with enums, which is slow on cold caches.
+_LAST, _MORE, _HAS_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE), int(zmq.RCVMORE)
 _MONITORS = itertools.count()
 _log = logging.getLogger("qplan")
 
@@ -42,6 +44,19 @@ def check_exposure(address: str, keys: Keys | None) -> None:
             f"{address} is not a loopback address, and without keys anyone could read or use the link;"
             " make some with `run.py keygen DIR`, and pass --keys DIR"
         )
+
+
+def send(end: zmq.Socket, parts: Sequence[bytes | memoryview]) -> None:
+    for part in parts[:-1]:
+        end.send(part, _MORE)
+    end.send(parts[-1], _LAST)
+
+
+def receive(end: zmq.Socket) -> list[bytes]:
+    parts = [end.recv()]
+    while end.get(_HAS_MORE):
+        parts.append(end.recv())
+    return parts
 
 
 @contextlib.contextmanager
@@ -114,7 +129,7 @@ class Line:
         monitor = dealer.get_monitor_socket(sum(_ENDINGS) + zmq.EVENT_HANDSHAKE_SUCCEEDED, _unique_address())
         self._sockets = sockets = dealer, monitor
         self._loop.watch(monitor, lambda: self._hear(recv_monitor_message(monitor)["event"]))
-        self._loop.watch(dealer, lambda: self._on_parts(dealer.recv_multipart()))
+        self._loop.watch(dealer, lambda: self._on_parts(receive(dealer)))
         dealer.connect(f"tcp://{self._address}")
 
         def give_up() -> None:
@@ -128,7 +143,7 @@ class Line:
         """A frame that cannot go ends the connection, and `on_down` hears of it."""
         if self._sockets:
             try:
-                self._sockets[0].send_multipart(parts, zmq.NOBLOCK)
+                send(self._sockets[0], parts)
             except zmq.Again:
                 self.drop(_LOST)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..engines import Engine, State, open_engine
+from ..engines import Chunk, Engine, State, open_engine
 from ..engines.base import DERIVED, Arrays
 from ..errors import not_finite
 from ..manifest import Manifest, Stage
@@ -15,6 +15,8 @@ from ..pipeline import check_ids
 from ..settings import Settings
 from . import draws
 from .frames import Call, Done, FrameError, Pass
+
+_CHUNKS = "pass.chunks"
 
 
 class Stages:
@@ -29,10 +31,10 @@ class Stages:
     def load(self, slots: int) -> None:
         """Standby stages too, so that a change of plan loads nothing."""
         if slots > self.slots:
-            context = self._manifest.decoder.max_context if self._manifest.decoder else 0
             self._engines, self.slots = {}, 0
             self._engines = {
-                name: open_engine(s, self._folder, slots, context) for name, s in self.own.items()
+                name: open_engine(s, self._folder, slots, self._manifest.max_context)
+                for name, s in self.own.items()
             }
             self.slots = slots
 
@@ -47,20 +49,19 @@ class Stages:
 
     def step(self, message: Pass, live: Arrays) -> tuple[Pass | Done, Arrays]:
         """Runs the route's first stage. Returns what is left of the pass, and the tensors that it needs."""
-        name, *rest = message.route
-        self._check_inputs(self.own[name], message, live)
-        outputs = self._engines[name].step(live, message.chunks)
+        name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
+        self._check_inputs(self.own[name], chunks, live)
+        outputs = self._engines[name].step(live, chunks)
         live, spoilt = live | outputs, message.spoilt
-        if self._manifest.decoder and not spoilt and not all(map(_finite, outputs.values())):
+        if chunks and not spoilt and not all(map(_finite, outputs.values())):
             spoilt = self.own[name].place
-        live = still_live(live, [self._all[later] for later in rest])
         if rest:
-            return Pass(rest, message.chunks, message.draws, spoilt), live
-        if self._manifest.decoder and spoilt and not _finite(live["out.logits"]):
+            return Pass(rest, message.draws, spoilt), still_live(live, [self._all[later] for later in rest])
+        if chunks and spoilt and not _finite(live["out.logits"]):
             raise not_finite(spoilt)
-        if message.draws is None or not self._manifest.decoder:
-            return Done(), live
-        return Done(draws.choose(live["out.logits"][0], message.draws, self._settings)), {}
+        if message.draws is None or not chunks:
+            return Done(), still_live(live, [])
+        return Done(), draws.choose(live, chunks, message.draws, self._settings)
 
     def call(self, message: Call, arrays: Arrays) -> Arrays:
         engine = self._engines[message.stage]
@@ -81,9 +82,9 @@ class Stages:
         assert self._manifest.decoder
         return Settings(**self._manifest.decoder.generation)
 
-    def _check_inputs(self, stage: Stage, message: Pass, live: Arrays) -> None:
+    def _check_inputs(self, stage: Stage, chunks: Sequence[Chunk], live: Arrays) -> None:
         """The engines trust sizes and indices, and would read outside their buffers."""
-        manifest, chunks = self._manifest, message.chunks
+        manifest = self._manifest
         if bool(chunks) != bool(manifest.decoder):
             raise FrameError("a decoder's pass needs chunks, and no other has any")
         sizes = (
@@ -97,7 +98,7 @@ class Stages:
             if array is None or array.dtype != spec.dtype or not self._fits(array, spec.shape, sizes):
                 raise FrameError(f"{stage.place} needs {spec.name}={spec.dtype}{list(spec.shape)}")
             if (limit := limits.get(spec.name)) and array.size:
-                check_ids([array.min(), array.max()], limit)
+                check_ids([array.item(array.argmin()), array.item(array.argmax())], limit)
 
     def _fits(self, array: np.ndarray, shape: Sequence[int | str], sizes: dict[str, int]) -> bool:
         axes = self._manifest.axes
@@ -110,7 +111,13 @@ class Stages:
 
 def still_live(live: Arrays, later: Sequence[Stage]) -> Arrays:
     read = {tensor.name for stage in later for tensor in stage.inputs}
-    return {name: array for name, array in live.items() if name in read or name.startswith("out.")}
+    kept = ("out.", "pass.") if later else "out."
+    return {name: array for name, array in live.items() if name in read or name.startswith(kept)}
+
+
+def chunk_table(chunks: Sequence[Chunk]) -> Arrays:
+    rows = [(chunk.slot, chunk.position, chunk.count, chunk.keep) for chunk in chunks]
+    return {_CHUNKS: np.array(rows, np.int64)} if rows else {}
 
 
 def as_arrays(state: State) -> Arrays:
@@ -124,6 +131,14 @@ def as_state(arrays: Arrays) -> State:
     return {key: (arrays[f"k:{key}"], arrays[f"v:{key}"]) for key in keys}
 
 
+def _chunks_in(live: Arrays) -> list[Chunk]:
+    if (table := live.get(_CHUNKS)) is None:
+        return []
+    if table.dtype != np.int64 or table.shape[1:] != (4,):
+        raise FrameError(f"{_CHUNKS} must be int64[chunks, 4]")
+    return [Chunk(*row) for row in table.tolist()]
+
+
 def _finite(array: np.ndarray) -> bool:
-    """-inf is left to masks."""
-    return array.dtype.kind != "f" or array.max(initial=0) < math.inf
+    """-inf is left to masks. `argmax` stops at a NaN, and runs far less code than `max`."""
+    return array.dtype.kind != "f" or not array.size or array.item(array.argmax()) < math.inf

@@ -18,7 +18,7 @@ from . import frames
 from .frames import Ask, Call, Done, Failed, Frame, FrameError, Open, Pass, Status
 from .keys import Keys
 from .loop import Loop
-from .sockets import Line, listening, shifted
+from .sockets import Line, listening, receive, send, shifted
 from .stages import Stages
 
 _LEAST_BEAT_S, _MOST_BEAT_S = 0.01, 3600.0
@@ -74,7 +74,7 @@ class Worker:
         self._loop.stop()
 
     def _receive(self) -> None:
-        sender, *parts = self._router.recv_multipart()
+        sender, parts = self._router.recv(), receive(self._router)
         frame = Frame("", 0, 0, Ask())
         try:
             frame = frames.decode(parts)
@@ -176,7 +176,7 @@ class Worker:
     def _send(self, receiver: bytes, frame: Frame) -> bool:
         """Whether the receiver is still connected."""
         try:
-            self._router.send_multipart([receiver, *frames.encode(frame)], zmq.NOBLOCK)
+            send(self._router, [receiver, *frames.encode(frame)])
         except zmq.ZMQError:
             return False
         return True

@@ -145,9 +145,8 @@ class Supervisor(Stepper):
         """Every plan's stages, each once. Returns what tells which devices are down."""
         manifest, deployment = self._manifest, self._deployment
         hosts = {stage.name: deployment.devices[stage.device].host for stage in manifest.stages}
-        context = manifest.decoder.max_context if manifest.decoder else 0
         engines: dict[str, Engine] = {
-            stage.name: open_engine(stage, folder, self.slots, context)
+            stage.name: open_engine(stage, folder, self.slots, manifest.max_context)
             for stage in manifest.stages
             if hosts[stage.name] is None
         }
