@@ -42,6 +42,7 @@ class Model:
     scope_prefix: str = ""  # left out of layer names
     notes: tuple[str, ...] = ()
     read_tokenizer: Callable[[], str | None] = lambda: None  # a text encoder's, as JSON; few compiles need it
+    read_image_processor: Callable[[], Any] = lambda: None  # transformers' own, by Pillow
     encoder: Encoder | None = None  # `decoder` is then set too
 
 

@@ -70,6 +70,10 @@ def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> 
                 model = dataclasses.replace(
                     model, read_tokenizer=lambda: _tokenizer_json(source, name, trust)
                 )
+            elif module.main_input_name == "pixel_values":
+                model = dataclasses.replace(
+                    model, read_image_processor=lambda: _image_processor(source, trust)
+                )
     except QplanError:
         raise
     except Exception as error:
@@ -243,6 +247,15 @@ def _image_size(config: Any, source: str | None) -> tuple[int, int] | None:
     if isinstance(size, Mapping):
         size = (size["height"], size["width"]) if "height" in size else size.get("shortest_edge")
     return (size, size) if isinstance(size, int) else (size[0], size[1]) if size else None
+
+
+def _image_processor(source: str, trust: bool) -> Any:
+    import transformers
+
+    with quiet():
+        if not any(_file(source, name) for name in ("preprocessor_config.json", "processor_config.json")):
+            return None
+        return transformers.AutoImageProcessor.from_pretrained(source, backend="pil", trust_remote_code=trust)
 
 
 def _with_tokenizer(decoder: Decoder, source: str, trust: bool) -> Decoder:

@@ -69,6 +69,7 @@ def test_the_target_says_cuda_and_the_host_has_the_cpu_wheel(built):
         line for line in (folder / "requirements.txt").read_text().splitlines() if "onnxruntime" in line
     ]
     assert line.startswith("onnxruntime-gpu")
+    assert "nvidia-ml-py" in (folder / "requirements.txt").read_text()  # for --meter auto
     assert [stage["how"] for stage in record(folder)["verification"]["stages"]][1] == "itself"
 
 

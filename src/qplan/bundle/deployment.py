@@ -44,11 +44,14 @@ def described(contents: manifest.Manifest, decision: Decision, target: Target) -
 
 
 def requirements(contents: manifest.Manifest, host: str | None) -> set[str]:
-    """Beside its engines'."""
-    if not (deployment := contents.deployment):
-        return set()
-    sensors = [device.sensor or "" for device in deployment.devices.values() if device.host == host]
-    needed = {_LINKS: deployment.hosts, _NVML: any(sensor.startswith("nvml:") for sensor in sensors)}
+    """Beside its engines'. NVML serves a sensor, and the runner's meter of its own GPUs."""
+    hosts, devices = (d.hosts, d.devices) if (d := contents.deployment) else ({}, {})
+    sensed = any((each.sensor or "").startswith("nvml:") for each in devices.values() if each.host == host)
+    metered = host is None and any(
+        stage.runs_on.partition(":")[0] in manifest.NVIDIA and not (devices and devices[stage.device].host)
+        for stage in contents.stages
+    )
+    needed = {_LINKS: hosts, _NVML: sensed or metered}
     return {name for name, wanted in needed.items() if wanted}
 
 

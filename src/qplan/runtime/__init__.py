@@ -7,9 +7,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 from .bundle import Bundle
-from .encoded.source import Speech
 from .errors import BundleError
 from .generation import Acceptance, Completion
+from .inputs import Speech
 from .links import Links
 from .sampling import Sampling
 

@@ -11,12 +11,10 @@ import numpy as np
 
 from . import inputs
 from .batch import Batch
-from .encoded import scoring
-from .encoded.opening import Forcing
-from .encoded.source import Source, Speech, encode
 from .errors import BundleError, require
 from .generation import Answer, Completion, Request, check_prompt
 from .hosts.parts import files_for
+from .inputs import Speech
 from .links import Links
 from .manifest import Decoder, check_files, read_manifest
 from .pipeline import Pipeline
@@ -29,6 +27,7 @@ from .text import Message, Tokenizer
 
 if TYPE_CHECKING:
     from .hosts.launcher import Launcher
+    from .images import Guess
     from .selection.contest import Selection
 
 Prompt = str | Sequence[int] | Sequence[Message] | Speech | Mapping[str, Any]
@@ -136,6 +135,9 @@ class Bundle:
             conformed = inputs.conform(self.manifest, given)
             return self.pipeline.forward(conformed)
         if self.manifest.encoder:
+            from .encoded import scoring
+            from .encoded.source import encode
+
             pairs, rows = scoring.pairs(self.manifest, given), []
             self._take_over()
             for source, answer in pairs:
@@ -171,6 +173,19 @@ class Bundle:
         from .overlap import frames
 
         return frames(self.pipeline, (inputs.conform(self.manifest, each) for each in requests), count)
+
+    def preprocess(self, image: Any) -> dict[str, np.ndarray]:
+        """What `infer` takes for a path or a `PIL.Image`."""
+        from .images import as_input
+
+        return as_input(self.manifest, image)
+
+    def classify(self, image: Any, top: int = 5) -> "list[Guess]":
+        """The classes that score highest for a path or a `PIL.Image`, best first."""
+        from .images import best, labels_of
+
+        _check_count("top", top)
+        return best(self.infer(self.preprocess(image)), labels_of(self.folder, self.manifest), top)
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Takes the options of `answers`, and waits for the end."""
@@ -230,8 +245,12 @@ class Bundle:
         An encoder-decoder also takes `Speech`, or its encoder's array by name.
         `speculation` defaults to the manifest's. Without `generation_config`, the model's own is left out.
         """
-        decoder, encoder, sampling = self.decoder, self.manifest.encoder, sampling or Sampling()
-        source = Source.of(self.folder, self.manifest, prompt, self.encode) if encoder else None
+        decoder, encoder, sampling, source = self.decoder, self.manifest.encoder, sampling or Sampling(), None
+        if encoder:
+            from .encoded.opening import Forcing
+            from .encoded.source import Source
+
+            source = Source.of(self.folder, self.manifest, prompt, self.encode)
         ids = source.opening if source else self.encode(prompt)
         check_prompt(decoder, ids)
         settings = self.settings if generation_config else Settings()

@@ -15,10 +15,10 @@ import numpy as np
 
 from . import files
 from .bundle import MOST_SLOTS, Bundle, Prompt
-from .encoded.source import Speech
 from .errors import BundleError, require
 from .generation import Completion
 from .hosts import cli as hosts
+from .inputs import Speech
 from .sampling import Sampling
 from .selection import command as choosing
 
@@ -110,14 +110,22 @@ def _parser() -> argparse.ArgumentParser:
 
     choosing.add_options(command, _positive)
 
-    command = commands.add_parser("infer", help="run the model on arrays")
+    command = commands.add_parser("infer", help="run the model on arrays or images")
     command.set_defaults(command=_infer)
-    command.add_argument(
-        "--input", required=True, nargs="+", type=Path, metavar="IN.npz", help="named as forward's parameters"
+    given = command.add_mutually_exclusive_group(required=True)
+    given.add_argument(
+        "--input", nargs="+", type=Path, metavar="IN.npz", help="named as forward's parameters"
     )
+    given.add_argument("--image", nargs="+", type=Path, metavar="FILE", help="prepared as compiled")
     command.add_argument(
         "--output", required=True, type=Path, metavar="OUT.npz", help="a folder, for several inputs"
     )
+
+    command = commands.add_parser("classify", help="name what images show")
+    command.set_defaults(command=_classify)
+    command.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="a file, or a folder of them")
+    command.add_argument("--top", type=_positive, default=1, metavar="K", help="classes for each; default: 1")
+    command.add_argument("--json", action="store_true", help="print one JSON object for each image")
 
     command = commands.add_parser("bench", help="measure its speed here")
     command.set_defaults(command=_bench)
@@ -248,9 +256,13 @@ def _notes(bundle: Bundle, result: Completion) -> Iterator[str]:
 
 
 def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    paths = files.destinations(arguments.input, arguments.output)
-    results = bundle.infer_many(map(files.read_arrays, arguments.input), 1 if len(paths) == 1 else None)
-    for source, path in zip(arguments.input, paths, strict=True):
+    sources, read = (
+        arguments.input or arguments.image,
+        bundle.preprocess if arguments.image else files.read_arrays,
+    )
+    paths = files.destinations(sources, arguments.output, ".npz" if arguments.image else "")
+    results = bundle.infer_many(map(read, sources), 1 if len(paths) == 1 else None)
+    for source, path in zip(sources, paths, strict=True):
         with files.writing(path) as file:
             try:
                 files.write_arrays(file, next(results))
@@ -258,6 +270,19 @@ def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
                 if len(paths) > 1 and str(source) not in str(error):
                     error.args = (f"{source}: {error}",)
                 raise
+
+
+def _classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    from . import images
+
+    labels, paths = images.labels_of(bundle.folder, bundle.manifest), images.files_in(arguments.images)
+    for path, outputs in zip(paths, bundle.infer_many(map(bundle.preprocess, paths)), strict=True):
+        guesses = images.best(outputs, labels, arguments.top)
+        if arguments.json:
+            _show(json.dumps({"image": str(path), "classes": [*map(dataclasses.asdict, guesses)]}) + "\n")
+        else:
+            line = f"{path}: {', '.join(map(str, guesses))}"
+            _show("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line) + "\n")
 
 
 def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:

@@ -4,6 +4,14 @@ import importlib
 from collections.abc import Sequence
 from types import ModuleType
 
+# Where pip's name is not the module's.
+_PACKAGES = {
+    "PIL": "pillow",
+    "tvm_ffi": "apache-tvm",
+    "zmq": "pyzmq",
+    "prometheus_client": "prometheus-client",
+}
+
 
 class BundleError(Exception):
     """Bad input, a damaged bundle, or a machine that cannot run it."""
@@ -45,6 +53,8 @@ def require(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        top = module.partition(".")[0]
         raise BundleError(
-            f"{module} cannot be imported ({error}); run: pip install -r requirements.txt"
+            f"{_PACKAGES.get(top, top)} is needed, and cannot be imported ({error});"
+            " in the bundle's folder, run: pip install -r requirements.txt"
         ) from error

@@ -34,13 +34,13 @@ def write_arrays(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
                 np.save(member, array)
 
 
-def destinations(sources: Sequence[Path], output: Path) -> list[Path]:
-    """Where each source's result goes: `output` itself, or the source's name in that folder."""
+def destinations(sources: Sequence[Path], output: Path, suffix: str = "") -> list[Path]:
+    """Where each source's result goes: `output` itself, or the source's name and `suffix` in that folder."""
     if len(sources) == 1:
         return [output]
     if not output.is_dir():
         raise BundleError(f"{output}: several inputs need a folder for their results; make it first")
-    paths, taken = [output / source.name for source in sources], {source.resolve() for source in sources}
+    paths, taken = [output / (each.name + suffix) for each in sources], {each.resolve() for each in sources}
     for path in paths:
         if path.resolve() in taken:
             raise BundleError(

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .encoded.source import Source
 from .errors import BundleError
 from .manifest import Decoder
 from .pipeline import check_ids
 from .sampling import Sampler, Sampling
 from .settings import Settings
 from .text import StopStrings, Tokenizer
+
+if TYPE_CHECKING:
+    from .encoded.source import Source
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Request:
     speculation: bool
     logprobs: int | None = None  # how many alternatives to note beside each token's own
     settings: Settings = field(default_factory=Settings)
-    source: Source | None = None  # an encoder-decoder's real prompt; `prompt` is then its opening
+    source: "Source | None" = None  # an encoder-decoder's real prompt; `prompt` is then its opening
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,24 @@
 """Checks a caller's arrays against the manifest, and makes up valid ones for benchmarks and verification."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .errors import BundleError
 from .manifest import Input, Manifest
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    """A prompt for a model that hears: a file, one channel of samples, or features under the input's name."""
+
+    sound: str | os.PathLike[str] | np.ndarray | Mapping[str, Any]
+    language: str | None = None  # a code or an English name; default: the config's, or the one it detects
+    task: str | None = None
+    rate: int | None = None  # of samples; default: the model's own
 
 
 def conform(manifest: Manifest, given: Mapping[str, object]) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from .errors import BundleError
 from .records import build
@@ -17,6 +17,7 @@ FORMAT = "qplan-bundle"
 VERSION = 1
 FILE = "manifest.json"
 CPUS = ("CPUExecutionProvider", "CPU", "llvm")  # as each engine spells `runs_on`
+NVIDIA = ("CUDAExecutionProvider", "TensorrtExecutionProvider", "cuda")  # each may end in :INDEX
 
 Count = Annotated[int, range(1, 2**24 + 1)]  # as in a target
 Threads = Annotated[int, range(1, 4097)]
@@ -123,6 +124,27 @@ class Encoder:
 
 
 @dataclass(frozen=True)
+class Images:
+    """How an image becomes the one input: resized, cropped in the centre, then (pixel - mean) / std."""
+
+    resize: Sequence[Count]  # the shorter side, or height and width
+    filter: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+    size: Sequence[Count]  # height and width of the crop
+    odd_margin: Literal["round", "floor"]  # how half of it becomes the crop's offset
+    channels: Literal["rgb", "bgr", "gray"]
+    channels_last: bool
+    range: float  # of a pixel
+    mean: Sequence[float]
+    std: Sequence[float]
+    exif: bool  # whether a photograph is turned upright first
+    labels: str | None = None  # a JSON list of the classes' names
+    seal: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        _seal(self, self.resize, self.size, self.channels, self.range, self.mean, self.std, self.labels)
+
+
+@dataclass(frozen=True)
 class File:
     bytes: int
     sha256: str
@@ -174,6 +196,7 @@ class Manifest:
     groups: Count = 1  # the batches that those decode in, each at another stage
     deployment: Deployment | None = None
     encoder: Encoder | None = None
+    images: Images | None = None
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -237,6 +260,8 @@ def _conflicts(manifest: Manifest) -> Iterator[str]:
             yield f"{name!r:.80} is no path inside the bundle"
     if decoder and decoder.prompt_tokens + decoder.new_tokens > decoder.max_context:
         yield f"prompt_tokens and new_tokens pass the context of {decoder.max_context}"
+    if manifest.images and [len(spec.shape) for spec in manifest.inputs] != [4]:
+        yield "it prepares images, and has no one input for them"
     if manifest.groups > manifest.overlap:
         yield f"it has {manifest.groups} groups of {manifest.overlap} requests"
     wanted = {"prefill", "decode", *["encode"] * bool(manifest.encoder)} if decoder else {"forward"}

@@ -12,21 +12,12 @@ import numpy as np
 
 from .. import inputs
 from ..errors import BundleError, not_finite
+from ..inputs import Speech
 from ..manifest import Manifest
 from ..pipeline import check_ids
 from ..stepper import DECODE, ENCODE, Stepper
 from . import audio
 from .opening import DETECTED, opening
-
-
-@dataclass(frozen=True, eq=False)
-class Speech:
-    """A prompt for a model that hears: a file, one channel of samples, or features under the input's name."""
-
-    sound: str | os.PathLike[str] | np.ndarray | Mapping[str, Any]
-    language: str | None = None  # a code or an English name; default: the config's, or the one it detects
-    task: str | None = None
-    rate: int | None = None  # of samples; default: the model's own
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,6 @@ from .meters import find_meter, open_meter
 from .sysfs import SYSFS, SensorError
 
 METERED, MODELLED = "metered", "modelled"
-_NVIDIA = ("CUDAExecutionProvider", "TensorrtExecutionProvider", "cuda")
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def _gpus(contents: manifest.Manifest, devices: object) -> list[int]:
         integrated = isinstance(device, dict) and device.get("kind") == "igpu"
         if contents.deployment and contents.deployment.devices[stage.device].host:
             raise SensorError(f"no meter here sees {stage.device}, which is on another host")
-        if name in _NVIDIA:
+        if name in manifest.NVIDIA:
             gpus.add(_as_nvml(int(index) if index.isdecimal() else 0))
         elif name not in manifest.CPUS and not integrated:
             raise SensorError(f"no meter is known for {stage.device} ({stage.runs_on})")

@@ -1,0 +1,147 @@
+"""From an image file to a model's input, by Pillow as in training; and from its scores to labels."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import BundleError, not_finite, require
+from .manifest import Images, Manifest
+
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+# Pillow has other readers, and some start a program.
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_MOST_PIXELS = 2**26  # before resizing, and after
+
+
+@dataclass(frozen=True)
+class Guess:
+    index: int
+    label: str | None
+    score: float  # as the model gives it
+    probability: float | None  # the scores' softmax, unless they are one already; None for a single score
+
+    def __str__(self) -> str:
+        figure = f"score {self.score:.4g}" if self.probability is None else f"{self.probability:.1%}"
+        return f"{self.label or f'class {self.index}'} ({figure})"
+
+
+def form_of(manifest: Manifest) -> Images:
+    if manifest.images is None:
+        raise BundleError(
+            "this bundle does not know how its model's images are prepared; compile it with --preprocess"
+        )
+    return manifest.images
+
+
+def files_in(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the images in it, at any depth, in order of name."""
+    found: list[Path] = []
+    for path in paths:
+        inside = sorted(
+            file
+            for file in (path.rglob("*") if path.is_dir() else ())
+            if file.suffix.lower() in SUFFIXES and not file.name.startswith(".") and file.is_file()
+        )
+        if path.is_dir() and not inside:
+            raise BundleError(f"{path}: it holds no image; these are read: {' '.join(SUFFIXES)}")
+        found += inside or [path]
+    return found
+
+
+def as_input(manifest: Manifest, image: Any) -> dict[str, np.ndarray]:
+    """Repeated up to the smallest batch that the model takes."""
+    form, (spec,) = form_of(manifest), manifest.inputs
+    batch = spec.shape[0] if isinstance(spec.shape[0], int) else manifest.axes[spec.shape[0]].low
+    return {spec.name: np.repeat(prepared(form, image)[None].astype(spec.dtype), batch, 0)}
+
+
+def prepared(form: Images, image: Any) -> np.ndarray:
+    """`image` is a path, or one of Pillow's."""
+    library = require("PIL.Image")
+    if isinstance(image, library.Image):
+        return _prepared(form, image, "the image")
+    if not isinstance(image, str | os.PathLike):
+        raise BundleError(f"a {type(image).__name__} is no image; give a path, or a PIL.Image")
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=library.DecompressionBombWarning),
+            library.open(image, formats=_FORMATS) as opened,
+        ):
+            return _prepared(form, opened, os.fspath(image))
+    except library.UnidentifiedImageError as error:
+        raise BundleError(f"{image}: it is no image; convert it to {', '.join(_FORMATS)}") from error
+    except library.DecompressionBombError as error:
+        raise _too_large(os.fspath(image)) from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BundleError(f"{image}: it cannot be read ({cause}); check the file") from error
+
+
+def _prepared(form: Images, image: Any, place: str) -> np.ndarray:
+    if not 0 < image.width * image.height <= _MOST_PIXELS:
+        raise _too_large(place)
+    if image.mode.startswith(("I", "F")):
+        raise BundleError(f"{place}: it has more than 8 bits a channel, which would be clipped; convert it")
+    if form.exif:
+        image = require("PIL.ImageOps").exif_transpose(image)
+    sides = image.height, image.width
+    high, wide = form.resize if form.resize[1:] else [form.resize[0] * side // min(sides) for side in sides]
+    if high * wide > _MOST_PIXELS:
+        raise BundleError(f"{place}: at {sides[1]}×{sides[0]} it is too narrow to resize; crop it first")
+    with warnings.catch_warnings(
+        action="ignore", category=UserWarning
+    ):  # a palette's transparency is dropped
+        image = image.convert("L" if form.channels == "gray" else "RGB")
+    image = image.resize((wide, high), require("PIL.Image").Resampling[form.filter.upper()])
+    top, left = (
+        round(spare / 2) if form.odd_margin == "round" else spare // 2
+        for spare in (high - form.size[0], wide - form.size[1])
+    )
+    pixels = np.atleast_3d(np.asarray(image))[top : top + form.size[0], left : left + form.size[1]]
+    pixels = (pixels[..., ::-1] if form.channels == "bgr" else pixels).astype(np.float32)
+    pixels = (pixels / np.float32(255 / form.range) - np.float32(form.mean)) / np.float32(form.std)
+    return pixels if form.channels_last else pixels.transpose(2, 0, 1)
+
+
+def _too_large(place: str) -> BundleError:
+    return BundleError(f"{place}: an image must have 1 to {_MOST_PIXELS} pixels; shrink it first")
+
+
+def labels_of(folder: Path, manifest: Manifest) -> Sequence[str]:
+    if (name := form_of(manifest).labels) is None:
+        return ()
+    try:
+        return json.loads((folder / name).read_bytes())
+    except ValueError as error:
+        raise BundleError(f"{folder / name}: it is damaged ({error}); copy the bundle again") from error
+
+
+def scores_name(outputs: Sequence[str]) -> str:
+    return "logits" if "logits" in outputs else outputs[0]
+
+
+def best(outputs: Mapping[str, np.ndarray], labels: Sequence[str], top: int) -> list[Guess]:
+    scores = outputs[name := scores_name([*outputs])]
+    if scores.ndim != 2 or scores.dtype.kind != "f":
+        raise BundleError(
+            f"`{name}` is {scores.dtype}{list(scores.shape)}, which is no score for each class;"
+            " get the outputs with `infer --image`"
+        )
+    if np.isnan(scores).any() or not np.isfinite(scores[0].max()):
+        raise not_finite(f"`{name}`")
+    if labels and len(labels) != scores.shape[1]:
+        raise BundleError(f"it has {len(labels)} labels for {scores.shape[1]} classes; copy the bundle again")
+    row = scores[0].astype(np.float64)
+    ends_in_softmax = row.min() >= 0 and abs(row.sum() - 1) < 1e-3
+    chances = row if ends_in_softmax else (powers := np.exp(row - row.max())) / powers.sum()
+    order = np.argsort(-row, kind="stable")[: min(top, np.isfinite(row).sum())]  # -inf masks a class
+    return [
+        Guess(i, labels[i] if labels else None, float(row[i]), float(chances[i]) if len(row) > 1 else None)
+        for i in order.tolist()
+    ]
