@@ -34,7 +34,7 @@ def backend_for(device: Device) -> Backend:
     try:
         return importlib.import_module(f"{__name__}.{_MODULES[device.backend]}")
     except ModuleNotFoundError as error:
-        package = {"tvm": "apache-tvm"}.get(str(error.name), error.name)
+        package = {"onnx": "onnxruntime", "tvm": "apache-tvm"}.get(device.backend, device.backend)
         raise QplanError(
             f"{device.place}: the {device.backend} back end is not installed; pip install {package}"
         ) from error

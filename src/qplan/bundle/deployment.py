@@ -10,7 +10,7 @@ from qplan.data.target import Device, Target
 from qplan.runtime import manifest
 from qplan.runtime.hosts import install, parts
 
-_LINKS, _NVML = "pyzmq>=27", "nvidia-ml-py>=13"
+_LINKS, _NVML = "pyzmq>=27.3", "nvidia-ml-py>=13.620.70"
 
 
 def stage_name(stage: Stage) -> str:

@@ -27,7 +27,7 @@ from qplan.passes.model import Decoder, Model
 from qplan.passes.program import Program
 from qplan.runtime import manifest
 
-_NUMPY, _SERVING = "numpy>=2.2", ("starlette>=1.11", "uvicorn>=0.58", "prometheus-client>=0.27")
+_NUMPY, _SERVING = "numpy>=2.2", ("starlette>=1.11.2", "uvicorn>=0.58", "prometheus-client>=0.27")
 _TEXT_FILES = ("run.py", "requirements.txt", "README.md")
 
 
