@@ -15,12 +15,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """The probe's figures stay out of the user's cache. Downloaded models are still shared."""
+    """Nothing goes to the user's cache or, like a lock file, to their folder. Downloads are still shared."""
     from huggingface_hub.constants import HF_HOME
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(tmp_path_factory.mktemp("work"))
         yield
 
 
@@ -45,9 +46,9 @@ def compile_once(tmp_path_factory):
     """`harness.compile_to` a new folder, tracing each model only the first time."""
     from harness import compile_to
 
-    from qplan import compiler
+    from qplan import frontend
 
-    programs, trace, canonicalise = {}, compiler.trace, compiler.canonicalise
+    programs, trace, canonicalise = {}, frontend.trace, frontend.canonicalise
 
     def traced(model, max_context):
         if (key := (model.place, model.inputs, max_context)) not in programs:
@@ -56,8 +57,8 @@ def compile_once(tmp_path_factory):
 
     def build(*arguments, **options):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(compiler, "trace", traced)
-            patch.setattr(compiler, "canonicalise", lambda program: program)
+            patch.setattr(frontend, "trace", traced)
+            patch.setattr(frontend, "canonicalise", lambda program, hook: program)
             return compile_to(tmp_path_factory.mktemp("bundle"), *arguments, **options)
 
     build.forget = programs.clear

@@ -14,7 +14,7 @@ from qplan.cli import main
 from qplan.compiler import compile_model, plan_model
 from qplan.data.inputs import parse_inputs
 from qplan.data.plan import Search
-from qplan.passes.load import Source
+from qplan.data.request import Options, Source
 from qplan.target import load_target
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -53,7 +53,7 @@ def compile_to(
         loaded,
         folder,
         split if isinstance(split, Search) else Search(split),
-        samples=samples,
+        Options(samples=samples),
     )
     return folder
 

@@ -1,5 +1,7 @@
 """Rewrites the many spellings of an operation into the one that costs and back ends know."""
 
+from collections.abc import Callable
+
 from qplan.passes.canonical import (
     activation,
     assignment,
@@ -13,6 +15,7 @@ from qplan.passes.canonical import (
 )
 from qplan.passes.canonical.caching import causal, complex_product, history, positions, rows, state
 from qplan.passes.encoded import cross, distances
+from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.program import Program
 
 # Operators that the passes here take as they are, so tracing need not expand them.
@@ -26,7 +29,7 @@ REWRITTEN = {
 }
 
 
-def canonicalise(program: Program) -> Program:
+def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
     """Rewrites the graph in place. What it computes stays the same, up to rounding."""
     for rewrite in (
         tidy.unify_spellings,
@@ -50,10 +53,14 @@ def canonicalise(program: Program) -> Program:
         state.refuse_other_state,
         rows.select_rows,
     ):
-        size = len(program.graph.nodes)
-        rewrite(program)
-        if (
-            len(program.graph.nodes) != size or rewrite is tidy.unify_spellings
-        ):  # a rewrite adds before it drops
-            tidy.simplify(program)
+        hook.run(rewrite.__name__, _tidily, rewrite, program)
+    return program
+
+
+def _tidily(rewrite: Callable[[Program], None], program: Program) -> Program:
+    size = len(program.graph.nodes)
+    rewrite(program)
+    # A rewrite adds before it drops, so one that leaves the size alone has changed nothing but spellings.
+    if len(program.graph.nodes) != size or rewrite is tidy.unify_spellings:
+        tidy.simplify(program)
     return program

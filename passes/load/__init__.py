@@ -5,11 +5,11 @@ import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
 
-from qplan.data.inputs import Input, axes_of
+from qplan.data.inputs import axes_of
+from qplan.data.request import Source
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder.plain import as_decoder
 from qplan.passes.load import checkpoint, encoder_decoder, exported, hugging_face, live, script, torchscript
@@ -23,23 +23,17 @@ _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
 _FILE_NAME = re.compile(r".*\.(pt2?|pth|bin|ckpt|tar|py|safetensors|onnx|gguf|yaml|json)")
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """A model as the user describes it."""
-
-    name: str
-    inputs: tuple[Input, ...] = ()
-    model_class: str | None = None
-    trust: bool = False
-    task: Literal["generate"] | None = None  # None: whatever the model says that it is
-    module: Any = None  # the caller's own, in memory; `name` is then no file. `load` copies it
-
-
-def load(source: Source, text_length: int, weights: bool = True) -> Model:
+def load(source: Source, text_length: int, weights: bool = True, seed: int = 0) -> Model:
     """Gives a model in eval mode, in fp32, on the CPU. `text_length` is a text encoder's typical length.
 
     Without `weights`, a Hugging Face model is built from its config alone, and can only be planned.
+    `seed` fixes the weights that a model's own code leaves random.
     """
+    with script.seeded(seed):
+        return _load(source, text_length, weights)
+
+
+def _load(source: Source, text_length: int, weights: bool) -> Model:
     if source.module is not None:
         return _load_live(source, text_length)
     name, path = source.name, Path(source.name).expanduser()

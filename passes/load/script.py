@@ -1,14 +1,33 @@
 """Builds a module from `FILE.py:CALLABLE`. Naming the file is the user's consent to run it."""
 
+import contextlib
 import importlib.util
 import inspect
+import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from qplan.errors import QplanError, first_line
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The global generators of torch, numpy and Python. The caller gets its own states back."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.default_generator.manual_seed(seed % 2**64)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
 
 
 def is_reference(text: str) -> bool:

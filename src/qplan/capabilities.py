@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from qplan.data.plan import Search
 from qplan.data.target import Device, Target
@@ -14,9 +15,29 @@ def job_gaps(target: Target) -> Iterator[tuple[str, str]]:
         yield "workload.cache", "no engine holds an int4 cache; to compile, set int8 or fp16"
 
 
-def check_job(target: Target) -> None:
+def for_compiling(target: Target, search: Search, samples: Path | None) -> Target:
+    """Refuses what it can before the model is loaded. Returns the target that a bundle can be built for."""
     for key, gap in job_gaps(target):
         raise QplanError(f"{target.place(key)}: {gap}")
+    target = without_plan_only(target, search)
+    _check_samples(target, samples)
+    return target
+
+
+def _check_samples(target: Target, samples: Path | None) -> None:
+    workload = target.workload
+    if workload.activations == "int8" and samples is None:
+        raise QplanError(
+            f"{target.place('workload.activations')}: their ranges must come from real inputs;"
+            " add --samples FILE.npz"
+        )
+    if samples is not None and not workload.lossy:
+        raise QplanError(
+            f"{samples}: an fp32 compile loses nothing, and needs no samples;"
+            " add --weights, or drop --samples"
+        )
+    if samples is not None and not samples.is_file():
+        raise QplanError(f"{samples}: no such file; give --samples a text file or an .npz")
 
 
 def check_activations(target: Target, decoder: bool) -> None:

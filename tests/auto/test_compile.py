@@ -12,6 +12,7 @@ from harness import ZOO, qplan, refusal, source
 from qplan.auto import selection, trial
 from qplan.backends import onnx_runtime, openvino_ir, tvm
 from qplan.compiler import compile_model, plan_model
+from qplan.data.request import Options
 from qplan.runtime import Bundle
 from qplan.runtime.engines.openvino_compiled import Request
 from qplan.target import load_target, system
@@ -113,8 +114,8 @@ def test_each_phase_gets_its_engine_and_plan_follows_the_lock(decoder_folder, tr
 
 
 def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(decoder_folder, trials):
-    model, lock = source(decoder_folder("llama")), Path("my.lock")
-    pair = compile_model(model, target("devices: {cpu: {}}"), Path("build"), lock=lock)["prediction"]
+    model, locked = source(decoder_folder("llama")), Options(lock=Path("my.lock"))
+    pair = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked)["prediction"]
     alone = [
         plan_model(model, target(f"devices: {{cpu: {{backend: {name}}}}}")).summary["prediction"]
         for name in ("onnx", "openvino")
@@ -127,7 +128,7 @@ def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(
         f"devices: {{cpu: {{memory: {both - 1}}}}}",
         f"devices: {{cpu: {{}}}}\nlimits: {{latency: {pair['latency_s'] - 0.003} s}}",
     ):
-        summary = plan_model(model, target(text), lock=lock).summary
+        summary = plan_model(model, target(text), options=locked).summary
         assert engines(summary) == ["onnx", "onnx"]
         assert "openvino then onnx measured faster" in summary["notes"][-1]
 
@@ -160,9 +161,9 @@ def test_an_engine_that_fails_on_the_whole_model_is_passed_over_from_then_on(tri
     assert engines(compiled) == engines(planned) == ["onnx"]
     assert "passed over openvino" in compiled["notes"][-1]
     assert "openvino measured faster, but failed to build" in compiled["notes"][-2]
-    assert "earlier build" not in compiled["notes"][-1]
-    assert "earlier build" in planned["notes"][-1] and "--remeasure" in planned["notes"][-1]
-    assert compiled["notes"][:-1] == planned["notes"][:-1]
+    assert "earlier build" not in str(compiled)
+    assert "earlier build; compile with --remeasure" in planned["assumptions"][-1]
+    assert compiled["notes"] == planned["notes"]
 
 
 @pytest.mark.parametrize("cause", ["ld: No space left on device", "ld terminated with signal 9 [Killed]"])

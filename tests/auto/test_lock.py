@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.auto import lock
+from qplan.data.machine import Machine, Rates
 from qplan.errors import QplanError
 
 
@@ -20,7 +21,12 @@ def entry(graph="a", seconds=1.0, failed=None):
     return lock.Entry(key=key, layers_tried=3, measured={"onnx": figures}, failed=failed or {})
 
 
-VALID = lock.render([entry()])
+def holding(*entries):
+    return lock.Lock(entries=list(entries))
+
+
+Z80 = lock.Probed.of(Machine("Z80", "z", 1, 2**16, Rates(4e6, 1e6), Rates(4e6, 1e6)))
+VALID = lock.render(lock.Lock(machines=[Z80], entries=[entry()]))
 entries = st.builds(entry, st.text(), st.floats(0, 1e9), st.dictionaries(st.just("tvm"), st.text()))
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -40,9 +46,9 @@ def read_or_refused(content):
 
 @given(st.lists(entries, max_size=4, unique_by=lambda item: item.key.graph))
 def test_entries_survive_in_any_order(items):
-    content = lock.render(items)
-    assert content == lock.render(items[::-1])
-    assert {e.key.graph: e for e in lock.parse(content, "")} == {e.key.graph: e for e in items}
+    content = lock.render(holding(*items))
+    assert content == lock.render(holding(*items[::-1]))
+    assert {e.key.graph: e for e in lock.parse(content, "").entries} == {e.key.graph: e for e in items}
 
 
 @given(st.integers(0, len(VALID)), st.integers(0, 20), st.binary(max_size=8))
@@ -82,7 +88,7 @@ def test_any_value_anywhere_is_read_or_refused(data, replacement):
 def test_a_file_that_cannot_be_read_is_not_overwritten(tmp_path, content, message):
     (path := tmp_path / "qplan.lock").write_bytes(content)
     with pytest.raises(QplanError, match=message):
-        lock.update(path, [entry()])
+        lock.update(path, holding(entry()))
     assert path.read_bytes() == content
 
 
@@ -96,8 +102,8 @@ def test_only_a_plain_file_is_a_lock_file(tmp_path):
 def test_an_update_replaces_its_own_entry_and_keeps_a_link(tmp_path):
     (link := tmp_path / "link").symlink_to(tmp_path / "qplan.lock")
     for item in (entry("a"), entry("b"), entry("a", 2.0)):
-        lock.update(link, [item])
-    assert lock.read(tmp_path / "qplan.lock") == [entry("a", 2.0), entry("b")]
+        lock.update(link, holding(item))
+    assert lock.read(tmp_path / "qplan.lock") == holding(entry("a", 2.0), entry("b"))
 
 
 def test_an_interrupted_update_leaves_the_old_file(tmp_path, monkeypatch):
@@ -107,5 +113,5 @@ def test_an_interrupted_update_leaves_the_old_file(tmp_path, monkeypatch):
     (path := tmp_path / "qplan.lock").write_bytes(VALID)
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        lock.update(path, [entry("b")])
+        lock.update(path, holding(entry("b")))
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], VALID)

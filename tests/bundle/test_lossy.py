@@ -10,8 +10,9 @@ import torch.nn.functional as F
 import zoo
 from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_py, source, target_with
 
-from qplan.bundle import quality, write
-from qplan.bundle.samples import Samples
+from qplan.bundle import write
+from qplan.bundle.lossy import quality
+from qplan.bundle.lossy.samples import Samples
 from qplan.compiler import plan_model
 from qplan.errors import QplanError
 from qplan.runtime import Bundle

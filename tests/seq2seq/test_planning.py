@@ -13,6 +13,7 @@ from qplan import compiler
 from qplan.auto import sample
 from qplan.auto.trial import run_trial
 from qplan.data.plan import Search
+from qplan.data.request import Options
 from qplan.errors import QplanError
 from qplan.passes.encoded import fitting
 from qplan.planning import decide
@@ -105,7 +106,9 @@ def test_what_it_cannot_do_is_refused(extra, options, message, pair_folder, targ
     model = functools.partial(source, pair_folder("bart"))
     with pytest.raises(QplanError, match=message):
         compiler.plan_model(
-            model(options.get("inputs", ())), target(extra), draft=options.get("draft") and model()
+            model(options.get("inputs", ())),
+            target(extra),
+            options=Options(draft=options.get("draft") and model()),
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -11,6 +12,7 @@ from qplan.api.options import CompileOptions, File, PlanOptions, check, path_or_
 from qplan.api.results import CompileResult, PlanResult
 from qplan.data.inputs import parse_inputs
 from qplan.data.plan import Search
+from qplan.data.request import Options, Source
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -22,10 +24,9 @@ def plan(
 ) -> PlanResult:
     """Decides as `compile` would, and emits nothing. A Hugging Face model needs only its config."""
     check(options, PlanOptions, "plan")
-    arguments = _arguments(model, inputs, options)
     from qplan import compiler
 
-    return PlanResult(compiler.plan_model(**arguments).summary)
+    return PlanResult(compiler.plan_model(**_arguments(model, inputs, options)).summary)
 
 
 def compile(
@@ -44,20 +45,23 @@ def compile(
     arguments, output = _arguments(model, inputs, options), Path(options.get("output", "build"))
     from qplan import compiler
 
-    summary = compiler.compile_model(
-        **arguments,
-        output=output,
-        samples=path_or_none(options.get("samples")),
-        remeasure=options.get("remeasure", False),
+    return CompileResult(compiler.compile_model(**arguments, output=output), output.absolute())
+
+
+def _arguments(model: object, inputs: Inputs | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that planning and compiling share."""
+    get, trust = given.get, given.get("trust", False)
+    options = Options(
+        samples=path_or_none(get("samples")),
+        draft=None if get("draft") is None else Source(os.fspath(given["draft"]), trust=trust),
+        lock=path_or_none(get("lock", "qplan.lock")),
+        remeasure=get("remeasure", False),
+        build_cache=get("build_cache", True),
+        dump_dir=path_or_none(get("dump_dir")),
+        progress=get("progress") or (lambda _: None),
     )
-    return CompileResult(summary, output.absolute())
-
-
-def _arguments(model: object, inputs: Inputs | None, options: PlanOptions) -> dict[str, Any]:
-    """Those that planning and compiling share. What can be refused without torch is refused first."""
-    get, trust = options.get, options.get("trust", False)
     precisions = {"weights": get("weights"), "cache": get("cache"), "activations": get("activations")}
-    target = target_with(path_or_none(get("target")), get("objective"), get("max_kl"), **precisions)
+    target = target_with(path_or_none(get("target")), get("objective"), get("max_kl"), options, **precisions)
     if isinstance(model, str | os.PathLike):
         name, module, texts = os.fspath(model), None, as_texts(inputs, tuple)
     else:
@@ -66,15 +70,9 @@ def _arguments(model: object, inputs: Inputs | None, options: PlanOptions) -> di
         name, module, texts = live.name_of(model), model, as_texts(inputs, lambda: live.parameters(model))
     place = "--input" if texts else target.place("workload.inputs")
     specs = parse_inputs(texts or target.workload.inputs, place)
-    progress, draft = get("progress") or (lambda _: None), get("draft")
-    progress("starting PyTorch")
-    from qplan.passes.load import Source
-
     return {
         "source": Source(name, specs, get("model_class"), trust, task=get("task"), module=module),
         "target": target,
         "search": Search(get("split"), get("prefill"), get("decode"), get("search", "pgsam"), get("seed", 0)),
-        "progress": progress,
-        "draft": None if draft is None else Source(os.fspath(draft), trust=trust),
-        "lock": path_or_none(get("lock", "qplan.lock")),
+        "options": options,
     }

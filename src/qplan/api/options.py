@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Union, get_args, get_origin, get_type_hints
 
 from qplan.data.plan import Method
+from qplan.data.request import Options
 from qplan.data.target import OBJECTIVES, Precision, Target
 from qplan.errors import QplanError
 
@@ -36,13 +37,15 @@ class PlanOptions(TypedDict, total=False):
     decode: str | None
     search: Method
     seed: int
-    lock: File | None  # default: qplan.lock; None reads and keeps no timings
+    lock: File | None  # default: qplan.lock; None reads and keeps no measurements
+    dump_dir: File | None
     progress: Callable[[str], object] | None  # told of each step as it begins
 
 
 class CompileOptions(PlanOptions, total=False):
     output: File  # default: build
     remeasure: bool
+    build_cache: bool  # default: True
 
 
 def check(options: Mapping[str, Any], kind: type, function: str) -> None:
@@ -81,11 +84,17 @@ def path_or_none(file: File | None) -> Path | None:
     return None if file is None else Path(file)
 
 
-def target_with(file: Path | None, objective: str | None, max_kl: float | None, **workload: Any) -> Target:
+def target_with(
+    file: Path | None,
+    objective: str | None,
+    max_kl: float | None,
+    options: Options = Options(),
+    **workload: Any,
+) -> Target:
     """The file's target, with the options that replace its keys."""
-    from qplan.target import load_target
+    from qplan.compiler import open_target
 
-    target = load_target(file)
+    target = open_target(file, options)
     given = {key: setting for key, setting in workload.items() if setting}
     target = dataclasses.replace(
         target,

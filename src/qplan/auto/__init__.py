@@ -1,5 +1,1 @@
-"""`backend: auto` on this machine: a trial of each engine, the choice among them, and the lock file."""
-
-from qplan.auto.selection import Selection
-
-__all__ = ["Selection"]
+"""What a compile measures: a trial of each engine for `backend: auto`, the choice, and the lock file."""

@@ -1,6 +1,8 @@
 """The lock file: what compiles have measured, so that later builds decide alike without measuring."""
 
+import fcntl
 import json
+import math
 import os
 import stat
 from pathlib import Path
@@ -9,14 +11,18 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from qplan.auto.rule import Figure, Timing
+from qplan.data.machine import Machine, Rates
 from qplan.data.target import Backend, Precision
 from qplan.errors import QplanError
+from qplan.target import machine
 
 FORMAT = "qplan-lock"
 VERSION = 1
 _LARGEST_BYTES = 16 * 2**20  # some ten thousand entries
+_MEMORY_SPREAD = 0.05  # machines of one make report slightly different totals
 
 _Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
+_Rate = Annotated[float, Field(ge=1, le=1e24, allow_inf_nan=False)]
 
 
 class _Record(BaseModel):
@@ -73,13 +79,68 @@ class Entry(_Record):
         return self
 
 
-class _File(_Record):
+class Probed(_Record):
+    """A machine's figures, which a target takes where it states none."""
+
+    processor: str
+    arch: str
+    cpus: Annotated[int, Field(ge=1, le=2**20)]
+    memory_bytes: Annotated[int, Field(ge=1, le=2**60)]
+    flops: _Rate
+    bytes_s: _Rate
+    thread_flops: _Rate
+    thread_bytes_s: _Rate
+
+    @classmethod
+    def of(cls, found: Machine) -> Self:
+        return cls(
+            processor=found.name,
+            arch=found.arch,
+            cpus=found.cpus,
+            memory_bytes=found.memory_bytes,
+            flops=found.rates.flops,
+            bytes_s=found.rates.bytes_s,
+            thread_flops=found.thread_rates.flops,
+            thread_bytes_s=found.thread_rates.bytes_s,
+        )
+
+    @property
+    def identity(self) -> tuple[str, str, int, int]:
+        return self.processor, self.arch, self.cpus, self.memory_bytes
+
+    def is_of(self, identity: tuple[str, str, int, int]) -> bool:
+        close = math.isclose(self.memory_bytes, identity[3], rel_tol=_MEMORY_SPREAD)
+        return close and self.identity[:3] == identity[:3]
+
+
+class Lock(_Record):
+    machines: list[Probed] = []
+    entries: list[Entry] = []
+
+    def updated(self, new: "Lock") -> "Lock":
+        keys = [entry.key for entry in new.entries]
+        others = [old for old in self.machines if not any(old.is_of(m.identity) for m in new.machines)]
+        return Lock(
+            machines=[*others, *new.machines],
+            entries=[*(old for old in self.entries if old.key not in keys), *new.entries],
+        )
+
+
+class _File(Lock):
     format: str
     version: int
-    entries: list[Entry]
 
 
-def parse(content: bytes, place: str) -> list[Entry]:
+def this_machine(path: Path | None, remeasure: bool) -> tuple[Machine, list[str]]:
+    """As the lock file has it, or else as the probe does."""
+    known, identity = read(path).machines, machine.identity()
+    if remeasure or (found := next((each for each in known if each.is_of(identity)), None)) is None:
+        return machine.this_machine(refresh=remeasure)
+    rates = Rates(found.flops, found.bytes_s), Rates(found.thread_flops, found.thread_bytes_s)
+    return Machine(*found.identity, *rates), []
+
+
+def parse(content: bytes, place: str) -> Lock:
     def damaged(cause: str) -> QplanError:
         return QplanError(f"{place}: {cause}; restore it, delete it, or name another file with --lock")
 
@@ -96,43 +157,77 @@ def parse(content: bytes, place: str) -> list[Entry]:
             " upgrade qplan, or name another file with --lock"
         )
     try:
-        return _File.model_validate(data).entries
+        whole = _File.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))[:100]
         raise damaged(f"the lock file is damaged at {where!r} ({first['msg']})") from error
+    return Lock(machines=whole.machines, entries=whole.entries)
 
 
-def render(entries: list[Entry]) -> bytes:
+def render(lock: Lock) -> bytes:
     """In an order of its own, so that the order of builds leaves no trace."""
-    ordered = sorted(entries, key=lambda entry: entry.key.model_dump_json())
-    data = _File(format=FORMAT, version=VERSION, entries=ordered).model_dump()
-    return (json.dumps(data, indent=2) + "\n").encode()
+    ordered = Lock(
+        machines=sorted(lock.machines, key=lambda each: each.identity),
+        entries=sorted(lock.entries, key=lambda entry: entry.key.model_dump_json()),
+    )
+    return (
+        json.dumps({"format": FORMAT, "version": VERSION, **ordered.model_dump()}, indent=2) + "\n"
+    ).encode()
 
 
-def read(path: Path) -> list[Entry]:
+def read(path: Path | None) -> Lock:
+    if path is None:
+        return Lock()
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_BYTES:
             raise QplanError(f"{path}: it is not a qplan lock file; name another file with --lock")
         return parse(path.read_bytes(), str(path))
     except (FileNotFoundError, NotADirectoryError):
-        return []
+        return Lock()
     except OSError as error:
         raise QplanError(f"{path}: {error.strerror}; name another file with --lock") from error
 
 
-def update(path: Path, entries: list[Entry]) -> None:
-    """Adds or replaces these, in one rename. It reads afresh, since another build may have added its own."""
-    keys = [entry.key for entry in entries]
-    content = render([*(entry for entry in read(path) if entry.key not in keys), *entries])
-    path = path.resolve()  # a link stays a link
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+def keep(path: Path | None, used: Lock) -> list[str]:
+    """Writes the figures that a build used, if they are new. Returns a note on where they are."""
+    if path is None or used == Lock():
+        return []
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        if render((known := read(path)).updated(used)) == render(known):
+            return [f"{path}: reused its figures; compile with --remeasure to take them again"]
+        update(path, used)
+    except OSError as error:
+        return [f"{path}: {error.strerror}; what was measured is not kept, so later builds may differ"]
+    except QplanError as error:  # it was damaged while this build ran, and the bundle is written
+        return [str(error)]
+    return [f"{path}: kept what was measured, for later builds to reuse"]
+
+
+def update(path: Path, new: Lock) -> None:
+    """Adds or replaces these figures, in one rename. Builds take turns, by a lock on the draft."""
+    real = path.resolve()  # a link stays a link
+    draft = real.with_name(f".{real.name}.tmp")
+    while True:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not _is_at(file.fileno(), draft):  # the build before has just put it in place
+                continue
+            try:
+                file.truncate()
+                file.write(render(read(path).updated(new)))
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(real)
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
+            return
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False

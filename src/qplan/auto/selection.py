@@ -20,22 +20,21 @@ T = TypeVar("T")
 
 
 class Selection:
-    """Plans with whatever is known of the engines. With no `lock_file`, nothing is read or kept."""
+    """Plans with whatever is known of the engines. It reads the `lock_file`, and writes nothing."""
 
     def __init__(
         self, traced: Traced, target: Target, lock_file: Path | None, remeasure: bool = False
     ) -> None:
-        self._target, self._shown = target, lock_file
-        self._path = lock_file and lock_file.absolute()  # publishing may replace the current folder
+        self._target = target
         devices = [device for device in target.devices.values() if device.engines]
-        self._known = lock.read(lock_file) if devices and lock_file else []
+        known = lock.read(lock_file if devices else None)
         models = filter(None, (traced, traced.draft)) if devices else ()
         graph = "+".join(sample.graph_digest(each.program, each.layers) for each in models)
         self._contests = {
             device.name: Contest.open(device, graph, target.workload, traced.program) for device in devices
         }
         if not remeasure:
-            self._recall(self._known)
+            self._recall(known.entries)
             for contest in self._contests.values():
                 contest.failed_earlier = frozenset(contest.failed)
 
@@ -60,10 +59,15 @@ class Selection:
                     break
         notes = [note for name in used for note in self._notes(traced, name, choices[name], ranking[name])]
         trials = {name: self._contests[name].report() for name in used if self._contests[name].measured}
-        return replace(
-            planned,
-            summary={**planned.summary, "trials": trials, "notes": [*planned.summary["notes"], *notes]},
-        )
+        # Not among the notes, since the bundle must not tell the build that failed from a later one.
+        earlier = [
+            f"devices.{name}: {engine} failed in an earlier build; compile with --remeasure to try it again"
+            for name in used
+            for engine in sorted(self._contests[name].failed_earlier)
+        ]
+        old = planned.summary
+        texts = {"notes": [*old["notes"], *notes], "assumptions": [*old["assumptions"], *earlier]}
+        return replace(planned, summary={**old, "trials": trials, **texts})
 
     def measure(self, planned: Planned, progress: Callable[[str], None]) -> Planned:
         """Runs the trials that the lock file lacks, and plans again. A plan with no `auto` device stays."""
@@ -114,21 +118,12 @@ class Selection:
             except NoPlanError:  # the engines that are left do not fit
                 raise errors[0] from None
 
-    def keep(self) -> list[str]:
-        """Writes what is new to the lock file. Returns notes on where the figures came from or went."""
+    @property
+    def measured(self) -> lock.Lock:
+        """Every measurement that the plan rests on."""
         entries = {c.key.model_dump_json(): c.entry for c in self._contests.values() if c.measured}
-        new = [entry for entry in entries.values() if entry not in self._known]
-        if self._path is None or not entries:
-            return []
-        if not new:
-            return [f"{self._shown}: reused its figures; compile with --remeasure to take them again"]
-        try:
-            lock.update(self._path, new)
-        except OSError as error:
-            return [f"{self._shown}: {error.strerror}; the trial is not kept, so later builds may differ"]
-        except QplanError as error:  # it was damaged while this build ran, and the bundle is written
-            return [str(error)]
-        return [f"{self._shown}: kept the trial's figures, for later builds to reuse"]
+        machine = self._target.machine
+        return lock.Lock(machines=[lock.Probed.of(machine)] if machine else [], entries=[*entries.values()])
 
     def _ranked(self, traced: Traced, contest: Contest) -> list[Choice]:
         """Until the model itself has been timed, a calibration of every engine ranks them."""
@@ -209,10 +204,4 @@ class Selection:
         for engine, reason in contest.unusable.items():
             yield f"{start} skipped {engine}: {reason}"
         for engine, reason in contest.failed.items():
-            if engine in contest.failed_earlier:
-                yield (
-                    f"{start} passed over {engine}, which failed in an earlier build: {reason};"
-                    " compile with --remeasure to try it again"
-                )
-            else:
-                yield f"{start} passed over {engine}: {reason}"
+            yield f"{start} passed over {engine}: {reason}"

@@ -1,10 +1,11 @@
 """Times each engine on a model's own layers and weights, through the back end and engine that bundles use."""
 
+import contextlib
 import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from qplan.passes.program import Program, shape, size_at, value
 from qplan.runtime.engines import Chunk, Engine, State, open_engine
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
+from qplan.scratch import scratch_folder
 
 _ROUNDS = (3, 7)  # the least and the most, after one that warms up
 _BUDGET_S = 3.0  # rounds beyond the least end here
@@ -51,20 +53,15 @@ def run_trial(
     loaded: dict[Backend, list[_Loaded]] = {}
     rounds: defaultdict[Backend, list[Round]] = defaultdict(list)
     failed: dict[str, str] = {}
-    with tempfile.TemporaryDirectory(prefix="qplan-trial-", ignore_cleanup_errors=True) as folder:
+    with _folder() as folder:
         for device in candidates:
             try:
                 loaded[device.backend] = [
-                    _load(program, layers, piece, device, workload, Path(folder)) for piece in pieces
+                    _load(program, layers, piece, device, workload, folder) for piece in pieces
                 ]
             except (EngineError, BundleError) as error:
                 raise_if_exhausted(error, device.place)
                 failed[device.backend] = str(error)
-            except OSError as error:
-                raise QplanError(
-                    f"{folder}: the trial's stages cannot be written: {error.strerror or error};"
-                    " free some space, or set TMPDIR to another folder"
-                ) from error
 
         deadline = float("inf")
         for count in range(_ROUNDS[1] + 1):
@@ -81,6 +78,18 @@ def run_trial(
             if count >= _ROUNDS[0] and time.perf_counter() > deadline:
                 break
     return {backend: summarise(rounds[backend][1:]) for backend in loaded}, failed
+
+
+@contextlib.contextmanager
+def _folder() -> Iterator[Path]:
+    try:
+        with scratch_folder(Path(tempfile.gettempdir()), "qplan-trial-") as folder:
+            yield folder
+    except OSError as error:
+        raise QplanError(
+            f"the temporary folder: the trial's stages cannot be written: {error.strerror or error};"
+            " free some space, or set TMPDIR to another folder"
+        ) from error
 
 
 def summarise(rounds: Sequence[Round]) -> Measured:

@@ -2,17 +2,16 @@
 
 import contextlib
 import ctypes
-import fcntl
-import glob
+import errno
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from qplan.errors import QplanError
 from qplan.runtime import manifest
+from qplan.scratch import scratch_folder
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -41,15 +40,14 @@ def publishing(output: Path) -> Iterator[Path]:
     folder = output.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _workspace(folder) as workspace:
+        prefix = f".{folder.name}.qplan-"
+        with scratch_folder(folder.parent, prefix, lambda found: _rescue(found, folder)) as workspace:
             (staging := workspace / "new").mkdir()
             yield staging
             check_destination(output)
-            if folder.exists():
+            if folder.exists() or not _moved(staging, folder):
                 _keep_foreign_files(folder, staging)
                 _swap(staging, folder)
-            else:
-                staging.rename(folder)
     except OSError as error:
         raise QplanError(
             f"{output}: the bundle cannot be written: {error.strerror or error}; free some space,"
@@ -57,26 +55,21 @@ def publishing(output: Path) -> Iterator[Path]:
         ) from error
 
 
-@contextlib.contextmanager
-def _workspace(folder: Path) -> Iterator[Path]:
-    """Locked while in use. One that is not locked was left by a compile that was killed."""
-    prefix = f".{folder.name}.qplan-"
-    for stale in folder.parent.glob(f"{glob.escape(prefix)}*/new"):
-        with contextlib.suppress(OSError), _locked(stale.parent):
-            if folder.exists() or not (stale.parent / "old").exists():
-                shutil.rmtree(stale.parent)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as path, _locked(Path(path)):
-        yield Path(path)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _moved(new: Path, folder: Path) -> bool:
+    """False if another compile got there first."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
+        new.rename(folder)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    return True
+
+
+def _rescue(abandoned: Path, folder: Path) -> None:
+    """A compile may have been killed between the two renames that stand in for an exchange."""
+    if (abandoned / "old").exists() and (abandoned / "new").exists() and not folder.exists():
+        (abandoned / "old").rename(folder)
 
 
 def _listed_files(folder: Path) -> set[str] | None:

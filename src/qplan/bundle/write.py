@@ -21,6 +21,7 @@ from qplan.data.weights import CODES
 from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
 from qplan.passes.canonical.lookups import index_limits
 from qplan.passes.holding import held_on
+from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import LayerNodes
 from qplan.passes.lower import lower_stage
 from qplan.passes.model import Decoder, Model
@@ -73,10 +74,14 @@ def write_stage(
     workload: Workload,
     folder: Path,
     phases: Collection[str] = ("prefill", "decode"),
+    hook: Hook = NO_DUMP,
 ) -> Emitted:
     """`phases` are those that run it: with static shapes, each needs a graph of its own."""
     holds = held_on(program, device, workload)
-    graph = lower_stage(program, layers, stage.start, stage.stop, deployment.stage_name(stage), holds.cache)
+    name = deployment.stage_name(stage)
+    graph = hook.run(
+        f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds.cache
+    )
     graph = dataclasses.replace(graph, arithmetic=holds.arithmetic)
     widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
     widths = [1] if program.source else widths  # its decoder's prompt is a few tokens

@@ -22,7 +22,10 @@ from qplan.errors import QplanError
 @click.option(
     "-o", "--output", type=FOLDER, default="build", metavar="DIR", help="The bundle's folder. Default: build."
 )
-@click.option("--remeasure", is_flag=True, help="Time the engines again, whatever the lock file holds.")
+@click.option("--remeasure", is_flag=True, help="Measure again, whatever the lock file holds.")
+@click.option(
+    "--build-cache/--no-build-cache", default=True, help="Reuse and keep the work of builds. Default: on."
+)
 def compile_command(as_json: bool, **options: Any) -> None:
     """Plan MODEL, emit its stages, verify them against PyTorch and write a bundle.
 

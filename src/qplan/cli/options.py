@@ -137,8 +137,9 @@ _PLANNING_OPTIONS = [
         type=PATH,
         default="qplan.lock",
         metavar="FILE",
-        help="Keeps the timings that choose an `auto` device's engines. Default: qplan.lock.",
+        help="Keeps what is measured: this machine's figures and its engines' timings. Default: qplan.lock.",
     ),
+    click.option("--dump-dir", type=FOLDER, metavar="DIR", help="Write the graph after each pass, as text."),
     json_option,
     progress_option,
 ]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
+from qplan.data.machine import Machine
 from qplan.data.rates import Calibration
 from qplan.errors import QplanError
 
@@ -137,6 +138,8 @@ class Target:
     source: str = "this machine"
     places: Mapping[str, str] = field(default_factory=dict)  # "edge.yaml:9" by key, as in "limits.latency"
     notes: tuple[str, ...] = ()  # what was assumed for figures that the file leaves out
+    machine: Machine | None = None  # the probe's figures, if a device took some
+    sha256: str | None = None  # of the file
 
     @property
     def overlapped(self) -> bool:

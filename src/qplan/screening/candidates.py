@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qplan.auto import Selection
-from qplan.compiler import trace_model
+from qplan.auto.selection import Selection
 from qplan.data.plan import Prediction, Search
+from qplan.data.request import Options, Source
 from qplan.data.target import Precision, Target
 from qplan.errors import QplanError
-from qplan.passes.load import Source
+from qplan.frontend import trace_model
 from qplan.screening.scores import Scores
 from qplan.summary import name_of
 
@@ -84,7 +84,7 @@ def _planned(
     notes: list[str],
 ) -> Iterator[Candidate]:
     """Traces once for all the precisions. Adds to `notes` what makes its figures unlike the others'."""
-    traced, fitted = trace_model(source, target, Search(), progress, False, None)
+    traced, fitted = trace_model(source, target, Search(), Options(progress=progress))
     name = name_of(traced.model)
     notes += [f"{name}: {note}" for note in fitted.notes if note not in target.notes]
     for weights in precisions:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
+from qplan.data.machine import Machine
 from qplan.data.target import STATIC_CHUNK, Backend, Device, Kind, Precision
 from qplan.data.units import format_watts
 from qplan.target import system
 from qplan.target.document import Source
-from qplan.target.machine import Machine
 from qplan.target.schema import DeviceSpec, PoolSpec
 from qplan.target.values import kind_of
 

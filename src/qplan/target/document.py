@@ -4,9 +4,10 @@ Scalars stay text, so YAML's guesses (`no`, `1e9`, `010`) never change a value: 
 """
 
 import codecs
+import hashlib
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -36,6 +37,7 @@ class Source:
 
     name: str
     lines: Mapping[Key, int] = field(default_factory=dict)
+    sha256: str | None = None  # of its text, in UTF-8
 
     def place(self, *key: str | int) -> str:
         """`edge.yaml:14: devices.npu`. A key that the file lacks takes its parent's line."""
@@ -54,12 +56,13 @@ class Source:
 def read_document(path: Path, *, named: Collection[Key]) -> tuple[object, Source]:
     """Keys come back in lower snake case, except directly under `named`, where they are the user's names."""
     # Text pasted from a web page has no-break spaces, which YAML takes for letters.
-    root = _compose(read_text(path).replace("\N{NO-BREAK SPACE}", " "), path)
+    root = _compose((text := read_text(path)).replace("\N{NO-BREAK SPACE}", " "), path)
     if root is None:
         raise QplanError(f"{path}: the file is empty; `qplan probe` writes a target to start from")
     expansion = _Expansion(str(path), named)
     expansion.lines[()] = root.start_mark.line + 1
-    return expansion.value(root, (), 0), expansion.source
+    data = expansion.value(root, (), 0)
+    return data, replace(expansion.source, sha256=hashlib.sha256(text.encode()).hexdigest())
 
 
 def _dotted(key: Key) -> str:

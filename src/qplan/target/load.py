@@ -1,22 +1,24 @@
 """Reads a target file, checks its parts against each other, and fills in every default."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from qplan.data.machine import Machine
 from qplan.data.target import Device, Limits, Link, Pool, Target, Workload
 from qplan.target.calibration import calibrated
 from qplan.target.catalogue.apply import apply_presets
 from qplan.target.devices import DEFAULT_IDLE_SHARE, Entry, complete
 from qplan.target.document import Source, read_document
-from qplan.target.machine import Machine, this_machine
+from qplan.target.machine import this_machine
 from qplan.target.references import check_references
 from qplan.target.schema import NAMED, PoolSpec, TargetSpec, validate
 
 THIS_MACHINE = "this machine"  # the space keeps it apart from any pool that a file can name
+Probe = Callable[[], tuple[Machine, list[str]]]
 
 
-def load_target(path: Path | None) -> Target:
+def load_target(path: Path | None, probe: Probe = this_machine) -> Target:
     """The target in `path`; with `None`, this machine as one device named `cpu`."""
     data: object
     if path is None:
@@ -26,7 +28,7 @@ def load_target(path: Path | None) -> Target:
     spec = validate(data, source)
     check_references(spec, source)
 
-    devices, pools, notes = _hardware(spec, source)
+    devices, pools, notes, machine = _hardware(spec, source, probe)
     notes += [f"links[{i}]: assumed latency 0 s" for i, link in enumerate(spec.links) if link.latency is None]
     limits = spec.limits
     target = Target(
@@ -43,17 +45,21 @@ def load_target(path: Path | None) -> Target:
         source=source.name,
         places=source.places,
         notes=tuple(notes),
+        machine=machine,
+        sha256=source.sha256,
     )
     return target.with_context(spec.workload.max_context) if spec.workload.max_context else target
 
 
-def _hardware(spec: TargetSpec, source: Source) -> tuple[dict[str, Device], dict[str, Pool], list[str]]:
+def _hardware(
+    spec: TargetSpec, source: Source, probe: Probe
+) -> tuple[dict[str, Device], dict[str, Pool], list[str], Machine | None]:
     filled = apply_presets(spec, source)
     entries = [
         Entry(name, d, filled.pools[d.pool] if d.pool else PoolSpec(), source, filled.plan_only.get(name))
         for name, d in filled.devices.items()
     ]
-    machine, notes = this_machine() if any(entry.is_this_machine for entry in entries) else (None, [])
+    machine, notes = probe() if any(entry.is_this_machine for entry in entries) else (None, [])
     devices, notes = {}, filled.notes + notes
     for entry in entries:
         device, assumed = complete(entry, machine if entry.is_this_machine else None)
@@ -79,7 +85,7 @@ def _hardware(spec: TargetSpec, source: Source) -> tuple[dict[str, Device], dict
                 devices[name], pool=THIS_MACHINE, idle_power_w=entry.spec.idle_power or 0.0
             )
         notes.append(f"devices: {', '.join(views)} are one CPU, and share its memory and idle power")
-    return devices, pools, notes
+    return devices, pools, notes, machine
 
 
 def _machine_pool(machine: Machine, views: Mapping[str, Entry], source: Source) -> Pool:

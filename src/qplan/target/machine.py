@@ -5,12 +5,12 @@ import os
 import platform
 import subprocess
 import sys
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from qplan.data.machine import Machine, Rates
 from qplan.errors import QplanError
 from qplan.target import system
 
@@ -21,40 +21,15 @@ _MEASUREMENT = TypeAdapter(tuple[_Rate, _Rate, _Rate, _Rate])  # as benchmark.py
 _Measurement = tuple[float, float, float, float]
 
 
-@dataclass(frozen=True)
-class Rates:
-    flops: float
-    bytes_s: float
-
-
-@dataclass(frozen=True)
-class Machine:
-    name: str
-    arch: str
-    cpus: int
-    memory_bytes: int
-    rates: Rates  # on every CPU at once
-    thread_rates: Rates  # on one
-
-    @property
-    def tdp_w(self) -> float:
-        """An estimate: systems seldom tell an ordinary user."""
-        base_w, per_cpu_w = (2.0, 1.5) if self.arch.lower().startswith(("arm", "aarch")) else (5.0, 4.0)
-        return base_w + per_cpu_w * self.cpus
-
-    def limited_to(self, threads: int | None) -> Self:
-        """The part that `threads` can use. Rates grow with each thread until the whole machine's are met."""
-        if threads is None or threads >= self.cpus:
-            return self
-        one, whole = self.thread_rates, self.rates
-        rates = Rates(min(whole.flops, threads * one.flops), min(whole.bytes_s, threads * one.bytes_s))
-        return replace(self, cpus=threads, rates=rates)
+def identity() -> tuple[str, str, int, int]:
+    """What is known without measuring: the processor, its architecture, and the usable CPUs and bytes."""
+    memory_bytes = system.usable_memory_bytes() // 2**20 * 2**20
+    return system.cpu_name(), platform.machine(), system.usable_cpus(), memory_bytes
 
 
 def this_machine(*, refresh: bool = False) -> tuple[Machine, list[str]]:
     """The machine, and a note if its measurement could not be kept."""
-    name, arch, cpus = system.cpu_name(), platform.machine(), system.usable_cpus()
-    memory_bytes = system.usable_memory_bytes() // 2**20 * 2**20
+    name, arch, cpus, memory_bytes = identity()
     path, notes = _cache_path(f"{name}/{arch}/{cpus}"), []
     if refresh or (measured := _recall(path)) is None:
         measured = _measure(cpus, min(_BUFFER_BYTES, memory_bytes // 8))

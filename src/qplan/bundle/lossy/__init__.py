@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qplan.bundle import quality
-from qplan.bundle.samples import Samples, gather
+from qplan.bundle.lossy import quality
+from qplan.bundle.lossy.samples import Samples, gather
 from qplan.data.target import Target
 from qplan.errors import QplanError, first_line
+from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
@@ -26,23 +27,6 @@ class Narrowed:
     kl_limit: float | None
 
 
-def check_request(target: Target, samples: Path | None) -> None:
-    """What can be refused before the model is loaded."""
-    workload = target.workload
-    if workload.activations == "int8" and samples is None:
-        raise QplanError(
-            f"{target.place('workload.activations')}: their ranges must come from real inputs;"
-            " add --samples FILE.npz"
-        )
-    if samples is not None and not workload.lossy:
-        raise QplanError(
-            f"{samples}: an fp32 compile loses nothing, and needs no samples;"
-            " add --weights, or drop --samples"
-        )
-    if samples is not None and not samples.is_file():
-        raise QplanError(f"{samples}: no such file; give --samples a text file or an .npz")
-
-
 def narrow_model(
     model: Model,
     program: Program,
@@ -50,6 +34,7 @@ def narrow_model(
     file: Path | None,
     seed: int,
     progress: Callable[[str], None],
+    hook: Hook = NO_DUMP,
 ) -> Narrowed | None:
     """None if nothing lossy is asked for."""
     if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
@@ -60,9 +45,8 @@ def narrow_model(
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
     try:
-        return Narrowed(
-            *quantise(program, target.workload, calibration, probes, seed, progress), samples, limit
-        )
+        found = hook.run("quantise", quantise, program, target.workload, calibration, probes, seed, progress)
+        return Narrowed(*found, samples, limit)
     except (RuntimeError, IndexError) as error:
         raise QplanError(
             f"{model.place}: PyTorch fails while calibrating on {samples.origin}: {first_line(error)};"

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 from tokenizers import Tokenizer
 
-from qplan.bundle import paired_samples
+from qplan.bundle.lossy import paired_samples
 from qplan.bundle.reference import answerable, eager
 from qplan.bundle.write import interface
 from qplan.data.inputs import Axis, Input

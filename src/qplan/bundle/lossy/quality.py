@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qplan.bundle.lossy.samples import Samples
 from qplan.bundle.reference import eager
-from qplan.bundle.samples import Samples
 from qplan.data.target import Target
 from qplan.errors import NoPlanError, QplanError
 from qplan.passes.model import Model

@@ -1,0 +1,34 @@
+"""The CPU that qplan runs on, as the probe found it."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Rates:
+    flops: float
+    bytes_s: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    arch: str
+    cpus: int
+    memory_bytes: int
+    rates: Rates  # on every CPU at once
+    thread_rates: Rates  # on one
+
+    @property
+    def tdp_w(self) -> float:
+        """An estimate: systems seldom tell an ordinary user."""
+        base_w, per_cpu_w = (2.0, 1.5) if self.arch.lower().startswith(("arm", "aarch")) else (5.0, 4.0)
+        return base_w + per_cpu_w * self.cpus
+
+    def limited_to(self, threads: int | None) -> Self:
+        """The part that `threads` can use. Rates grow with each thread until the whole machine's are met."""
+        if threads is None or threads >= self.cpus:
+            return self
+        one, whole = self.thread_rates, self.rates
+        rates = Rates(min(whole.flops, threads * one.flops), min(whole.bytes_s, threads * one.bytes_s))
+        return replace(self, cpus=threads, rates=rates)

@@ -1,0 +1,46 @@
+"""From a model as the user names it to its canonical graph, cut into layers."""
+
+from qplan import capabilities
+from qplan.bundle import draft as drafting
+from qplan.data.plan import Search
+from qplan.data.request import Options, Source
+from qplan.data.target import Target
+from qplan.passes.canonical import canonicalise
+from qplan.passes.context import fit_context
+from qplan.passes.encoded import fitting
+from qplan.passes.hook import NO_DUMP, Hook
+from qplan.passes.layers import find_layers
+from qplan.passes.load import load
+from qplan.passes.model import Model
+from qplan.passes.trace import trace
+from qplan.planning import Traced
+
+
+def trace_model(
+    source: Source,
+    target: Target,
+    search: Search = Search(),
+    options: Options = Options(),
+    weights: bool = False,
+    hook: Hook = NO_DUMP,
+) -> tuple[Traced, Target]:
+    """Also returns the target, fitted to the model's context."""
+    progress, length, draft = options.progress, target.workload.prompt_tokens, None
+    progress(f"loading {source.name}")
+    model = load(source, length, weights, search.seed)
+    model, target = fitting.fit(model, target) if model.encoder else (model, fit_context(model, target))
+    context = target.workload.max_context
+    capabilities.check_activations(target, decoder=model.decoder is not None)
+
+    def traced(model: Model, search: Search, draft: Traced | None) -> Traced:
+        progress(f"tracing {model.place}")
+        program = canonicalise(hook.run("trace", trace, model, context or 0), hook)
+        return Traced(model, program, hook.run("find_layers", find_layers, program), search, draft)
+
+    if options.draft:
+        progress(f"loading the draft, {options.draft.name}")
+        small = drafting.paired(model, load(options.draft, length, weights, search.seed), context, weights)
+        draft = traced(small, drafting.search_for(search, target), None)
+    main = traced(model, search, draft)
+    progress(f"planning {len(main.layers)} layers")
+    return main, target

@@ -1,0 +1,45 @@
+"""Temporary folders that a killed process does not leave behind for good: the next one removes them."""
+
+import contextlib
+import fcntl
+import glob
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_TOKEN_BYTES = 6
+
+
+@contextlib.contextmanager
+def scratch_folder(
+    parent: Path, prefix: str, rescue: Callable[[Path], None] = lambda _: None
+) -> Iterator[Path]:
+    """It is locked while in use, so one that is not was abandoned. `rescue` sees those before they go."""
+    for found in parent.glob(f"{glob.escape(prefix)}*"):
+        if re.fullmatch(f"[0-9a-f]{{{2 * _TOKEN_BYTES}}}", found.name.removeprefix(prefix)):
+            with contextlib.suppress(OSError), _locked(found, fcntl.LOCK_NB):
+                if found.stat().st_uid == os.getuid():
+                    rescue(found)
+                    shutil.rmtree(found)
+    with contextlib.ExitStack() as stack:
+        while True:  # another process may take it for abandoned, before it is locked
+            (path := parent / f"{prefix}{secrets.token_hex(_TOKEN_BYTES)}").mkdir(0o700)
+            stack.callback(shutil.rmtree, path, ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):
+                stack.enter_context(_locked(path))
+            if path.exists():
+                break
+        yield path
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
