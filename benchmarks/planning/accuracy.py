@@ -54,13 +54,13 @@ def engines(target: Target) -> Iterator[tuple[str, Target]]:
 
 def prepare(model: str, target: Target, work: Path) -> None:
     from qplan.calibration.kit import write_model
-    from qplan.compiler import trace_model
+    from qplan.frontend import trace_model
     from qplan.data.plan import Search
     from qplan.passes.costs import profile_on
     from qplan.passes.load import Source
     from qplan.passes.quantise import quantise
 
-    whole, _ = trace_model(Source(model), next(engines(target))[1], Search(), print, True, None)
+    whole, _ = trace_model(Source(model), next(engines(target))[1], Search(), weights=True)
     narrowed = {}
     for key, alone in engines(target):
         if (weights := alone.workload.weights) not in narrowed:
