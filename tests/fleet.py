@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -54,6 +55,18 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def serving(worker):
+    """In a thread of this process, where a test can reach into it."""
+    thread = threading.Thread(target=worker.serve, args=(1, None, lambda: None))
+    thread.start()
+    try:
+        yield
+    finally:
+        worker.stop()
+        thread.join()
 
 
 class Fleet(contextlib.AbstractContextManager):

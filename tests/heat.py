@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from qplan.planner.cost.energy import thermal_yield
 from qplan.runtime import manifest
 from qplan.runtime.supervision.policy import Policy
+from qplan.runtime.supervision.power import PowerLimit, Reading
 
 MAXIMUM_C, THROTTLE_C, RESUME_C = 100.0, 85.0, 80.0
 REPLAY_TOKENS = 25  # what rebuilding the cache costs, in the time of decoded tokens
@@ -35,15 +36,18 @@ def chips():
     return {"gpu": Chip(0.02, 40, 60, 2.0, 60), "npu": Chip(0.05, 8, 10, 5.0, 40)}
 
 
-def simulate(rule, devices, ambient_c=25.0, power_limit_w=None, seconds=1800.0):
-    """`rule` is "none", "hard limit", or "governor". The first device is the main plan's."""
-    run, now, tokens, joules = Run(), 0.0, 0, 0.0
+def simulate(rule, devices, ambient_c=25.0, power_limit_w=None, seconds=1800.0, error=1.0, hosts=()):
+    """`rule` is "none", "hard limit", or "governor". The first device is the main plan's.
+
+    The chips draw `error` times their predicted watts. `hosts` gives each its meter and its share of them.
+    """
+    run, now, tokens, joules, readings = Run(), 0.0, 0, 0.0, {}
     for chip in devices.values():
         chip.celsius = ambient_c
 
     def advance(span_s, busy=None, watts=0.0):
         nonlocal now, joules
-        now, joules = now + span_s, joules + span_s * watts
+        now, joules = now + span_s, joules + span_s * watts * error
         for chip in devices.values():
             settled_c, was_c = ambient_c + chip.resistance_c_w * watts * (chip is busy), chip.celsius
             chip.celsius += (settled_c - was_c) * -math.expm1(-span_s / chip.time_constant_s)
@@ -59,9 +63,12 @@ def simulate(rule, devices, ambient_c=25.0, power_limit_w=None, seconds=1800.0):
         policy.governor.worked(start_s, now)
 
     def read():
+        for host, (meter, share) in enumerate(hosts):
+            readings[host] = meter and Reading(meter, share * joules, now)
         return {name: chip.celsius for name, chip in devices.items()}, {}
 
-    policy = Policy(manifest_of(devices, power_limit_w), read, dict, lambda: now, 2.0)
+    contents = manifest_of(devices, power_limit_w)
+    policy = Policy(contents, read, dict, lambda: now, 2.0, PowerLimit(contents.deployment, readings.copy))
     plan = policy.plans[0]
     while now < seconds:
         if rule == "governor":

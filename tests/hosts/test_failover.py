@@ -1,20 +1,25 @@
 """Workers die, freeze and hang in mid-answer, and the answer stays the same."""
 
+import contextlib
 import dataclasses
 import json
 import signal
 import subprocess
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import chaos
 import pytest
-from fleet import Fleet, until
+from fleet import Fleet, serving, until
 
-from qplan.runtime import Bundle, Links, Sampling
+from qplan.runtime import Bundle, BundleError, Links, Sampling
 from qplan.runtime.hosts import stages
 from qplan.runtime.hosts.worker import Worker
 from qplan.runtime.manifest import read_manifest
+from qplan.runtime.supervision import governor
+from qplan.runtime.telemetry import energy
 
 QUICK = Links(heartbeat_s=0.25)
 PROMPT, OPTIONS = [5, 6, 7], {"max_new_tokens": 16, "ignore_eos": True, "sampling": Sampling(1.0, seed=1)}
@@ -73,16 +78,12 @@ def test_an_engine_that_hangs_or_raises_in_a_live_worker(pair, fleet, alone, log
         return engine
 
     monkeypatch.setattr(stages, "open_engine", faulty)
-    worker = Worker(pair, read_manifest(pair), "left", None)
-    thread = threading.Thread(target=worker.serve, args=(1, None, lambda: None))
-    thread.start()
-    try:
-        with Bundle(pair, links=dataclasses.replace(QUICK, deadline_s=1.5)) as model:
-            assert interrupted(model, broken.set) == alone.generate(PROMPT, **OPTIONS).ids
-    finally:
-        released.set()
-        worker.stop()
-        thread.join()
+    with serving(Worker(pair, read_manifest(pair), "left", None)):
+        try:
+            with Bundle(pair, links=dataclasses.replace(QUICK, deadline_s=1.5)) as model:
+                assert interrupted(model, broken.set) == alone.generate(PROMPT, **OPTIONS).ids
+        finally:
+            released.set()
     switch = next(line for line in log if "to 'without a': host left" in line)
     assert ("missed the deadline" if fault == "hangs" else "failed: division by zero") in switch
 
@@ -101,14 +102,62 @@ def test_seeded_faults_under_eight_requests_lose_nothing(pair, fleet, alone, ove
         assert model.pipeline.switches >= 2
 
 
-def test_replicas_share_the_answers_and_fail_apart(pair, fleet, alone):
+def test_replicas_share_the_answers_fail_apart_and_take_over_from_each_other(pair, fleet, alone, log):
     prompts, options = [PROMPT, [9], [4, 4]], OPTIONS | {"samples": 2}
     expected = [each.ids for each in alone.generate_batch(prompts, **options)]
-    with Fleet(pair, "--replica", "1") as second, Bundle(pair, links=Links(replicas=2)) as model:
-        assert [each.ids for each in model.generate_batch(prompts, **options)] == expected
-        second.kill("left")
-        assert [each.ids for each in model.generate_batch(prompts, **options)] == expected
+
+    def answered(fault=lambda: None):
+        answers, batch = [a for p in prompts for a in model.answers(p, **options)], model.batch(6)
+        batch.add(answers)
+        while min(len(answer.ids) for answer in answers) < 3:
+            batch.step()
+        fault()
+        while batch:
+            batch.step()
+        return [answer.ids for answer in answers]
+
+    links = dataclasses.replace(QUICK, replicas=2)
+    with Fleet(pair, "--replica", "1") as second, Bundle(pair, links=links) as model:
+        assert answered(lambda: second.kill("left")) == expected
         assert [copy.plan.name for copy in model.pipeline.copies] == ["main", "without a"]
+        assert answered(lambda: second.signal("right", signal.SIGSTOP)) == expected
+        assert "replica 1 has no sound plan" in log[-1]
+        second.signal("right", signal.SIGCONT)
+        until(lambda: answered() == expected and "replica 1 can be used again" in log)
+        assert answered(lambda: [fleet.kill(host) for host in fleet.hosts]) == expected
+        with pytest.raises(BundleError, match="no standby plan can run"):
+            answered(lambda: second.kill("right"))
+
+
+def test_the_workers_meters_pace_the_runner(pair, fleet, log, monkeypatch):
+    watts, total = 1.0, SimpleNamespace(joules=0.0, seconds=time.monotonic())
+
+    def joules():
+        last_s, total.seconds = total.seconds, time.monotonic()
+        total.joules += watts * (total.seconds - last_s)
+        return total.joules
+
+    def paced():
+        return [line for line in log if "pacing" in line]
+
+    monkeypatch.setattr(energy, "find_meter", lambda *_: SimpleNamespace(name="a meter", joules=joules))
+    monkeypatch.setattr(governor, "READ_EVERY_S", 0.01)
+    manifest = read_manifest(pair)
+    deployment = dataclasses.replace(manifest.deployment, power_limit_w=1e4)
+    manifest = dataclasses.replace(manifest, deployment=deployment)
+    with contextlib.ExitStack() as stack:
+        for host in fleet.hosts:
+            fleet.kill(host)
+            stack.enter_context(serving(Worker(pair, manifest, host, None)))
+        model = stack.enter_context(Bundle(pair))
+        model.manifest = manifest
+        for _ in range(8):
+            model.generate(PROMPT, **OPTIONS)
+        assert paced() == []
+        watts = 1e6
+        monkeypatch.setattr(governor, "_LEAST_DUTY", 0.5)
+        until(lambda: model.generate(PROMPT, **OPTIONS) and paced())
+        assert paced() == ["pacing the work: the meters read more than limits.power, 1e+04 W"]
 
 
 def test_the_runner_starts_on_a_standby_and_says_so(pair, fleet, alone):

@@ -91,6 +91,15 @@ def test_an_install_is_atomic_and_can_be_rolled_back(parts, tmp_path):
     assert "systemd unit" in refusal(install(first, tmp_path / "a b", "--this-python"))
 
 
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="it needs systemd")
+def test_systemd_finds_nothing_wrong_with_an_installed_unit(parts, tmp_path):
+    assert install(parts / "host-right", tmp_path, "--this-python").returncode == 0
+    unit = tmp_path / "host-right/current/systemd/qplan-right.service"
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    # It only warns of a key that it does not know, and it also reports on the machine's own units.
+    assert (done.returncode, unit.name in done.stderr) == (0, False), done.stderr
+
+
 @pytest.mark.skipif(not Lab.possible(), reason="it needs root and iproute2")
 class TestInNamespaces:
     @pytest.fixture(scope="class")

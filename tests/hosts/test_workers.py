@@ -5,7 +5,6 @@ import json
 import random
 import shutil
 import signal
-import threading
 import time
 
 import numpy as np
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import zmq
 import zoo
-from fleet import Fleet, loopback, write_target
+from fleet import Fleet, loopback, serving, write_target
 from harness import ZOO, assert_close, compile_to, eager, refusal, run_py
 
 from qplan.data.plan import Search
@@ -231,14 +230,8 @@ def test_loading_is_not_death(pair, fleet, monkeypatch):
         stages.Stages, "load", lambda self, slots: self.slots or time.sleep(2) or load(self, slots)
     )
     worker = Worker(pair, read_manifest(pair), "left", None)
-    thread = threading.Thread(target=worker.serve, args=(1, None, lambda: None))
-    thread.start()
-    try:
-        with Bundle(pair, links=Links(heartbeat_s=0.2, wait_s=0.7)) as split:
-            assert (split.generate([3]).devices, split.pipeline.switches) == (["a", "b"], 0)
-    finally:
-        worker.stop()
-        thread.join()
+    with serving(worker), Bundle(pair, links=Links(heartbeat_s=0.2, wait_s=0.7)) as split:
+        assert (split.generate([3]).devices, split.pipeline.switches) == (["a", "b"], 0)
 
 
 class TestKeys:

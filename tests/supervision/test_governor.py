@@ -28,3 +28,25 @@ def test_half_an_hour_passes_with_no_throttle_event(names, ambient_c):
 def test_a_plan_over_the_power_limit_is_paced_to_it():
     run = simulate("governor", {"gpu": chips()["gpu"]}, power_limit_w=15, seconds=120)
     assert run.mean_w == pytest.approx(15, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("error", "hosts", "mean_w"),
+    [
+        (1.6, [("a", 1)], 15),
+        (0.6, [("a", 0.7), ("b", 0.3)], 15),
+        (1.6, [("a", 1), ("a", 1)], 15),  # two workers on one machine
+        (1.6, [("a", 0.7), (None, 0.3)], 24),  # one machine has no meter, so the prediction rules
+    ],
+)
+def test_meters_keep_the_limit_when_the_prediction_is_wrong(error, hosts, mean_w, log):
+    run = simulate("governor", {"gpu": chips()["gpu"]}, 25, 15, 120, error, hosts)
+    assert run.mean_w == pytest.approx(mean_w, rel=0.02)
+    assert len(log) <= 2
+
+
+def test_a_plan_that_is_metered_under_the_limit_is_not_paced():
+    def tokens_per_s(limit_w):
+        return simulate("governor", {"npu": chips()["npu"]}, 25, limit_w, 120, 0.5, [("a", 1)]).tokens_per_s
+
+    assert tokens_per_s(4.5) == pytest.approx(tokens_per_s(None), rel=0.01)

@@ -15,6 +15,7 @@ from qplan.runtime.generation import Choice
 from qplan.runtime.supervision.flights import Flights
 from qplan.runtime.supervision.policy import Policy
 from qplan.runtime.supervision.replicas import Replicas
+from qplan.runtime.supervision.supervisor import Health
 
 
 def ended(outcome):
@@ -52,6 +53,9 @@ def test_a_link_that_stays_cut_between_live_workers_is_tried_ever_more_rarely(di
 def test_replicas_may_have_their_heads_in_different_places():
     class Copy:
         engines, routes = [], {}
+
+        def health(self):
+            return Health.SOUND, ""
 
         def __init__(self, rows):
             self.submit = lambda *_: ended(rows)

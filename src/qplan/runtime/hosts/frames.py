@@ -17,6 +17,7 @@ import numpy as np
 from ..engines.base import Arrays
 from ..errors import BundleError
 from ..records import build
+from ..supervision.power import Reading
 from .draws import Draws
 
 PROTOCOL = 2
@@ -88,6 +89,7 @@ class Status:
     busy: Sequence[str]  # the devices that are in the middle of a job
     temperatures: Mapping[str, float]
     broken: Mapping[str, str]  # by device, why its sensor gives no reading
+    energy: Reading | None
 
 
 @dataclass(frozen=True)

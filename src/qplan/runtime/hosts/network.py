@@ -90,10 +90,14 @@ class Network:
             for device in self._devices_on([host.name])
         }
 
-    def statuses(self) -> list[Status]:
-        """The latest of the hosts that are up. It asks for new ones, and does not wait for them."""
+    def ask(self) -> None:
+        """For new statuses. It does not wait for them."""
         self._loop.post(partial(self._ask, self._hosts))
-        return [status for host in self._hosts.values() if (status := host.status) and not host.why_down]
+
+    def statuses(self) -> dict[str, Status]:
+        """The latest of each host that is up."""
+        hosts = self._hosts.values()
+        return {host.name: status for host in hosts if (status := host.status) and not host.why_down}
 
     def use(self, hosts: Collection[str]) -> None:
         """Starts a new generation, with no job out. Frames of earlier ones are stale from now on."""

@@ -13,6 +13,7 @@ import zmq
 from ..engines.base import gist
 from ..errors import BundleError, StageError, WrongResultError
 from ..manifest import Manifest, digest
+from ..supervision.power import OwnMeter
 from ..supervision.thermometers import Thermometers
 from . import frames
 from .frames import Ask, Call, Done, Failed, Frame, FrameError, Open, Pass, Status
@@ -34,7 +35,7 @@ class Worker:
         assert deployment
         self._host, self._keys, self._bundle = host, keys, digest(folder)
         self._stages, self._thermometers = Stages(folder, manifest, host), Thermometers(deployment, host)
-        self._loop = Loop()
+        self._meter, self._loop = OwnMeter(folder, manifest, host), Loop()
         self.address = shifted(deployment.hosts[host], ports)
         self._session, self._generation, self._heartbeat_s = "", 0, _MOST_BEAT_S
         routes = [route for plan in deployment.plans for route in plan.phases.values()]
@@ -168,7 +169,7 @@ class Worker:
             self._reply(frame.reply(Failed("cut", f"{self._host} cannot reach it: {why}", peer)))
 
     def _status(self) -> Status:
-        return Status(list(+self._busy), *self._thermometers.read())
+        return Status(list(+self._busy), *self._thermometers.read(), self._meter.read())
 
     def _reply(self, frame: Frame) -> bool:
         return bool(frame.session) and self._send(frame.session.encode(), frame)

@@ -2,12 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..engines import Chunk
 from ..errors import BundleError, StageError
 
 Start = Callable[[], "Future[Any]"]
@@ -37,9 +38,12 @@ class Flights:
         self._list_lock, self._ended_s = threading.Lock(), 0.0
         self._mender = ThreadPoolExecutor(1, "qplan failover")
 
-    def holds(self, slot: int) -> bool:
+    def before_rewinding(self, chunks: Sequence[Chunk], length: Callable[[int], int]) -> None:
+        """A rewind replaces tokens that a pass in flight may yet need replayed."""
         with self._list_lock:
-            return any(slot in flight.slots for flight in self._flights)
+            held = {slot for flight in self._flights for slot in flight.slots}
+        if any(chunk.slot in held and chunk.position < length(chunk.slot) for chunk in chunks):
+            self.drain()
 
     def add(self, start: Start, slots: Collection[int]) -> "Future[Any]":
         started_s = time.monotonic()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 
 from ..manifest import Deployment
+from .power import PowerLimit
 
 # As shares of a device's max_temperature. Between the first two, a device stays as it was.
 COOL, HOT, CEILING = 0.72, 0.80, 0.85
@@ -24,9 +25,11 @@ def phi(share: float) -> float:
 
 
 class Governor:
-    def __init__(self, deployment: Deployment, read: Read, clock: Callable[[], float]) -> None:
-        self._deployment, self._read, self._clock = deployment, read, clock
-        self._sensed = any(device.sensor for device in deployment.devices.values())
+    def __init__(
+        self, deployment: Deployment, read: Read, clock: Callable[[], float], power: PowerLimit
+    ) -> None:
+        self._deployment, self._read, self._clock, self._power = deployment, read, clock, power
+        self._sensed = bool(deployment.power_limit_w) or any(d.sensor for d in deployment.devices.values())
         self.temperatures: Mapping[str, float] = {}
         self.hot: dict[str, str] = {}  # why, by device; a broken sensor counts
         self._broken: Mapping[str, str] = {}
@@ -37,6 +40,7 @@ class Governor:
         if not self._sensed or self._clock() - self._read_s < READ_EVERY_S:
             return
         self._read_s, known = self._clock(), self._broken
+        self._power.refresh()  # first: the meters' latest readings then all answer the same earlier request
         self.temperatures, self._broken = self._read()
         for name, why in self._broken.items():
             self.hot[name] = f"the sensor of {name} is broken ({why})"
@@ -58,11 +62,13 @@ class Governor:
         """How long to rest before asking again; 0 lets the next pass start. `power_w` is the plan's."""
         if self._worked_s < _LEAST_BURST_S:
             return 0.0
-        duty, why = min([self._power_duty(power_w), *map(self._heat_duty, devices)])
+        duty, why = min([self._power.duty(power_w), *map(self._heat_duty, devices)])
+        duty = max(duty, _LEAST_DUTY)
         # It is announced again only after everything has cooled.
         if duty < 1 and not self._paced:
             _log.warning("pacing the work: %s", why)
-        self._paced = duty < 1 or (self._paced and any(name in self.hot for name in devices))
+        strained = self._power.binds or any(name in self.hot for name in devices)
+        self._paced = duty < 1 or (self._paced and strained)
         left_s = self._worked_s / duty - (self._clock() - self._burst_s)
         if duty < 1 and left_s > 1e-6:
             return min(left_s, READ_EVERY_S)
@@ -76,11 +82,4 @@ class Governor:
         if name not in self.hot or name not in self.temperatures:
             return 1.0, ""
         now = phi(self.temperatures[name] / self._deployment.devices[name].max_temperature_c)
-        return min(1.0, max(_LEAST_DUTY, (now - phi(CEILING)) / (phi(HOT) - phi(CEILING)))), self.hot[name]
-
-    def _power_duty(self, power_w: float) -> tuple[float, str]:
-        limit_w, idle_w = self._deployment.power_limit_w, self._deployment.idle_power_w
-        if limit_w is None or power_w <= max(limit_w, idle_w):
-            return 1.0, ""
-        why = f"this plan is predicted to draw {power_w:.3g} W, and limits.power allows {limit_w:.3g} W"
-        return max(_LEAST_DUTY, (limit_w - idle_w) / (power_w - idle_w)), why
+        return min(1.0, (now - phi(CEILING)) / (phi(HOT) - phi(CEILING))), self.hot[name]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from ..errors import LostError, StageError
 from ..manifest import Manifest, Plan
 from .governor import Governor, Read
+from .power import PowerLimit
 
 _LONGEST_HOLD_S = 300.0
 
@@ -20,10 +21,12 @@ class Policy:
         down: Callable[[], Mapping[str, str]],
         clock: Callable[[], float],
         hold_s: float,
+        power: PowerLimit | None = None,
     ) -> None:
         """`down` says why each unreachable device is so. One that returns is left alone for `hold_s`."""
         assert manifest.deployment
-        self.governor, self.plans = Governor(manifest.deployment, read, clock), manifest.deployment.plans
+        self.governor = Governor(manifest.deployment, read, clock, power or PowerLimit(manifest.deployment))
+        self.plans = manifest.deployment.plans
         self._down, self._clock, self._hold_s = down, clock, hold_s
         placed = {stage.name: stage.device for stage in manifest.stages}
         self.devices = {
@@ -59,6 +62,11 @@ class Policy:
                 if not any(device in avoided for device in self.devices[plan.name]):
                     return plan, "" if plan is current else self._cause(current, plan, troubles)
         return None, "; ".join(dict.fromkeys(down.values()))
+
+    def doubts(self, plan: Plan) -> str:
+        """Why its devices cannot be trusted yet; empty if they can."""
+        noted = (self._doubts[device] for device in self.devices[plan.name] if device in self._doubts)
+        return "; ".join(dict.fromkeys(why for until, why in noted if self._clock() < until))
 
     def pause_s(self, plan: Plan) -> float:
         return self.governor.pause_s(self.devices[plan.name], plan.power_w)

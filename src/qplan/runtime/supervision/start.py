@@ -2,27 +2,23 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ..links import REPLICA_PORTS, Links
 from ..manifest import Manifest
 from ..stepper import Stepper
-from .replicas import Replicas
+from .replicas import Replicas, slots_of_each
 from .supervisor import Supervisor
 
 
 def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> Stepper:
     if links.replicas == 1:
         return Supervisor(folder, manifest, slots, links)
-    each, deployment = -(-slots // links.replicas), manifest.deployment
-    if deployment and (limit_w := deployment.power_limit_w):  # they share what is left above idle
-        share_w = deployment.idle_power_w + (limit_w - deployment.idle_power_w) / links.replicas
-        manifest = replace(manifest, deployment=replace(deployment, power_limit_w=share_w))
+    held = slots_of_each(slots, links.replicas)
     with contextlib.ExitStack() as opened:
         copies = [
             opened.enter_context(
-                contextlib.closing(Supervisor(folder, manifest, each, links, k * REPLICA_PORTS))
+                contextlib.closing(Supervisor(folder, manifest, held, links, k * REPLICA_PORTS))
             )
             for k in range(links.replicas)
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import logging
 import threading
 import time
@@ -24,6 +25,7 @@ from ..pipeline import Pipeline
 from ..stepper import Stepper, Takers
 from .flights import Flights
 from .policy import Policy
+from .power import OwnMeter, PowerLimit, Readings
 from .thermometers import Thermometers
 
 if TYPE_CHECKING:
@@ -35,6 +37,12 @@ _HOLD, _GRACE = 4, 2
 _log = logging.getLogger("qplan")
 
 
+class Health(enum.IntEnum):
+    SOUND = 0
+    DOUBTED = 1  # its best plan has a device that has lately failed or come back
+    STRANDED = 2  # no plan can run
+
+
 class Supervisor(Stepper):
     def __init__(self, folder: Path, manifest: Manifest, slots: int, links: Links, ports: int = 0) -> None:
         super().__init__(manifest, slots)
@@ -42,12 +50,15 @@ class Supervisor(Stepper):
         self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
         self._network: Network | None = None
         self._thermometers = Thermometers(self._deployment, None)
+        self._meter = OwnMeter(folder, manifest, None)
         self._tokens: list[list[int]] = [[] for _ in range(slots)]
         self._lock = threading.RLock()
         down = self._load(folder, links, ports)
         # A cycle would keep the engines and the workers until the next collection of garbage.
         this, hold_s = weakref.proxy(self), _HOLD * links.heartbeat_s
-        self._policy = Policy(manifest, partial(Supervisor._read_sensors, this), down, time.monotonic, hold_s)
+        power = PowerLimit(self._deployment, partial(Supervisor._read_meters, this), links.replicas)
+        sensors = partial(Supervisor._read_sensors, this)
+        self._policy = Policy(manifest, sensors, down, time.monotonic, hold_s, power)
         self._flights = Flights(self._lock, partial(Supervisor._retrying, this), self._policy.governor.worked)
         self.tracked: list[str] = []
         self._switches = 0
@@ -71,6 +82,15 @@ class Supervisor(Stepper):
     def temperatures(self) -> dict[str, float]:
         return dict(self._policy.governor.temperatures)
 
+    def health(self) -> tuple[Health, str]:
+        """With why, if it is not sound."""
+        with self._lock:
+            plan, cause = self._choose()
+            if plan is None:
+                return Health.STRANDED, cause
+            doubts = self._policy.doubts(plan)
+            return Health.DOUBTED if doubts else Health.SOUND, doubts
+
     def track_devices(self) -> list[str]:
         self.tracked = []
         return self.tracked
@@ -93,9 +113,7 @@ class Supervisor(Stepper):
         self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
     ) -> Future[np.ndarray]:
         with self._lock:
-            # A rewind replaces tokens that a pass in flight may yet need replayed.
-            if any(c.position < self.length(c.slot) and self._flights.holds(c.slot) for c in chunks):
-                self._flights.drain()
+            self._flights.before_rewinding(chunks, self.length)
             slots = [chunk.slot for chunk in chunks]
             future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, takers), slots)
             self._record(ids, chunks)
@@ -172,11 +190,19 @@ class Supervisor(Stepper):
 
     def _read_sensors(self) -> tuple[dict[str, float], dict[str, str]]:
         temperatures, broken = self._thermometers.read()
-        for status in self._network.statuses() if self._network else ():
+        self._meter.read()
+        if self._network:
+            self._network.ask()
+        for status in self._network.statuses().values() if self._network else ():
             temperatures |= status.temperatures
             broken |= status.broken
         known = self._deployment.devices
         return {d: t for d, t in temperatures.items() if d in known}, broken
+
+    def _read_meters(self) -> Readings:
+        readings: Readings = {None: self._meter.latest} if self._meter.has_devices else {}
+        statuses = self._network.statuses() if self._network else {}
+        return {**readings, **{host: status.energy for host, status in statuses.items()}}
 
     def _run(self, work: Callable[[], T]) -> T:
         with self._lock:
@@ -219,16 +245,16 @@ class Supervisor(Stepper):
 
     def _settle(self, restart: bool = False, fault: StageError | None = None) -> None:
         """Moves to the plan that the policy wants. With `restart`, even the current one starts afresh."""
-        plan, cause = self._policy.choose(self.plan)
-        if plan is self.plan and not restart:
+        plan, cause = self._choose()
+        if plan is self.plan and not restart and not self._lapsed:
             return
         if not restart:
             self._flights.drain()  # a failure among them may itself change the plan
-            plan, cause = self._policy.choose(self.plan)
+            plan, cause = self._choose()
         patience_s = time.monotonic() + self._grace_s
         while plan is None and self._network and (left_s := patience_s - time.monotonic()) > 0:
             self._network.await_change(min(left_s, 0.05))
-            plan, cause = self._policy.choose(self.plan)
+            plan, cause = self._choose()
         if plan is None:
             raise self._stranded(cause)
         if plan is not self.plan:
@@ -236,11 +262,17 @@ class Supervisor(Stepper):
             _log.warning("switching from the plan %r to %r: %s", self.plan.name, plan.name, cause)
         elif fault:
             _log.warning("starting the plan %r again: %s", plan.name, fault)
-        if plan is not self.plan or restart:
+        if plan is not self.plan or restart or self._lapsed:
             self._enter(plan)
+
+    def _choose(self) -> tuple[Plan | None, str]:
+        plan, cause = self._policy.choose(self.plan)
+        self._lapsed |= plan is None
+        return plan, cause
 
     def _enter(self, plan: Plan) -> None:
         self.plan, self._pipeline = plan, self._pipelines[plan.name]
+        self._lapsed = False  # there has been a time when no plan could run, so the caches are gone
         self.engines, self.routes = self._pipeline.engines, self._pipeline.routes
         for pipeline in self._pipelines.values():
             pipeline.forget()
