@@ -40,7 +40,7 @@ def draws_of(
         for chunk, end, answer in zip(chunks, accumulate(c.count for c in chunks), takers, strict=True)
         if answer and answer.request.settings.adjusts
     }
-    return tuple(answer and _draw(answer) for answer in takers), texts
+    return tuple(_draw(answer) if answer else None for answer in takers), texts
 
 
 def choose(live: Arrays, chunks: Sequence[Chunk], draws: Draws, settings: Settings) -> Arrays:

@@ -43,7 +43,8 @@ class OwnMeter:
 
     def read(self) -> Reading | None:
         try:
-            self.latest = self._energy and Reading(self._name, self._energy.joules(), time.monotonic())
+            if self._energy:
+                self.latest = Reading(self._name, self._energy.joules(), time.monotonic())
         except SensorError as error:
             _log.warning("%s; from now on, limits.power is kept by the predicted watts", error)
             self.latest = self._energy = None
