@@ -6,6 +6,7 @@ import importlib.util
 import os
 import platform
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -20,9 +21,11 @@ from .base import Arrays, Chunk, Engine, reserve, usable_cpus
 _CPU, _NAIVE_ALLOCATOR = 1, 1  # the pooled allocator would keep a set of buffers for every length it has seen
 _SHARED_CORES = -3  # an affinity mode of TVM's thread pool
 _ALIGNMENT = 64  # bytes; compiled code assumes it
-# Yields before an idle worker sleeps: longer than the gap between two kernels, far shorter than a stage.
-_SPIN_COUNT = 1000
+# Yields before an idle worker sleeps: far fewer than a stage takes, but enough to last until the next stage
+# has begun, even in another process. A virtual core that falls idle in between is slow to come back.
+_SPIN_COUNT = 3000
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
+_pool = threading.local()  # TVM has one for each calling thread, which its stages share
 
 
 class TvmEngine(Engine):
@@ -33,11 +36,7 @@ class TvmEngine(Engine):
         self._machine = self._ffi.load_module(str(library))["vm_load_executable"]()
         self._machine["vm_initialization"](_CPU, 0, _NAIVE_ALLOCATOR)
         self._main = self._machine["main"]
-        self._configure = self._ffi.get_global_func("runtime.config_threadpool")
-        self._threads, self._cpus = (
-            stage.threads or usable_cpus(),
-            self._ffi.Array(map(str, range(usable_cpus()))),
-        )
+        self._threads = stage.threads or usable_cpus()
         self._caches = [
             [reserve((slots, *shape), dtype) for dtype, shape in buffers]
             for buffers in stage.options["caches"]
@@ -54,8 +53,8 @@ class TvmEngine(Engine):
         arrays = list(inputs.values())
         if self._caches:
             arrays.append(np.array([[chunk.slot for chunk in chunks for _ in range(chunk.count)]], np.int64))
-        # The pool belongs to the calling thread, and other stages share it.
-        self._configure(_SHARED_CORES, self._threads, self._cpus)
+        if getattr(_pool, "threads", 0) != self._threads:
+            _size_pool(self._threads)
         results = self._main(*(self._ffi.from_dlpack(_aligned(array)) for array in arrays), *self._resident)
         return {
             tensor.name: np.from_dlpack(result)
@@ -100,6 +99,25 @@ class TvmEngine(Engine):
                 *(item[..., :length] for item in scales),
             ):
                 used[target] = used[source]
+
+
+def _size_pool(threads: int) -> None:
+    """The first call starts the pool, whose threads inherit a mask that leaves one core to their caller.
+
+    Otherwise Linux often wakes one of them on the caller's core, and the two take turns there.
+    """
+    ffi = load_runtime()
+    cpus = ffi.Array(map(str, range(usable_cpus())))
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    narrow = allowed[1:] and not hasattr(_pool, "threads")
+    try:
+        if narrow:
+            os.sched_setaffinity(0, allowed[1:])
+        ffi.get_global_func("runtime.config_threadpool")(_SHARED_CORES, threads, cpus)
+    finally:
+        if narrow:
+            os.sched_setaffinity(0, allowed)
+    _pool.threads = threads
 
 
 def _codes(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
