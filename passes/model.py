@@ -43,6 +43,7 @@ class Model:
     notes: tuple[str, ...] = ()
     read_tokenizer: Callable[[], str | None] = lambda: None  # a text encoder's, as JSON; few compiles need it
     read_image_processor: Callable[[], Any] = lambda: None  # transformers' own, by Pillow
+    images: Any = None  # how the bundle takes image files: bundle.images.Pictured, once it is traced
     encoder: Encoder | None = None  # `decoder` is then set too
 
 

@@ -54,8 +54,8 @@ def engines(target: Target) -> Iterator[tuple[str, Target]]:
 
 def prepare(model: str, target: Target, work: Path) -> None:
     from qplan.calibration.kit import write_model
-    from qplan.frontend import trace_model
     from qplan.data.plan import Search
+    from qplan.frontend import trace_model
     from qplan.passes.costs import profile_on
     from qplan.passes.load import Source
     from qplan.passes.quantise import quantise

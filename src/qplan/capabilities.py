@@ -36,8 +36,10 @@ def _check_samples(target: Target, samples: Path | None) -> None:
             f"{samples}: an fp32 compile loses nothing, and needs no samples;"
             " add --weights, or drop --samples"
         )
-    if samples is not None and not samples.is_file():
-        raise QplanError(f"{samples}: no such file; give --samples a text file or an .npz")
+    if samples is not None and not (samples.is_file() or samples.is_dir()):
+        raise QplanError(
+            f"{samples}: no such file; give --samples a text file, an .npz or a folder of images"
+        )
 
 
 def check_activations(target: Target, decoder: bool) -> None:

@@ -1,7 +1,10 @@
 """From a model as the user names it to its canonical graph, cut into layers."""
 
+import dataclasses
+
 from qplan import capabilities
 from qplan.bundle import draft as drafting
+from qplan.bundle import images
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.data.target import Target
@@ -42,5 +45,6 @@ def trace_model(
         small = drafting.paired(model, load(options.draft, length, weights, search.seed), context, weights)
         draft = traced(small, drafting.search_for(search, target), None)
     main = traced(model, search, draft)
+    main = dataclasses.replace(main, model=images.attached(model, main.program, options))
     progress(f"planning {len(main.layers)} layers")
     return main, target

@@ -53,6 +53,8 @@ def _arguments(model: object, inputs: Inputs | None, given: Mapping[str, Any]) -
     get, trust = given.get, given.get("trust", False)
     options = Options(
         samples=path_or_none(get("samples")),
+        preprocess=get("preprocess"),
+        labels=path_or_none(get("labels")),
         draft=None if get("draft") is None else Source(os.fspath(given["draft"]), trust=trust),
         lock=path_or_none(get("lock", "qplan.lock")),
         remeasure=get("remeasure", False),

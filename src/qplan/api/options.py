@@ -25,6 +25,8 @@ class PlanOptions(TypedDict, total=False):
     model_class: str | None
     trust: bool
     task: Literal["generate"] | None
+    preprocess: str | None
+    labels: File | None
     weights: Precision | None
     cache: Literal["fp32", "fp16", "int8"] | None
     activations: Literal["fp32", "int8"] | None

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from qplan import __version__, backends, report, runtime, templates
-from qplan.bundle import deployment, encoded
+from qplan.bundle import deployment, encoded, images
 from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Decision, Stage
 from qplan.data.stage import HISTORY, Artifact, dims_of, dtype_of
@@ -201,7 +201,7 @@ def describe(
     )
     if model.encoder:
         return encoded.described(model, contents, folder)
-    return deployment.described(contents, decision, target)
+    return deployment.described(images.described(model, contents, folder), decision, target)
 
 
 def finish(
@@ -223,6 +223,8 @@ def finish(
         requirements.add(f"tokenizers~={importlib.metadata.version('tokenizers')}")
     if contents.decoder and contents.decoder.chat_template:
         requirements.add("jinja2>=3.1.6")
+    if contents.images:
+        requirements.add(images.REQUIREMENT)
     if contents.encoder and contents.encoder.audio:
         requirements.update(encoded.AUDIO_REQUIREMENTS)
     if contents.decoder and contents.decoder.draft:  # it may use another engine

@@ -83,6 +83,13 @@ _PLANNING_OPTIONS = [
         help="Treat a plain PyTorch module, token ids to logits, as a decoder.",
     ),
     click.option(
+        "--preprocess",
+        metavar="STEPS",
+        help="Lets the bundle take image files, as in 'resize=256 crop=224 mean=0.5 std=0.5'."
+        " Default: a Hugging Face model's own.",
+    ),
+    click.option("--labels", type=PATH, metavar="FILE", help="The classes' names: one a line, or JSON."),
+    click.option(
         "--weights",
         type=click.Choice(["fp32", "fp16", "int8", "int4"]),
         help="Stored precision. Default: fp32.",
@@ -101,8 +108,9 @@ _PLANNING_OPTIONS = [
     click.option(
         "--samples",
         type=PATH,
-        metavar="FILE",
-        help="Text, or an .npz of inputs, to calibrate on and to measure quality on. Default: built-in text.",
+        metavar="PATH",
+        help="Text, an .npz of inputs or a folder of images, to calibrate on and to measure quality on."
+        " Default: built-in text.",
     ),
     click.option(
         "--max-kl",

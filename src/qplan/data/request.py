@@ -25,6 +25,8 @@ class Options:
     """The defaults keep nothing outside the bundle."""
 
     samples: Path | None = None
+    preprocess: str | None = None
+    labels: Path | None = None
     draft: Source | None = None
     lock: Path | None = None
     remeasure: bool = False

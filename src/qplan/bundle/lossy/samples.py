@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 from tokenizers import Tokenizer
 
+from qplan.bundle import images
 from qplan.bundle.lossy import paired_samples
 from qplan.bundle.reference import answerable, eager
 from qplan.bundle.write import interface
@@ -44,6 +45,9 @@ class Samples:
 
 
 def gather(model: Model, program: Program, file: Path | None, seed: int) -> Samples:
+    if file is not None and file.is_dir():
+        pictures = images.samples_in(file, model, interface(program), _MOST_CASES)
+        return _deal(program, pictures, file.resolve().name, f"{file}")
     if model.encoder:
         return _gather_pairs(model, program, file, seed)
     if file is not None and zipfile.is_zipfile(file):
