@@ -49,11 +49,22 @@ class Isa:
 
 _V3 = ("avx2", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_WHOLE = "fast-dpwssd"  # or LLVM splits that instruction in two
 # Levels, not processor models, so that a bundle runs on every machine of its level. Best first.
 ISAS = (
-    Isa("x86-64-v4-vnni", "x86_64", "x86-64-v4", (*_V4, "avx512_vnni"), 16, 8, 2, "vnni", ("avx512vnni",)),
+    Isa(
+        "x86-64-v4-vnni",
+        "x86_64",
+        "x86-64-v4",
+        (*_V4, "avx512_vnni"),
+        16,
+        8,
+        2,
+        "vnni",
+        ("avx512vnni", _WHOLE),
+    ),
     Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 16, 8, 2, "avx2"),
-    Isa("x86-64-v3-vnni", "x86_64", "x86-64-v3", (*_V3, "avx_vnni"), 8, 6, 2, "vnni", ("avxvnni",)),
+    Isa("x86-64-v3-vnni", "x86_64", "x86-64-v3", (*_V3, "avx_vnni"), 8, 6, 2, "vnni", ("avxvnni", _WHOLE)),
     Isa("x86-64-v3", "x86_64", "x86-64-v3", _V3, 8, 6, 2, "avx2"),
     Isa("x86-64", "x86_64", "x86-64", (), 4, 4, 2, "sse2"),
     Isa("aarch64-v8.2-dotprod", "aarch64", "generic", ("asimddp",), 4, 6, 4, "dotprod", ("v8.2a", "dotprod")),

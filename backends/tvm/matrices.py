@@ -1,5 +1,6 @@
 """Gives a kernel a weight in the layout that it reads."""
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,9 @@ from tvm import relax
 from qplan.backends import weights
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import integers
-from qplan.backends.tvm.kernels.dots import dot_for
+from qplan.backends.tvm.kernels.dots import dot_for, pair_dot
 from qplan.backends.tvm.kernels.matmul import Matrix
-from qplan.backends.tvm.packing import Layout, pack_floats, pack_integers
+from qplan.backends.tvm.packing import Layout, pack_floats, pack_integers, pack_pairs, pair_scales
 from qplan.data.stage import dims_of
 from qplan.data.weights import GROUP
 
@@ -26,6 +27,10 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
     def channels_last(array: np.ndarray) -> np.ndarray:
         return array.reshape(rows, channels, taps).swapaxes(1, 2).reshape(rows, -1)
 
+    if narrow and narrow.scales is None and pair_dot(f.isa) and is_multiplied(weight):
+        scales = functools.cache(lambda: pair_scales(narrow.codes, panel))
+        packed = f.weight((weight, "pairs"), lambda: pack_pairs(narrow.codes, scales(), panel))
+        return Matrix(packed, Layout("fp16", 2), bias, scales=f.weight((weight, "scales"), scales))
     if narrow is None or narrow.scales is None:
         read = weight.const_value.numpy if narrow is None else lambda: narrow.codes
         packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel, channels))
@@ -46,8 +51,8 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
 
 
 def rows_of(f: Function, table: ir.Value, ids: Any, shape: list[Any]) -> Any:
-    packed, layout, *_ = matrix(f, table)
-    return f.call(integers.lookup, shape, packed, layout, _sizes(table)[0], ids)
+    found = matrix(f, table)
+    return f.call(integers.lookup, shape, found.packed, found.layout, found.scales, _sizes(table)[0], ids)
 
 
 def widen_for(f: Function, node: ir.Node) -> None:
@@ -63,6 +68,10 @@ def widen_for(f: Function, node: ir.Node) -> None:
             f.values[weight] = f.emit(
                 relax.op.permute_dims(last, [0, len(sizes) - 1, *range(1, len(sizes) - 1)])
             )
+
+
+def is_multiplied(weight: ir.Value) -> bool:
+    return any(use.node.op_type == "Linear" and use.idx == 1 for use in weight.uses())
 
 
 def _sizes(weight: ir.Value) -> list[int]:

@@ -1,8 +1,8 @@
 """Lays a matrix out as panels: runs of rows that a register tile multiplies together.
 
-A panel is a sequence of units. For floats, a unit is one column. For integers it is the bytes of one group:
-the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4 bits, each two steps of that
-first axis share their bytes, the earlier in the low half.
+A panel is a sequence of units. For floats a unit is one column, and for 16-bit codes two. For narrower codes
+it is the bytes of one group: the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4
+bits, each two steps of that first axis share their bytes, the earlier in the low half.
 
 The units of all the panels are dealt out in turn to a few streams, giving [streams, units / streams, unit].
 Reading them in order then keeps several of the CPU's prefetchers busy, where one stream would starve a core.
@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from qplan.data.target import Precision
-from qplan.data.weights import GROUP, Narrow
+from qplan.data.weights import GROUP, RUN, Narrow
 
 STREAMS = 4
+LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit codes, at most
 
 
 class Layout(NamedTuple):
@@ -29,6 +30,10 @@ class Layout(NamedTuple):
         return self.precision in ("int8", "int4")
 
     @property
+    def paired(self) -> bool:
+        return self.precision == "fp16" and self.depth == 2
+
+    @property
     def offset(self) -> int:
         """What is added to each code."""
         return 8 if self.precision == "int4" else 128 * self.unsigned
@@ -39,6 +44,31 @@ def pack_floats(matrix: np.ndarray, panel: int, run: int) -> np.ndarray:
     streams = math.gcd(run, STREAMS)
     units = _padded(matrix, panel, 1).reshape(-1, panel, matrix.shape[1] // streams, streams)
     return units.transpose(3, 0, 2, 1).reshape(streams, -1, panel)
+
+
+def run_length(columns: int) -> int:
+    """Of the runs of 16-bit codes in a row: the longest that pads it least."""
+    lengths = range(RUN, RUN // 2 - 1, -16) if columns > RUN else [columns + -columns % 16]
+    return min(lengths, key=lambda length: -columns % length)
+
+
+def pair_scales(matrix: np.ndarray, panel: int) -> np.ndarray:
+    """A power of two for each row, so that all but its smallest weights are codes as they stand."""
+    length = run_length(matrix.shape[1])
+    runs = (
+        _padded(matrix, panel, length).astype(np.float32).reshape(-1, -(-matrix.shape[1] // length), length)
+    )
+    longest = np.sqrt(np.einsum("ijk,ijk->ij", runs, runs).max(1)) / (LONGEST_WEIGHTS - length)
+    largest = np.maximum(runs.max((1, 2)), -runs.min((1, 2))) / 32767
+    return np.ldexp(np.float32(1), np.frexp(np.maximum(longest, largest))[1])
+
+
+def pack_pairs(matrix: np.ndarray, scales: np.ndarray, panel: int) -> np.ndarray:
+    length = run_length(matrix.shape[1])
+    codes = _padded(matrix, panel, length) / scales[:, None]
+    return pack_floats(
+        np.rint(codes, out=codes).astype(np.int16, order="C").view(np.int32), panel, length // 2
+    )
 
 
 def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The rounding that engines may add to a lossy program, simulated to learn how far it moves the outputs."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qplan.data.target import Precision
-from qplan.data.weights import CODES, GROUP
+from qplan.data.weights import CACHE_CODES, CODES, GROUP, RUN
 from qplan.passes import ops
 from qplan.passes.interpret import Call, call
 from qplan.passes.ops import aten
@@ -17,13 +18,18 @@ from qplan.passes.quantise.matrices import is_product
 
 
 def as_engines_round(program: Program, cache: Precision) -> Call:
-    """Inputs of integer products go to 8 bits in groups, and keys and values to the cache's precision."""
+    """Inputs of integer products go to 8 bits in groups, and those of fp16 ones to 16 bits in runs.
+
+    Keys and values go to the cache's precision. At 16 bits, some engines hold halves and some hold codes.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def stored(tensor: Tensor) -> Tensor:
         if cache == "fp32":
             return tensor
-        return tensor.half().float() if cache == "fp16" else _to_8_bits(tensor, tensor.shape[-1])
+        if cache == "fp16":
+            return _rounded(tensor.half().float(), tensor.shape[-1], CACHE_CODES["int16"])
+        return _rounded(tensor, tensor.shape[-1], CACHE_CODES["int8"])
 
     def compute(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if is_call(node, ops.cached_attention):
@@ -32,7 +38,9 @@ def as_engines_round(program: Program, cache: Precision) -> Call:
             narrow = program.narrow.get(node.args[1])  # type: ignore[arg-type]
             if narrow and narrow.precision in CODES:
                 channels = -1 if is_call(node, aten.linear.default) else 1
-                args[0] = _to_8_bits(args[0].movedim(channels, -1), GROUP).movedim(-1, channels)
+                args[0] = _rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
+            elif narrow and is_call(node, aten.linear.default):
+                args[0] = _rounded(args[0], RUN, 32767, order=2)
         result = call(node, args, kwargs)
         if grid := program.activations.get(node):
             # Engines round biases and sums in their own ways, so a value near a tie goes either way.
@@ -42,8 +50,11 @@ def as_engines_round(program: Program, cache: Precision) -> Call:
     return compute
 
 
-def _to_8_bits(x: Tensor, group: int) -> Tensor:
+def _rounded(x: Tensor, group: int, limit: int, order: float = math.inf) -> Tensor:
+    """To codes, so that this norm of each group is `limit`."""
     width = x.shape[-1]
     groups = F.pad(x, (0, -width % group)).unflatten(-1, (-1, group))
-    step = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+    step = (torch.linalg.vector_norm(groups, order, -1, keepdim=True) / limit).clamp(
+        min=torch.finfo(torch.float32).tiny
+    )
     return ((groups / step).round() * step).flatten(-2)[..., :width]

@@ -72,19 +72,21 @@ def products_stage(weights):
     return StageGraph("products", graph, narrow=narrow)
 
 
+def opened(graph, tmp_path, **device):
+    artifact = tvm.emit(graph, target_with(target(tmp_path, **device)).devices["d"], tmp_path)
+    inputs = [manifest.Tensor(value.name, "", []) for value in graph.graph.inputs]
+    outputs = [manifest.Tensor(str(number), "", []) for number in range(len(graph.graph.outputs))]
+    stage = manifest.Stage("s", "d", "tvm", "llvm", 3, artifact.file, inputs, outputs, [], artifact.options)
+    return artifact, open_engine(stage, tmp_path, 1, 0)
+
+
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     if isa.machine != platform.machine() and not shutil.which(f"{isa.machine}-linux-gnu-gcc"):
         pytest.skip(f"no linker for {isa.machine}")
     random = np.random.default_rng(0)
     weights = [extreme_weight(precision, random) for precision in ("fp16", "int8", "int4")]
-    device = target_with(target(tmp_path, arch=isa.name)).devices["d"]
-    artifact = tvm.emit(products_stage(weights), device, tmp_path)
-    inputs, outputs = (
-        [manifest.Tensor(name, "", []) for name in names] for names in (["x", "ids"], "abcdefg")
-    )
-    stage = manifest.Stage("s", "d", "tvm", "llvm", 3, artifact.file, inputs, outputs, [], artifact.options)
-    engine = open_engine(stage, tmp_path, 1, 0)
+    artifact, engine = opened(products_stage(weights), tmp_path, arch=isa.name)
 
     # Each group spans exactly the codes of an 8-bit input, so rounding it loses nothing.
     x = random.integers(-127, 128, (61, COLUMNS)).astype(np.float32)
@@ -94,7 +96,10 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     for weight, product, rows in zip(weights, found[:-1:2], found[1::2], strict=True):
         assert np.isnan(product[3]).all()
         assert_close(np.delete(product, 3, 0), np.delete(x, 3, 0) @ weight.widen().T)
-        np.testing.assert_array_equal(rows, weight.widen()[ids])
+        # x86 multiplies fp16 weights as 16-bit codes, and looks up the same ones.
+        coded = weight.precision == "fp16" and isa.machine == "x86_64"
+        half_step = np.linalg.norm(rows, axis=1, keepdims=True) / 65000 if coded else 0
+        assert (np.abs(rows - weight.widen()[ids]) <= half_step).all()
     assert_close(found[-1][4:], x[4:].clip(-ZERO, 255 - ZERO) @ weights[1].widen().T)
     for count in (1, 2, 7):
         for part, whole in zip(
@@ -113,6 +118,41 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     assert instruction[isa.integers] in subprocess.check_output(
         [objdump, "-d", tmp_path / artifact.file], text=True
     )
+
+
+def test_fp16_products_are_finer_than_fp16_and_never_overflow(tmp_path):
+    """An input that is parallel to a row of weights gives the greatest sum."""
+    columns, random = 1030, np.random.default_rng(0)  # several runs, the last one short
+    rows = random.standard_normal((40, columns))
+    rows[:16] = np.linspace(1, 2, 16)[:, None]  # one of these nearly fills its power of two
+    rows[16], rows[17], rows[18, 5], rows[19], rows[20] = -60000, 0, 3000, 1e-4 * rows[19], np.eye(columns)[9]
+    narrow = Narrow("fp16", rows.astype(np.float16))
+    x = ir.val("x", ir.DataType.FLOAT, ["n", columns])
+    weight = ir.val("w", ir.DataType.FLOAT, [40, columns], const_value=ir.Tensor(narrow.widen()))
+    node = ir.node("Linear", [x, weight], domain=DOMAIN)
+    node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(["n", 40])
+    graph = ir.Graph([x], node.outputs, nodes=[node], initializers=[weight])
+    _, engine = opened(StageGraph("product", graph, narrow={weight: narrow}), tmp_path)
+
+    inputs, matrix = rows.astype(np.float32), narrow.widen().astype(np.float64)
+    (found,) = engine.step({"x": inputs}).values()
+    errors = np.abs(found - inputs @ matrix.T)
+    assert (errors <= 2e-4 * np.outer(*(np.linalg.norm(m, axis=1) for m in (inputs, matrix)))).all()
+    as_halves = np.abs((inputs - inputs.astype(np.float16)) @ matrix.T)
+    assert errors[21:, 21:].mean() < as_halves[21:, 21:].mean()
+
+
+def test_a_16_bit_cache_takes_the_greatest_sums_and_hides_what_a_slot_held(decoder_bundle):
+    """Equal keys spread the weights evenly, and equal values then add up as far as they can."""
+    logits = []
+    for cache in ("fp16", None):
+        pipeline = Bundle(decoder_bundle("llama", "tvm", "fp32", cache)).pipeline
+        for fill, length in ((np.nan, 290), (3.0, 256)):
+            shapes = {c.key: (c.kv_heads, length, c.head_size) for c in pipeline.engines[0].stage.caches}
+            state = {key: (np.full(shape, fill, np.float32),) * 2 for key, shape in shapes.items()}
+            pipeline.import_state(0, state, length)
+        logits.append(pipeline.step([7], [Chunk(0, 256, 1)]))
+    assert_close(*logits, 1e-3)
 
 
 @pytest.mark.parametrize("arch", ["x86-64-v4", "x86-64"])

@@ -12,7 +12,7 @@ from tvm import tirx
 from qplan.backends.tvm.kernels import softmax
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index, lanes_of
 from qplan.backends.tvm.kernels.functions import sigmoid
-from qplan.backends.tvm.kernels.memory import Memory, shapes
+from qplan.backends.tvm.kernels.memory import Memory, Rows, shapes
 from qplan.backends.tvm.kernels.norm import Row
 from qplan.backends.tvm.kernels.softmax import SEGMENT, Adjust, Visible
 from qplan.backends.tvm.kernels.stealing import tasks
@@ -148,15 +148,16 @@ class _Cached:
 
         return visible
 
-    def _queries(self, token_of: Callable[[Expr], Expr], rows: int, head: Expr) -> tuple[Buffer, Expr]:
+    def _queries(self, token_of: Callable[[Expr], Expr], rows: int, head: Expr) -> tuple[Rows, Expr]:
         """The rows, and the stream that they read."""
-        k, cache, queries = self.k, self.cache, self.k.local(rows * self.cache.head_size)
+        k, cache, size = self.k, self.cache, self.memory.query_size
+        queries = k.local(rows * size) if size == cache.head_size else k.zeros(rows * size // k.isa.lanes)
         with k.loop(0, rows) as row:
-            self._rotate(
-                k.let(token_of(row)), head + row % self.group, queries, row * cache.head_size, cache.scale
-            )
-        slot = self.tokens.slots.load(token_of(0))
-        return queries, k.let(slot * cache.kv_heads + head // (cache.heads // cache.kv_heads))
+            self._rotate(k.let(token_of(row)), head + row % self.group, queries, row * size, cache.scale)
+        stream = self.tokens.slots.load(token_of(0)) * cache.kv_heads + head // (
+            cache.heads // cache.kv_heads
+        )
+        return self.memory.rows(queries, size, size), k.let(stream)
 
     def _rotate(self, token: Expr, head: Expr, target: Buffer, offset: Expr, factor: float) -> None:
         k, size, (qkv, positions, cos, sin, _) = self.k, self.cache.head_size, self.tokens
@@ -184,14 +185,14 @@ class _Cached:
 def _attend_whole(
     memory: Memory,
     stream: Expr,
-    queries: Buffer,
+    queries: Rows,
     visible: Visible,
     adjust: Adjust | None,
     write: Callable[[Expr, Row], None],
 ) -> None:
-    k, part, rows = memory.k, softmax.part_size(memory), queries.shape[0] // memory.keys.shape[3]
+    k, part, rows = memory.k, softmax.part_size(memory), queries.count
     first, stop = map(k.let, softmax.segments(visible, rows))
-    parts = k.workspace(ceil_div(memory.values.shape[2], SEGMENT), rows, part)
+    parts = k.workspace(ceil_div(memory.capacity, SEGMENT), rows, part)
     with k.loop(first, stop) as segment:
         softmax.attend(memory, stream, segment, queries, visible, adjust, parts, k.let(segment * rows * part))
     with k.loop(0, rows) as row:
@@ -242,4 +243,5 @@ def attention(
             k.spans(value_size, lambda d, span: out.store(target + d, result(d, span)))
 
         everything = index(0), index(length)
-        _attend_whole(memory, stream, queries, lambda _: everything, add_bias if bias else None, write)
+        left = memory.rows(queries, size, size)
+        _attend_whole(memory, stream, left, lambda _: everything, add_bias if bias else None, write)

@@ -21,7 +21,8 @@ Expr = Any  # a TIR expression, or a Python number
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
 _LINE_BITS = 512
-_AHEAD_LINES = 12  # the hardware's own prefetcher stops at each page
+_AHEAD_LINES = 16  # the hardware's own prefetcher stops at each page
+_TO_L1, _TO_L2 = 3, 2  # LLVM's localities. The L2 cache keeps more misses in flight
 
 
 def index(number: Expr) -> Expr:
@@ -81,25 +82,28 @@ class Buffer:
         streams, length, size = self.shape
         return (number % streams * length + number // streams) * size
 
-    def stream(self, offset: Expr, count: int) -> None:
-        """For a loop that reads `count` elements from here: fetches those that it will soon read."""
-        for line in range(0, count, self._line):
-            self._prefetch(offset + line + _AHEAD_LINES * self._line)
+    def stream(self, offset: Expr, count: int, reused: bool) -> None:
+        """For a loop that reads `count` elements from here: fetches those that it will soon read.
+
+        What is `reused` is mostly in the L2 cache already.
+        """
+        self.fetch(offset + _AHEAD_LINES * self._line, count, _TO_L1 if reused else _TO_L2)
 
     def gather(self, start: Expr, size: Expr, done: Expr, count: int) -> None:
         """Fetches `count` more elements of a region that a later loop reads, as several streams."""
         for line in range(0, count, self._line):
             number = (done + line) // self._line
-            self._prefetch(start + number % STREAMS * (size // STREAMS) + number // STREAMS * self._line)
+            self.fetch(start + number % STREAMS * (size // STREAMS) + number // STREAMS * self._line, 1)
+
+    def fetch(self, offset: Expr, count: int, locality: int = _TO_L2) -> None:
+        read, level, data = (tirx.const(flag, "int32") for flag in (0, locality, 1))
+        for line in range(0, count, self._line):
+            address = tirx.address_of(self.load(offset + line))
+            T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, level, data))
 
     @property
     def _line(self) -> int:
         return _LINE_BITS // DataType(self.dtype).bits
-
-    def _prefetch(self, offset: Expr) -> None:
-        read, all_levels, data = (tirx.const(flag, "int32") for flag in (0, 3, 1))
-        address = tirx.address_of(self.load(offset))
-        T.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, read, all_levels, data))
 
 
 class Kernel:
@@ -205,10 +209,14 @@ class Kernel:
         a: Callable[..., Expr],
         b: Callable[..., list[Expr]],
         unroll: int = 1,
+        add: Callable[[Expr, Expr, Expr], Expr] | None = None,
     ) -> Buffer:
-        """The register tile that every product is made of: `sum over *k of a(row, *k) * b(*k)[vector]`."""
-        lanes = self.isa.lanes
-        sums = self.zeros(rows * vectors)
+        """The register tile that every product is made of: `sum over *k of a(row, *k) * b(*k)[vector]`.
+
+        Given `add(sums, b, a)`, it is of int32 words.
+        """
+        lanes, step_of = self.isa.lanes, add or (lambda sums, right, left: left * right + sums)
+        sums = self.zeros(rows * vectors, "int32" if add else "float32")
 
         def accumulate(*steps: Expr) -> None:
             columns = b(*steps)
@@ -218,17 +226,17 @@ class Kernel:
             cells = itertools.product(range(rows), range(vectors))
             for row, column in sorted(cells, key=lambda cell: cell[rows < vectors]):
                 offset = (row * vectors + column) * lanes
-                sums.store(offset, factor(row) * weight(column) + sums.load(offset, lanes))
+                sums.store(offset, step_of(sums.load(offset, lanes), weight(column), factor(row)))
 
         with self.loops([*depth[:-1], depth[-1] // unroll]) as (*outer, last):
             for step in range(unroll):
                 accumulate(*outer, last * unroll + step)
         return sums
 
-    def zeros(self, vectors: int) -> Buffer:
-        cleared = self.local(vectors * self.isa.lanes)
+    def zeros(self, vectors: int, dtype: str = "float32") -> Buffer:
+        cleared = self.local(vectors * self.isa.lanes, dtype)
         for offset in range(0, cleared.shape[0], self.isa.lanes):
-            cleared.store(offset, self.vector(0.0))
+            cleared.store(offset, self.vector(tirx.const(0, dtype)))
         return cleared
 
 

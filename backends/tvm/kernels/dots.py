@@ -57,6 +57,12 @@ def dot_for(isa: Isa, precision: Precision) -> Dot:
     return replace(dot, instruction=None, halves=False) if isa.emulated else dot
 
 
+def pair_dot(isa: Isa) -> Dot | None:
+    """For 16 by 16 bits, where that is quicker than floats."""
+    instruction = {"vnni": _add_vnni_pairs, "avx2": _add_pairs, "sse2": _add_pairs}.get(isa.integers)
+    return instruction and Dot(2, None if isa.emulated else instruction)
+
+
 def _call(like: Expr, name: str, *operands: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(str(like.ty.dtype), f"llvm.{name}", *operands)
 
@@ -81,6 +87,11 @@ def _add_byte_pairs(sums: Expr, weights: Expr, inputs: Expr) -> Expr:
 def _add_vnni(sums: Expr, weights: Expr, inputs: Expr) -> Expr:
     name = f"x86.avx512.vpdpbusd.{32 * lanes_of(sums)}"  # LLVM encodes the 256-bit one for AVX-VNNI too
     return _call(sums, name, sums, view(weights, "int8"), view(inputs, "int8"))
+
+
+def _add_vnni_pairs(sums: Expr, weights: Expr, inputs: Expr) -> Expr:
+    name = f"x86.avx512.vpdpwssd.{32 * lanes_of(sums)}"
+    return _call(sums, name, sums, view(weights, "int16"), view(inputs, "int16"))
 
 
 def _add_dotprod(sums: Expr, weights: Expr, inputs: Expr) -> Expr:

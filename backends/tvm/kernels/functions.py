@@ -12,6 +12,8 @@ from qplan.backends.tvm.kernels.builder import Expr, cast, lanes_of, view
 
 _LN2_HIGH = 0.693359375  # few bits, so that its product with the exponent is exact
 _EXP_RANGE = 80.0  # short of float32's, so that no result is subnormal: those are slow to compute with
+# A minimax fit on ±ln(2) / 2, whose relative error is under 1e-7
+_EXP_TERMS = (1.0, 0.999999707, 0.499991497, 0.166676363, 0.0418979127, 0.00829029695)
 _TINY = 1e-30  # a code's limit can still be divided by it
 # Abramowitz and Stegun 7.1.26, which errs by at most 1.5e-7
 _ERF_P, _ERF_TERMS = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -29,10 +31,7 @@ def exp(x: Expr) -> Expr:
         def scaled(n: Expr) -> Expr:
             rest = y - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
             power = (tirx.Cast(like(x, 0, "int32").ty, n) + 127) * (1 << 23)
-            series = _shared(
-                rest, lambda r: _polynomial(r, [1 / math.factorial(order) for order in range(8)])
-            )
-            return series * tirx.reinterpret(x.ty, power)
+            return _shared(rest, lambda r: _polynomial(r, _EXP_TERMS)) * tirx.reinterpret(x.ty, power)
 
         result = _shared(tirx.floor(y * math.log2(math.e) + 0.5), scaled)
         return tirx.Select(y < like(x, -_EXP_RANGE), like(x, 0.0), result)
@@ -83,7 +82,7 @@ def _gelu(x: Expr) -> Expr:
     return _shared(tail, lambda p: x * tirx.Select(x < like(x, 0.0), p, like(x, 1.0) - p))
 
 
-def _polynomial(x: Expr, coefficients: list[float] | tuple[float, ...]) -> Expr:
+def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
     result = like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient

@@ -16,6 +16,7 @@ from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_
 from qplan.backends.tvm.kernels.dots import Dot, as_words, dot_for
 from qplan.backends.tvm.kernels.functions import across_lanes, like, magnitude_bits, rounded
 from qplan.backends.tvm.kernels.norm import ROWS_WORTH_THREADS, Norm, read_row
+from qplan.backends.tvm.kernels.pairs import weight_at
 from qplan.backends.tvm.packing import Layout
 from qplan.data.weights import GROUP
 
@@ -76,7 +77,7 @@ def integer_tile(
     totals = k.zeros(rows * len(columns))
     with k.loops(depth) as steps:
         block = k.let(packed.unit(k.let(block_of(*steps))))
-        packed.stream(block, packed.shape[-1])
+        packed.stream(block, packed.shape[-1], reused=rows == k.isa.tile_rows)
         starts = [k.let(group_of(row, *steps) * (words + 2)) for row in range(rows)]
         sums = k.local(rows * panel, "int32")
         for row, start in enumerate(starts):
@@ -125,7 +126,9 @@ def widen(k: Kernel, packed: Buffer, layout: Layout, columns: int, taps: int, ou
             out.store(target + row, _values(k, packed, layout, block, column % GROUP, row, k.isa.lanes))
 
 
-def lookup(k: Kernel, packed: Buffer, layout: Layout, rows: int, ids: Buffer, out: Buffer) -> None:
+def lookup(
+    k: Kernel, packed: Buffer, layout: Layout, scales: Buffer | None, rows: int, ids: Buffer, out: Buffer
+) -> None:
     """Rows of a packed matrix. An id wraps around, which keeps a wrong one inside the table."""
     width, panel = out.shape[-1], k.isa.panel
 
@@ -136,6 +139,8 @@ def lookup(k: Kernel, packed: Buffer, layout: Layout, rows: int, ids: Buffer, ou
             if layout.integer:
                 block = k.let(packed.unit(index * ceil_div(width, GROUP) + column // GROUP))
                 value = _values(k, packed, layout, block, column % GROUP, lane, 1)
+            elif scales:
+                value = weight_at(packed, scales, width, row, column)
             else:
                 value = packed.floats(packed.unit(index * width + column) + lane)
             out.store(token * width + column, value)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, least
+from qplan.backends.tvm.kernels import pairs
+from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, least
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
 from qplan.backends.tvm.kernels.integers import integer_tile, round_rows
 from qplan.backends.tvm.kernels.norm import Norm, norm
@@ -24,6 +25,7 @@ class Matrix(NamedTuple):
     layout: Layout
     bias: Any = None
     grid: Any = None  # the scale and zero point of its input, if that is an integer activation
+    scales: Any = None  # one for each row, if it is held as 16-bit codes
 
 
 class Step(NamedTuple):
@@ -94,8 +96,8 @@ def _items(
     k: Kernel, x: Buffer, how: Norm | None, layout: Layout, grid: Buffer | None
 ) -> tuple[Buffer, Expr]:
     """The input as weights in this layout need it, and the number of items in its last axis."""
-    if layout.integer:
-        records = round_rows(k, x, how, layout, grid)
+    if layout.integer or layout.paired:
+        records = pairs.round_rows(k, x, how) if layout.paired else round_rows(k, x, how, layout, grid)
         return records, records.shape[1]
     if how is None:
         return x, x.shape[-1]
@@ -170,20 +172,33 @@ def _block(
             offset = offset * size + step
         return offset
 
-    def weights(*steps: Expr) -> list[Expr]:
-        offset = packed.unit(position(*steps))
-        packed.stream(offset, width)
-        return [packed.floats(offset + column, lanes) for column in range(0, width, lanes)]
-
     def multiply(row: Expr, size: int) -> None:
         starts = [k.let(source.start(base + row + offset)) for offset in range(size)]
 
         def item(offset: int, *steps: Expr) -> Expr:
             return starts[offset] + sum(step * move for step, move in zip(steps, source.moves, strict=True))
 
+        def unit(number: Expr) -> list[Expr]:
+            offset = packed.unit(number)
+            packed.stream(offset, width, reused=size == height)
+            return [packed.load(offset + column, lanes) for column in range(0, width, lanes)]
+
+        def weights(*steps: Expr) -> list[Expr]:
+            return [cast(vector, "float32") for vector in unit(position(*steps))]
+
         if matrix.layout.integer:
             sums = integer_tile(
                 k, size, source.depth, source.items, item, packed, matrix.layout, position, matrix.grid
+            )
+        elif matrix.layout.paired:
+            sums = pairs.pair_tile(
+                k,
+                size,
+                source.items,
+                item,
+                lambda run, word: unit(position(run) * (source.items.shape[2] - 1) + word),
+                packed.shape[0],
+                lambda column: matrix.scales.load(panel * width + column, lanes),
             )
         else:
             load = source.items.load

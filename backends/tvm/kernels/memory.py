@@ -1,35 +1,65 @@
 """Keys and values, packed for the register tile so that both steps of attention are plain products.
 
-Keys are [slots, kv_heads, blocks, size, panel], and values [slots, kv_heads, blocks * panel, padded size]. At
-int8, [slots, kv_heads, 2, blocks * panel] holds the scale of each key and of each value.
+Keys are [slots, kv_heads, blocks, size / depth, panel, depth], and values [slots, kv_heads, capacity / depth,
+padded size, depth]. The depth is 2 where the products are of integers: see pairs.py. For codes,
+[slots, kv_heads, 2, capacity] holds the scale of each key and of each value.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import tirx
 
 from qplan.backends.tvm.isa import Isa
+from qplan.backends.tvm.kernels import pairs
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, view
+from qplan.backends.tvm.kernels.dots import as_words, pair_dot
 from qplan.backends.tvm.kernels.functions import across_lanes, magnitude_bits, rounded
 from qplan.data.stage import Cache, StageGraph
+from qplan.data.weights import CACHE_CODES
 
-_DTYPES = {"fp32": "float32", "fp16": "float16", "int8": "int8"}
-_LARGEST_CODE = 127
+_FLOATS = {"fp32": "float32", "fp16": "float16"}
+_CODES = {"fp16": "int16", "int8": "int8"}
 Shape = tuple[Expr, ...]
 
 
 def cache_buffers(cache: Cache, stage: StageGraph, isa: Isa) -> list[tuple[str, Shape]]:
     """The type and shape of each buffer, for one slot."""
-    keys, values = shapes(cache.kv_heads, stage.max_context, cache.head_size, cache.head_size, isa)
-    dtype = _DTYPES[stage.cache_precision]
-    scales = [("float32", (cache.kv_heads, 2, values[1]))] if dtype == "int8" else []
-    return [(dtype, keys), (dtype, values), *scales]
+    precision = stage.cache_precision
+    depth = 2 if precision in _CODES and pair_dot(isa) else 1
+    keys, values = shapes(cache.kv_heads, stage.max_context, cache.head_size, cache.head_size, isa, depth)
+    if depth == 1 and precision in _FLOATS:
+        return [(_FLOATS[precision], keys), (_FLOATS[precision], values)]
+    scales = (cache.kv_heads, 2, values[1] * depth)
+    return [(_CODES[precision], keys), (_CODES[precision], values), ("float32", scales)]
 
 
-def shapes(heads: int, length: Expr, key_size: int, value_size: int, isa: Isa) -> tuple[Shape, Shape]:
+def shapes(
+    heads: int, length: Expr, key_size: int, value_size: int, isa: Isa, depth: int = 1
+) -> tuple[Shape, Shape]:
     blocks = ceil_div(length, 2 * isa.panel) * 2  # decoding scores two at a time
     padded = ceil_div(value_size, isa.lanes) * isa.lanes
-    return (heads, blocks, key_size, isa.panel), (heads, blocks * isa.panel, padded)
+    return (
+        (heads, blocks, ceil_div(key_size, depth), isa.panel, depth),
+        (heads, blocks * (isa.panel // depth), padded, depth),
+    )
+
+
+class Rows(NamedTuple):
+    """Queries or weights, as the left side of a product with the keys or values."""
+
+    items: Buffer  # floats, or words of two codes
+    pitch: int  # items from one row to the next
+    scales: Buffer | None
+
+    @property
+    def count(self) -> int:
+        return self.items.shape[0] // self.pitch
+
+    def scaled(self, row: int, sums: Expr) -> Expr:
+        return sums if self.scales is None else cast(sums, "float32") * self.scales.load(row)
 
 
 @dataclass(frozen=True)
@@ -41,22 +71,74 @@ class Memory:
     values: Buffer
     scales: Buffer | None = None
 
+    @property
+    def depth(self) -> int:
+        return self.keys.shape[-1]
+
+    @property
+    def key_size(self) -> int:
+        return self.keys.shape[3] * self.depth
+
+    @property
+    def value_size(self) -> int:
+        return self.values.shape[3]
+
+    @property
+    def query_size(self) -> int:
+        """A key's size in whole vectors."""
+        return ceil_div(self.key_size, self.k.isa.lanes) * self.k.isa.lanes
+
+    @property
+    def capacity(self) -> Expr:
+        return self.values.shape[2] * self.depth
+
     def blank(self) -> tuple[Buffer, Buffer]:
         """A key and a value to fill in, in whole vectors."""
-        sizes = self.keys.shape[3], self.values.shape[3]
-        key, value = (self.k.zeros(ceil_div(size, self.k.isa.lanes)) for size in sizes)
+        key, value = (self.k.zeros(size // self.k.isa.lanes) for size in (self.query_size, self.value_size))
         return key, value
 
     def write(self, stream: Expr, position: Expr, key: Buffer, value: Buffer) -> None:
-        k, (_, _, blocks, size, panel), (_, _, capacity, padded) = self.k, self.keys.shape, self.values.shape
+        k, depth, panel, size = self.k, self.depth, self.k.isa.panel, self.value_size
         key, value = (
             self._narrow(part, self._scale(stream, side, position)) for side, part in enumerate((key, value))
         )
-        first = k.let((stream * blocks + position // panel) * size * panel + position % panel)
-        with k.loop(0, size) as d:
-            self.keys.store(first + d * panel, key.load(d))
-        row = k.let((stream * capacity + position) * padded)
-        k.spans(padded, lambda d, span: self.values.store(row + d, value.load(d, span)))
+        block = stream * self.capacity + position // panel * panel
+        first = k.let(block * self.key_size + position % panel * depth)
+        with k.loop(0, self.key_size // depth) as step:
+            self.keys.store(first + step * panel * depth, key.load(step * depth, depth))
+        row = k.let((stream * self.capacity + position // depth * depth) * size + position % depth)
+        if depth == 1:
+            k.spans(size, lambda d, span: self.values.store(row + d, value.load(d, span)))
+        else:  # one at a time: another thread may be writing the other half of each word
+            with k.loop(0, size) as d:
+                self.values.store(row + d * depth, value.load(d))
+
+    def rows(self, floats: Buffer, pitch: int, count: Expr) -> Rows:
+        """Of each row, the first `count` values are used."""
+        if self.depth == 1:
+            return Rows(floats, pitch, None)
+        k, height = self.k, floats.shape[0] // pitch
+        words, scales = k.local(floats.shape[0] // 2, "int32"), k.local(height)
+        limit = pairs.length_limit(CACHE_CODES[self.keys.dtype] * math.sqrt(pitch), pitch)
+        with k.loop(0, height) as row:
+            scales.store(
+                row, pairs.round_run(k, floats, row * pitch, count, limit, words, row * (pitch // 2))
+            )
+        return Rows(words, pitch // 2, scales)
+
+    def product(
+        self, left: Rows, first: Expr, steps: Expr, vectors: int, right: Callable[[Expr], list[Expr]]
+    ) -> Buffer:
+        """A tile of the rows' items from `first` on, by the stored vectors that `right(step)` loads."""
+        dot = pair_dot(self.k.isa) if self.depth == 2 else None
+        return self.k.tile(
+            left.count,
+            vectors,
+            [steps],
+            lambda row, step: left.items.load(row * left.pitch + first + step),
+            lambda step: [as_words(vector, 2) if dot else cast(vector, "float32") for vector in right(step)],
+            add=dot and dot.add,
+        )
 
     def scaled(self, stream: Expr, side: int, position: Expr, vector: Expr) -> Expr:
         """Times the scales of the keys (side 0) or values (side 1) from `position` on."""
@@ -64,8 +146,13 @@ class Memory:
             return vector
         return vector * self.scales.load(self._scale(stream, side, position), self.k.isa.lanes)
 
+    def fetch_scales(self, stream: Expr, position: Expr, count: int) -> None:
+        if self.scales:
+            for side in range(2):
+                self.scales.fetch(self._scale(stream, side, position), count)
+
     def _scale(self, stream: Expr, side: int, position: Expr) -> Expr:
-        return (stream * 2 + side) * self.values.shape[2] + position
+        return (stream * 2 + side) * self.capacity + position
 
     def _narrow(self, row: Buffer, scale: Expr) -> Buffer:
         k, size, lanes, dtype = self.k, row.shape[0], self.k.isa.lanes, self.keys.dtype
@@ -73,12 +160,10 @@ class Memory:
         if self.scales is None:
             k.spans(size, lambda d, span: narrow.store(d, cast(row.load(d, span), dtype)))
             return narrow
-        bits = k.local(lanes, "int32")
+        bits, limit = k.local(lanes, "int32"), CACHE_CODES[dtype]
         bits.store(0, k.vector(tirx.const(0, "int32")))
         k.spans(size, lambda d, n: bits.store(0, tirx.max(bits.load(0, n), magnitude_bits(row.load(d, n)))))
         largest = k.let(view(across_lanes("smax", bits.load(0, lanes)), "float32"))
-        self.scales.store(scale, largest * (1 / _LARGEST_CODE))
-        k.spans(
-            size, lambda d, n: narrow.store(d, cast(rounded(row.load(d, n), largest, _LARGEST_CODE), dtype))
-        )
+        self.scales.store(scale, largest * (1 / limit))
+        k.spans(size, lambda d, n: narrow.store(d, cast(rounded(row.load(d, n), largest, limit), dtype)))
         return narrow

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index
 from qplan.backends.tvm.kernels.functions import across_lanes, exp
-from qplan.backends.tvm.kernels.memory import Memory
+from qplan.backends.tvm.kernels.memory import Memory, Rows
 from qplan.backends.tvm.kernels.norm import Row
 
 SEGMENT = 128  # keys; their scores stay in the L1 cache
@@ -27,7 +27,7 @@ Adjust = Callable[[Expr, Expr, Expr], Expr]  # (row, key, scores from that key o
 
 def part_size(memory: Memory) -> int:
     """A part is one row's weighted values over one segment, then its top score and the sum of its weights."""
-    return memory.values.shape[3] + memory.k.isa.lanes
+    return memory.value_size + memory.k.isa.lanes
 
 
 def segments(visible: Visible, rows: int) -> tuple[Expr, Expr]:
@@ -38,7 +38,7 @@ def attend(
     memory: Memory,
     stream: Expr,
     segment: Expr,
-    queries: Buffer,
+    queries: Rows,
     visible: Visible,
     adjust: Adjust | None,
     parts: Buffer,
@@ -46,10 +46,10 @@ def attend(
 ) -> None:
     """Writes a part for each row of `queries`, from `base` on.
 
-    Only rows that were written are read from the values, so what else a slot holds cannot reach the result.
+    What else a slot holds cannot reach the result: floats there are not read, and codes get a weight of zero.
     """
-    k, (_, _, _, size, panel), padded = memory.k, memory.keys.shape, memory.values.shape[3]
-    rows, part, origin = queries.shape[0] // size, part_size(memory), k.let(segment * SEGMENT)
+    k, panel, padded = memory.k, memory.k.isa.panel, memory.value_size
+    rows, part, origin = queries.count, part_size(memory), k.let(segment * SEGMENT)
 
     def inside(position: Expr) -> Expr:
         return k.let(tirx.min(tirx.max(position - origin, index(0)), index(SEGMENT)))
@@ -57,6 +57,8 @@ def attend(
     start, stop = inside(visible(0)[0]), inside(visible(rows - 1)[1])
     span, scores = k.let(ceil_div(stop, panel) * panel), k.local(rows * SEGMENT)
     _score(memory, stream, origin, start, stop, queries, scores)
+    if _decoding(k, rows):
+        memory.fetch_scales(stream, origin + SEGMENT, SEGMENT)
     with k.loop(0, rows) as row:
         line, (first, last) = k.let(row * SEGMENT), map(inside, visible(row))
         if adjust:
@@ -69,15 +71,17 @@ def attend(
         for hidden in ((0, first), (last, span)):
             with k.loop(*hidden) as key:
                 scores.store(line + key, tirx.const(-math.inf, "float32"))
-        top, total = _exponentiate(memory, stream, origin, scores, line, span)
-        parts.store(base + row * part + padded, top)
+        parts.store(base + row * part + padded, _top(k, scores, line, span))
+    with k.loop(0, rows) as row:  # a loop of its own, so that the rows' long chains overlap
+        top = k.let(parts.load(base + row * part + padded))
+        total = _exponentiate(memory, stream, origin, scores, k.let(row * SEGMENT), span, top)
         parts.store(base + row * part + padded + 1, total)
-    _weigh(memory, stream, origin, start, stop, scores, parts, base)
+    _weigh(memory, stream, origin, start, stop, memory.rows(scores, SEGMENT, span), parts, base)
 
 
 def merge(memory: Memory, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr) -> Row:
     """One row's result, from its parts at `base + segment * pitch`."""
-    k, lanes, padded = memory.k, memory.k.isa.lanes, memory.values.shape[3]
+    k, lanes, padded = memory.k, memory.k.isa.lanes, memory.value_size
     top, total, sums = k.local(1), k.local(1), k.zeros(padded // lanes)
     top.store(0, tirx.const(_FLOOR, "float32"))
     total.store(0, tirx.const(0.0, "float32"))
@@ -94,47 +98,51 @@ def merge(memory: Memory, parts: Buffer, base: Expr, pitch: int, first: Expr, st
 
 
 def _score(
-    memory: Memory, stream: Expr, origin: Expr, start: Expr, stop: Expr, queries: Buffer, scores: Buffer
+    memory: Memory, stream: Expr, origin: Expr, start: Expr, stop: Expr, queries: Rows, scores: Buffer
 ) -> None:
-    k, lanes, (_, _, blocks, size, panel) = memory.k, memory.k.isa.lanes, memory.keys.shape
-    rows, (_, _, capacity, padded) = queries.shape[0] // size, memory.values.shape
-    values_start = k.let((stream * capacity + origin + start) * padded)
-    values_size = k.let((stop - start) * padded)
+    k, lanes, panel, depth = memory.k, memory.k.isa.lanes, memory.k.isa.panel, memory.depth
+    rows, size, first = queries.count, memory.key_size, k.let(stream * memory.capacity + origin)
+    values_start = k.let((first + start) * memory.value_size)
+    values_size = k.let((stop - start) * memory.value_size)
     width = 2 * panel if _decoding(k, rows) else panel  # keys in a tile
     columns = range(0, width, lanes)
     with k.loop(start // width, ceil_div(stop, width)) as tile:
-        base = k.let((stream * blocks * panel + origin + tile * width) * size)
+        base = k.let((first + tile * width) * size)
 
-        def keys(d: Expr) -> list[Expr]:
+        def keys(step: Expr) -> list[Expr]:
             if _decoding(k, rows):
-                memory.values.gather(
-                    values_start, values_size, ((tile - start // width) * size + d) * width, width
-                )
-            offsets = [(column // panel * size + d) * panel + column % panel for column in columns]
-            return [memory.keys.floats(base + offset, lanes) for offset in offsets]
+                done = ((tile - start // width) * size + step * depth) * width
+                memory.values.gather(values_start, values_size, done, width * depth)
+            offsets = [(at // panel * size + step * depth) * panel + at % panel * depth for at in columns]
+            return [memory.keys.load(base + offset, lanes * depth) for offset in offsets]
 
-        sums = k.tile(rows, len(columns), [size], lambda row, d: queries.load(row * size + d), keys)
+        sums = memory.product(queries, 0, size // depth, len(columns), keys)
         for position, (row, column) in enumerate(product(range(rows), columns)):
-            key = tile * width + column
-            scaled = memory.scaled(stream, 0, origin + key, sums.load(position * lanes, lanes))
-            scores.store(row * SEGMENT + key, scaled)
+            key, score = tile * width + column, queries.scaled(row, sums.load(position * lanes, lanes))
+            scores.store(row * SEGMENT + key, memory.scaled(stream, 0, origin + key, score))
 
 
-def _exponentiate(
-    memory: Memory, stream: Expr, origin: Expr, scores: Buffer, line: Expr, count: Expr
-) -> tuple[Expr, Expr]:
-    """Turns each score into its value's weight. Returns the top score, and the sum of exp(score - top)."""
-    k, lanes = memory.k, memory.k.isa.lanes
-    largest, total = k.local(lanes), k.zeros(1)
+def _top(k: Kernel, scores: Buffer, line: Expr, count: Expr) -> Expr:
+    lanes, largest = k.isa.lanes, k.local(k.isa.lanes)
     largest.store(0, k.vector(_FLOOR))
     with k.loop(0, count // lanes) as step:
         largest.store(0, tirx.max(largest.load(0, lanes), scores.load(line + step * lanes, lanes)))
-    top = k.let(across_lanes("fmax", largest.load(0, lanes)))
+    return across_lanes("fmax", largest.load(0, lanes))
+
+
+def _exponentiate(
+    memory: Memory, stream: Expr, origin: Expr, scores: Buffer, line: Expr, count: Expr, top: Expr
+) -> Expr:
+    """Turns each score into its value's weight. Returns the sum of exp(score - top)."""
+    k, lanes, total = memory.k, memory.k.isa.lanes, memory.k.zeros(1)
     with k.loop(0, count // lanes) as step:
         weight = k.let(exp(scores.load(line + step * lanes, lanes) - top))
-        scores.store(line + step * lanes, memory.scaled(stream, 1, origin + step * lanes, weight))
+        scaled = memory.scaled(stream, 1, origin + step * lanes, weight)
+        if memory.scales:  # a hidden value's scale may be a NaN from an earlier sequence
+            scaled = tirx.Select(weight > k.vector(0.0), scaled, weight)
+        scores.store(line + step * lanes, scaled)
         total.store(0, total.load(0, lanes) + weight)
-    return top, across_lanes("fadd", total.load(0, lanes))
+    return across_lanes("fadd", total.load(0, lanes))
 
 
 def _weigh(
@@ -143,30 +151,29 @@ def _weigh(
     origin: Expr,
     start: Expr,
     stop: Expr,
-    scores: Buffer,
+    weights: Rows,
     parts: Buffer,
     base: Expr,
 ) -> None:
-    k, lanes, (_, _, capacity, padded) = memory.k, memory.k.isa.lanes, memory.values.shape
-    rows, part = scores.shape[0] // SEGMENT, part_size(memory)
-    first, size = k.let((stream * capacity + origin + start) * padded), memory.keys.shape[3]
-    next_keys = k.let((stream * capacity + origin + SEGMENT) * size)
+    k, lanes, depth, padded = memory.k, memory.k.isa.lanes, memory.depth, memory.value_size
+    rows, part, skipped = weights.count, part_size(memory), k.let(start // depth)
+    first = k.let((stream * memory.capacity + origin + skipped * depth) * padded)
+    next_keys = k.let((stream * memory.capacity + origin + SEGMENT) * memory.key_size)
 
-    def weight(row: int, key: Expr) -> Expr:
-        return scores.load(row * SEGMENT + start + key)
-
-    def values(columns: range, key: Expr) -> list[Expr]:
+    def values(columns: range, step: Expr) -> list[Expr]:
         if _decoding(k, rows):
-            count = len(columns) * lanes
-            memory.keys.gather(next_keys, SEGMENT * size, SEGMENT * columns[0] + key * count, count)
-        return [memory.values.floats(first + key * padded + column, lanes) for column in columns]
+            count = len(columns) * lanes * depth
+            memory.keys.gather(
+                next_keys, SEGMENT * memory.key_size, SEGMENT * columns[0] + step * count, count
+            )
+        return [memory.values.load(first + (step * padded + at) * depth, lanes * depth) for at in columns]
 
     width = k.isa.tile_rows // rows * k.isa.panel  # few rows leave registers for more columns
     for left in range(0, padded, width):
-        columns = range(left, min(left + width, padded), lanes)
-        sums = k.tile(rows, len(columns), [stop - start], weight, partial(values, columns))
+        columns, steps = range(left, min(left + width, padded), lanes), ceil_div(stop, depth) - skipped
+        sums = memory.product(weights, skipped, steps, len(columns), partial(values, columns))
         for position, (row, column) in enumerate(product(range(rows), columns)):
-            parts.store(base + row * part + column, sums.load(position * lanes, lanes))
+            parts.store(base + row * part + column, weights.scaled(row, sums.load(position * lanes, lanes)))
 
 
 def _decoding(k: Kernel, rows: int) -> bool:

@@ -7,9 +7,12 @@ import numpy as np
 from qplan.data.target import Precision
 
 GROUP = 32  # neighbouring values of a row that share a scale
+RUN = 256  # the same at most, where TVM multiplies fp16 weights as 16-bit integers
 CODES = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
 # For a row with one scale. x86 without VNNI adds two uint8 × int8 products in 16 bits: 2 × 255 × 64 at most.
 ROW_CODES = (-64, 64)
+# The greatest code of a key or value that TVM holds as integers. 14 bits leave room for their sums in int32.
+CACHE_CODES = {"int8": 127, "int16": 8191}
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import math
 import os
 import platform
 import sys
@@ -24,6 +25,7 @@ _ALIGNMENT = 64  # bytes; compiled code assumes it
 # Yields before an idle worker sleeps: far fewer than a stage takes, but enough to last until the next stage
 # has begun, even in another process. A virtual core that falls idle in between is slow to come back.
 _SPIN_COUNT = 3000
+_LARGEST_CODE = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were built
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 _pool = threading.local()  # TVM has one for each calling thread, which its stages share
 
@@ -64,38 +66,36 @@ class TvmEngine(Engine):
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         parts = []
         for cache, (keys, values, *scales) in zip(self.stage.caches, self._caches, strict=True):
-            blocks = (
-                keys[slot, :, : -(-length // keys.shape[-1])].swapaxes(2, 3).astype(np.float32, order="C")
+            key, value = (
+                blocks.astype(np.float32, order="C").reshape(cache.kv_heads, -1, math.prod(blocks.shape[3:]))[
+                    :, :length, : cache.head_size
+                ]
+                for blocks in _by_token(keys[slot], values[slot], length)
             )
-            pair = (
-                blocks.reshape(cache.kv_heads, -1, cache.head_size)[:, :length],
-                values[slot, :, :length, : cache.head_size].astype(np.float32),
-            )
-            for side, part in enumerate(pair if scales else ()):
+            for side, part in enumerate((key, value) if scales else ()):
                 part *= scales[0][slot, :, side, :length, None]
-            parts.append(pair)
+            parts.append((key, value))
         return parts
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         for (keys, values, *scales), pair in zip(self._caches, parts, strict=True):
             heads, length, size = pair[0].shape
-            new_keys, new_values = pair
-            if scales:
-                steps = scales[0][slot, :, :, :length]
-                new_keys, new_values = (_codes(part, steps[:, side]) for side, part in enumerate(pair))
-            whole, rest = divmod(length, keys.shape[-1])
-            by_token = keys[slot].swapaxes(2, 3)
-            by_token[:, :whole] = new_keys[:, : length - rest].reshape(heads, whole, keys.shape[-1], size)
-            if rest:
-                by_token[:, whole, :rest] = new_keys[:, length - rest :]
-            values[slot, :, :length, :size] = new_values
+            for side, blocks in enumerate(_by_token(keys[slot], values[slot], length)):
+                rows = np.zeros(
+                    (heads, math.prod(blocks.shape[1:3]), math.prod(blocks.shape[3:])), keys.dtype
+                )
+                rows[:, :length, :size] = (
+                    _codes(pair[side], keys.dtype, scales[0][slot, :, side, :length])
+                    if scales
+                    else pair[side]
+                )
+                blocks[...] = rows.reshape(blocks.shape)
 
     def _copy(self, source: int, target: int, length: int) -> None:
         for keys, values, *scales in self._caches:
-            blocks = -(-length // keys.shape[-1])
             for used in (
-                keys[:, :, :blocks],
-                values[:, :, :length],
+                keys[:, :, : -(-length // keys.shape[-2])],
+                values[:, :, : -(-length // values.shape[-1])],
                 *(item[..., :length] for item in scales),
             ):
                 used[target] = used[source]
@@ -120,11 +120,16 @@ def _size_pool(threads: int) -> None:
     _pool.threads = threads
 
 
-def _codes(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Rounds rows to int8 as the kernel does, and fills in their scales."""
-    scales[...] = np.abs(rows).max(-1) / 127
+def _by_token(keys: np.ndarray, values: np.ndarray, length: int) -> list[np.ndarray]:
+    """Views of the blocks that hold `length` tokens of one slot, as [heads, blocks, tokens, *elements]."""
+    return [part.swapaxes(2, 3)[:, : -(-length // part.shape[3])] for part in (keys, values)]
+
+
+def _codes(rows: np.ndarray, dtype: np.dtype, scales: np.ndarray) -> np.ndarray:
+    """Rounds rows as the kernel does, and fills in their scales."""
+    scales[...] = np.abs(rows).max(-1) / _LARGEST_CODE[dtype.name]
     with np.errstate(invalid="ignore"):  # a NaN lives on in its scale
-        return np.rint(rows / np.where(scales == 0, 1, scales)[..., None]).astype(np.int8)
+        return np.rint(rows / np.where(scales == 0, 1, scales)[..., None]).astype(dtype)
 
 
 def _aligned(array: np.ndarray) -> np.ndarray:
