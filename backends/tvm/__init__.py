@@ -7,12 +7,14 @@ A library that this machine cannot run gets a twin that it can: the same kernels
 with the device's integer instructions spelt out. The twin is what `compile` verifies.
 """
 
+import hashlib
 import os
 import platform
 import shutil
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -56,13 +58,13 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         return _emit_for_cuda(stage, device, folder)
     libraries, builds = [], _builds(device)
     for isa in builds:
-        file = f"{stage.name}.twin.so" if isa.emulated else f"{stage.name}.so"
+        name = f"{stage.name}.twin" if isa.emulated else stage.name
         module, weights = lower(stage, isa, folder)
-        libraries.append(_link(_build(module, isa), isa, folder / file))
+        libraries.append(_link(_build(module, isa), isa, folder, name))
     caches = [cache_buffers(cache, stage, isa) for cache in stage.caches]
     options = {"libraries": libraries, "weights": weights, "caches": caches}
     twin = StandIn("twin", "llvm", {"twin": True}, builds[-1].cpu) if builds[1:] else None
-    return Artifact(f"{stage.name}.so", _REQUIREMENTS, options, twin, builds[0].name)
+    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, builds[0].name)
 
 
 def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
@@ -71,17 +73,20 @@ def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     module, weights = lower(stage, isa, folder, gpu=True)
     executable, ptx = cuda.build(module, device, isa)
     (folder / f"{stage.name}.ptx").write_bytes(ptx)
-    libraries, twin = [_link(executable, isa, folder / f"{stage.name}.so")], None
+    libraries, twin = [_link(executable, isa, folder, stage.name)], None
     if not cuda.runs_here(device, isa):
-        libraries.append(_link(_build(module, host), host, folder / f"{stage.name}.twin.so"))
+        libraries.append(_link(_build(module, host), host, folder, f"{stage.name}.twin"))
         twin = StandIn("twin", "llvm", ran_on=host.cpu)
     options = {"engine": "cuda", "gpu": cuda.index_of(device), "libraries": libraries, "weights": weights}
     built_for = f"cuda {cuda.target_of(device).attrs['arch']}"
-    return Artifact(f"{stage.name}.so", _REQUIREMENTS, options, twin, built_for)
+    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, built_for)
 
 
-def _link(executable: tvm.runtime.Executable, isa: Isa, path: Path) -> dict[str, object]:
+def _link(executable: tvm.runtime.Executable, isa: Isa, folder: Path, name: str) -> dict[str, Any]:
+    """Named by its content too: a process that has loaded one library takes any at that path for the same."""
+    path = folder / f"{name}.so"
     executable.export_library(str(path), cc=_linker(isa))
+    path = path.rename(folder / f"{name}.{hashlib.sha256(path.read_bytes()).hexdigest()[:12]}.so")
     return {"file": path.name, "machine": isa.machine, "cpu_flags": list(isa.flags)}
 
 

@@ -142,6 +142,17 @@ def test_fp16_products_are_finer_than_fp16_and_never_overflow(tmp_path):
     assert errors[21:, 21:].mean() < as_halves[21:, 21:].mean()
 
 
+def test_a_library_that_is_built_again_is_loaded_again(tmp_path):
+    engines, x = [], np.array([-1, 2], np.float32)
+    for operator, expected in (("Neg", -x), ("Abs", abs(x))):
+        node = ir.node(operator, [ir.val("x", ir.DataType.FLOAT, [2])])
+        node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape([2])
+        engines.append(
+            opened(StageGraph("same", ir.Graph(node.inputs, node.outputs, nodes=[node])), tmp_path)[1]
+        )
+        np.testing.assert_array_equal(engines[-1].step({"x": x})["0"], expected)
+
+
 def test_a_16_bit_cache_takes_the_greatest_sums_and_hides_what_a_slot_held(decoder_bundle):
     """Equal keys spread the weights evenly, and equal values then add up as far as they can."""
     logits = []
