@@ -32,6 +32,7 @@ from qplan.passes.program import (
 from qplan.passes.quantise.matrices import held_bytes
 
 _CACHE_BITS = {"fp32": 32, "fp16": 16, "int8": 8.5, "int4": 4.5}  # with its scales
+_UNCACHED = ops.attention, aten.scaled_dot_product_attention.default
 
 
 def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
@@ -122,6 +123,7 @@ def profile(
                 cut_bytes=_scaled(program, map(byte_size, layer.live_after)),
                 operators=sum(not is_call(node, *VIEWS) for node in nodes),
                 kinds=frozenset(_kind(node) for node in nodes if not is_call(node, *VIEWS)),
+                attention_flops=_scaled(program, (flops(n) for n in nodes if is_call(n, *_UNCACHED))).fixed,
             )
         )
     input_bytes = _scaled(program, map(byte_size, program.graph.find_nodes(op="placeholder")))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +20,14 @@ _DOUBTS = {
     **dict.fromkeys(("attention_cost", "cache_cost", "activation_cost"), 1.0),
 }
 _PHASES_DIFFER = 0.5
-_OTHER_MODELS = 0.05  # assumed: the error that comes from a model's being unlike the kit's
-_NINETY_PERCENT = 1.9  # Student's t, for seven requests
+# From another device's or engine's rates. Their level is in doubt; their proportions mostly carry over.
+_ANOTHER_DEVICE = {**dict.fromkeys(_DOUBTS, 0.4), "compute_efficiency": 1.0, "bandwidth_efficiency": 1.0}
+_SAME_DEVICE = dict.fromkeys(_DOUBTS, 0.1)
+_EARLIER_REQUESTS = 8  # what the margin of the same device's earlier calibration weighs
+# Assumed: the error that comes from a model's being unlike those timed, if they are several, and if not.
+_OTHER_MODELS, _ONE_MODEL = 0.05, 0.2
+_WIDEST = 1000.0
+NINETY_PERCENT = 1.8  # Student's t, for about ten requests
 
 
 class Run(NamedTuple):
@@ -38,21 +43,38 @@ class Run(NamedTuple):
         return float(self.load.counts @ (by_pass + rates.stage_s))
 
 
+class Request(NamedTuple):
+    """By phase, the median of its rounds, and their seconds."""
+
+    model: str
+    runs: Mapping[str, Run]
+    rounds: Mapping[str, Sequence[float]]
+
+
 def fit(prior: Rates, doubts: Mapping[str, float], runs: Sequence[Run]) -> Rates:
     """The likeliest rates. `doubts` names those that may move, each with the deviation of its logarithm."""
+    return _fit_together({"": prior}, doubts, {"": runs})[""]
 
-    def rates_at(point: Array) -> Rates:
-        factors = np.exp(point * [*doubts.values()]).tolist()
-        return replace(prior, **{k: getattr(prior, k) * f for k, f in zip(doubts, factors, strict=True)})
+
+def _fit_together(
+    priors: Mapping[str, Rates], doubts: Mapping[str, float], runs: Mapping[str, Sequence[Run]]
+) -> dict[str, Rates]:
+    """Every phase's rates move by the same factors."""
+
+    def rates_at(point: Array) -> dict[str, Rates]:
+        factors = [*zip(doubts, np.exp(point * [*doubts.values()]).tolist(), strict=True)]
+        return {
+            p: replace(each, **{k: getattr(each, k) * f for k, f in factors}) for p, each in priors.items()
+        }
 
     def errors(point: Array) -> Array:
         rates = rates_at(point)
-        return np.log([run.predicted_s(rates) / run.seconds for run in runs]) / _NOISE
+        return np.log([run.predicted_s(rates[p]) / run.seconds for p in priors for run in runs[p]]) / _NOISE
 
-    return rates_at(_descend(errors, len(doubts)))
+    return rates_at(descend(errors, len(doubts)))
 
 
-def _descend(errors: Callable[[Array], Array], size: int) -> Array:
+def descend(errors: Callable[[Array], Array], size: int) -> Array:
     """Gauss-Newton on reweighted errors, with a standard normal prior on the point."""
 
     def loss(point: Array) -> float:
@@ -74,32 +96,44 @@ def _descend(errors: Callable[[Array], Array], size: int) -> Array:
     return point
 
 
-def calibrate(assumed: Rates, requests: Sequence[Mapping[str, Sequence[Run]]]) -> dict[str, Head]:
-    """Rates for each phase, from requests that were each run a few times.
+def calibrate(
+    assumed: Rates,
+    requests: Sequence[Request],
+    earlier: Mapping[str, Head] | None = None,
+    same_device: bool = False,
+) -> dict[str, Head]:
+    """A head for each phase, starting from the `earlier` ones if there are any.
 
-    The margin comes from how well each request is predicted without it, and how much its runs differ.
+    The margin comes from how well each request's rounds are predicted without it.
     """
     prior = Rates(**{field.name: getattr(assumed, field.name) for field in fields(Rates)})
     prior = replace(prior, activation_cost=1.0, unhidden=0.3)  # a logarithm cannot leave 0
-    medians = [
-        {phase: runs[0]._replace(seconds=median(run.seconds for run in runs)) for phase, runs in each.items()}
-        for each in requests
+    priors = {phase: earlier[phase].rates if earlier else prior for phase in requests[0].runs}
+    doubts = _DOUBTS if not earlier else _SAME_DEVICE if same_device else _ANOTHER_DEVICE
+    without = [
+        _heads(priors, doubts, [other for other in requests if other is not each]) for each in requests
     ]
-    without = [_heads(prior, [other for other in medians if other is not each]) for each in medians]
+    unlike = _OTHER_MODELS if earlier or len({each.model for each in requests}) > 1 else _ONE_MODEL
     heads = {}
-    for phase, rates in _heads(prior, medians).items():
-        errors = [
-            math.log(run.seconds / run.predicted_s(blind[phase]))
+    for phase, rates in _heads(priors, doubts, requests).items():
+        squares = [
+            unlike**2 + float(np.mean(np.log(np.divide(each.rounds[phase], predicted_s)) ** 2))
             for each, blind in zip(requests, without, strict=True)
-            for run in each[phase]
+            for predicted_s in [each.runs[phase].predicted_s(blind[phase])]
         ]
-        deviation = math.hypot(_OTHER_MODELS, float(np.sqrt(np.mean(np.square(errors)))))
-        heads[phase] = Head(rates, math.expm1(_NINETY_PERCENT * deviation))
+        if earlier and same_device:
+            squares += [(math.log1p(earlier[phase].margin) / NINETY_PERCENT) ** 2] * _EARLIER_REQUESTS
+        heads[phase] = Head(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * math.sqrt(np.mean(squares)))))
     return heads
 
 
-def _heads(prior: Rates, requests: Sequence[Mapping[str, Run]]) -> dict[str, Rates]:
+def _heads(
+    priors: Mapping[str, Rates], doubts: Mapping[str, float], requests: Sequence[Request]
+) -> dict[str, Rates]:
     """Both phases first, so that what one cannot see, such as decode's arithmetic, comes from the other."""
-    shared = fit(prior, _DOUBTS, [run for each in requests for run in each.values()])
-    doubts = dict.fromkeys(_DOUBTS, _PHASES_DIFFER)
-    return {phase: fit(shared, doubts, [each[phase] for each in requests]) for phase in requests[0]}
+    runs = {phase: [each.runs[phase] for each in requests] for phase in priors}
+    shared = _fit_together(priors, doubts, runs)
+    if len(priors) == 1:
+        return shared
+    apart = {name: min(doubt, _PHASES_DIFFER) for name, doubt in doubts.items()}
+    return {phase: fit(shared[phase], apart, runs[phase]) for phase in priors}

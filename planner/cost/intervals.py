@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from qplan.data.plan import Prediction
 from qplan.data.profile import Profile
-from qplan.data.target import Target
+from qplan.data.target import Device, Target
+from qplan.data.timed import FAMILY_OF, head_names
 from qplan.planner.cost.arithmetic import Number
 from qplan.planner.cost.steady import Timing
-from qplan.planner.cost.support import head_of, is_calibrable
+from qplan.planner.cost.support import calibration_of, head_of
 from qplan.planner.placement import Route
 
 
@@ -15,29 +16,30 @@ class Intervals:
     """A phase takes the widest margin among its calibrated devices, and the two phases err together."""
 
     def __init__(self, profile: Profile, target: Target) -> None:
-        weights = target.workload.weights
-        self.margins = [
-            {n: h.margin for n, d in target.devices.items() if (h := head_of(d, profile, phase, weights))}
+        workload = target.workload
+        self._stretches = [
+            {n: h.stretch for n, d in target.devices.items() if (h := head_of(d, profile, phase, workload))}
             for phase in profile.phases
         ]
 
     def covers(self, routes: Sequence[Route]) -> bool:
-        return all(stage[0] in own for i, own in enumerate(self.margins) for stage in routes[-i])
+        return all(stage[0] in own for i, own in enumerate(self._stretches) for stage in routes[-i])
 
     def ends(self, routes: Sequence[Route], timing: Timing, sign: int = 1) -> dict[str, Number]:
         """Of the 90% interval, by `Timing`'s field: the upper ends, or with a `sign` of -1 the lower."""
-        if not any(self.margins):
+        if not any(self._stretches):
             return {}
-        first, later = (
-            (1 + max(own.get(stage[0], 0.0) for stage in routes[-i])) ** sign
-            for i, own in enumerate(self.margins)
-        )
+        factors = [
+            max(own.get(stage[0], 1.0) for stage in routes[-i]) ** sign
+            for i, own in enumerate(self._stretches)
+        ]
+        first, later = factors[0], factors[-1]
         if first == later == 1:
             return {}
         latency_s = first * timing.first_token_s + later * (timing.latency_s - timing.first_token_s)
+        tokens = {"first_token_s": first * timing.first_token_s, "per_token_s": later * timing.per_token_s}
         return {
-            "first_token_s": first * timing.first_token_s,
-            "per_token_s": later * timing.per_token_s,
+            **(tokens if len(factors) > 1 else {}),
             "latency_s": latency_s,
             "energy_j": timing.energy_j * latency_s / timing.latency_s,
         }
@@ -45,19 +47,41 @@ class Intervals:
 
 def remarks(prediction: Prediction, profile: Profile, target: Target, crosses: bool) -> Iterator[str]:
     """What a plan's calibration does not cover. `crosses`: it has more than one stage."""
-    weights, used = target.workload.weights, [target.devices[name] for name in prediction.temperature_c]
-    if not any(device.calibrations for device in target.devices.values()):
+    used = [target.devices[name] for name in prediction.temperature_c]
+    if not any(device.calibrations or device.condition for device in target.devices.values()):
         return
-    if not is_calibrable(profile):
-        yield "calibration: not used, as it measures decoders only"
+    if not head_names(profile):
+        yield "calibration and conditions: not used, as no encoder-decoder or recurrent model is timed"
         return
     for device in used:
-        if found := device.calibration(weights):
-            yield f"devices.{device.name}: its times are calibrated on {found.processor}; its power is not"
-        else:
-            yield (
-                f"devices.{device.name}: {device.backend} at {weights} is not calibrated, so its times rest"
-                f" on the data sheet, and have no interval; run `qplan calibrate --weights {weights}`"
-            )
+        yield f"devices.{device.name}: {_basis(device, profile, target)}"
     if prediction.interval and (crosses or target.overlapped):
-        yield "calibration: links, hand-overs and batches are not measured, and the interval omits them"
+        parts = "hand-overs" if target.measured_links else "links, hand-overs"
+        yield f"calibration: {parts} and batches are not measured, and the interval omits them"
+
+
+def _basis(device: Device, profile: Profile, target: Target) -> str:
+    workload, stated = (
+        target.workload,
+        ", ".join(f"{key} {value:g}" for key, value in device.condition.items()),
+    )
+    heads = {phase: head for phase in profile.phases if (head := head_of(device, profile, phase, workload))}
+    if not (found := calibration_of(device, "decode", workload)) or profile.phases[-1] not in heads:
+        family = FAMILY_OF[head_names(profile)[profile.phases[-1]]]
+        return (
+            f"{device.backend} at {workload.weights} is not calibrated for {family}, so its times rest on the"
+            f" data sheet, {'ignore its condition, ' * bool(stated)}and have no interval;"
+            f" run `qplan calibrate --weights {workload.weights} --models {family}`"
+        )
+    text = (
+        f"its times are calibrated on {found.processor}{f', starting from {found.like}' * bool(found.like)}"
+    )
+    text += f"; its power is fitted to {found.power.meter}" if found.power else "; its power is modelled"
+    if stated:
+        factors = ", ".join(
+            f"{phase} takes {head.slowdown:.2f} times as long" for phase, head in heads.items()
+        )
+        text += f"; at {stated}, {factors}"
+        if assumed := [key for key in device.condition if any(key not in h.gate for h in heads.values())]:
+            text += f" (the effect of {', '.join(assumed)} is assumed, as no run measured it)"
+    return text

@@ -12,7 +12,7 @@ from qplan.data.target import Device, Workload
 from qplan.planner.constants import Constants
 from qplan.planner.cost.arithmetic import Array, prefix_sums
 from qplan.planner.cost.energy import dasi, gpu_power_w, nominal_power_w
-from qplan.planner.cost.support import head_of
+from qplan.planner.cost.support import calibration_of, head_of
 from qplan.planner.cost.timing import Load, Passes, layer_seconds, load_of, passes_of, static_passes
 
 _TOKEN = Scaled(per_sequence=8)  # a decoder samples beside its head, so only the id travels back
@@ -78,22 +78,29 @@ def phase_table(
         passes = static_passes(phase, workload, batch, device.chunk, profile.encoding) if static else dynamic
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
-        head, peak = head_of(device, profile, phase, workload.weights), device.peak_flops[workload.weights]
-        rates = head.rates if head else constants.rates_of(device)
+        head, peak = head_of(device, profile, phase, workload), device.peak_flops[workload.weights]
+        rates, slowdown = (head.rates, head.slowdown) if head else (constants.rates_of(device), 1.0)
         ridge = peak / device.bandwidth_bytes_s
-        busy_s = layer_seconds(load, rates, peak, device.bandwidth_bytes_s)
-        if device.kind == "gpu":
+        busy_s = slowdown * layer_seconds(load, rates, peak, device.bandwidth_bytes_s)
+        floor_w, calibration = (
+            nominal_power_w(device.tdp_w, 0.0, constants),
+            calibration_of(device, phase, workload),
+        )
+        if metered := calibration and calibration.power:
+            floor_w = metered.floor_w
+            power_w = floor_w + (metered.full_w - floor_w) * dasi(flops, moved, ridge)
+        elif device.kind == "gpu":
             reached = np.maximum(flops / peak, moved / device.bandwidth_bytes_s) / np.maximum(busy_s, 1e-12)
             power_w = gpu_power_w(device.tdp_w, dasi(flops, moved, ridge), reached, constants)
         else:
             power_w = nominal_power_w(device.tdp_w, dasi(flops, moved, ridge), constants)
-        stage_s = float(counts.sum()) * rates.stage_s
+        stage_s = float(counts.sum()) * rates.stage_s * slowdown
         work[device.name] = Work(
             prefix_sums(counts @ busy_s),
             prefix_sums(counts @ (busy_s * power_w)),
             prefix_sums(counts @ moved) / rates.bandwidth_efficiency,
             stage_s,
-            stage_s * nominal_power_w(device.tdp_w, 0.0, constants),
+            stage_s * floor_w,
         )
         saturation[device.name] = dasi(counts @ flops, counts @ moved, ridge)
 

@@ -169,7 +169,10 @@ class SteadyState:
         if sustainable_w is not None and device.thermal_resistance_c_w:
             rest_c = device.max_temperature_c - device.thermal_resistance_c_w * sustainable_w
         phi = thermal_yield(rest_c, device.max_temperature_c, self._constants)
-        return _Chip(min(device.tdp_w, pool_w or device.tdp_w), idle_w, rest_c, phi, sustainable_w or 0.0)
+        # What a meter saw it draw did not slow it beyond its calibrated times.
+        drawn_w = [each.power.full_w for each in device.calibrations if each.power]
+        cap_w = max([min(device.tdp_w, pool_w or device.tdp_w), *drawn_w])
+        return _Chip(cap_w, idle_w, rest_c, phi, sustainable_w or 0.0)
 
 
 def _evenness(

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from qplan.data.profile import Profile
-from qplan.data.rates import Head
-from qplan.data.target import Device, Precision, Target
+from qplan.data.rates import Calibration, Head
+from qplan.data.target import Device, Target, Workload
+from qplan.data.timed import head_names
 
 
 def why_unusable(device: Device, profile: Profile, target: Target) -> str | None:
@@ -21,14 +22,13 @@ def why_unusable(device: Device, profile: Profile, target: Target) -> str | None
     return None
 
 
-def is_calibrable(profile: Profile) -> bool:
-    """Calibration times decoders, and says nothing of a convolution or an encoder."""
-    return profile.decoder and not profile.encoding
+def calibration_of(device: Device, phase: str, workload: Workload) -> Calibration | None:
+    return device.in_phase(phase).calibration(workload.weights, workload.activations)
 
 
-def head_of(device: Device, profile: Profile, phase: str, weights: Precision) -> Head | None:
-    found = device.in_phase(phase).calibration(weights) if is_calibrable(profile) else None
-    return found.heads[phase] if found else None
+def head_of(device: Device, profile: Profile, phase: str, workload: Workload) -> Head | None:
+    found = calibration_of(device, phase, workload)
+    return found.heads.get(head_names(profile).get(phase, "")) if found else None
 
 
 def lacking(device: Device, profile: Profile) -> list[str]:

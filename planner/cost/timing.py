@@ -26,7 +26,7 @@ class Load(NamedTuple):
     moved_bytes: Array
     attention_flops: Array  # of `flops`
     cache_bytes: Array  # of `moved_bytes`
-    activation_bytes: Array  # of `moved_bytes`, in a decoder
+    activation_bytes: Array  # of `moved_bytes`
     operators: Array
 
 
@@ -49,7 +49,7 @@ def load_of(layers: Sequence[Layer], passes: Passes, static: bool = False) -> Lo
     rows: list[list[tuple[float, ...]]] = []
     indices = []
     for layer in layers:
-        key = layer.flops, layer.bytes, layer.caches, layer.experts, layer.operators
+        key = layer.flops, layer.bytes, layer.caches, layer.experts, layer.operators, layer.scratch_bytes
         indices.append(known.setdefault(key, len(known)))
         if len(known) > len(rows):
             # In a static graph a window is a mask, and saves nothing.
@@ -61,8 +61,10 @@ def load_of(layers: Sequence[Layer], passes: Passes, static: bool = False) -> Lo
 def _terms(layer: Layer, step: Step) -> tuple[float, ...]:
     whole, cached = layer.cost(step), sum((cache.at(step) for cache in layer.caches), Cost())
     activation_bytes = layer.bytes.at(replace(step, encodes=False)) - layer.bytes.fixed
+    activation_bytes += 2 * layer.scratch_bytes.fixed  # where no tokens scale them: written once, read once
+    attention_flops = cached.flops + min(layer.attention_flops, whole.flops)
     operators = 0 if layer.bytes.once and not step.encodes else layer.operators  # an encoder's have run
-    return whole.flops, whole.bytes, cached.flops, cached.bytes, activation_bytes, operators
+    return whole.flops, whole.bytes, attention_flops, cached.bytes, activation_bytes, operators
 
 
 def passes_of(phase: str, workload: Workload, batch: float = 1, encoding: Encoding | None = None) -> Passes:
@@ -82,12 +84,10 @@ def passes_of(phase: str, workload: Workload, batch: float = 1, encoding: Encodi
 
 
 def passes_on(device: Device, phase: str, workload: Workload) -> Passes:
-    """Of one request to a decoder."""
-    return (
-        static_passes(phase, workload, 1, device.chunk)
-        if device.static_shapes
-        else passes_of(phase, workload)
-    )
+    """Of one request."""
+    if device.static_shapes and phase != "forward":
+        return static_passes(phase, workload, 1, device.chunk)
+    return passes_of(phase, workload)
 
 
 def static_passes(

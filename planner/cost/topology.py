@@ -23,9 +23,17 @@ class Topology:
         links = {
             frozenset(link.between): Route(link.bandwidth_bytes_s, link.latency_s) for link in target.links
         }
+        measured = {
+            link.hosts: Route(link.bandwidth_bytes_s, link.latency_s) for link in target.measured_links
+        }
+        self.notes += [
+            f"links: took the measured {route.bytes_s * 8e-6:.4g} Mbit/s and {route.latency_s * 1e3:.3g} ms"
+            f" between {' and '.join(sorted(host or 'the runner' for host in hosts))}"
+            for hosts, route in measured.items()
+        ]
         unlinked: dict[str, None] = {}
         for a, b in combinations(target.devices.values(), 2):
-            route = _declared(a, b, links, target)
+            route = measured.get(frozenset((a.host, b.host))) or _declared(a, b, links, target)
             if route is None and a.host == b.host:
                 route = Route(min(a.bandwidth_bytes_s, b.bandwidth_bytes_s), 0.0)
             elif route is None:

@@ -8,11 +8,15 @@ from typing import Any
 from qplan import capabilities
 from qplan.data.plan import Alternative, Decision, Plan, Standby
 from qplan.data.profile import Profile
-from qplan.data.target import Device, Precision, Target
+from qplan.data.target import Device, Precision, Target, Workload
+from qplan.data.timed import costs_record, head_names
 from qplan.data.weights import BITS
 from qplan.passes.holding import held_on, is_convolutional
 from qplan.passes.model import Model
 from qplan.passes.program import Program
+from qplan.planner.cost.support import calibration_of, head_of
+from qplan.target.calibration import engine_of
+from qplan.target.conditions import threads_of, whole_gate
 
 _OBJECTIVES = ("energy", "latency", "utilization")
 
@@ -60,6 +64,7 @@ def summarise(
         "pools": {name: {"memory_bytes": pool.memory_bytes} for name, pool in target.pools.items()},
         "plan": _plan(decision.plan, target),
         "prediction": dataclasses.asdict(decision.prediction),
+        "predictor": _predictor(profile, target, decision),
         "trials": {},  # filled in for `auto` devices that were measured
         "single_device": {
             name: alone and dataclasses.asdict(alone) for name, alone in decision.single_device.items()
@@ -83,6 +88,50 @@ def summarise(
         "assumptions": list(target.notes),
         "search": {"seconds": decision.search_s},
         **({"draft": of_draft(draft)} if draft else {}),
+    }
+
+
+def _predictor(profile: Profile, target: Target, decision: Decision) -> dict[str, Any]:
+    """For `run.py bench`: what lets it predict for the machine's condition, and be fed to a calibration."""
+    workload, plan, gates = target.workload, decision.plan, []
+    for phase, stages in plan.phases.items():
+        for stage in stages:
+            device = stage.device_in(target)
+            found, head = calibration_of(device, phase, workload), head_of(device, profile, phase, workload)
+            if found and head and device.host is None:
+                gates.append(
+                    {
+                        "phase": phase,
+                        "seconds": sum(
+                            s.seconds[device.name] for s in decision.scores[phase][stage.start : stage.stop]
+                        ),
+                        "slowdown": head.slowdown,
+                        "gate": whole_gate(device, head_names(profile)[phase], head.gate),
+                        "baseline": dict(found.baseline),
+                        "threads": threads_of(device, found.cpus),
+                        "cpus": found.cpus,
+                        "processor": found.processor,
+                    }
+                )
+    device, entry = plan.stages[0].device_in(target), None
+    if len(plan.stages) == 1 and device.host is None and (heads := head_names(profile)):
+        entry = {
+            **identity(device, workload),
+            "heads": heads,
+            "layers": costs_record(profile.layers_on(device.name)),
+        }
+    return {"gates": gates, "entry": entry}
+
+
+def identity(device: Device, workload: Workload) -> dict[str, str]:
+    """What a measurement is of, as an entry of a calibration names it."""
+    return {
+        "device": device.name,
+        "backend": device.backend,
+        "weights": workload.weights,
+        "activations": workload.activations,
+        "engine": engine_of(device.backend),
+        "hardware": device.digest,
     }
 
 

@@ -1,87 +1,57 @@
-"""The kit runs for real on tiny models. Its times are then replaced with those of a known, slow device."""
-
 import json
 import math
 import re
-import shutil
 from dataclasses import replace
 
-import numpy as np
 import pytest
+from calibrations import FIGURES, TARGET, tiny_models
 from harness import qplan, refusal, run_py
 from pytest import approx
 
-from qplan.calibration import kit
 from qplan.data.rates import Rates
-from qplan.planner.cost.timing import Load
-from qplan.planner.fitting import Run
 from qplan.target import load_target
 from qplan.target.editing import write_calibration
-
-FIGURES = "peak_flops: 10 GFLOP/s, bandwidth: 1 GB/s, memory: 4 GiB"
-TARGET = f"""# The bench in the hall.
-hosts: {{far: {{address: "board.invalid:7101"}}}}
-devices:
-    a: {{backend: onnx,   {FIGURES}}}  # mine
-    b: {{backend: onnx, host: far, {FIGURES}}}
-"""
-TRUE = Rates(0.3, 0.4, 2e-6, 50e-6, attention_cost=2, activation_cost=1, unhidden=0.3)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def tiny_models():
-    shapes = {
-        "narrow": kit.Shape(64, 2, 1, 4000, (4, 16, 48, 160)),
-        "wide": kit.Shape(192, 1, 1, 200, (6, 24, 64)),
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kit, "SHAPES", shapes)
-        yield
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory, tiny_models):
-    """For b, from a kit that has been moved."""
-    folder = tmp_path_factory.mktemp("kit")
-    (folder / "t.yaml").write_text(TARGET)
-    made = qplan("calibrate", "--target", folder / "t.yaml", "--device", "b", "--kit", folder / "kit")
-    assert made.exit_code == 0 and (folder / "t.yaml").read_text() == TARGET
-    assert "onnxruntime" in (folder / "kit/requirements.txt").read_text()
-    found = json.loads(run_py(shutil.move(folder / "kit", folder / "moved")).stdout)
-    for phase in (phase for run in found["entries"][0]["runs"] for phase in run["phases"].values()):
-        assert len(phase["seconds"]) == 3 and min(phase["seconds"]) > 0
-        load = Load(np.array(phase["counts"]), *np.array(phase["terms"]))
-        phase["seconds"] = [Run(load, 1e10, 1e9, 1).predicted_s(TRUE) * noise for noise in (0.98, 1, 1.02)]
-    return found
-
-
-@pytest.fixture
-def target(results, tmp_path):
-    (tmp_path / "t.yaml").write_text(TARGET)
-    (tmp_path / "r.json").write_text(json.dumps(results))
-    assert (
-        qplan("calibrate", "--target", tmp_path / "t.yaml", "--results", tmp_path / "r.json").exit_code == 0
-    )
-    return tmp_path / "t.yaml"
 
 
 def test_measuring_here_adds_to_what_a_kit_brought_and_keeps_the_users_lines(target, tmp_path):
     target.write_text(target.read_text() + "# Mine too.\nobjective: latency\n")
-    done = qplan("calibrate", "--target", target, "-o", tmp_path / "new.yaml")
+    (meter := tmp_path / "power1_input").write_text("7000000")
+    options = ["-o", tmp_path / "new.yaml", "--models", "convolutions", "--under-load", "--meter", meter]
+    with tiny_models():
+        done = qplan("calibrate", "--target", target, *options)
     assert "b is on another machine; use --device b --kit" in done.stdout
     text = (tmp_path / "new.yaml").read_text()
     assert text.startswith(TARGET) and "# Mine too.\nobjective: latency\n" in text
     before, after = (load_target(path).devices for path in (target, tmp_path / "new.yaml"))
     assert before["b"].calibrations == after["b"].calibrations != ()
-    assert (
-        after["a"].calibration("fp32") and not before["a"].calibrations and not after["a"].calibration("int8")
+    assert not before["a"].calibrations and not after["a"].calibration("int8")
+    found = after["a"].calibration("fp32")
+    assert list(found.heads) == ["convolution"] and found.power.meter == str(meter)
+    assert (found.power.idle_w, found.power.floor_w) == approx((7, 7), rel=0.1)
+
+
+def test_a_model_with_no_phases_takes_the_head_of_its_kind(target, tmp_path):
+    (script := tmp_path / "m.py").write_text(
+        "from torch import nn\nconv = lambda: nn.Conv2d(8, 8, 3)\nlinear = lambda: nn.Linear(8, 8)\n"
     )
+
+    def planned(name):
+        options = ["--input", "input=float32[1,8,8,8]", "--target", target, "--split", "b", "--json"]
+        return json.loads(qplan("plan", f"{script}:{name}", *options).stdout)
+
+    found = planned("conv")["prediction"]
+    low, high = found["interval"]["latency_s"]
+    assert found["basis"] == "calibrated" and low < found["latency_s"] < high
+    assert "first_token_s" not in found["interval"]
+    target.write_text(re.sub(r" +convolution: .*\n", "", target.read_text()))
+    assert planned("linear")["prediction"]["basis"] == "calibrated"
+    assert any("--models convolutions" in note for note in planned("conv")["notes"])
 
 
 def test_a_plan_rests_on_the_calibration_and_is_gated_at_its_upper_end(target, decoder_folder, tmp_path):
     options = [decoder_folder("gpt2"), "--target", target, "--split"]
-    for head in load_target(target).devices["b"].calibration("fp32").heads.values():
-        assert 0.1 < head.margin < 0.25
+    heads = load_target(target).devices["b"].calibration("fp32").heads
+    assert 0.08 < heads["decode"].margin < 0.25 < heads["convolution"].margin  # one model says little of others
     result = json.loads(qplan("plan", *options, "b", "--json").stdout)
     found = result["prediction"]
     low, high = found["interval"]["per_token_s"]
@@ -172,11 +142,13 @@ def test_refusals_leave_the_target_alone(results, target, tmp_path):
     assert "needs a new folder" in refused("--device", "a", "--kit", tmp_path)
     assert "no such device" in refused("--device", "c")
     assert "no file can be written" in refused("-o", tmp_path / "no/t.yaml")
+    assert "is no meter" in refused("--meter", "wall")
     entry = results["entries"][0]
     for change, message in (
         ({"version": 2}, "not version 1 of a kit's results"),
         ({"entries": [{**entry, "hardware": "0"}]}, "is not as .* now states it"),
-        ({"entries": [{**entry, "runs": entry["runs"][:1]}]}, "entries.0.runs"),
+        ({"entries": [{**entry, "runs": [{**entry["runs"][0], "samples": []}]}]}, "a run has no times"),
+        ({"entries": [{**entry, "runs": [{**entry["runs"][0], "heads": {}}]}]}, "entries.0.runs.0"),
         ({"entries": [{**entry, "failure": "it has no GPU"}]}, "nothing was measured: .* no GPU"),
     ):
         file.write_text(json.dumps(results | change))

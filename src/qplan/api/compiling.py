@@ -26,7 +26,7 @@ def plan(
     check(options, PlanOptions, "plan")
     from qplan import compiler
 
-    return PlanResult(compiler.plan_model(**_arguments(model, inputs, options)).summary)
+    return PlanResult(compiler.plan_model(**_arguments(model, inputs, options, builds=False)).summary)
 
 
 def compile(
@@ -48,7 +48,7 @@ def compile(
     return CompileResult(compiler.compile_model(**arguments, output=output), output.absolute())
 
 
-def _arguments(model: object, inputs: Inputs | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(model: object, inputs: Inputs | None, given: Mapping[str, Any], builds: bool = True) -> dict[str, Any]:
     """Those that planning and compiling share."""
     get, trust = given.get, given.get("trust", False)
     options = Options(
@@ -64,6 +64,10 @@ def _arguments(model: object, inputs: Inputs | None, given: Mapping[str, Any]) -
     )
     precisions = {"weights": get("weights"), "cache": get("cache"), "activations": get("activations")}
     target = target_with(path_or_none(get("target")), get("objective"), get("max_kl"), options, **precisions)
+    if (condition := get("condition")) is not None:
+        from qplan.target.conditions import with_condition
+
+        target = with_condition(target, condition, may_read=not builds)
     if isinstance(model, str | os.PathLike):
         name, module, texts = os.fspath(model), None, as_texts(inputs, tuple)
     else:

@@ -34,6 +34,7 @@ class PlanOptions(TypedDict, total=False):
     max_kl: float | None
     draft: File | None
     objective: Literal["balanced", "latency", "energy", "throughput"] | None
+    condition: str | None  # "load=1.5,clock=80%", or for a plan "now"
     split: str | None
     prefill: str | None
     decode: str | None

@@ -1,116 +1,121 @@
-"""Writes a calibration kit: random decoders for each engine, and a runtime that times them."""
+"""Writes a calibration kit's models: each of the probes, for each engine and precision."""
 
 import dataclasses
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from qplan import capabilities
+from qplan import capabilities, summary
 from qplan.backends import backend_for
 from qplan.bundle import write
-from qplan.data.plan import Search, Stage
-from qplan.data.target import Device, Precision, Target, Workload
+from qplan.calibration import models
+from qplan.calibration.job import Job
+from qplan.data.inputs import Axis
+from qplan.data.plan import Search
+from qplan.data.target import Device, Target, Workload
+from qplan.data.timed import costs_record, head_names
 from qplan.errors import QplanError
-from qplan.passes.canonical import canonicalise
 from qplan.passes.costs import profile_on
-from qplan.passes.layers import find_layers
-from qplan.passes.load import hugging_face
+from qplan.passes.interpret import as_inputs
+from qplan.passes.program import Program
 from qplan.passes.quantise import quantise
-from qplan.passes.quiet import quiet
-from qplan.passes.trace import trace
 from qplan.planner.cost.support import why_unusable
-from qplan.planner.cost.timing import load_of, passes_on
 from qplan.planning import Traced, decide
-from qplan.runtime import manifest
-from qplan.runtime.calibration import KIT_FILE, VERSION
-from qplan.target.calibration import engine_of
+from qplan.runtime import inputs, manifest
 
-NEW_TOKENS, CONTEXT = 13, 1536
-_RUN_PY = '''"""Times this kit on the device: python run.py > results.json"""
-
-import sys
-from pathlib import Path
-
-from runtime.calibration import main
-
-sys.exit(main(Path(__file__).resolve().parent))
-'''
+NEW_TOKENS = 9
+_LOADED = 4  # times its files: an engine may widen and repack them, and other programs need room
 
 
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    width: int
-    blocks: int
-    kv_heads: int
-    vocabulary: int
-    prompts: tuple[int, ...]
-
-
-# Unlike, so that operators, weights and the cache each weigh most somewhere. About 90 million parameters
-# each, which even at 4 bits are more than most processors' caches hold.
-SHAPES: Mapping[str, Shape] = {
-    "narrow": Shape(512, 12, 4, 96_000, (16, 96, 400, 1280)),
-    "wide": Shape(1280, 4, 5, 12_000, (24, 144, 448)),
-}
-
-
-def write_kit(
-    target: Target,
-    devices: Sequence[Device],
-    precisions: Sequence[Precision],
-    folder: Path,
-    progress: Callable[[str], None],
-) -> list[str]:
-    """Returns a note for each engine and precision that is left out."""
+def write_models(
+    target: Target, job: Job, folder: Path, progress: Callable[[str], None]
+) -> tuple[list[dict[str, Any]], set[str], list[str]]:
+    """The kit's entries, what they need from pip, and notes on what is left out."""
     entries: dict[str, dict[str, Any]] = {}
-    skipped: dict[str, str] = {}
-    requirements = {"numpy>=2.2"}
-    for name, shape in SHAPES.items():
+    requirements: set[str] = set()
+    skipped: dict[tuple[str, str], list[str]] = {}
+    for name, probe in models.PROBES.items():
+        if probe.family not in job.families:
+            continue
         progress(f"tracing the {name} model")
-        whole = _traced(name, shape)
-        for weights in precisions:
-            workload = Workload(1, 1, CONTEXT, weights=weights, cache=target.workload.cache)
-            traced = dataclasses.replace(whole, program=quantise(whole.program, workload)[0])
-            for device in _engines(devices):
+        whole = probe.traced(name)
+        for weights in job.precisions:
+            workload = Workload(1, 1, models.CONTEXT, weights=weights, cache=target.workload.cache)
+            if weights == "int8" and not whole.program.decoder:
+                workload = dataclasses.replace(workload, activations=target.workload.activations)
+            traced = narrowed(whole, workload)
+            for device in _engines(job.devices):
                 alone = Target({device.name: device}, target.pools, workload=workload)
-                if (key := f"{device.name}.{device.backend}.{weights}") in skipped:
-                    continue
+                key = f"{device.name}.{device.backend}.{weights}.{workload.activations}"
                 progress(f"emitting it for {device.name} ({device.backend}, {weights})")
                 try:
-                    runs = list(_runs(traced, alone, f"{key}.{name}", shape.prompts))
+                    runs = list(_runs(traced, alone, f"{key}.{name}", probe.lengths))
                     requirements.update(write_model(traced, alone, folder / f"{key}.{name}"))
                 except QplanError as error:
-                    cause = str(error).removeprefix(f"{device.place}: ")
-                    skipped[key] = f"{device.name} ({device.backend}, {weights}) is left out: {cause}"
-                    entries.pop(key, None)
+                    shutil.rmtree(folder / f"{key}.{name}", ignore_errors=True)
+                    label = f"{device.name} ({device.backend}, {weights})"
+                    skipped.setdefault((label, str(error).removeprefix(f"{device.place}: ")), []).append(name)
                 else:
-                    entries.setdefault(key, _entry(device, weights))["runs"] += runs
+                    sensor = target.devices[device.name].sensor
+                    entry = {**summary.identity(device, workload), "sensor": sensor, "runs": []}
+                    entries.setdefault(key, entry)["runs"] += runs
+    notes = [f"{label} leaves out {', '.join(names)}: {cause}" for (label, cause), names in skipped.items()]
     if not entries:
-        raise QplanError(f"{target.source}: nothing can be calibrated: {'; '.join(skipped.values())}")
-    write.copy_runtime(folder)
-    (folder / "run.py").write_text(_RUN_PY, encoding="utf-8")
-    lines = (f"{line}\n" for line in write.installable(requirements))
-    (folder / "requirements.txt").write_text("".join(lines), encoding="utf-8")
-    contents = {"format": "qplan-calibration-kit", "version": VERSION, "entries": [*entries.values()]}
-    (folder / KIT_FILE).write_text(json.dumps(contents), encoding="utf-8")
-    return [*skipped.values()]
+        raise QplanError(f"{target.source}: nothing can be calibrated: {'; '.join(notes)}")
+    _group(entries, folder, min(device.memory_bytes for device in job.devices))
+    return [*entries.values()], requirements, notes
 
 
-def write_model(traced: Traced, alone: Target, folder: Path) -> Sequence[str]:
-    """The least that `Bundle` opens, for a target of one device. It is not verified: only its time counts."""
-    ((name, device),) = alone.devices.items()
-    capabilities.check_device(device, dynamic=True)
-    backend_for(device).check(device)
-    stage = Stage(name, 0, len(traced.layers))
-    emitted = write.write_stage(traced.program, traced.layers, stage, device, alone.workload, folder)
-    decision = decide(traced, alone).decision
-    contents = write.describe(traced.model, traced.program, decision, alone, [emitted], folder)
-    data = {"format": manifest.FORMAT, "version": manifest.VERSION, **dataclasses.asdict(contents)}
-    (folder / manifest.FILE).write_text(json.dumps(data), encoding="utf-8")
-    return emitted.artifact.requirements
+def _group(entries: Mapping[str, dict[str, Any]], folder: Path, memory_bytes: int) -> None:
+    """Those of a group are loaded together, and take turns."""
+    group, held = 0, 0
+    for key, entry in entries.items():
+        size = _LOADED * sum(path.stat().st_size for path in folder.glob(f"{key}.*/**/*") if path.is_file())
+        group, held = (group + 1, size) if held + size > memory_bytes else (group, held + size)
+        entry["group"] = group
+
+
+def narrowed(traced: Traced, workload: Workload) -> Traced:
+    """With no care for quality: only its time counts."""
+    program, cases = traced.program, []
+    if workload.activations == "int8":
+        interface = write.interface(program)
+        cases = [as_inputs(program, inputs.sample(interface, inputs.typical_sizes(interface)))]
+    return dataclasses.replace(traced, program=quantise(program, workload, cases)[0])
+
+
+def write_model(traced: Traced, target: Target, folder: Path, search: Search = Search()) -> list[str]:
+    """The least that `Bundle` opens. It is not verified. Returns what it needs from pip."""
+    for device in target.devices.values():
+        capabilities.check_device(device, dynamic=bool(traced.program.axis_names))
+        backend_for(device).check(device)
+    planned = decide(dataclasses.replace(traced, search=search), target)
+    stages = [
+        write.write_stage(
+            traced.program, traced.layers, each, each.device_in(target), target.workload, folder
+        )
+        for each in planned.decision.stages
+    ]
+    contents = write.describe(traced.model, traced.program, planned.decision, target, stages, folder)
+    data = {"format": manifest.FORMAT, "version": manifest.VERSION, "devices": planned.summary["devices"]}
+    (folder / manifest.FILE).write_text(json.dumps(data | dataclasses.asdict(contents)), encoding="utf-8")
+    return [line for each in stages for line in each.artifact.requirements]
+
+
+def at_length(program: Program, length: int) -> Program:
+    """A text encoder's, with its costs taken at that length."""
+
+    def moved(dim: int | Axis) -> int | Axis:
+        return (
+            dataclasses.replace(dim, typical=length)
+            if isinstance(dim, Axis) and dim.name == "length"
+            else dim
+        )
+
+    given = tuple(dataclasses.replace(each, shape=tuple(map(moved, each.shape))) for each in program.inputs)
+    return dataclasses.replace(program, inputs=given)
 
 
 def _engines(devices: Sequence[Device]) -> Iterator[Device]:
@@ -119,41 +124,17 @@ def _engines(devices: Sequence[Device]) -> Iterator[Device]:
         yield from map(device.through, device.engines) if device.engines else [device]
 
 
-def _traced(name: str, shape: Shape) -> Traced:
-    import transformers
-
-    config = transformers.LlamaConfig(
-        vocab_size=shape.vocabulary,
-        hidden_size=shape.width,
-        intermediate_size=3 * shape.width,
-        num_hidden_layers=shape.blocks,
-        num_attention_heads=shape.width // 64,
-        num_key_value_heads=shape.kv_heads,
-        max_position_embeddings=CONTEXT,
-        tie_word_embeddings=True,
-    )
-    with quiet(), torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = hugging_face.describe(transformers.LlamaForCausalLM(config).eval(), f"the {name} model", 1)
-    program = canonicalise(trace(model, CONTEXT))
-    return Traced(model, program, find_layers(program), Search(), None)
-
-
-def _entry(device: Device, weights: Precision) -> dict[str, Any]:
-    names = {"device": device.name, "backend": device.backend, "weights": weights}
-    return {**names, "engine": engine_of(device.backend), "hardware": device.digest, "runs": []}
-
-
-def _runs(traced: Traced, alone: Target, model: str, prompts: Sequence[int]) -> Iterator[dict[str, Any]]:
-    """Each with what it asks of the device, so that its result can be fitted with nothing else at hand."""
-    profile, (device,) = profile_on(traced.program, traced.layers, alone), alone.devices.values()
-    if reason := why_unusable(device, profile, alone):
-        raise QplanError(reason)
-    for prompt in prompts:
-        workload = dataclasses.replace(alone.workload, prompt_tokens=prompt, new_tokens=NEW_TOKENS)
-        phases = {}
-        for phase in profile.phases:
-            passes = passes_on(device, phase, workload)
-            load = load_of(profile.layers_on(device.name), passes, device.static_shapes)
-            phases[phase] = {"counts": load.counts.tolist(), "terms": [term.tolist() for term in load[1:]]}
-        yield {"model": model, "prompt_tokens": prompt, "new_tokens": NEW_TOKENS, "phases": phases}
+def _runs(traced: Traced, alone: Target, model: str, lengths: Sequence[int]) -> Iterator[dict[str, Any]]:
+    (device,), program, profile = alone.devices.values(), traced.program, None
+    for length in lengths or (0,):
+        request: dict[str, Any] = {"sizes": {"length": length}} if length else {}
+        if program.decoder:
+            request = {"prompt_tokens": length, "new_tokens": NEW_TOKENS, "max_context": models.CONTEXT}
+        if not (profile and program.decoder):
+            profile = profile_on(
+                program if program.decoder else at_length(program, length), traced.layers, alone
+            )
+        if reason := why_unusable(device, profile, alone):
+            raise QplanError(reason)
+        layers = costs_record(profile.layers_on(device.name))
+        yield {"model": model, **request, "heads": head_names(profile), "layers": layers}

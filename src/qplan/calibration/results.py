@@ -1,101 +1,169 @@
-"""What a kit measured, fitted as entries of a target's `calibration`."""
+"""Reads what a kit, or `run.py bench --json`, printed."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-import numpy as np
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
-from qplan.data.target import Backend, Precision, Target
+from qplan.data.profile import CacheCost, ExpertCost, Layer, Scaled
+from qplan.data.target import Backend, Device, Precision, Workload
 from qplan.errors import QplanError
-from qplan.planner.constants import CONSTANTS
-from qplan.planner.cost.timing import Load
-from qplan.planner.fitting import Run, calibrate
+from qplan.planner.cost.timing import Load, load_of, passes_on
 from qplan.runtime.calibration import RESULTS_FORMAT, VERSION
-from qplan.target.calibration import as_text, engine_of
 
-_MOST_BYTES = 64 * 2**20
+_MOST_BYTES, _MOST_LAYERS = 64 * 2**20, 4096
 _Amount = Annotated[float, Field(ge=0, le=1e18)]
-_Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
+_Seconds = Annotated[float, Field(ge=1e-9, le=1e9)]
+_Watts = Annotated[float, Field(ge=0, le=1e6)]
+_Count = Annotated[int, Field(ge=1, le=2**24)]
+_Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,400}$")]
+_Phase = Literal["prefill", "decode", "forward"]
+_HEADS = ({"prefill": "prefill", "decode": "decode"}, {"forward": "forward"}, {"forward": "convolution"})
 
 
-class _Phase(BaseModel):
-    counts: list[_Positive] = Field(min_length=1)
-    terms: list[list[list[_Amount]]]
-    seconds: list[_Positive] = []
+class _Cache(BaseModel):
+    flops_per_pair: _Amount
+    bytes_per_token: Annotated[int, Field(ge=0, le=2**40)]
+    window: _Count | None
+
+
+class _Experts(BaseModel):
+    bytes: _Amount
+    share: Annotated[float, Field(ge=0, le=1)]
+
+
+_Scaled = dict[Literal["fixed", "per_token", "per_sequence", "once"], _Amount]
+
+
+class _Layer(BaseModel):
+    count: _Count
+    flops: _Scaled
+    bytes: _Scaled
+    scratch_bytes: _Scaled
+    caches: list[_Cache]
+    experts: list[_Experts]
+    operators: Annotated[int, Field(ge=0, le=2**24)]
+    attention_flops: _Amount
+
+    def costs(self) -> Layer:
+        flops, moved, scratch = (
+            Scaled(**{str(key): amount for key, amount in each.items()})
+            for each in (self.flops, self.bytes, self.scratch_bytes)
+        )
+        return Layer(
+            "",
+            flops,
+            moved,
+            caches=tuple(CacheCost(**dict(each)) for each in self.caches),
+            scratch_bytes=scratch,
+            operators=self.operators,
+            experts=tuple(ExpertCost(**dict(each)) for each in self.experts),
+            attention_flops=self.attention_flops,
+        )
+
+
+class _Condition(BaseModel):
+    load: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    clock: Annotated[float, Field(ge=0.01, le=1)] | None = None
+    memory_used: Annotated[float, Field(ge=0, le=1)] | None = None
+    temperature: Annotated[float, Field(ge=-100, le=200)] | None = None
+    battery: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Sample(BaseModel):
+    seconds: dict[_Phase, _Seconds]
+    watts: dict[_Phase, _Watts] = {}
+    condition: _Condition
+    competing: bool = False  # the kit made load of its own
+    stolen: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its time that a hypervisor took
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return self.condition.model_dump(exclude_none=True)
+
+
+class Request(BaseModel):
+    model: str
+    heads: dict[_Phase, str]
+    layers: list[_Layer] = Field(min_length=1)
+    prompt_tokens: _Count = 1
+    new_tokens: _Count = 1
+    max_context: _Count = 1
+    samples: list[Sample] = Field(default=[], max_length=64)
 
     @model_validator(mode="after")
-    def _is_a_load(self) -> Self:
-        if np.array(self.terms).shape[:2] != (len(Load._fields) - 1, len(self.counts)):
-            raise ValueError("its terms have another shape")
+    def _is_whole(self) -> Self:
+        if self.heads not in _HEADS or any(each.seconds.keys() != self.heads.keys() for each in self.samples):
+            raise ValueError("its phases are not those of one kind of model")
+        if sum(each.count for each in self.layers) > _MOST_LAYERS:
+            raise ValueError(f"it has over {_MOST_LAYERS} layers")
         return self
 
+    def load(self, device: Device, phase: str) -> Load:
+        layers = [layer for each in self.layers for layer in [each.costs()] * each.count]
+        workload = Workload(self.prompt_tokens, self.new_tokens, self.max_context)
+        return load_of(layers, passes_on(device, phase, workload), device.static_shapes)
 
-class _Request(BaseModel):
-    phases: dict[Literal["prefill", "decode"], _Phase] = Field(min_length=2)
 
-
-class _Entry(BaseModel):
+class Entry(BaseModel):
     device: str
     backend: Backend
     weights: Precision
+    activations: Literal["fp32", "int8"]
     engine: str
     hardware: str
-    runs: list[_Request] = Field(min_length=2, max_length=64)
+    runs: list[Request] = Field(min_length=1, max_length=64)
     failure: str | None = None
+    meter: _Line | None = None
+    idle_w: _Watts = 0.0
+    unmetered: str | None = None  # why
 
     @model_validator(mode="after")
     def _is_measured(self) -> Self:
-        if not self.failure and not all(each.seconds for run in self.runs for each in run.phases.values()):
+        if not self.failure and any(all(each.competing for each in run.samples) for run in self.runs):
             raise ValueError("a run has no times")
         return self
+
+    @property
+    def label(self) -> str:
+        return f"{self.device} ({self.backend}, {self.weights})"
+
+
+class TimedLink(BaseModel):
+    hosts: dict[str, str] = Field(min_length=1, max_length=2)  # addresses. One alone is timed from the runner
+    trips: list[tuple[_Amount, _Seconds]] = Field(min_length=2, max_length=64)  # bytes, and seconds one way
 
 
 class Results(BaseModel):
     format: str = Field(pattern=f"^{RESULTS_FORMAT}$")
     version: int = Field(ge=VERSION, le=VERSION)
-    processor: str = Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")
-    entries: list[_Entry]
+    source: Literal["kit", "bench"]
+    processor: _Line
+    cpus: Annotated[int, Field(ge=1, le=4096)]
+    entries: list[Entry] = []
+    links: list[TimedLink] = []
 
 
 def read_results(path: Path) -> Results:
+    cure = "--results takes what a kit's run.py, or a bundle's `run.py bench --json`, printed"
     try:
         with path.open("rb") as file:
-            return Results.model_validate_json(file.read(_MOST_BYTES))
+            data = json.loads(file.read(_MOST_BYTES))
+        benched = isinstance(data, dict) and data.get("basis") == "measured"
+        if benched and not (data := data.get("calibration")):
+            raise QplanError(
+                f"{path}: no calibration can rest on this bench; take one with --batch 1, of a plan with"
+                " one stage and no worker, for a model that is no encoder-decoder and has no recurrence"
+            )
+        return Results.model_validate(data)
     except OSError as error:
-        raise QplanError(f"{path}: {error.strerror}; --results takes what a kit's run.py printed") from None
+        raise QplanError(f"{path}: {error.strerror}; {cure}") from None
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))[:80] or "its start"
         raise QplanError(
-            f"{path}: it is not version {VERSION} of a kit's results ({first['msg']}, at {where});"
-            " on the device, run `python KIT/run.py > results.json`"
+            f"{path}: it is not version {VERSION} of a kit's results ({first['msg']}, at {where}); {cure}"
         ) from None
-
-
-def fitted(results: Results, target: Target, place: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """The entries, and a note for each that could not be measured."""
-    entries, notes = [], []
-    for entry in results.entries:
-        device, label = target.devices.get(entry.device), f"{entry.device} ({entry.backend}, {entry.weights})"
-        if entry.failure:
-            notes.append(f"{label} is not measured: {entry.failure}")
-            continue
-        if not device or device.digest != entry.hardware or entry.weights not in device.peak_flops:
-            raise QplanError(f"{place}: {label} is not as {target.source} now states it; make a new kit")
-        if entry.engine != (now := engine_of(entry.backend)):
-            raise QplanError(f"{place}: it is of {entry.engine:.80}, and this is {now}; make a new kit")
-        figures = device.peak_flops[entry.weights], device.bandwidth_bytes_s
-        requests = [
-            {str(phase): _runs(each, *figures) for phase, each in run.phases.items()} for run in entry.runs
-        ]
-        prior = CONSTANTS.gpu if device.kind == "gpu" else CONSTANTS.engines[entry.backend]
-        heads = {phase: as_text(head, *figures) for phase, head in calibrate(prior, requests).items()}
-        names = entry.model_dump(include={"device", "backend", "weights", "engine", "hardware"})
-        entries.append({**names, "processor": results.processor, **heads})
-    return entries, notes
-
-
-def _runs(phase: _Phase, peak_flops: float, bandwidth_bytes_s: float) -> list[Run]:
-    load = Load(np.array(phase.counts), *np.array(phase.terms))
-    return [Run(load, peak_flops, bandwidth_bytes_s, seconds) for seconds in phase.seconds]
+    except (ValueError, RecursionError):
+        raise QplanError(f"{path}: it is not JSON; {cure}") from None

@@ -1,21 +1,36 @@
 """The three ways to calibrate: here, by writing a kit for another machine, and from that kit's results."""
 
 import contextlib
+import json
 import platform
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from qplan.calibration.job import Job
 from qplan.calibration.results import Results, read_results
-from qplan.data.target import Device, Precision, Target
+from qplan.data.target import Device, Target
 from qplan.errors import QplanError
+from qplan.runtime.calibration import KIT_FILE, VERSION
+from qplan.runtime.errors import BundleError
+from qplan.runtime.telemetry.meters import open_meter
 from qplan.target.values import suggest
 
 Progress = Callable[[str], None]
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
+_RUN_PY = '''"""Times this kit on the device: python run.py > results.json"""
+
+import sys
+from pathlib import Path
+
+from runtime.calibration.cli import main
+
+sys.exit(main(Path(__file__).resolve().parent))
+'''
 
 
 def chosen(target: Target, names: Sequence[str]) -> list[Device]:
@@ -31,23 +46,24 @@ def chosen(target: Target, names: Sequence[str]) -> list[Device]:
     return [device for device in devices if not device.plan_only]
 
 
-def measure_here(
-    target: Target, devices: Sequence[Device], precisions: Sequence[Precision], progress: Progress
-) -> tuple[Results, list[str]]:
+def measure_here(target: Target, job: Job, progress: Progress) -> tuple[Results, list[str]]:
     """In a process of its own, which like a bundle's has no PyTorch in it."""
-    here = [device for device in devices if _is_here(device, target)]
+    here = [device for device in job.devices if _is_here(device, target)]
     notes = [
         f"{device.name} is on another machine; use --device {device.name} --kit DIR"
-        for device in devices
+        for device in job.devices
         if device not in here
     ]
     if not here:
         raise QplanError(f"{target.source}: {notes[0]}")
-    from qplan.calibration.kit import write_kit
-
+    if job.meter not in ("auto", "model"):
+        try:
+            open_meter(job.meter)
+        except BundleError as error:
+            raise QplanError(f"--meter: {error}") from None
     with _writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="qplan-kit-") as name:
         folder = Path(name)
-        notes += write_kit(target, here, precisions, folder, progress)
+        notes += _write_kit(target, replace(job, devices=here), folder, progress)
         progress("timing; leave the machine quiet")
         done = subprocess.run([sys.executable, folder / "run.py"], capture_output=True, check=False)
         if not done.stdout:
@@ -59,20 +75,39 @@ def measure_here(
         return read_results(folder / "results.json"), notes
 
 
-def export_kit(
-    target: Target, devices: Sequence[Device], precisions: Sequence[Precision], kit: Path, progress: Progress
-) -> list[str]:
-    if len({device.host for device in devices}) > 1:
+def export_kit(target: Target, job: Job, kit: Path, progress: Progress) -> list[str]:
+    if job.families and len({device.host for device in job.devices}) > 1:
         raise QplanError(f"{target.source}: a kit is for one machine; name that one's devices with --device")
+    if not job.families and not target.hosts:
+        raise QplanError(f"--links: {target.source} has no `hosts`, and only links to hosts are timed")
     with _writing(kit):
         kit.mkdir()
         try:
-            from qplan.calibration.kit import write_kit
-
-            return write_kit(target, devices, precisions, kit, progress)
+            return _write_kit(target, job, kit, progress)
         except BaseException:
             shutil.rmtree(kit, ignore_errors=True)
             raise
+
+
+def _write_kit(target: Target, job: Job, folder: Path, progress: Progress) -> list[str]:
+    """Returns a note on whatever is left out."""
+    from qplan.bundle import write
+    from qplan.calibration.kit import write_models
+
+    entries, requirements, notes = (
+        write_models(target, job, folder, progress) if job.families else ([], set(), [])
+    )
+    requirements |= {"numpy>=2.2", *["pyzmq>=27"] * bool(target.hosts)}
+    if "nvml" in job.meter or any("cuda" in device.runs_on.lower() for device in job.devices if job.families):
+        requirements.add("nvidia-ml-py>=13")
+    write.copy_runtime(folder)
+    (folder / "run.py").write_text(_RUN_PY, encoding="utf-8")
+    lines = (f"{line}\n" for line in write.installable(requirements))
+    (folder / "requirements.txt").write_text("".join(lines), encoding="utf-8")
+    contents = {"entries": entries, "hosts": target.hosts, "settings": job.settings}
+    text = json.dumps({"format": "qplan-calibration-kit", "version": VERSION, **contents})
+    (folder / KIT_FILE).write_text(text, encoding="utf-8")
+    return notes
 
 
 @contextlib.contextmanager

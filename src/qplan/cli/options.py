@@ -60,6 +60,11 @@ target_option = click.option(
 objective_option = click.option(
     "--objective", type=click.Choice(list(OBJECTIVES)), help="What to minimise. Default: balanced."
 )
+condition_option = click.option(
+    "--condition",
+    metavar="FIGURES",
+    help="Plan for calibrated devices at, say, load=1.5,clock=80%. Where nothing is built, also: now.",
+)
 
 _PLANNING_OPTIONS = [
     click.argument("model", shell_complete=_files),
@@ -126,6 +131,7 @@ _PLANNING_OPTIONS = [
         help="A smaller decoder to include, for speculative decoding.",
     ),
     objective_option,
+    condition_option,
     click.option(
         "--split",
         metavar="a,b:4,c",

@@ -11,7 +11,7 @@ import click
 
 from qplan.api.options import target_with
 from qplan.cli import display
-from qplan.cli.options import PATH, json_option, objective_option, progress_option, target_option
+from qplan.cli.options import PATH, condition_option, json_option, objective_option, progress_option, target_option
 from qplan.cli.refusals import reporting
 from qplan.data.inputs import parse_inputs
 from qplan.data.target import Precision
@@ -36,6 +36,7 @@ from qplan.errors import NoPlanError
     help="A table of model, weights and score, or what `qplan eval --json` printed. Repeatable.",
 )
 @objective_option
+@condition_option
 @click.option("--trust", is_flag=True, help="Allow a model whose loading would run its own code.")
 @json_option
 @progress_option
@@ -45,6 +46,7 @@ def screen_command(
     weights: tuple[Precision, ...],
     scores: tuple[Path, ...],
     objective: str | None,
+    condition: str | None,
     trust: bool,
     as_json: bool,
 ) -> None:
@@ -53,8 +55,10 @@ def screen_command(
         # A model's own code may print.
         with contextlib.redirect_stdout(sys.stderr), display.progress() as progress:
             from qplan.screening.scores import read_scores
+            from qplan.target.conditions import with_condition
 
             loaded, known = target_with(target, objective, None), read_scores(scores)
+            loaded = loaded if condition is None else with_condition(loaded, condition)
             inputs = parse_inputs(loaded.workload.inputs, loaded.place("workload.inputs"))
             progress("starting PyTorch")
             from qplan.passes.load import Source

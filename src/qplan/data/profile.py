@@ -94,6 +94,7 @@ class Layer:
     kinds: frozenset[str] = frozenset()  # of its operators, as PyTorch names them: "linear", "embedding"
     experts: tuple[ExpertCost, ...] = ()
     source_bytes: int = 0  # what it keeps of an encoder's results, for each sequence
+    attention_flops: float = 0.0  # of `flops`: those of attention that has no cache
 
     def cost(self, step: Step) -> Cost:
         own = Cost(self.flops.at(step), self.bytes.at(step))

@@ -1,7 +1,8 @@
 """How near an engine comes to a device's data sheet: assumed, or fitted to measured runs."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _WIDE_BYTES_S = 1e12
 
@@ -28,10 +29,28 @@ class Rates:
 
 @dataclass(frozen=True)
 class Head:
-    """One phase's fitted rates."""
+    """The fitted rates of one phase, or of one kind of model with no phases."""
 
     rates: Rates
     margin: float  # the 90% interval of a time t runs from t / (1 + margin) to t * (1 + margin)
+    gate: Mapping[str, float] = field(default_factory=dict)  # those of its figures that were learned
+    slowdown: float = 1.0  # in the device's stated condition
+    doubt: float = 0.0  # of the slowdown's logarithm, at 90%
+
+    @property
+    def stretch(self) -> float:
+        """From a time in the stated condition to its interval's upper end."""
+        return math.exp(math.hypot(math.log1p(self.margin), self.doubt))
+
+
+@dataclass(frozen=True)
+class Power:
+    """As a meter read it."""
+
+    idle_w: float
+    floor_w: float  # while busy at a DASI of 0
+    full_w: float  # and of 1
+    meter: str
 
 
 @dataclass(frozen=True)
@@ -41,4 +60,16 @@ class Calibration:
     backend: str
     weights: str
     processor: str  # of the machine that measured it
-    heads: Mapping[str, Head]  # by phase
+    heads: Mapping[str, Head]  # by the names in `data/timed.py`
+    activations: str = "fp32"
+    cpus: int = 1
+    baseline: Mapping[str, float] = field(default_factory=dict)  # the condition that it was measured in
+    power: Power | None = None
+    like: str | None = None  # the calibration that it was transferred from
+
+
+@dataclass(frozen=True)
+class MeasuredLink:
+    hosts: frozenset[str | None]  # None is the runner
+    bandwidth_bytes_s: float
+    latency_s: float

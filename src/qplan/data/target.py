@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from qplan.data.machine import Machine
-from qplan.data.rates import Calibration
+from qplan.data.rates import Calibration, MeasuredLink
 from qplan.errors import QplanError
 
 Backend = Literal["onnx", "openvino", "tvm"]
@@ -52,9 +52,11 @@ class Device:
     handover_s: float = 0.0  # to pass a prompt's cache from that engine to this one
     digest: str = ""  # of what the target states of its hardware
     calibrations: tuple[Calibration, ...] = ()
+    condition: Mapping[str, float] = field(default_factory=dict)  # the load, clock and so on to plan for
 
-    def calibration(self, weights: Precision) -> Calibration | None:
-        return next((c for c in self.calibrations if (c.backend, c.weights) == (self.backend, weights)), None)
+    def calibration(self, weights: Precision, activations: str = "fp32") -> Calibration | None:
+        key = self.backend, weights, activations
+        return next((c for c in self.calibrations if (c.backend, c.weights, c.activations) == key), None)
 
     def through(self, backend: Backend) -> Self:
         return replace(self, backend=backend, runs_on=self.engines[backend])
@@ -140,6 +142,7 @@ class Target:
     notes: tuple[str, ...] = ()  # what was assumed for figures that the file leaves out
     machine: Machine | None = None  # the probe's figures, if a device took some
     sha256: str | None = None  # of the file
+    measured_links: tuple[MeasuredLink, ...] = ()  # between hosts; they count ahead of `links`
 
     @property
     def overlapped(self) -> bool:

@@ -4,15 +4,22 @@ import itertools
 import json
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from . import inputs, manifest
 from .bundle import Bundle
+from .calibration import processor, results
 from .encoded.opening import opening
 from .encoded.source import reads_text
 from .errors import BundleError
+from .telemetry.condition import read_condition
+from .telemetry.gate import signals, slowdown
+
+_PHASES = {"prefill": "first_token_s", "decode": "per_token_s", "forward": "latency_s"}
+_FIGURES = (*_PHASES.values(), "requests_per_s")
 
 
 def bench(
@@ -27,6 +34,8 @@ def bench(
     Sizes default to the workload that the plan was made for. Rates are totals over the `batch`.
     """
     batch = batch or bundle.overlap
+    devices = bundle.manifest.deployment.devices.values() if bundle.manifest.deployment else ()
+    condition = read_condition(next((each.sensor for each in devices if each.host is None), None))
     if bundle.manifest.decoder:
         figures = _bench_decoder(bundle, prompt_tokens, new_tokens, runs, batch)
     elif prompt_tokens or new_tokens:
@@ -39,13 +48,72 @@ def bench(
         "runs": runs,
         "devices": bundle.pipeline.devices,
         "basis": "measured",
+        "condition": condition,
     }
-    return {**result, "predicted": _predicted(bundle, result)}
+    record = json.loads((bundle.folder / manifest.FILE).read_bytes())
+    try:
+        return {
+            **result,
+            "predicted": _predicted(bundle, record, result),
+            "calibration": _fed(bundle, record, result),
+        }
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+        raise BundleError(
+            f"{bundle.folder / manifest.FILE}: its `predictor` is damaged; copy the bundle again"
+        ) from None
 
 
-def _predicted(bundle: Bundle, result: dict[str, Any]) -> dict[str, Any] | None:
+def describe(result: dict[str, Any]) -> Iterator[str]:
+    """The lines that follow the measured rates."""
+    figures = ", ".join(f"{key} {value:g}" for key, value in result["condition"].items())
+    yield from [f"this machine, just before: {figures}"] * bool(figures)
+    if predicted := result["predicted"]:
+        yield f"against the prediction ({predicted['basis']}):"
+        for key in (key for key in predicted if key in _FIGURES):
+            line = f"  {key:<15} measured {result[key]:.4g}, predicted ~{predicted[key]:.4g}"
+            if ends := predicted["interval"].get(key):
+                line += f" (90%: {ends[0]:.4g} to {ends[1]:.4g})"
+            yield line + (
+                f"; as this machine is now, ~{predicted['now'][key]:.4g}" if predicted["now"] else ""
+            )
+
+
+def _fed(bundle: Bundle, record: dict[str, Any], result: dict[str, Any]) -> dict[str, Any] | None:
+    """This bench as `qplan calibrate --results` takes it, if it timed one device alone."""
+    entry = dict(record.get("predictor", {}).get("entry") or {})
+    if not entry or result["batch"] > 1:
+        return None
+    run = {"model": record["model"], "heads": entry.pop("heads"), "layers": entry.pop("layers")}
+    if decoder := bundle.manifest.decoder:
+        run |= {key: result[key] for key in ("prompt_tokens", "new_tokens")} | {
+            "max_context": decoder.max_context
+        }
+    sample = {
+        "seconds": {phase: result[_PHASES[phase]] for phase in run["heads"]},
+        "condition": result["condition"],
+    }
+    return results("bench", entries=[{**entry, "runs": [{**run, "samples": [sample]}]}])
+
+
+def _in_condition(record: dict[str, Any], condition: dict[str, float]) -> dict[str, float] | None:
+    """The telemetry path: each calibrated stage here takes the slowdown of `condition` for the plan's."""
+    gates = [
+        each for each in record.get("predictor", {}).get("gates", ()) if each["processor"] == processor()
+    ]
+    now: dict[str, float] = {}
+    for each in gates:
+        key, moved = (
+            _PHASES[each["phase"]],
+            signals(condition, each["baseline"], each["threads"], each["cpus"]),
+        )
+        added_s = each["seconds"] * (slowdown(each["gate"], moved) / each["slowdown"] - 1)
+        now[key] = now.get(key, record["prediction"][key]) + added_s
+    return now or None
+
+
+def _predicted(bundle: Bundle, record: dict[str, Any], result: dict[str, Any]) -> dict[str, Any] | None:
     """The plan's figures for the same things, if this was the request that it was made for."""
-    found = json.loads((bundle.folder / manifest.FILE).read_bytes()).get("prediction")
+    found = record.get("prediction")
     decoder, keys = bundle.manifest.decoder, ["latency_s"]
     if decoder:
         if (result["prompt_tokens"], result["new_tokens"]) != (decoder.prompt_tokens, decoder.new_tokens):
@@ -57,7 +125,13 @@ def _predicted(bundle: Bundle, result: dict[str, Any]) -> dict[str, Any] | None:
         return None
     if not all(isinstance(found.get(key), float) for key in keys):
         return None
-    return {"basis": found.get("basis"), **{key: found[key] for key in keys}}
+    figures, now = {key: found[key] for key in keys}, _in_condition(record, result["condition"])
+    return {
+        "basis": found.get("basis"),
+        **figures,
+        "interval": {key: ends for key, ends in found.get("interval", {}).items() if key in keys},
+        "now": figures | now if now and result["batch"] == 1 else None,
+    }
 
 
 def _bench_decoder(
@@ -84,8 +158,8 @@ def _bench_decoder(
     else:  # each step of the last axis, such as a frame of sound, counts as a token
         prompts = [inputs.sample(bundle.manifest, inputs.typical_sizes(bundle.manifest))] * batch
         prompt_tokens = next(iter(prompts[0].values())).shape[-1]
-    results = [_time_phases(bundle, prompts, count) for count in [2, *[new_tokens] * runs]][1:]
-    first, later, total = (statistics.median(seconds) for seconds in zip(*results, strict=True))
+    timed = [_time_phases(bundle, prompts, count) for count in [2, *[new_tokens] * runs]][1:]
+    first, later, total = (statistics.median(seconds) for seconds in zip(*timed, strict=True))
     return {
         "prefill_tokens_per_s": batch * prompt_tokens / first,
         "decode_tokens_per_s": batch / later,

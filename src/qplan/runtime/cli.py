@@ -286,7 +286,7 @@ def _classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    from .bench import bench
+    from .bench import bench, describe
 
     result = bench(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs, arguments.slots)
     if arguments.json:
@@ -301,10 +301,8 @@ def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
         print(f"  decode   {result['decode_tokens_per_s']:9.1f} tokens/s  ({result['new_tokens']} tokens)")
     else:
         print(f"  {result['latency_s'] * 1e3:.3f} ms for a call alone, {result['items_per_s']:.1f} items/s")
-    if predicted := result["predicted"]:
-        print(f"against the prediction ({predicted.pop('basis')}):")
-        for key, figure in predicted.items():
-            print(f"  {key:<15} measured {result[key]:.4g}, predicted ~{figure:.4g}")
+    for line in describe(result):
+        print(line)
 
 
 def _serve(bundle: Bundle, arguments: argparse.Namespace) -> None:

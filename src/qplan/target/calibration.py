@@ -1,16 +1,20 @@
 """A target's `calibration`: which of its entries still hold, and their figures as the planner takes them."""
 
+import functools
 import hashlib
 import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 from qplan import __version__
-from qplan.data.rates import Calibration, Head, Rates
-from qplan.data.target import Backend, Device
+from qplan.data.rates import Calibration, Head, MeasuredLink, Power, Rates
+from qplan.data.target import Backend, Device, Precision
+from qplan.data.timed import FAMILY_OF
+from qplan.target.conditions import in_condition
 from qplan.target.devices import Entry
 from qplan.target.document import Source
-from qplan.target.schema import CalibratedSpec, CalibrationSpec, HeadSpec
+from qplan.target.schema import CalibratedSpec, CalibrationSpec, HeadSpec, TargetSpec
 
 _PACKAGES: Mapping[Backend, tuple[str, ...]] = {
     "onnx": ("onnxruntime", "onnxruntime-gpu"),
@@ -22,6 +26,7 @@ _HARDWARE = ("preset", "kind", "host", "threads", "arch", "static_shapes", "chun
 _CPU = ("CPU", "CPUExecutionProvider", "llvm")
 
 
+@functools.cache
 def engine_of(backend: Backend) -> str:
     """The release that a bundle would ask for. qplan's counts too, since it makes the graphs and kernels."""
     found = (each for name in _PACKAGES[backend] for each in importlib.metadata.distributions(name=name))
@@ -41,13 +46,70 @@ def calibrated(
             place = source.place("calibration", "entries", index)
             notes.append(f"{place}: not used, as {reason}; run `qplan calibrate` again")
         else:
-            figures = device.peak_flops[each.weights], device.bandwidth_bytes_s
-            heads = {phase: _head(getattr(each, phase), *figures) for phase in ("prefill", "decode")}
-            kept.append(Calibration(each.backend, each.weights, each.processor, heads))
-    return replace(device, digest=digest, calibrations=tuple(kept)), notes
+            kept.append(calibration_in(each, device))
+    device = replace(device, digest=digest, calibrations=tuple(kept))
+    idle_w = [each.power.idle_w for each in kept if each.power]
+    if idle_w and entry.spec.idle_power is None and not device.pool:  # a pool's members share one meter
+        device = replace(device, idle_power_w=min(idle_w))
+    return in_condition(device, entry.spec.condition.model_dump(exclude_none=True)), notes
 
 
-def as_text(head: Head, peak_flops: float, bandwidth_bytes_s: float) -> dict[str, object]:
+def calibration_in(spec: CalibratedSpec, device: Device) -> Calibration:
+    figures = device.peak_flops[spec.weights], device.bandwidth_bytes_s
+    heads = {name: _head(head, *figures) for name in FAMILY_OF if (head := getattr(spec, name))}
+    watts, baseline = spec.power, spec.condition.model_dump(exclude_none=True)
+    power = Power(watts.idle, watts.floor, watts.full, spec.meter) if watts and spec.meter else None
+    return Calibration(
+        spec.backend,
+        spec.weights,
+        spec.processor,
+        heads,
+        spec.activations,
+        spec.cpus,
+        baseline,
+        power,
+        spec.like,
+    )
+
+
+def measured_links(spec: TargetSpec, source: Source) -> tuple[tuple[MeasuredLink, ...], list[str]]:
+    """Those whose hosts still have the addresses that were timed, and a note for each other."""
+    kept, notes = [], []
+    for index, link in enumerate(spec.calibration.links if spec.calibration else ()):
+        if [
+            spec.hosts[name].address if name in spec.hosts else None for name in link.hosts
+        ] == link.addresses:
+            kept.append(MeasuredLink(frozenset([*link.hosts, None][:2]), link.bandwidth, link.latency))
+        else:
+            place = source.place("calibration", "links", index)
+            notes.append(f"{place}: not used, as its hosts have other addresses now; time the link again")
+    return tuple(kept), notes
+
+
+def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
+    """The inverse of `calibration_in`."""
+    figures = device.peak_flops[cast(Precision, calibration.weights)], device.bandwidth_bytes_s
+    power = calibration.power
+    watts = power and {"idle": power.idle_w, "floor": power.floor_w, "full": power.full_w}
+    text = {
+        "device": device.name,
+        "backend": calibration.backend,
+        "weights": calibration.weights,
+        "activations": calibration.activations != "fp32" and calibration.activations,
+        "engine": engine_of(cast(Backend, calibration.backend)),
+        "hardware": device.digest,
+        "processor": calibration.processor,
+        "cpus": calibration.cpus,
+        "like": calibration.like,
+        "condition": {key: round(value, 2) for key, value in calibration.baseline.items()},
+        **{name: _head_text(head, *figures) for name, head in calibration.heads.items()},
+        "meter": power and power.meter,
+        "power": watts and {key: f"{value:.4g} W" for key, value in watts.items()},
+    }
+    return {key: part for key, part in text.items() if part}
+
+
+def _head_text(head: Head, peak_flops: float, bandwidth_bytes_s: float) -> dict[str, object]:
     """As rates, and not as shares of the data sheet's: a new probe of this machine must not move them."""
     rates = head.rates
     return {
@@ -57,13 +119,15 @@ def as_text(head: Head, peak_flops: float, bandwidth_bytes_s: float) -> dict[str
         "stage": f"{rates.stage_s * 1e6:.3g} us",
         **{name: round(getattr(rates, name), 3) for name in _SHARES},
         "margin": round(head.margin, 3),
+        **({"gate": {name: round(value, 3) for name, value in head.gate.items()}} if head.gate else {}),
     }
 
 
 def _head(spec: HeadSpec, peak_flops: float, bandwidth_bytes_s: float) -> Head:
     efficiencies = spec.flops / peak_flops, spec.bandwidth / bandwidth_bytes_s
     shares = {name: getattr(spec, name) for name in _SHARES}
-    return Head(Rates(*efficiencies, spec.operator, spec.stage, **shares), spec.margin)
+    rates = Rates(*efficiencies, spec.operator, spec.stage, **shares)
+    return Head(rates, spec.margin, spec.gate.model_dump(exclude_none=True))
 
 
 def _digest(device: Device, entry: Entry) -> str:

@@ -29,12 +29,19 @@ def check_destination(output: Path) -> None:
         raise QplanError(f"{output}: no file can be written there; name another with -o")
 
 
-def write_calibration(file: Path, output: Path, entries: Sequence[Entry]) -> None:
-    """Keeps the earlier entries for other devices, engines and precisions."""
+def write_calibration(
+    file: Path, output: Path, entries: Sequence[Entry], links: Sequence[Entry] = ()
+) -> None:
+    """Keeps the earlier entries for other devices, engines and precisions, and the other links."""
     before = _data(file)
-    old = (before.pop(_KEY, None) or {}).get("entries") or []
-    merged = {(e["device"], e["backend"].lower(), e["weights"].lower()): e for e in (*old, *entries)}
-    block = {"version": CALIBRATION_VERSION, "entries": [*merged.values()]}
+    old = before.pop(_KEY, None) or {}
+    merged = {
+        (e["device"], *((e.get(key) or "fp32").lower() for key in ("backend", "weights", "activations"))): e
+        for e in (*(old.get("entries") or ()), *entries)
+    }
+    joined = {frozenset(link["hosts"]): link for link in (*(old.get("links") or ()), *links)}
+    lists = {"entries": [*merged.values()], "links": [*joined.values()]}
+    block = {"version": CALIBRATION_VERSION, **{name: items for name, items in lists.items() if items}}
     original, path = read_text(file), output.resolve()  # a link stays a link
     text = original.replace("\r\n", "\n")
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
@@ -69,13 +76,15 @@ def _in_json(text: str, block: Entry) -> str:
 
 
 def _appended(text: str, block: Entry) -> str:
-    lines = [_BLOCK.sub("", text).rstrip("\n"), "", _HEADING, f"  version: {block['version']}", "  entries:"]
-    for entry in block["entries"]:
-        for index, (key, value) in enumerate(entry.items()):
-            shown = json.dumps(value, ensure_ascii=False)
-            if isinstance(value, Mapping):  # quantities need no quotes
-                shown = shown.replace('"', "")
-            lines.append(f"    {' ' if index else '-'} {key}: {shown}")
+    lines = [_BLOCK.sub("", text).rstrip("\n"), "", _HEADING, f"  version: {block['version']}"]
+    for name in ("entries", "links"):
+        lines += [f"  {name}:"] * (name in block)
+        for entry in block.get(name, ()):
+            for index, (key, value) in enumerate(entry.items()):
+                shown = json.dumps(value, ensure_ascii=False)
+                if isinstance(value, Mapping):  # quantities need no quotes
+                    shown = shown.replace('"', "")
+                lines.append(f"    {' ' if index else '-'} {key}: {shown}")
     return "\n".join(lines) + "\n"
 
 

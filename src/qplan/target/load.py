@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qplan.data.machine import Machine
 from qplan.data.target import Device, Limits, Link, Pool, Target, Workload
-from qplan.target.calibration import calibrated
+from qplan.target.calibration import calibrated, measured_links
 from qplan.target.catalogue.apply import apply_presets
 from qplan.target.devices import DEFAULT_IDLE_SHARE, Entry, complete
 from qplan.target.document import Source, read_document
@@ -30,7 +30,7 @@ def load_target(path: Path | None, probe: Probe = this_machine) -> Target:
 
     devices, pools, notes, machine = _hardware(spec, source, probe)
     notes += [f"links[{i}]: assumed latency 0 s" for i, link in enumerate(spec.links) if link.latency is None]
-    limits = spec.limits
+    limits, (measured, stale) = spec.limits, measured_links(spec, source)
     target = Target(
         devices=devices,
         pools=pools,
@@ -44,9 +44,10 @@ def load_target(path: Path | None, probe: Probe = this_machine) -> Target:
         survive_failures=spec.survive_failures,
         source=source.name,
         places=source.places,
-        notes=tuple(notes),
         machine=machine,
         sha256=source.sha256,
+        notes=(*notes, *stale),
+        measured_links=measured,
     )
     return target.with_context(spec.workload.max_context) if spec.workload.max_context else target
 

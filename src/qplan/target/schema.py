@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -14,6 +14,7 @@ from qplan.target.document import Key, Source
 VERSION = CALIBRATION_VERSION = 1
 MAX_DEVICES = 64
 NAMED: tuple[Key, ...] = (("devices",), ("pools",), ("hosts",), ("workload", "inputs"))
+_Activations = Annotated[Literal["fp32", "int8"], BeforeValidator(values.one_of("fp32", "int8"))]
 
 
 class _UnknownKeyError(ValueError):
@@ -33,6 +34,14 @@ class _Section(BaseModel):
             if key not in cls.model_fields and not key.startswith("x_"):
                 raise _UnknownKeyError(key, cls.model_fields)
         return {key: value for key, value in data.items() if value is not None}
+
+
+class ConditionSpec(_Section):
+    load: values.Load | None = None
+    clock: Annotated[values.Share, Field(ge=0.01)] | None = None
+    memory_used: values.Share | None = None
+    temperature: values.Celsius | None = None
+    battery: values.Share | None = None
 
 
 class DeviceSpec(_Section):
@@ -61,6 +70,7 @@ class DeviceSpec(_Section):
     runs_on: values.Text | None = None
     arch: values.Arch | None = None
     processor: values.Processor | None = None
+    condition: ConditionSpec = ConditionSpec()
 
 
 class PoolSpec(_Section):
@@ -86,9 +96,7 @@ class WorkloadSpec(_Section):
     concurrency: values.Count = Workload.concurrency
     weights: values.AnyPrecision = Workload.weights
     cache: values.AnyPrecision | None = Workload.cache
-    activations: Annotated[Literal["fp32", "int8"], BeforeValidator(values.one_of("fp32", "int8"))] = (
-        Workload.activations
-    )
+    activations: _Activations = Workload.activations
     inputs: values.Inputs = ()
 
 
@@ -116,6 +124,21 @@ def _objective(value: object) -> Objective:
     return OBJECTIVES[values.one_of(*OBJECTIVES)(value)]
 
 
+_Weight = Annotated[float, Field(ge=-1e3, le=1e3)] | None
+
+
+class GateSpec(_Section):
+    crowding: _Weight = None
+    load: _Weight = None
+    clock: _Weight = None
+    memory_used: _Weight = None
+    temperature: _Weight = None
+    battery: _Weight = None
+    bias: _Weight = None
+    slope: _Weight = None
+    doubt: Annotated[float, Field(ge=0, le=10)] | None = None
+
+
 class HeadSpec(_Section):
     flops: values.ComputeRate
     bandwidth: values.MemoryRate
@@ -126,22 +149,54 @@ class HeadSpec(_Section):
     activation_cost: values.Ratio
     unhidden: values.Ratio
     margin: Annotated[values.Ratio, Field(gt=0)]
+    gate: GateSpec = GateSpec()
+
+
+class PowerSpec(_Section):
+    idle: Annotated[float, BeforeValidator(quantities.POWER.parse)]
+    floor: values.Watts
+    full: values.Watts
 
 
 class CalibratedSpec(_Section):
     device: values.Name
     backend: Annotated[Backend, BeforeValidator(values.one_of(*get_args(Backend)))]
     weights: values.AnyPrecision
+    activations: _Activations = Workload.activations
     engine: values.Text
     hardware: values.Text
     processor: values.Processor
-    prefill: HeadSpec
-    decode: HeadSpec
+    cpus: Annotated[int, Field(gt=0, le=4096)]
+    like: values.Text | None = None
+    condition: ConditionSpec = ConditionSpec()
+    prefill: HeadSpec | None = None
+    decode: HeadSpec | None = None
+    forward: HeadSpec | None = None
+    convolution: HeadSpec | None = None
+    meter: values.Processor | None = None
+    power: PowerSpec | None = None
+
+    @model_validator(mode="after")
+    def _in_pairs(self) -> Self:
+        for first, second in (("prefill", "decode"), ("meter", "power")):
+            if (getattr(self, first) is None) != (getattr(self, second) is None):
+                raise ValueError(
+                    f"it needs both {first} and {second}, or neither; run `qplan calibrate` again"
+                )
+        return self
+
+
+class MeasuredLinkSpec(_Section):
+    hosts: Annotated[list[values.Name], Field(min_length=1, max_length=2)]  # one alone: from the runner
+    addresses: Annotated[list[values.Address], Field(max_length=2)]
+    bandwidth: values.LinkRate
+    latency: values.Seconds
 
 
 class CalibrationSpec(_Section):
     version: Annotated[int, Field(ge=1, le=CALIBRATION_VERSION)]
     entries: list[CalibratedSpec] = []
+    links: list[MeasuredLinkSpec] = []
 
 
 class TargetSpec(_Section):
@@ -159,13 +214,17 @@ class TargetSpec(_Section):
 
 def validate(data: object, source: Source) -> TargetSpec:
     # First, because a newer format's keys would otherwise be reported as misspelt.
-    version = str(data.get("version")) if isinstance(data, dict) else ""
-    if re.fullmatch(r"[0-9]{1,9}", version) and int(version) > VERSION:
-        raise source.error(("version",), f"this qplan reads version {VERSION}, not {version}; upgrade qplan")
+    calibration = data.get("calibration") if isinstance(data, dict) else None
+    for key, part, known in (((), data, VERSION), (("calibration",), calibration, CALIBRATION_VERSION)):
+        version = str(part.get("version")) if isinstance(part, dict) else ""
+        if re.fullmatch(r"[0-9]{1,9}", version) and int(version) > known:
+            raise source.error(
+                (*key, "version"), f"this qplan reads version {known}, not {version}; upgrade qplan"
+            )
     try:
         return TargetSpec.model_validate(data)
     except ValidationError as errors:
-        raise source.error(*_explain(errors.errors()[0])) from None
+        raise source.error(*explain(errors.errors()[0])) from None
 
 
 _NOT_A_MAPPING = "expected keys with values; write `key: value` lines, with a space after the colon"
@@ -190,7 +249,7 @@ _PROBLEMS = {  # by pydantic's error type
 }
 
 
-def _explain(error: ErrorDetails) -> tuple[Key, str]:
+def explain(error: ErrorDetails) -> tuple[Key, str]:
     key = tuple(part for part in error["loc"] if part != "[key]")
     context = error.get("ctx", {})
     if cause := context.get("error"):

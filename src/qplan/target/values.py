@@ -74,6 +74,20 @@ def _whole(value: object) -> object:
     return float(str(value)) if scientific else value
 
 
+def _share(value: object) -> float:
+    if not (match := re.fullmatch(r"(\d{1,3}(?:\.\d*)?|\.\d+)\s*(%?)", str(value).strip())):
+        raise ValueError(f"{value!r} is not a share; write it like 80% or 0.8")
+    if (share := float(match[1]) / (100 if match[2] else 1)) > 1:
+        raise ValueError(f"{value} is more than the whole; write it like 80% or 0.8")
+    return share
+
+
+def _load(value: object) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d*)?|\.\d+", str(value).strip()):
+        raise ValueError(f"{value!r} is not a number of busy threads; write it as a load average, like 1.5")
+    return float(str(value))
+
+
 def _arch(name: str) -> str:
     return _ARCHES.get(name.lower(), name.lower())
 
@@ -105,6 +119,8 @@ Operator = Annotated[
 ]
 Count = Annotated[int, Field(gt=0, le=2**24), BeforeValidator(_whole)]
 Ratio = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
+Share = Annotated[float, BeforeValidator(_share)]
+Load = Annotated[float, BeforeValidator(_load)]
 Bytes = Annotated[float, Field(ge=1), BeforeValidator(quantities.SIZE.parse)]
 MemoryRate = Annotated[float, Field(gt=0), BeforeValidator(quantities.MEMORY_RATE.parse)]
 LinkRate = Annotated[float, Field(gt=0), BeforeValidator(quantities.LINK_RATE.parse)]

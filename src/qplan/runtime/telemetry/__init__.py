@@ -1,1 +1,1 @@
-"""What the machine can tell of itself: temperatures, energy and clocks."""
+"""What the machine can tell of itself: temperatures, energy, clocks and load."""

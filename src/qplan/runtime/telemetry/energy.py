@@ -31,7 +31,7 @@ def open_energy(folder: Path, contents: manifest.Manifest, meter: str = "auto", 
     record, why = json.loads((folder / manifest.FILE).read_bytes()), "no meter was asked for"
     if meter == "auto":
         try:
-            found = find_meter(_gpus(contents, record.get("devices")), root)
+            found = find_meter(metered_gpus(folder, contents), root)
             return Energy(found.joules, METERED, found.name)
         except SensorError as error:
             why = str(error)
@@ -44,9 +44,9 @@ def open_energy(folder: Path, contents: manifest.Manifest, meter: str = "auto", 
     return Energy(lambda: power_w * (time.perf_counter() - start), MODELLED, source)
 
 
-def _gpus(contents: manifest.Manifest, devices: object) -> list[int]:
+def metered_gpus(folder: Path, contents: manifest.Manifest) -> list[int]:
     """The NVIDIA GPUs that the stages use. Raises if one runs where no meter here can see it."""
-    gpus = set()
+    gpus, devices = set(), json.loads((folder / manifest.FILE).read_bytes()).get("devices")
     for stage in contents.stages:
         name, _, index = stage.runs_on.partition(":")
         device = devices.get(stage.device) if isinstance(devices, dict) else None

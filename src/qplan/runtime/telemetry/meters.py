@@ -44,14 +44,18 @@ def open_meter(spec: str, root: Path = SYSFS) -> Meter:
     return Meter([source for part in parts for source in _sources(part, root)])
 
 
-def find_meter(gpus: Sequence[int] = (), root: Path = SYSFS) -> Meter:
-    """One for this machine's processor and these NVIDIA GPUs. A `SensorError` says why there is none."""
+def find_meter(gpus: Sequence[int] = (), root: Path = SYSFS, processor: bool = True) -> Meter:
+    """One for these NVIDIA GPUs and the `processor`, which counts anyway if there are none.
+
+    A `SensorError` says why there is no such meter.
+    """
     try:
         return open_meter("jetson", root)  # its GPU is on the module's rails
     except SensorError:
-        if not (root / "class/powercap/intel-rapl:0").exists():
+        if (processor or not gpus) and not (root / "class/powercap/intel-rapl:0").exists():
             raise SensorError("this machine has no RAPL counters and no readable Jetson monitor") from None
-    return open_meter(",".join(["rapl", *(f"nvml:{index}" for index in gpus)]), root)
+    parts = ["rapl"] * (processor or not gpus) + [f"nvml:{index}" for index in gpus]
+    return open_meter(",".join(parts), root)
 
 
 def _sources(spec: str, root: Path) -> list[Source]:

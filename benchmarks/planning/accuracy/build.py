@@ -1,0 +1,62 @@
+"""Emits the bundles to be timed, unverified, and keeps what is needed to predict them."""
+
+import json
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.planning.accuracy.cases import (
+    CASES,
+    CONTEXT,
+    ENGINES,
+    NEW_TOKENS,
+    REFERENCE,
+    searches,
+    target_in,
+)
+
+from qplan.calibration import kit
+from qplan.calibration.job import Job
+from qplan.frontend import trace_model
+from qplan.data.plan import Search
+from qplan.data.target import Workload
+from qplan.passes.costs import profile_on
+from qplan.passes.load import Source
+
+
+def build(work: Path, name: str) -> None:
+    """`name` is a case, `reference`, or a kit such as `kit.decoders.int8`."""
+    target, folder = target_in(work), work / "bundles" / name
+    target = replace(target, devices={engine: target.devices[engine] for engine in ENGINES})
+    if name.startswith("kit."):
+        _, family, weights = name.split(".")
+        job = Job([*target.devices.values()], [weights], [family])
+        entries, _, notes = kit.write_models(target, job, folder, print)
+        (folder / "entries.json").write_text(json.dumps(entries))
+        print(*notes, sep="\n")
+        return
+    target = replace(target, workload=Workload(1, 2, CONTEXT))
+    if name == "reference":
+        kit.write_model(REFERENCE.traced(name, CONTEXT), target, folder, Search("onnx"))
+        return
+    case, plans = CASES[name], {}
+    if isinstance(case.source, str):
+        whole, _ = trace_model(Source(case.source), target, weights=True)
+    else:
+        whole = case.source.traced(name, CONTEXT)
+    for weights in case.precisions:
+        job = replace(target, workload=replace(target.workload, weights=weights))
+        traced = kit.narrowed(whole, job.workload)
+        program, layers = traced.program, traced.layers
+        profiles = {
+            n: profile_on(program if program.decoder else kit.at_length(program, n), layers, job)
+            for n in case.lengths
+        }
+        for key, search in searches(case, weights, len(layers)):
+            kit.write_model(traced, job, folder / f"{weights}.{key}", search)
+            plans[f"{weights}.{key}"] = search, profiles
+    request = {"new_tokens": NEW_TOKENS}
+    runs = [{"length": n, "prompt_tokens": n, "sizes": {"length": n}, **request} for n in case.lengths]
+    (folder / "runs.json").write_text(json.dumps(dict.fromkeys(plans, runs)))
+    (work / "plans").mkdir(exist_ok=True)
+    (work / "plans" / f"{name}.pickle").write_bytes(pickle.dumps(plans))

@@ -1,0 +1,152 @@
+"""From measurements to a device's calibration: static rates, the telemetry path, and power."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+
+from qplan.calibration import telemetry
+from qplan.calibration.results import Entry, Request, Results, Sample
+from qplan.data.rates import Calibration, Head, Power
+from qplan.data.target import Device
+from qplan.planner import fitting
+from qplan.planner.constants import CONSTANTS
+from qplan.planner.cost.energy import dasi
+from qplan.planner.cost.timing import layer_seconds
+from qplan.runtime.telemetry.gate import distance, signals
+from qplan.target.conditions import threads_of, whole_gate
+
+MOST_STOLEN = 0.05
+_DASI_PRIOR = 0.05  # a spread of DASI as small as this says as little as the assumed slope does
+
+
+def calibrated(
+    entry: Entry, results: Results, device: Device, like: Calibration | None = None
+) -> Calibration:
+    """`device` has the entry's engine. A kit replaces the heads that it measures; a bench refines them."""
+    known = device.calibration(entry.weights, entry.activations)
+    known = known if known and known.processor == results.processor else None
+    refines = known is not None and results.source == "bench"
+    baseline = known.baseline if known and refines else _usual(entry)
+
+    def moved(sample: Sample) -> dict[str, float]:
+        return signals(sample.figures, baseline, threads_of(device, results.cpus), results.cpus)
+
+    def is_calm(sample: Sample) -> bool:
+        return (
+            distance(moved(sample)) < 2 * telemetry.MOVED
+            if results.source == "bench"
+            else not sample.competing
+        )
+
+    start = known if refines else like
+    heads = dict(known.heads) if known else {}
+    for names in {tuple(run.heads.values()): run.heads for run in entry.runs}.values():
+        runs = [run for run in entry.runs if run.heads == names]
+        earlier = {phase: start.heads[name] for phase, name in names.items() if start and name in start.heads}
+        if requests := [
+            found for run in runs if (found := _timed(run, entry, device, [*filter(is_calm, run.samples)]))
+        ]:
+            assumed = CONSTANTS.rates_of(device)
+            fitted = fitting.calibrate(assumed, requests, earlier, same_device=refines)
+        else:
+            fitted = earlier
+        for phase, head in fitted.items():
+            # A gate is about the device and its engine, so new static rates keep it.
+            learned = heads[names[phase]].gate if names[phase] in heads else {}
+            seen = [
+                telemetry.Observation(moved(sample), sample.seconds[phase] / usual_s)
+                for run in runs
+                if (usual_s := _usual_s(run, phase, [*filter(is_calm, run.samples)], head, entry, device))
+                for sample in run.samples
+                if not is_calm(sample)
+            ]
+            gate = telemetry.train(whole_gate(device, names[phase], learned), learned, seen)
+            heads[names[phase]] = replace(head, gate=gate)
+    power = _power(entry, device, heads) or (known.power if known else None)
+    origin = start.like if start else None
+    return Calibration(
+        entry.backend,
+        entry.weights,
+        results.processor,
+        heads,
+        entry.activations,
+        results.cpus,
+        baseline,
+        power,
+        origin,
+    )
+
+
+def undisturbed(stolen: Sequence[float]) -> list[int]:
+    """The rounds to keep: those that a hypervisor left alone, or else the two that it took least from."""
+    return [i for i, share in enumerate(stolen) if share <= max(MOST_STOLEN, *sorted(stolen)[:2])]
+
+
+def _usual(entry: Entry) -> dict[str, float]:
+    """The middle one, by load, of the conditions that were not the kit's own doing."""
+    found = [sample.figures for run in entry.runs for sample in run.samples if not sample.competing]
+    return sorted(found, key=lambda figures: figures.get("load", 0.0))[(len(found) - 1) // 2]
+
+
+def _run(run: Request, phase: str, entry: Entry, device: Device, seconds: float) -> fitting.Run:
+    return fitting.Run(
+        run.load(device, phase), device.peak_flops[entry.weights], device.bandwidth_bytes_s, seconds
+    )
+
+
+def _timed(run: Request, entry: Entry, device: Device, samples: Sequence[Sample]) -> fitting.Request | None:
+    if not samples:
+        return None
+    samples = [samples[index] for index in undisturbed([each.stolen for each in samples])]
+    rounds = {str(phase): [each.seconds[phase] for each in samples] for phase in run.heads}
+    return fitting.Request(
+        run.model, {p: _run(run, p, entry, device, median(s)) for p, s in rounds.items()}, rounds
+    )
+
+
+def _usual_s(
+    run: Request, phase: str, calm: Sequence[Sample], head: Head, entry: Entry, device: Device
+) -> float:
+    """Measured if it can be, so that the static path's own error is not learned as a slowdown."""
+    if calm:
+        return median(each.seconds[phase] for each in calm)
+    return _run(run, phase, entry, device, 1.0).predicted_s(head.rates)
+
+
+def _power(entry: Entry, device: Device, heads: Mapping[str, Head]) -> Power | None:
+    """The line `floor + (full - floor) * DASI`. A run weighs by its length, since a meter lags."""
+    points = np.array([*_power_points(entry, device, heads)]).reshape(-1, 3)
+    if not entry.meter or not points[:, 1].any():
+        return None
+    saturation, watts, weights = points.T
+    mean, mean_w = np.average(saturation, weights=weights), np.average(watts, weights=weights)
+    rise = 1 - CONSTANTS.power_floor
+    assumed_w = mean_w * rise / (CONSTANTS.power_floor + rise * mean)
+    spread = np.average((saturation - mean) ** 2, weights=weights)
+    along = np.average((saturation - mean) * (watts - mean_w), weights=weights)
+    slope_w = (along + _DASI_PRIOR**2 * assumed_w) / (spread + _DASI_PRIOR**2)
+    idle_w = min(entry.idle_w, 0.99 * mean_w)
+    slope_w = np.clip(slope_w, 0.0, 0.99 * (mean_w - idle_w) / max(mean, 1e-9))  # the floor stays above idle
+    return Power(
+        float(idle_w), float(mean_w - slope_w * mean), float(mean_w + slope_w * (1 - mean)), entry.meter
+    )
+
+
+def _power_points(
+    entry: Entry, device: Device, heads: Mapping[str, Head]
+) -> Iterator[tuple[float, float, float]]:
+    """Each metered phase's mean DASI, watts and seconds."""
+    peak, bandwidth = device.peak_flops[entry.weights], device.bandwidth_bytes_s
+    for run in entry.runs if entry.meter else ():
+        for phase, name in run.heads.items():
+            load = run.load(device, phase)
+            busy_s = load.counts[:, None] * layer_seconds(load, heads[name].rates, peak, bandwidth) + 1e-12
+            saturation = float(
+                np.average(dasi(load.flops, load.moved_bytes, peak / bandwidth), weights=busy_s)
+            )
+            passes = max(1, run.new_tokens - 1) if phase == "decode" else 1
+            for sample in run.samples:
+                if phase in sample.watts:
+                    yield saturation, sample.watts[phase], passes * sample.seconds[phase]

@@ -1,0 +1,140 @@
+"""Checks results against the target, and fits them as the entries and links of its `calibration`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from qplan.calibration.entries import MOST_STOLEN, calibrated
+from qplan.calibration.results import Entry, Results, TimedLink
+from qplan.data.rates import Calibration
+from qplan.data.target import Device, Precision, Target
+from qplan.data.timed import FAMILY_OF
+from qplan.errors import QplanError
+from qplan.target.calibration import engine_of, entry_text
+from qplan.target.values import suggest
+
+_BUSY_LOAD = 0.5
+
+
+@dataclass
+class Fitted:
+    """Entries and links are as the target's file holds them."""
+
+    entries: list[dict[str, Any]] = field(default_factory=list)
+    links: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Like:
+    """The calibrations that a transfer starts from."""
+
+    name: str  # as it was given
+    calibrations: Sequence[Calibration]
+
+    @staticmethod
+    def named(name: str, target: Target) -> "Like":
+        device, _, backend = name.partition(":")
+        if device not in target.devices:
+            raise QplanError(
+                f"--like {name}: {target.source} has no such device; {suggest(device, target.devices)}"
+            )
+        found = [
+            each for each in target.devices[device].calibrations if backend.lower() in ("", each.backend)
+        ]
+        if not found:
+            raise QplanError(
+                f"--like {name}: {target.source} has no calibration of it that holds; calibrate it first"
+            )
+        return Like(device, found)
+
+    @property
+    def families(self) -> list[str]:
+        return [*dict.fromkeys(FAMILY_OF[name] for each in self.calibrations for name in each.heads)]
+
+    def nearest(self, backend: str, weights: Precision) -> Calibration:
+        found = max(self.calibrations, key=lambda each: (each.weights == weights, each.backend == backend))
+        return replace(found, like=f"{self.name} ({found.backend}, {found.weights})")
+
+
+def fit(measured: Mapping[str, Results], target: Target, like: Like | None = None) -> Fitted:
+    """`measured` is by place. Kits count first; then the benches of one engine and precision, together."""
+    found, devices = Fitted(), dict(target.devices)
+    batches: dict[tuple[str, ...], tuple[Results, Entry]] = {}
+    for place, results in sorted(measured.items(), key=lambda item: item[1].source == "bench"):
+        found.links += [_link(link, target, place) for link in results.links]
+        for entry in results.entries:
+            if entry.failure:
+                found.notes.append(f"{entry.label} is not measured: {entry.failure}")
+                continue
+            _check(entry, results, target, place)
+            key = (
+                results.source,
+                results.processor,
+                entry.device,
+                entry.backend,
+                entry.weights,
+                entry.activations,
+            )
+            runs = [*batches[key][1].runs, *entry.runs] if key in batches else entry.runs
+            batches[key] = results, entry.model_copy(update={"runs": runs})
+    texts = {}
+    for key, (results, entry) in batches.items():
+        device = replace(devices[entry.device], backend=entry.backend)
+        new = calibrated(entry, results, device, like.nearest(entry.backend, entry.weights) if like else None)
+        devices[device.name] = replace(device, calibrations=(new, *device.calibrations))
+        texts[key[2:]] = entry_text(new, device)
+        found.notes += _notes(entry, results, new)
+    return replace(found, entries=[*texts.values()], notes=[*dict.fromkeys(found.notes)])
+
+
+def _check(entry: Entry, results: Results, target: Target, place: str) -> None:
+    device: Device | None = target.devices.get(entry.device)
+    cure = "make a new kit" if results.source == "kit" else "compile for this target, and bench again"
+    if not device or device.digest != entry.hardware or entry.weights not in device.peak_flops:
+        raise QplanError(f"{place}: {entry.label:.80} is not as {target.source} now states it; {cure}")
+    if entry.engine != (now := engine_of(entry.backend)):
+        raise QplanError(f"{place}: it is of {entry.engine:.80}, and this is {now}; {cure}")
+    known = replace(device, backend=entry.backend).calibration(entry.weights, entry.activations)
+    if results.source == "bench" and known and known.processor != results.processor:
+        raise QplanError(
+            f"{place}: it was measured on {results.processor}, and {entry.device} is calibrated on"
+            f" {known.processor}; run the bench there"
+        )
+
+
+def _notes(entry: Entry, results: Results, new: Calibration) -> list[str]:
+    notes = [f"{entry.device}'s power stays modelled: {entry.unmetered}"] if entry.unmetered else []
+    if (load := new.baseline.get("load", 0.0)) >= _BUSY_LOAD:
+        notes.append(
+            f"other processes kept about {load:.1f} CPUs busy, and the rates of {entry.device} are for that;"
+            " calibrate a quiet machine to plan for one"
+        )
+    if median(each.stolen for run in entry.runs for each in run.samples) > MOST_STOLEN:
+        notes.append(f"other virtual machines took CPU time from most of {entry.device}'s runs; calibrate again later")
+    if results.source == "bench":
+        notes.append(f"{entry.label} took in {len(entry.runs)} of run.py bench's records")
+    return notes
+
+
+def _link(link: TimedLink, target: Target, place: str) -> dict[str, Any]:
+    """The line `latency + bytes / bandwidth`, with each size's relative error weighing alike."""
+    if any(target.hosts.get(name) != address for name, address in link.hosts.items()):
+        raise QplanError(f"{place}: its hosts are not as {target.source} now states them; make a new kit")
+    sizes, seconds = np.array(link.trips).T
+    latency_s, per_byte_s = np.linalg.lstsq(np.stack([1 / seconds, sizes / seconds], 1), np.ones(len(sizes)))[
+        0
+    ]
+    if latency_s < 1e-9 or per_byte_s < 1e-15:
+        raise QplanError(
+            f"{place}: a link's times do not rise with its frames' sizes; time it again when it is quiet"
+        )
+    return {
+        "hosts": [*link.hosts],
+        "addresses": [*link.hosts.values()],
+        "bandwidth": f"{8e-6 / per_byte_s:.4g} Mbit/s",
+        "latency": f"{latency_s * 1e3:.3g} ms",
+    }

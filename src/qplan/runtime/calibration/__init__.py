@@ -1,0 +1,25 @@
+"""The part of `qplan calibrate` that runs on the device. A kit's `run.py` calls it."""
+
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from ..engines.base import usable_cpus
+
+KIT_FILE, RESULTS_FORMAT, VERSION = "kit.json", "qplan-calibration-results", 1
+
+
+def processor() -> str:
+    try:
+        text = Path("/proc/cpuinfo").read_text(errors="replace")
+    except OSError:
+        text = ""
+    found = re.search(r"^(?:model name|Model|Hardware)\s*:\s*(.+)$", text, re.MULTILINE)
+    return f"{found[1].strip() if found else platform.machine()}, {usable_cpus()} CPUs"
+
+
+def results(source: str, **parts: Any) -> dict[str, Any]:
+    """As `qplan calibrate --results` takes them. `source` is `kit` or `bench`."""
+    head = {"format": RESULTS_FORMAT, "version": VERSION, "source": source}
+    return {**head, "processor": processor(), "cpus": usable_cpus(), **parts}

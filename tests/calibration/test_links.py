@@ -1,0 +1,60 @@
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+from calibrations import FIGURES, feed
+from harness import qplan, refusal, run_py
+from pytest import approx
+
+from qplan.planner.cost.topology import Topology
+from qplan.target import load_target
+
+
+@contextlib.contextmanager
+def echo(kit, *options):
+    command = [sys.executable, kit / "run.py", "echo", "--host", "far", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "echoing at" in process.stderr.readline()
+            yield
+        finally:
+            process.terminate()
+
+
+@pytest.fixture
+def linked(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    (path := tmp_path / "t.yaml").write_text(
+        f"hosts: {{far: {{address: '{address}'}}}}\ndevices: {{a: {{{FIGURES}}}, b: {{host: far, {FIGURES}}}}}\n"
+        "links: [{between: [a, far], bandwidth: 1 Mbit/s, latency: 1 s}]\n"
+    )
+    assert qplan("calibrate", "--target", path, "--links", "--kit", tmp_path / "kit").exit_code == 0
+    return path
+
+
+def test_a_timed_link_replaces_the_stated_one_until_its_host_moves(linked, tmp_path):
+    kit, keys = tmp_path / "kit", tmp_path / "keys"
+    run_py(kit, "keygen", keys)
+    with echo(kit, "--keys", keys):
+        found = json.loads(run_py(kit, "links", "--keys", keys).stdout)
+        assert "keys" in refusal(run_py(kit, "links"))
+    (link,) = found["links"]
+    assert len(link["trips"]) >= 2 and all(seconds > 0 for _, seconds in link["trips"])
+    link["trips"] = [(size, 0.005 + size / 12.5e6) for size, _ in link["trips"]]
+    assert "from the runner to far: 100 Mbit/s, 5 ms" in feed(linked, found).stdout
+    assert Topology(load_target(linked)).routes["a", "b"] == approx((12.5e6, 0.005))
+
+    linked.write_text(linked.read_text().replace("address: '127.0.0.1", "address: '127.0.0.2"))
+    moved = load_target(linked)
+    assert Topology(moved).routes["a", "b"].latency_s == 1 and any("other addresses" in n for n in moved.notes)
+    assert "make a new kit" in refusal(feed(linked, found))
+
+
+def test_a_kit_of_links_says_what_it_cannot_do(linked, tmp_path):
+    assert "no host near" in refusal(run_py(tmp_path / "kit", "links", "--to", "near"))
+    assert "only links" in refusal(run_py(tmp_path / "kit"))
+    assert "goes with --kit" in refusal(qplan("calibrate", "--target", linked, "--links"))
