@@ -156,7 +156,9 @@ def _cache_cost(node: Node, bits: float) -> CacheCost:
     if is_call(node, ops.history):  # always fp32
         return CacheCost(0, 4 * width, max(given["lags"]) + 1, 4 * width)
     kv_width = width // given["heads"] * given["kv_heads"]
-    return CacheCost(4 * width, math.ceil(2 * kv_width * bits / 8), given["window"], 8 * kv_width)
+    return CacheCost(
+        4 * width, math.ceil(2 * kv_width * bits / 8), given["window"], 8 * kv_width, given["heads"]
+    )
 
 
 def _scaled(program: Program, terms: Iterable[Dim]) -> Scaled:

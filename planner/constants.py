@@ -10,18 +10,43 @@ _MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Engine(Rates):
-    resident_bytes: int = 0  # the engine with no model loaded
+class Memory:
+    """What an engine holds at its peak, beside the weights and the cache."""
+
+    resident_bytes: int  # with no model loaded
+    decoder_bytes: int = 0  # more, for generating text
+    copy: Mapping[str, float] = field(default_factory=dict)  # by precision, as a share of a product's weights
+    convolution_copy: float = 0.0
+    unties: bool = False  # a table that is also a product's weight is held for each
+    scratch: float = 1.0  # as a share of all the results of a decoder's layer
+    forward_scratch: float = 1.0  # and of any other model's
+    scores: float = 0.0  # as a share of attention's scores in fp32
 
 
-# The resident sizes are what a runner held beside SmolLM2-135M's weights, cache and scratch, rounded up.
-ENGINES: Mapping[Backend, Engine] = {
-    "onnx": Engine(0.8, 0.85, 2e-6, 50e-6, resident_bytes=60 * _MIB),
-    "openvino": Engine(0.8, 0.85, 2e-6, 100e-6, resident_bytes=200 * _MIB),
-    "tvm": Engine(0.7, 0.85, 2e-6, 50e-6, resident_bytes=80 * _MIB),
+# On a CPU: fitted to the peak resident size of the kit's models and two others, and rounded up.
+CPU_MEMORY: Mapping[Backend, Memory] = {
+    "onnx": Memory(70 * _MIB, 4 * _MIB, {"int8": 0.31, "int4": 0.58}, 1.0, True, 1.1, 1.8, 0.75),
+    "openvino": Memory(
+        100 * _MIB, 24 * _MIB, {"fp32": 1.14, "fp16": 1.05, "int8": 1.05, "int4": 1.05}, 1.0, False, 1.9, 2.4
+    ),
+    "tvm": Memory(50 * _MIB, scratch=0.2, scores=0.35),
+}
+ACCELERATOR_MEMORY: Mapping[Backend, Memory] = {
+    "onnx": Memory(60 * _MIB),
+    "openvino": Memory(200 * _MIB),
+    "tvm": Memory(80 * _MIB),
+}
+ENGINES: Mapping[Backend, Rates] = {
+    "onnx": Rates(0.8, 0.85, 2e-6, 50e-6),
+    "openvino": Rates(0.8, 0.85, 2e-6, 100e-6),
+    "tvm": Rates(0.7, 0.85, 2e-6, 50e-6),
 }
 # A GPU of its own, through any engine. Fitted to llama.cpp on 16 NVIDIA GPUs by benchmarks/planning/gpus.py.
 GPU = Rates(0.37, 0.92, 7.3e-6, 50e-6, attention_cost=4.8, cache_cost=2.1, wide_share=0.21)
+
+
+def memory_of(device: Device) -> Memory:
+    return (CPU_MEMORY if device.kind == "cpu" else ACCELERATOR_MEMORY)[device.backend]
 
 
 @dataclass(frozen=True)
@@ -41,7 +66,7 @@ class Constants:
     phi_gain: float = 15.0
     link_power_w: float = 1.0  # while a transfer is under way
     state_bytes_s: float = 2e9  # at which an engine exports a cache, or imports one
-    engines: Mapping[Backend, Engine] = field(default_factory=lambda: ENGINES)
+    engines: Mapping[Backend, Rates] = field(default_factory=lambda: ENGINES)
     gpu: Rates = GPU
 
     def rates_of(self, device: Device) -> Rates:

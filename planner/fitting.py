@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +20,7 @@ _DOUBTS = {
     **dict.fromkeys(("attention_cost", "cache_cost", "activation_cost"), 1.0),
 }
 _PHASES_DIFFER = 0.5
-# From another device's or engine's rates. Their level is in doubt; their proportions mostly carry over.
-_ANOTHER_DEVICE = {**dict.fromkeys(_DOUBTS, 0.4), "compute_efficiency": 1.0, "bandwidth_efficiency": 1.0}
+_ANOTHER_DEVICE = {**dict.fromkeys(_DOUBTS, 0.3), "operator_s": 0.7}  # once their level is matched
 _SAME_DEVICE = dict.fromkeys(_DOUBTS, 0.1)
 _EARLIER_REQUESTS = 8  # what the margin of the same device's earlier calibration weighs
 # Assumed: the error that comes from a model's being unlike those timed, if they are several, and if not.
@@ -106,10 +105,13 @@ def calibrate(
 
     The margin comes from how well each request's rounds are predicted without it.
     """
-    prior = Rates(**{field.name: getattr(assumed, field.name) for field in fields(Rates)})
-    prior = replace(prior, activation_cost=1.0, unhidden=0.3)  # a logarithm cannot leave 0
+    prior = replace(assumed, activation_cost=1.0, unhidden=0.3)  # a logarithm cannot leave 0
     priors = {phase: earlier[phase].rates if earlier else prior for phase in requests[0].runs}
     doubts = _DOUBTS if not earlier else _SAME_DEVICE if same_device else _ANOTHER_DEVICE
+    if earlier and not same_device:  # most of the difference between two devices is one factor
+        runs = [(run, priors[phase]) for each in requests for phase, run in each.runs.items()]
+        level = float(np.median([run.seconds / run.predicted_s(rates) for run, rates in runs]))
+        priors = {phase: _slowed(rates, level) for phase, rates in priors.items()}
     without = [
         _heads(priors, doubts, [other for other in requests if other is not each]) for each in requests
     ]
@@ -125,6 +127,16 @@ def calibrate(
             squares += [(math.log1p(earlier[phase].margin) / NINETY_PERCENT) ** 2] * _EARLIER_REQUESTS
         heads[phase] = Head(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * math.sqrt(np.mean(squares)))))
     return heads
+
+
+def _slowed(rates: Rates, factor: float) -> Rates:
+    return replace(
+        rates,
+        compute_efficiency=rates.compute_efficiency / factor,
+        bandwidth_efficiency=rates.bandwidth_efficiency / factor,
+        operator_s=rates.operator_s * factor,
+        stage_s=rates.stage_s * factor,
+    )
 
 
 def _heads(

@@ -11,7 +11,7 @@ from qplan.data.units import format_bytes, format_seconds
 from qplan.errors import NoPlanError, QplanError
 from qplan.planner.choose import choose_plan
 from qplan.planner.cost.limits import misses
-from qplan.planner.cost.memory import MemoryModel
+from qplan.planner.cost.memory import MemoryModel, resident_bytes
 
 MOST_PLANS = 64
 _MOST_SUBSTITUTES = 12
@@ -102,11 +102,11 @@ class _Reserve:
         for stage in dict.fromkeys(stage for plan in plans for stage in plan.stages):
             device, span = stage.device_in(self._target), (stage.device, stage.start, stage.stop)
             parts = self._memory.footprints([[span]], self._main.overlap)[stage.device]
-            size = parts.weights + parts.cache + parts.scratch
+            size = parts.weights + parts.cache + parts.scratch + parts.engine
             if device.static_shapes:  # a graph for each phase
                 size += parts.second_copy
-            if (stage.device, device.backend) not in engines:
-                size += parts.engine
+            if (stage.device, device.backend) in engines:
+                size -= resident_bytes(device, self._profile)
             if device.runs_on == "llvm":  # it maps the weights' files, where the others repack them
                 layers = self._profile.layers_on(stage.device, "decode")[stage.start : stage.stop]
                 own = {(stage.device, key): n for layer in layers for key, n in layer.weights.items()}

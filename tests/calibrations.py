@@ -51,7 +51,11 @@ def simulated(results, rates=TRUE, rounds=((0.98, CALM), (1, CALM), (1.02, CALM)
     for run in found["entries"][0]["runs"]:
         true = seconds_of(run, rates)
         run["samples"] = [
-            {"seconds": {p: s * factor for p, s in true.items()}, "condition": state, "competing": state != CALM}
+            {
+                "seconds": {p: s * factor for p, s in true.items()},
+                "condition": state,
+                "competing": state != CALM,
+            }
             for factor, state in rounds
         ]
     return found

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from qplan.data.plan import Footprint
-from qplan.data.profile import Layer, Profile, Step
+from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
-from qplan.planner.constants import ENGINES
+from qplan.planner.constants import memory_of
 from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
+from qplan.planner.cost.holding import Held, held_by
 from qplan.planner.placement import Route
 
 
@@ -25,22 +26,21 @@ class Budget:
 class _Tables:
     """The bytes of any run of layers, as one engine holds them. The square tables take [start, stop]."""
 
-    def __init__(self, layers: Sequence[Layer], context: int, chunk: int) -> None:
+    def __init__(self, layers: Sequence[Layer], held: Sequence[Held], context: int) -> None:
         edges = np.arange(len(layers) + 1)
-        self.layers = layers
+        self.layers, self.held = layers, held
         self.cache = prefix_sums(  # of a sequence
             [layer.cache_bytes_per_token * context + layer.source_bytes for layer in layers]
         )
-        widest = Step(min(context, chunk))
-        scratch = np.array([0, *(round(layer.scratch_bytes.at(widest)) for layer in layers)], np.float64)
+        scratch = np.array([0, *(each.scratch_bytes for each in held)], np.float64)
         self.scratch = np.maximum.accumulate((edges[:, None] < edges) * scratch, axis=1)
 
         # A weight of one layer adds along a prefix table. A tied one counts once, if any user is present.
         users: defaultdict[str, list[int]] = defaultdict(list)
         sizes: dict[str, int] = {}
-        for i, layer in enumerate(layers):
-            sizes |= layer.weights
-            for key in layer.weights:
+        for i, each in enumerate(held):
+            sizes |= each.weights
+            for key in each.weights:
                 users[key].append(i)
         tied: Counter[tuple[int, ...]] = Counter()
         for key, group in users.items():
@@ -57,13 +57,14 @@ class _Tables:
 class MemoryModel:
     def __init__(self, profile: Profile, target: Target, context: int) -> None:
         self.budgets = _budgets(target)
-        known: dict[tuple[int, int], _Tables] = {}
+        known: dict[tuple[int, int, int], _Tables] = {}
 
         def tables(device: Device, phase: str) -> _Tables:
             layers = profile.layers_on(device.name, phase)
             chunk = device.chunk if device.static_shapes else PREFILL_CHUNK
-            if (key := (id(layers), chunk)) not in known:
-                known[key] = _Tables(layers, context, chunk)
+            if (key := (id(layers), chunk, id(memory := memory_of(device.in_phase(phase))))) not in known:
+                held = held_by(memory, layers, target.workload.weights, context, chunk)
+                known[key] = _Tables(layers, held, context)
             return known[key]
 
         # Prefill's and then decode's. A model with no phases has only the second.
@@ -72,7 +73,7 @@ class MemoryModel:
             for phase in ("prefill", "decode")
         ]
         self._engine_bytes = [
-            {name: ENGINES[d.in_phase(phase).backend].resident_bytes for name, d in target.devices.items()}
+            {name: resident_bytes(d.in_phase(phase), profile) for name, d in target.devices.items()}
             for phase in ("prefill", "decode")
         ]
         self._two_engines = {name for name, d in target.devices.items() if d.prefill and profile.decoder}
@@ -158,6 +159,7 @@ class MemoryModel:
         parts = {}
         for device, total in self.held(routes, own and own[0], sequences).items():
             weights: dict[str, int] = {}
+            copied: dict[str, int] = {}
             caches: dict[int, float] = {}
             engines: dict[int, int] = {}
             scratch = 0.0
@@ -167,10 +169,17 @@ class MemoryModel:
                 engines[phase if device in self._two_engines else 1] = self._engine_bytes[phase][device]
                 for i in range(start, stop):
                     weights |= table.layers[i].weights
+                    copied |= table.held[i].weights
                     caches[i] = sequences * (table.cache.item(i + 1) - table.cache.item(i))
-            once = sum(weights.values()), round(sum(caches.values())), round(scratch), sum(engines.values())
+            engine = sum(engines.values()) + sum(copied.values()) - sum(weights.values())
+            once = sum(weights.values()), round(sum(caches.values())), round(scratch), engine
             parts[device] = Footprint(*once, round(total) - sum(once))
         return parts
+
+
+def resident_bytes(device: Device, profile: Profile) -> int:
+    """Of its engine, however many stages that runs."""
+    return memory_of(device).resident_bytes + profile.decoder * memory_of(device).decoder_bytes
 
 
 def _budgets(target: Target) -> dict[str, tuple[Budget, ...]]:

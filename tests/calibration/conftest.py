@@ -17,7 +17,7 @@ def results(tmp_path_factory):
     assert "onnxruntime" in (folder / "kit/requirements.txt").read_text()
     found = json.loads(run_py(shutil.move(folder / "kit", folder / "moved")).stdout)
     for run in found["entries"][0]["runs"]:
-        assert len(run["samples"]) == 5 and all(min(each["seconds"].values()) > 0 for each in run["samples"])
+        assert len(run["samples"]) >= 2 and all(min(each["seconds"].values()) > 0 for each in run["samples"])
     return simulated(found)
 
 

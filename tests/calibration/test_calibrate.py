@@ -51,7 +51,9 @@ def test_a_model_with_no_phases_takes_the_head_of_its_kind(target, tmp_path):
 def test_a_plan_rests_on_the_calibration_and_is_gated_at_its_upper_end(target, decoder_folder, tmp_path):
     options = [decoder_folder("gpt2"), "--target", target, "--split"]
     heads = load_target(target).devices["b"].calibration("fp32").heads
-    assert 0.08 < heads["decode"].margin < 0.25 < heads["convolution"].margin  # one model says little of others
+    assert (
+        0.08 < heads["decode"].margin < 0.25 < heads["convolution"].margin
+    )  # one model says little of others
     result = json.loads(qplan("plan", *options, "b", "--json").stdout)
     found = result["prediction"]
     low, high = found["interval"]["per_token_s"]

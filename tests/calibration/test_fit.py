@@ -73,7 +73,9 @@ def test_the_gate_learns_an_engines_own_slowdown_and_stays_shut_when_calm(result
     assert head(after).rates.bandwidth_efficiency == approx(head(before).rates.bandwidth_efficiency, rel=0.02)
 
 
-@pytest.mark.parametrize("state", [{"temperature": 90}, {"battery": 0.3}, {"memory_used": 0.95}, {"clock": 0.7}])
+@pytest.mark.parametrize(
+    "state", [{"temperature": 90}, {"battery": 0.3}, {"memory_used": 0.95}, {"clock": 0.7}]
+)
 def test_each_other_signal_is_learned_from_runs_in_which_it_moved(state, results, target):
     calm = {**CALM, "temperature": 50}
     found = simulated(decoders(results, 3), rounds=[(1, calm), (1.6, calm | state)])
@@ -87,7 +89,9 @@ def test_each_other_signal_is_learned_from_runs_in_which_it_moved(state, results
 def test_a_stated_condition_slows_the_plan_and_a_build_takes_no_other(results, target, decoder_folder):
     feed(target, for_a(results, target))
     folder = decoder_folder("gpt2")
-    calm, busy = (planned(folder, target, "a", *given) for given in ((), ("--condition", "Load=2, clock=50%")))
+    calm, busy = (
+        planned(folder, target, "a", *given) for given in ((), ("--condition", "Load=2, clock=50%"))
+    )
     assert busy["prediction"]["first_token_s"] == approx(4 * calm["prediction"]["first_token_s"], rel=0.01)
     assert any("the effect of load, clock is assumed" in note for note in busy["notes"])
     target.write_text(target.read_text().replace("a: {", "a: {condition: {load: 2, clock: 0.5}, "))
@@ -103,11 +107,16 @@ def test_a_stated_condition_slows_the_plan_and_a_build_takes_no_other(results, t
 
 
 def test_a_meters_readings_become_the_power_that_plans_use(results, target, decoder_folder):
-    found, device = for_a(results, target, meter="RAPL package-0", idle_w=3.0), load_target(target).devices["a"]
+    found, device = (
+        for_a(results, target, meter="RAPL package-0", idle_w=3.0),
+        load_target(target).devices["a"],
+    )
     for run in found["entries"][0]["runs"]:
         loads = {phase: Request.model_validate(run).load(device, phase) for phase in run["heads"]}
         for sample in run["samples"]:
-            sample["watts"] = {p: 20 + 20 * dasi(x.flops.sum(), x.moved_bytes.sum(), 10) for p, x in loads.items()}
+            sample["watts"] = {
+                p: 20 + 20 * dasi(x.flops.sum(), x.moved_bytes.sum(), 10) for p, x in loads.items()
+            }
     feed(target, for_a(results, target))
     before = planned(decoder_folder("gpt2"), target, "a")["prediction"]
     feed(target, found)
@@ -120,7 +129,10 @@ def test_a_meters_readings_become_the_power_that_plans_use(results, target, deco
 
 
 def test_rounds_that_a_hypervisor_disturbed_are_left_out(results, target):
-    before, found = heads(target)["decode"], simulated(decoders(results), rounds=[(1, CALM)] * 2 + [(3, CALM)] * 3)
+    before, found = (
+        heads(target)["decode"],
+        simulated(decoders(results), rounds=[(1, CALM)] * 2 + [(3, CALM)] * 3),
+    )
     for sample in (each for run in found["entries"][0]["runs"] for each in run["samples"][2:]):
         sample["stolen"] = 0.4
     assert "other virtual machines took CPU time" in feed(target, found).stdout
@@ -141,7 +153,10 @@ def test_a_bench_predicts_for_the_moment_and_refines_the_calibration(
     def taking(factor, load):
         changed = copy.deepcopy(record)
         changed["calibration"]["cpus"] = 2
-        seconds = {"prefill": factor * predicted["first_token_s"], "decode": factor * predicted["per_token_s"]}
+        seconds = {
+            "prefill": factor * predicted["first_token_s"],
+            "decode": factor * predicted["per_token_s"],
+        }
         sample = {"seconds": seconds, "condition": {**CALM, "load": load}}
         changed["calibration"]["entries"][0]["runs"][0]["samples"] = [sample]
         return changed

@@ -29,7 +29,8 @@ def linked(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     (path := tmp_path / "t.yaml").write_text(
-        f"hosts: {{far: {{address: '{address}'}}}}\ndevices: {{a: {{{FIGURES}}}, b: {{host: far, {FIGURES}}}}}\n"
+        f"hosts: {{far: {{address: '{address}'}}}}\n"
+        f"devices: {{a: {{{FIGURES}}}, b: {{host: far, {FIGURES}}}}}\n"
         "links: [{between: [a, far], bandwidth: 1 Mbit/s, latency: 1 s}]\n"
     )
     assert qplan("calibrate", "--target", path, "--links", "--kit", tmp_path / "kit").exit_code == 0
@@ -50,7 +51,9 @@ def test_a_timed_link_replaces_the_stated_one_until_its_host_moves(linked, tmp_p
 
     linked.write_text(linked.read_text().replace("address: '127.0.0.1", "address: '127.0.0.2"))
     moved = load_target(linked)
-    assert Topology(moved).routes["a", "b"].latency_s == 1 and any("other addresses" in n for n in moved.notes)
+    assert Topology(moved).routes["a", "b"].latency_s == 1 and any(
+        "other addresses" in n for n in moved.notes
+    )
     assert "make a new kit" in refusal(feed(linked, found))
 
 

@@ -111,9 +111,8 @@ def test_a_static_device_is_costed_in_steps_over_its_whole_context():
         assert predicted.first_token_s == approx(passes * seconds(Step(8, 24)))
         assert predicted.per_token_s == approx(seconds(Step(1, 31)))
     both, one = planned(8).memory["npu"], planned(8, Search("cpu", prefill="npu")).memory["npu"]
-    assert (
-        one.second_copy == 0 and both.second_copy == both.weights + both.scratch and both.cache == one.cache
-    )
+    again = both.weights + both.scratch + model.layers[0].weights["table"]  # the engine unties the table
+    assert one.second_copy == 0 and both.second_copy == again and both.cache == one.cache
 
 
 def test_a_layer_never_goes_to_a_device_that_lacks_its_operator():

@@ -5,6 +5,7 @@ from pytest import approx
 from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
 from qplan.planner.constants import ENGINES, NETWORK_BYTES_S
+from qplan.planner.cost.memory import resident_bytes
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.topology import Topology
 
@@ -73,8 +74,24 @@ def test_memory_counts_tied_weights_once_a_device():
     predictor, table = Predictor(profile, hardware), profile.layers[0].weights["table"]
     ends = predictor.footprints(((("a", 1), ("b", 2), ("a", 1)),))
     assert ends["a"].weights == table
-    assert (ends["b"].cache, ends["b"].scratch) == (8192 * 2048 * 3, 4096 * 512)
+    assert (ends["b"].cache, ends["b"].scratch) == (8192 * 2048 * 3, round(1.1 * 4096 * 512))
     assert predictor.footprints(((("a", 3), ("b", 1)),))["b"].weights == ends["a"].weights
+
+
+def test_an_engines_copies_of_the_weights_count_on_a_cpu():
+    profile = decoder(1)
+    table, every = profile.layers[0].weights["table"], sum(sum(x.weights.values()) for x in profile.layers[1:])
+
+    def copies(backend, weights="fp32", kind="cpu"):
+        chip = replace(device("a", kind=kind), backend=backend)
+        predictor = Predictor(profile, target(chip, workload=Workload(max_context=64, weights=weights)))
+        parts = predictor.footprints(((("a", 4),),))["a"]
+        assert parts.weights == every and not parts.second_copy
+        return parts.engine - resident_bytes(chip, profile)
+
+    assert copies("tvm") == copies("openvino", kind="gpu") == 0
+    assert copies("onnx") == table < copies("onnx", "int8") < copies("onnx", "int4")
+    assert every < copies("openvino") < 1.2 * every
 
 
 def test_routes():

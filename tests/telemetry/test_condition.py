@@ -35,7 +35,9 @@ def test_each_figure_is_read_in_its_own_unit_and_leaves_this_process_out(tmp_pat
     load = round(3 * usable_cpus() / os.cpu_count(), 2)
     wanted = {"load": load, "clock": 0.75, "memory_used": 0.6, "temperature": 72.5, "battery": 0.37}
     assert read_condition(None, root, root) == approx(wanted) and stolen_s(root) == 3
-    found = read_condition(f"{root}/class/thermal/thermal_zone0/temp", tree(root, {f"{supply}/bat0/status": "Full"}), root)
+    found = read_condition(
+        f"{root}/class/thermal/thermal_zone0/temp", tree(root, {f"{supply}/bat0/status": "Full"}), root
+    )
     assert found["temperature"] == 41 and "battery" not in found
 
 

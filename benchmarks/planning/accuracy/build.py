@@ -17,9 +17,9 @@ from benchmarks.planning.accuracy.cases import (
 
 from qplan.calibration import kit
 from qplan.calibration.job import Job
-from qplan.frontend import trace_model
 from qplan.data.plan import Search
 from qplan.data.target import Workload
+from qplan.frontend import trace_model
 from qplan.passes.costs import profile_on
 from qplan.passes.load import Source
 

@@ -91,12 +91,13 @@ class Data:
         return choose_plan(profiles[length], replace(target, workload=workload), search).prediction
 
     def points(
-        self, target: Target, models: Sequence[str], mode: str, telemetry: bool = False
+        self, target: Target, models: Sequence[str], mode: str, telemetry: bool = False, only: str = ""
     ) -> Iterator[Point]:
         for model in models:
             groups = defaultdict(list)
             for sample in self.raw.get(f"{model}.{mode}", ()):
-                groups[sample["plan"], sample["length"], sample["load"]].append(sample)
+                if only in ("", sample["plan"]):
+                    groups[sample["plan"], sample["length"], sample["load"]].append(sample)
             for key, samples in sorted(groups.items()):
                 samples = [samples[i] for i in undisturbed([each.get("stolen", 0.0) for each in samples])]
                 read = {

@@ -48,7 +48,9 @@ def compile(
     return CompileResult(compiler.compile_model(**arguments, output=output), output.absolute())
 
 
-def _arguments(model: object, inputs: Inputs | None, given: Mapping[str, Any], builds: bool = True) -> dict[str, Any]:
+def _arguments(
+    model: object, inputs: Inputs | None, given: Mapping[str, Any], builds: bool = True
+) -> dict[str, Any]:
     """Those that planning and compiling share."""
     get, trust = given.get, given.get("trust", False)
     options = Options(

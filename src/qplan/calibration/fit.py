@@ -114,7 +114,9 @@ def _notes(entry: Entry, results: Results, new: Calibration) -> list[str]:
             " calibrate a quiet machine to plan for one"
         )
     if median(each.stolen for run in entry.runs for each in run.samples) > MOST_STOLEN:
-        notes.append(f"other virtual machines took CPU time from most of {entry.device}'s runs; calibrate again later")
+        notes.append(
+            f"other virtual machines took CPU time from most of {entry.device}'s runs; calibrate again later"
+        )
     if results.source == "bench":
         notes.append(f"{entry.label} took in {len(entry.runs)} of run.py bench's records")
     return notes

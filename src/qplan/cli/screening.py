@@ -11,7 +11,14 @@ import click
 
 from qplan.api.options import target_with
 from qplan.cli import display
-from qplan.cli.options import PATH, condition_option, json_option, objective_option, progress_option, target_option
+from qplan.cli.options import (
+    PATH,
+    condition_option,
+    json_option,
+    objective_option,
+    progress_option,
+    target_option,
+)
 from qplan.cli.refusals import reporting
 from qplan.data.inputs import parse_inputs
 from qplan.data.target import Precision

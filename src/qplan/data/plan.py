@@ -71,7 +71,7 @@ class Footprint(NamedTuple):
     weights: int
     cache: int
     scratch: int
-    engine: int
+    engine: int  # with its repacked copies of the weights
     second_copy: int = 0  # weights and cache that it holds again, because the phases' stages differ
 
 

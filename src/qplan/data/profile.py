@@ -58,6 +58,7 @@ class CacheCost:
     bytes_per_token: int  # keys and values
     window: int | None = None
     exported_bytes_per_token: int = 0  # as fp32, which is how a cache is handed from one stage to another
+    heads: int = 0  # of queries
 
     def at(self, step: Step) -> Cost:
         seen = step.context + step.new_tokens
