@@ -80,7 +80,10 @@ def test_memory_counts_tied_weights_once_a_device():
 
 def test_an_engines_copies_of_the_weights_count_on_a_cpu():
     profile = decoder(1)
-    table, every = profile.layers[0].weights["table"], sum(sum(x.weights.values()) for x in profile.layers[1:])
+    table, every = (
+        profile.layers[0].weights["table"],
+        sum(sum(x.weights.values()) for x in profile.layers[1:]),
+    )
 
     def copies(backend, weights="fp32", kind="cpu"):
         chip = replace(device("a", kind=kind), backend=backend)

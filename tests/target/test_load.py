@@ -108,7 +108,7 @@ def test_other_ways_to_write_it(load, content):
     def meaning(target):
         devices = [replace(device, place="") for device in target.devices.values()]
         pools = [replace(pool, place="") for pool in target.pools.values()]
-        return replace(target, devices=devices, pools=pools, places={})
+        return replace(target, devices=devices, pools=pools, places={}, sha256=None)
 
     assert meaning(load(content)) == meaning(load(FULL))
 

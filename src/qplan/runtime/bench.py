@@ -59,7 +59,7 @@ def bench(
         }
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         raise BundleError(
-            f"{bundle.folder / manifest.FILE}: its `predictor` is damaged; copy the bundle again"
+            f"{bundle.folder / manifest.FILE}: its prediction is damaged; copy the bundle again"
         ) from None
 
 
@@ -129,7 +129,7 @@ def _predicted(bundle: Bundle, record: dict[str, Any], result: dict[str, Any]) -
     return {
         "basis": found.get("basis"),
         **figures,
-        "interval": {key: ends for key, ends in found.get("interval", {}).items() if key in keys},
+        "interval": {k: [float(a), float(b)] for k, (a, b) in found.get("interval", {}).items() if k in keys},
         "now": figures | now if now and result["batch"] == 1 else None,
     }
 
