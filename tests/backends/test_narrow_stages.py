@@ -107,6 +107,11 @@ def whole_numbers(rows, columns):
     return x
 
 
+def product_tolerance(backend, precision):
+    """The exception: TVM rounds any input of an fp16 product to 16 bits, by half of what fp16 itself may."""
+    return 2**-12 if (backend, precision) == ("tvm", "fp16") else 1e-4
+
+
 @every_backend
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_one_stage_mixes_precisions_and_odd_widths(backend, tokens, tmp_path):
@@ -125,9 +130,10 @@ def test_one_stage_mixes_precisions_and_odd_widths(backend, tokens, tmp_path):
             s.op("Gather", [1, 3, columns], weight, s.input(ids), axis=0),
             s.op("Mul", [1, rows, columns], s.input(x[:, :1]), weight),
         ]
-        expected += [x @ wide.T + bias, wide[ids], x[:, :1] * wide]
+        product = x @ wide.T + bias, product_tolerance(backend, form.precision)
+        expected += [product, (wide[ids],), (x[:, :1] * wide,)]
     for found, answer in zip(s.run(backend, tmp_path, *results), expected, strict=True):
-        assert_close(found, answer)
+        assert_close(found, *answer)
 
 
 @every_backend
@@ -137,7 +143,7 @@ def test_a_tied_table_is_stored_narrow_and_once(backend, precision, tmp_path):
     table, x = s.weight(form), whole_numbers(2, 256)
     logits = s.op("qplan.Linear", [1, 2, 8192], s.input(x), table)
     found = s.run(backend, tmp_path, logits, s.op("Gather", [1, 2, 256], table, s.input(ids), axis=0))
-    assert_close(found[0], x @ form.widen().T)
+    assert_close(found[0], x @ form.widen().T, product_tolerance(backend, precision))
     assert_close(found[1], form.widen()[ids])
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.*") if path.suffix != ".so")
     assert 1 <= 8 * stored / form.codes.size / BITS[precision] < 1.15
