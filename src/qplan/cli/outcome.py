@@ -1,5 +1,6 @@
 """The few lines that `compile` and `plan` end with. A prediction is ~so, and a measurement [so]."""
 
+import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,13 +32,19 @@ def describe(summary: _Data, output: Path | None) -> str:
         lines += _verification(summary["verification"])
         if "quality" in summary:
             lines += [*_storage(summary["quantisation"]), *_quality(summary["quality"])]
-        runner, command = (
-            shlex.quote(str(output / "run.py")),
-            "generate" if "decode" in summary["plan"] else "infer",
-        )
         lines.append(f"why this plan: qplan explain {shlex.quote(str(output))}, or its report.html")
-        lines.append(f"wrote {output}; next: python {runner} {command} --help")
+        lines.append(
+            f"wrote {output}; next: python {shlex.quote(str(output / 'run.py'))} {_next(output)} --help"
+        )
     return "\n".join(map(visible, lines))
+
+
+def _next(bundle: Path) -> str:
+    """The runner's command to begin with."""
+    manifest = json.loads((bundle / "manifest.json").read_bytes())
+    if manifest["deployment"] and manifest["deployment"]["hosts"]:
+        return "pack"
+    return "generate" if manifest["decoder"] else "classify" if manifest["images"] else "infer"
 
 
 def _placement(plan: _Data, layers: Sequence[_Data]) -> Iterator[str]:

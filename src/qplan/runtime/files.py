@@ -21,7 +21,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise BundleError(f"{path}: {error.strerror or error}; check the path") from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise BundleError(
-            f"{path}: it is no archive of plain arrays ({error}); write it with numpy.savez"
+            f"{path}: it is no archive of plain arrays ({error}); write it with numpy.savez,"
+            " or give an image to --image"
         ) from error
 
 

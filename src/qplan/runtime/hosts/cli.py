@@ -47,7 +47,7 @@ def add_commands(commands: Any) -> None:
     command.add_argument("--ray", required=True, metavar="ADDRESS", help="HOST:PORT of the cluster's head")
     command.add_argument("--keys", required=True, type=Path, metavar="DIR", help="all those from `keygen`")
     command.add_argument("--replicas", type=int, default=1, metavar="N", help="copies of the whole pipeline")
-    command.add_argument("--until-eof", action="store_true", help="end when standard input closes")
+    command.add_argument("--until-eof", action="store_true", help=argparse.SUPPRESS)  # the launcher's own
 
     command = commands.add_parser("keygen", help="make keys for the runner and each host")
     command.set_defaults(on_folder=_keygen)

@@ -1,0 +1,126 @@
+"""Follows the tutorial. Models are tiny, each machine is a folder, and pip has already run."""
+
+import contextlib
+import glob
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import fleet
+import numpy as np
+import pytest
+import torch
+import zoo
+from harness import ROOT, qplan, refusal
+from PIL import Image
+from torch import nn
+
+from . import pages
+
+NET = """
+from torch import nn
+
+def build():
+    wide = [nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()) for _ in range(6)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 3)]
+    return nn.Sequential(nn.Conv2d(3, 32, 4, 4), *wide, *head)
+"""
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Runs a section. Returns each command's result by its line; only the laptop's may fail."""
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("EXAMPLES", str(ROOT / "examples"))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    (address,) = fleet.loopback("second").values()
+
+    def execute(line, machine):
+        words = shlex.split(line)
+        if words[:3] == ["pip", "install", "-r"]:
+            assert "numpy" in (machine / words[3]).read_text()
+        elif words[0] == "rsync":
+            (there := tmp_path / words[-1].rstrip(":")).mkdir()
+            files = [file for pattern in words[2:-1] for file in glob.glob(pattern) or [pattern]]  # noqa: PTH207
+            subprocess.run(["cp", "-a", "--parents", *files, there], check=True)
+        elif words[0] == "qplan":
+            result = qplan(*words[1:])
+            return subprocess.CompletedProcess(words, result.exit_code, result.stdout, result.stderr)
+        elif words[-1] == "&" and "worker" in words:
+            worker = running.enter_context(
+                subprocess.Popen(
+                    [sys.executable, *words[1:-1]], cwd=machine, stderr=subprocess.PIPE, text=True
+                )
+            )
+            running.callback(worker.terminate)
+            assert any(" serves " in line for line in worker.stderr)
+        elif words[-1] != "&":  # a server would take the port 8000
+            return subprocess.run(["bash", "-c", line], cwd=machine, capture_output=True, text=True)
+        return None
+
+    def run(section, stand_ins):
+        results = {}
+        for block in (each for each in pages.blocks(ROOT / "docs/tutorial.md") if each.section == section):
+            first, _, rest = block.text.partition("\n")
+            if block.language != "sh":
+                name = re.match(r"# (\w+\.\w+)", first)[1]
+                Path(name).write_text(stand_ins.get(name) or re.sub(r"[\d.]+:7101", address, rest))
+                continue
+            machine = tmp_path / first[5:] if first.startswith("# on ") else home
+            for line in pages.lines(block.text):
+                if done := execute(line, machine):
+                    assert done.returncode == 0 or machine.name == "laptop", (line, done.stderr)
+                    results[line] = done
+        return lambda word: next(done for line, done in results.items() if word in line)
+
+    with contextlib.ExitStack() as running:
+        yield run
+    sys.modules.pop("net", None)
+
+
+def test_a_vision_model_on_two_boards(follow):
+    exec(NET, space := {})
+    model = zoo.randomised(space["build"]())
+    torch.save(model.state_dict(), "model.pt")
+    Path("photos").mkdir()
+    expected = []
+    for index in range(3):
+        pixels = np.random.default_rng(index).integers(0, 80 * (index + 1), (256, 300, 3), np.uint8)
+        Image.fromarray(pixels).save(f"photos/{index}.png")
+        x = (pixels[16:240, 38:262] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+        best = model(torch.tensor(x).float().permute(2, 0, 1)[None]).argmax()
+        expected.append(f"photos/{index}.png: {['cracked', 'dented', 'fine'][best]}")
+
+    output = follow("A vision model on two boards", {"net.py": NET})
+    assert [line.partition(" (")[0] for line in output("classify").stdout.splitlines()] == expected
+    assert output("compile").stdout.endswith("next: python build/run.py pack --help\n")
+    assert re.match("measured on (first, second|second, first)", output("bench").stdout)
+
+
+def test_a_chat_model_on_a_laptop(follow, decoder_folder):
+    folder = shutil.copytree(decoder_folder("llama"), "HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = Path(folder, "config.json")
+    config.write_text(re.sub(r'(?<="max_position_embeddings": )\d+', "1024", config.read_text()))
+    output = follow("A chat model on a laptop, under a power limit", {})
+    assert float(re.search(r"power ~([\d.]+) W", output("compile").stdout)[1]) <= 15
+    for command in ("check", "generate"):  # this machine may lack the laptop's devices
+        assert output(command).returncode == 0 or re.search("on (NPU|GPU).*CPU", refusal(output(command)))
+
+
+def test_a_latency_gate_in_ci(follow):
+    follow("A latency gate in CI", {})
+    assert "qplan diff passed" in Path("diff.md").read_text()
+    assert "run: make gate" in Path(".github/workflows/gate.yml").read_text()
+
+    model = torch.load("model.pt", weights_only=False)
+    model.insert(1, nn.Conv2d(16, 16, 7, padding=3))
+    torch.save(model, "model.pt")
+    slower = subprocess.run(["make", "gate"], capture_output=True, text=True)
+    assert "Error 5" in slower.stderr
+    assert re.search(r"\| latency \|.*\| FAIL \|", Path("diff.md").read_text())
