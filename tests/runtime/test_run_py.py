@@ -78,7 +78,8 @@ def test_it_imports_without_torch_or_the_compiler(decoder):
     code = (
         f"import sys; sys.path.insert(0, {str(decoder)!r}); import run;"
         "print(run.load().generate([5, 6], max_new_tokens=3).ids,"
-        " sys.modules.keys() & {'torch', 'transformers', 'qplan', 'onnx', 'tvm'})"
+        " sys.modules.keys() & {'torch', 'transformers', 'qplan', 'onnx', 'tvm', 'zmq', 'PIL'}"
+        " | {name for name in sys.modules if name.startswith(run.runtime.__name__ + '.encoded')})"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed == f"{Bundle(decoder).generate([5, 6], max_new_tokens=3).ids} set()\n"

@@ -3,14 +3,15 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from qplan.errors import QplanError
 
-FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in the order of Pillow's numbers
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+FILTERS: tuple[Filter, ...] = get_args(Filter)  # in the order of Pillow's numbers
 _EXAMPLE = "resize=256 crop=224 mean=0.485,0.456,0.406 std=0.229,0.224,0.225"
 _LONGEST_SIDE = 8192
-_WORDS = {
+_WORDS: dict[str, tuple[str, ...]] = {
     "filter": FILTERS,
     "channels": ("rgb", "bgr"),
     "range": ("1", "255"),
@@ -22,8 +23,8 @@ _WORDS = {
 class Preprocessing:
     resize: tuple[int, ...]  # the shorter side, or height and width
     size: tuple[int, ...]  # height and width of the centre crop
-    filter: str = "bilinear"
-    channels: str = "rgb"
+    filter: Filter = "bilinear"
+    channels: Literal["rgb", "bgr"] = "rgb"
     range: float | None = None  # what 255 becomes; None: 1 for floats, and itself for bytes
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)

@@ -105,7 +105,8 @@ def _prepared(form: Images, image: Any, place: str) -> np.ndarray:
     )
     pixels = np.atleast_3d(np.asarray(image))[top : top + form.size[0], left : left + form.size[1]]
     pixels = (pixels[..., ::-1] if form.channels == "bgr" else pixels).astype(np.float32)
-    pixels = (pixels / np.float32(255 / form.range) - np.float32(form.mean)) / np.float32(form.std)
+    mean, std = np.array(form.mean, np.float32), np.array(form.std, np.float32)
+    pixels = (pixels / np.float32(255 / form.range) - mean) / std
     return pixels if form.channels_last else pixels.transpose(2, 0, 1)
 
 

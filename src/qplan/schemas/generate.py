@@ -139,7 +139,7 @@ class _Walk:
             re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", unit)
             for unit in dimension.units
         ).replace("\N{GREEK SMALL LETTER MU}", "[\N{GREEK SMALL LETTER MU}\N{MICRO SIGN}]")
-        schema = {
+        schema: Schema = {
             "description": f"A {dimension.noun}, such as 8 {dimension.usual[0]}",
             "type": ["string", "number"],
             "pattern": rf"^{_NUMBER}\s*({units})?$",
