@@ -88,7 +88,8 @@ def _write(
 
     stand_in = None if _runs_here(device) else StandIn("same file on the CPU", "CPU", options("CPU"))
     release = ov.__version__.partition("-")[0]
-    artifact = Artifact(f"{name}.xml", (f"openvino~={release}",), options(device.runs_on), stand_in)
+    needs, tools = (f"openvino~={release}",), {"openvino": release}
+    artifact = Artifact(f"{name}.xml", needs, options(device.runs_on), stand_in, tools=tools)
     return artifact, [(len(model.get_parameters()), len(model.get_results())) for model in models]
 
 

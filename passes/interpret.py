@@ -10,16 +10,17 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from qplan.passes import ops
+from qplan.passes import ops, threads
 from qplan.passes.program import Program, expression, is_constant, shape
 
 Inputs = Mapping[str, Tensor]
 Call = Callable[[Node, list[Any], dict[str, Any]], Any]  # computes a node from its arguments
 _NUMBER = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_IMPLEMENTATIONS = {**ops.IMPLEMENTATIONS, ops.aten.linear.default: threads.linear}
 
 
 def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    return ops.IMPLEMENTATIONS.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+    return _IMPLEMENTATIONS.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
 
 
 def interpret(program: Program, inputs: Inputs, compute: Call = call) -> list[Tensor]:

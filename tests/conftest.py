@@ -18,9 +18,12 @@ def private_cache(tmp_path_factory):
     """Nothing goes to the user's cache or, like a lock file, to their folder. Downloads are still shared."""
     from huggingface_hub.constants import HF_HOME
 
+    from qplan.cache.store import Store, default_folder
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        Store(default_folder()).set_limit(0)  # many tests patch the compiler, which no key can see
         patch.chdir(tmp_path_factory.mktemp("work"))
         yield
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnxruntime
+
 from qplan.backends import plain_onnx, weights
 from qplan.backends.onnx_runtime import by_sequence, fused, providers, standard
 from qplan.backends.onnx_runtime.providers import CPU, CUDA, check
@@ -43,7 +45,8 @@ def emit(
         "integer_activations": any(node.op_type == "QuantizeLinear" for node in stage.graph),
     }
     stand_in = None if providers.runs_here(device.runs_on) else StandIn("same file on the CPU", CPU)
-    return Artifact(f"{stage.name}.onnx", providers.requirements(provider), options, stand_in)
+    tools = {"onnxruntime": onnxruntime.__version__}
+    return Artifact(f"{stage.name}.onnx", providers.requirements(provider), options, stand_in, tools=tools)
 
 
 def emit_graphs(name: str, graphs: Sequence[StageGraph], device: Device, folder: Path) -> list[Artifact]:

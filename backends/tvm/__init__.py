@@ -11,6 +11,8 @@ import hashlib
 import os
 import platform
 import shutil
+import subprocess
+import tempfile
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -64,7 +66,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     caches = [cache_buffers(cache, stage, isa) for cache in stage.caches]
     options = {"libraries": libraries, "weights": weights, "caches": caches}
     twin = StandIn("twin", "llvm", {"twin": True}, builds[-1].cpu) if builds[1:] else None
-    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, builds[0].name)
+    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, builds[0].name, _tools(builds))
 
 
 def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
@@ -79,15 +81,26 @@ def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         twin = StandIn("twin", "llvm", ran_on=host.cpu)
     options = {"engine": "cuda", "gpu": cuda.index_of(device), "libraries": libraries, "weights": weights}
     built_for = f"cuda {cuda.target_of(device).attrs['arch']}"
-    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, built_for)
+    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, built_for, _tools([isa]))
 
 
 def _link(executable: tvm.runtime.Executable, isa: Isa, folder: Path, name: str) -> dict[str, Any]:
     """Named by its content too: a process that has loaded one library takes any at that path for the same."""
     path = folder / f"{name}.so"
-    executable.export_library(str(path), cc=_linker(isa))
+    with tempfile.TemporaryDirectory(dir=folder) as objects:  # a killed build leaves none elsewhere
+        executable.export_library(str(path), cc=_linker(isa), workspace_dir=objects)
     path = path.rename(folder / f"{name}.{hashlib.sha256(path.read_bytes()).hexdigest()[:12]}.so")
     return {"file": path.name, "machine": isa.machine, "cpu_flags": list(isa.flags)}
+
+
+def _tools(builds: Sequence[Isa]) -> dict[str, str]:
+    found = {"apache-tvm": str(tvm.__version__)}
+    for isa in builds:
+        told = subprocess.run(
+            [str(_linker(isa)), "--version"], capture_output=True, text=True, errors="replace"
+        )
+        found[f"cc {isa.machine}"] = told.stdout.partition("\n")[0]
+    return found
 
 
 def _builds(device: Device) -> list[Isa]:

@@ -54,6 +54,10 @@ def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
         rows.select_rows,
     ):
         hook.run(rewrite.__name__, _tidily, rewrite, program)
+    for node in program.graph.nodes:  # in the graph's order, so that how it was rewritten leaves no trace
+        users = sorted(node.users)
+        node.users.clear()
+        node.users.update(dict.fromkeys(users))
     return program
 
 

@@ -19,8 +19,6 @@ from qplan.passes.model import Model, is_pretrained_model
 from qplan.passes.quiet import quiet
 
 _NO_TOKENIZER = "only a Hugging Face folder brings a tokenizer, so this bundle takes token ids (--ids)"
-_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
-_FILE_NAME = re.compile(r".*\.(pt2?|pth|bin|ckpt|tar|py|safetensors|onnx|gguf|yaml|json)")
 
 
 def load(source: Source, text_length: int, weights: bool = True, seed: int = 0) -> Model:
@@ -47,7 +45,7 @@ def _load(source: Source, text_length: int, weights: bool) -> Model:
         return _load_file(path, source, text_length)
     if script.is_reference(name):
         model = _describe(*prepare(script.build(name), name, saved=False), name, text_length)
-    elif path.is_dir() or path.is_file() or (_HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name)):
+    elif path.is_dir() or path.is_file() or source.on_hub:
         model = hugging_face.load_pretrained(name, text_length, weights, source.trust)
     else:
         raise QplanError(

@@ -6,9 +6,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from qplan.data.shards import weight_map
 from qplan.errors import QplanError, first_line
 from qplan.passes.load import script, state
-from qplan.passes.load.formats import AGAIN, Format, recognise, weight_map
+from qplan.passes.load.formats import AGAIN, Format, recognise
 from qplan.passes.load.prepare import prepare, unwrap
 from qplan.passes.load.unpickle import unpickle
 

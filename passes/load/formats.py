@@ -1,18 +1,17 @@
 """Tells a model file's format from its content, and says what a file is when it is no model."""
 
-import json
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Literal
 
+from qplan.data.shards import weight_map
 from qplan.errors import QplanError
 
 Format = Literal["pickle", "exported", "torchscript", "safetensors", "shards"]
 
 AGAIN = "save or download it again"
 _ORIGINAL = "give the PyTorch model that it was made from"
-_MOST_INDEX_BYTES = 64 << 20
 _OTHERS = {  # by offset and magic
     (0, b"version https://git-lfs"): "a Git LFS pointer, not the model; run `git lfs pull`",
     (0, b"/annex/objects/"): "a git-annex pointer, not the model; run `git annex get`",
@@ -55,16 +54,6 @@ def recognise(path: Path, place: str) -> Format:
         f"{place}: it was written by neither torch.save nor torch.export.save;"
         " give such a file, or for a Hugging Face model the folder that holds its config.json"
     )
-
-
-def weight_map(index: Path) -> dict[str, str]:
-    """Of a sharded checkpoint's index, each weight's file. Empty for any other file."""
-    try:
-        data = json.loads(index.read_bytes()) if index.stat().st_size <= _MOST_INDEX_BYTES else None
-    except (OSError, ValueError, RecursionError):
-        return {}
-    files = data.get("weight_map") if isinstance(data, dict) else None
-    return files if isinstance(files, dict) and all(isinstance(x, str) for x in files.values()) else {}
 
 
 def _archive(path: Path, place: str) -> Format:

@@ -1,8 +1,10 @@
 """Narrows a program's weights, once, so that every engine computes with the same ones."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 
 import torch
 from torch.fx import Node
@@ -10,11 +12,12 @@ from torch.fx import Node
 from qplan.data.target import Precision, Workload
 from qplan.data.weights import Narrow
 from qplan.errors import QplanError
+from qplan.passes import threads
 from qplan.passes.interpret import Inputs
 from qplan.passes.program import Program, ancestors, scope
 from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.matrices import WIDER, bytes_at, find_matrices, is_product, spare_share, whole_rows
-from qplan.passes.quantise.moments import moments_by_matrix
+from qplan.passes.quantise.moments import Moments, moments_by_matrix
 from qplan.passes.quantise.rounding import feedback_for, narrow
 from qplan.passes.quantise.sensitivity import harm_by_matrix
 
@@ -23,6 +26,7 @@ __all__ = ["Kept", "quantise"]
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 _RANGE = (2.0**-12, 65504.0)
 _PROGRESS_STEPS = 4
+_MOMENTS_AT_ONCE = 4  # the widest take gigabytes each
 
 
 @dataclass(frozen=True)
@@ -75,19 +79,29 @@ def _round_all(
     calibration: Sequence[Inputs],
     progress: Callable[[str], None],
 ) -> dict[Node, Narrow]:
-    narrowed: dict[Node, Narrow] = {}
-    last, feedback = None, None
-    cases = () if workload.weights == "fp16" else calibration
-    stride = max(32, -(-len(matrices) // _PROGRESS_STEPS))
-    for weight, moments in moments_by_matrix(program, matrices, cases):
-        if (done := len(narrowed)) % stride == 0:
-            progress(
-                f"rounding matrices {done + 1} to {min(done + stride, len(matrices))} of {len(matrices)}"
+    def round_alike(job: tuple[Moments | None, list[Node]]) -> dict[Node, Narrow]:
+        feedback = feedback_for(job[0]) if job[0] else None
+        return {
+            weight: narrow(
+                program.evaluate(weight).flatten(1),
+                workload.weights,
+                feedback,
+                whole_rows(matrices[weight], workload),
             )
-        if moments is not last:  # matrices that read one input come one after another
-            last, feedback = moments, feedback_for(moments) if moments else None
-        matrix = program.evaluate(weight).flatten(1)
-        narrowed[weight] = narrow(matrix, workload.weights, feedback, whole_rows(matrices[weight], workload))
+            for weight in job[1]
+        }
+
+    cases = () if workload.weights == "fp16" else calibration
+    # Matrices that read one input come one after another, and share its moments.
+    runs = groupby(moments_by_matrix(program, matrices, cases), lambda pair: pair[1] or pair[0])
+    jobs = ((key if isinstance(key, Moments) else None, [weight for weight, _ in run]) for key, run in runs)
+    narrowed: dict[Node, Narrow] = {}
+    stride, total = max(32, -(-len(matrices) // _PROGRESS_STEPS)), len(matrices)
+    steps = deque(range(0, total, stride))
+    for found in chain([dict(narrowed)], threads.in_order(round_alike, jobs, _MOMENTS_AT_ONCE)):
+        narrowed |= found
+        while steps and (done := steps[0]) <= len(narrowed):
+            progress(f"rounding matrices {steps.popleft() + 1} to {min(done + stride, total)} of {total}")
     return narrowed
 
 

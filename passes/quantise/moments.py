@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from qplan.passes import threads
 from qplan.passes.interpret import Inputs, walk
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape
@@ -70,7 +71,7 @@ def _has_rows(node: Node) -> bool:
 
 def _moments(parts: list[Tensor]) -> Moments:
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return Moments(rows.T @ rows, len(rows))
+    return Moments(threads.linear(rows.T, rows.T), len(rows))
 
 
 def _patches(convolution: Node, x: Tensor, most: int) -> Tensor:

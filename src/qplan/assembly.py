@@ -1,17 +1,26 @@
 """From a plan to a whole bundle in a folder: quantise, emit each stage, verify, and add the runner."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from qplan import capabilities, summary
+from qplan.auto.lock import Lock
 from qplan.backends import backend_for
 from qplan.bundle import deployment, items, lossy, write
 from qplan.bundle import draft as drafting
 from qplan.bundle.reference import reference_for
+from qplan.bundle.stage import Emitted, write_stage
 from qplan.bundle.verify import running, verify
-from qplan.data.request import Options
+from qplan.cache import digests, quantised
+from qplan.cache.job import Job
+from qplan.cache.stages import Stages
+from qplan.cache.tensors import Weights
+from qplan.data.plan import Stage
 from qplan.passes.hook import Hook
+from qplan.passes.text import program_text
 from qplan.planning import Planned, decide
 from qplan.runtime.manifest import Manifest
 
@@ -29,56 +38,76 @@ def check_devices(planned: Planned) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Assembly:
-    options: Options
+    job: Job
     hook: Hook
+    progress: Callable[[str], None]
+    weights: Weights = dataclasses.field(default_factory=Weights)
 
     def narrow(self, planned: Planned) -> lossy.Narrowed | None:
         """None if nothing lossy is asked for."""
-        model, program, options = planned.model, planned.program, self.options
+        quantise = functools.partial(self.hook.run, "quantise", quantised.reusing, self.job, self.weights)
+        samples, seed = self.job.options.samples, planned.search.seed
         return lossy.narrow_model(
-            model, program, planned.target, options.samples, planned.search.seed, options.progress, self.hook
+            planned.model, planned.program, planned.target, samples, seed, self.progress, quantise
         )
 
-    def build(self, planned: Planned, narrowed: lossy.Narrowed | None, folder: Path) -> dict[str, Any]:
-        """Returns the plan's summary, with its verification."""
+    def build(
+        self, planned: Planned, narrowed: lossy.Narrowed | None, measured: Lock, folder: Path
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns the plan's summary, with its verification, and the SHA-256 of each file."""
         check_devices(planned)
-        stages = self._emit(planned, folder)
+        cached = Stages(self.job, self.weights, planned.program, planned.layers, folder)
+        stages = [self._emit(planned, stage, cached) for stage in planned.decision.stages]
         contents = write.describe(
             planned.model, planned.program, planned.decision, planned.target, stages, folder
         )
-        result = {**planned.summary, **self._verify(planned, narrowed, contents, stages, folder)}
+        result = {**planned.summary, **self._verify(planned, contents, stages, narrowed, folder)}
+        result["build"] = self._provenance(planned, stages, measured)
         if planned.draft:
-            built = self._build_draft(planned.draft, folder / drafting.FOLDER)
+            built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
             result["draft"], contents = summary.of_draft(built), drafting.named_in(contents)
-        self.options.progress("writing the bundle")
-        write.finish(contents, stages, summary.for_bundle(result), folder)
-        return result
+        self.progress("writing the bundle")
+        sha256 = write.finish(contents, stages, summary.for_bundle(result), folder)
+        cached.keep(sha256)
+        return result, sha256
 
-    def _emit(self, planned: Planned, folder: Path) -> list[write.Emitted]:
-        decision, target, emitted = planned.decision, planned.target, []
-        for stage in decision.stages:
-            device = stage.device_in(target)
-            what = f"layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
-            phases = {name for plan in decision.plans for name, run in plan.phases.items() if stage in run}
-            self.options.progress(f"emitting {what}")
-            emitted.append(
-                write.write_stage(
-                    planned.program, planned.layers, stage, device, target.workload, folder, phases, self.hook
-                )
+    def _emit(self, planned: Planned, stage: Stage, cached: Stages) -> Emitted:
+        program, layers, workload = planned.program, planned.layers, planned.target.workload
+        device = stage.device_in(planned.target)
+        phases = {
+            name for plan in planned.decision.plans for name, run in plan.phases.items() if stage in run
+        }
+
+        def emit(folder: Path) -> Emitted:
+            self.progress(
+                f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
             )
-        return emitted
+            return write_stage(program, layers, stage, device, workload, folder, phases, self.hook)
+
+        return cached.reusing(stage, device, workload, phases, emit)
+
+    def _provenance(self, planned: Planned, stages: list[Emitted], measured: Lock) -> dict[str, Any]:
+        """`traced` stands for whatever the model's code imports or reads."""
+        record, exact = (
+            self.job.provenance(measured),
+            dataclasses.replace(planned.program, narrow={}, activations={}),
+        )
+        graph = digests.of_bytes(program_text(exact).encode())
+        record["inputs"]["traced"] = {"graph": graph, "weights": self.weights.digest(exact)}
+        record["tools"] |= {name: version for each in stages for name, version in each.artifact.tools.items()}
+        return record
 
     def _verify(
         self,
         planned: Planned,
-        narrowed: lossy.Narrowed | None,
         contents: Manifest,
-        stages: list[write.Emitted],
+        stages: list[Emitted],
+        narrowed: lossy.Narrowed | None,
         folder: Path,
     ) -> dict[str, Any]:
         """What the summary gains."""
         model, program, layers, target = planned.model, planned.program, planned.layers, planned.target
-        progress, standbys = self.options.progress, []
+        progress, standbys = self.progress, []
         # These go first: the last plan to be verified leaves its known answer in the bundle.
         for standby, record in zip(planned.decision.standbys, planned.summary["standby"], strict=True):
             progress(f"verifying the standby {standby.name}")
@@ -92,17 +121,18 @@ class Assembly:
         with running(model, contents, stages, folder) as pipeline:
             reference = reference_for(model, program, layers, planned.decision.plan, target)
             done = verify(reference, contents, pipeline, folder, stages)
-            gained = {"standby": standbys, "verification": dataclasses.asdict(done)}
-            if narrowed:
-                progress(f"measuring quality on {narrowed.samples.origin}")
+        del pipeline
+        gained = {"standby": standbys, "verification": dataclasses.asdict(done)}
+        if narrowed:
+            progress(f"measuring quality on {narrowed.samples.origin}")
+            with running(model, contents, [each.steady for each in stages], folder) as pipeline:
                 gained |= lossy.report(model, narrowed, pipeline, target)
         return gained
 
-    def _build_draft(self, draft: Planned, folder: Path) -> dict[str, Any]:
+    def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> dict[str, Any]:
         folder.mkdir()
-        options = dataclasses.replace(self.options, progress=lambda s: self.options.progress(f"draft: {s}"))
-        own = dataclasses.replace(self, options=options)
+        own = dataclasses.replace(self, progress=lambda step: self.progress(f"draft: {step}"))
         if narrowed := own.narrow(draft):
             draft = decide(dataclasses.replace(draft, program=narrowed.program), draft.target)
             narrowed = dataclasses.replace(narrowed, kl_limit=None)  # a poor draft changes no answer
-        return own.build(draft, narrowed, folder)
+        return own.build(draft, narrowed, measured, folder)[0]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qplan import capabilities
 from qplan.auto import lock
 from qplan.bundle import publish
+from qplan.cache.job import Job
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.data.target import Target
@@ -46,24 +47,29 @@ def compile_model(
     """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
     publish.check_destination(output)
     target = capabilities.for_compiling(target, search, options.samples)
+    job = Job(source, target, search, options)
+    if summary := job.restore(output):
+        return summary
     options.progress("starting PyTorch")
     from qplan.assembly import Assembly, check_devices
     from qplan.auto.selection import Selection
     from qplan.frontend import trace_model
-    from qplan.passes.hook import Hook
+    from qplan.passes import hook, threads
 
-    assembly = Assembly(options, Hook(options.dump_dir))
-    traced, target = trace_model(source, target, search, options, True, assembly.hook)
-    selection = Selection(traced, target, options.lock, options.remeasure)
-    planned = selection.settle(traced)
-    check_devices(planned)
-    if narrowed := assembly.narrow(planned):  # the first plan assumed which matrices keep more bits
-        planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
-    planned = selection.measure(planned, options.progress)
+    assembly = Assembly(job, hook.Hook(options.dump_dir), options.progress)
+    with threads.reproducibly(), job.watching():
+        traced, target = trace_model(source, target, search, options, True, assembly.hook, job)
+        selection = Selection(traced, target, options.lock, options.remeasure)
+        planned = selection.settle(traced)
+        check_devices(planned)
+        if narrowed := assembly.narrow(planned):  # the first plan assumed which matrices keep more bits
+            planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
+        planned = selection.measure(planned, options.progress)
 
-    def attempt(planned: "Planned") -> dict[str, Any]:
-        with publish.publishing(output) as folder:
-            return assembly.build(planned, narrowed, folder)
+        def attempt(planned: "Planned") -> dict[str, Any]:
+            with publish.publishing(output) as folder:
+                summary, sha256 = assembly.build(planned, narrowed, selection.measured, folder)
+                job.keep(folder, summary, selection.measured, sha256)
+            return summary
 
-    result = selection.build(planned, attempt)
-    return {**result, "assumptions": [*result["assumptions"], *lock.keep(options.lock, selection.measured)]}
+        return job.finish(selection.build(planned, attempt), selection.measured)

@@ -5,6 +5,8 @@ import dataclasses
 from qplan import capabilities
 from qplan.bundle import draft as drafting
 from qplan.bundle import images
+from qplan.cache import traces
+from qplan.cache.job import Job
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.data.target import Target
@@ -15,6 +17,7 @@ from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import find_layers
 from qplan.passes.load import load
 from qplan.passes.model import Model
+from qplan.passes.program import Program
 from qplan.passes.trace import trace
 from qplan.planning import Traced
 
@@ -26,8 +29,9 @@ def trace_model(
     options: Options = Options(),
     weights: bool = False,
     hook: Hook = NO_DUMP,
+    job: Job | None = None,
 ) -> tuple[Traced, Target]:
-    """Also returns the target, fitted to the model's context."""
+    """Also returns the target, fitted to the model's context. With a `job`, traces are cached."""
     progress, length, draft = options.progress, target.workload.prompt_tokens, None
     progress(f"loading {source.name}")
     model = load(source, length, weights, search.seed)
@@ -36,8 +40,11 @@ def trace_model(
     capabilities.check_activations(target, decoder=model.decoder is not None)
 
     def traced(model: Model, search: Search, draft: Traced | None) -> Traced:
-        progress(f"tracing {model.place}")
-        program = canonicalise(hook.run("trace", trace, model, context or 0), hook)
+        def afresh() -> Program:
+            progress(f"tracing {model.place}")
+            return canonicalise(hook.run("trace", trace, model, context or 0), hook)
+
+        program = traces.reusing(job, model, context or 0, afresh) if job else afresh()
         return Traced(model, program, hook.run("find_layers", find_layers, program), search, draft)
 
     if options.draft:

@@ -14,16 +14,9 @@ _TOKEN_BYTES = 6
 
 
 @contextlib.contextmanager
-def scratch_folder(
-    parent: Path, prefix: str, rescue: Callable[[Path], None] = lambda _: None
-) -> Iterator[Path]:
-    """It is locked while in use, so one that is not was abandoned. `rescue` sees those before they go."""
-    for found in parent.glob(f"{glob.escape(prefix)}*"):
-        if re.fullmatch(f"[0-9a-f]{{{2 * _TOKEN_BYTES}}}", found.name.removeprefix(prefix)):
-            with contextlib.suppress(OSError), _locked(found, fcntl.LOCK_NB):
-                if found.stat().st_uid == os.getuid():
-                    rescue(found)
-                    shutil.rmtree(found)
+def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """It is locked while in use, so one that is not was abandoned."""
+    sweep(parent, prefix)
     with contextlib.ExitStack() as stack:
         while True:  # another process may take it for abandoned, before it is locked
             (path := parent / f"{prefix}{secrets.token_hex(_TOKEN_BYTES)}").mkdir(0o700)
@@ -33,6 +26,16 @@ def scratch_folder(
             if path.exists():
                 break
         yield path
+
+
+def sweep(parent: Path, prefix: str, rescue: Callable[[Path], None] = lambda _: None) -> None:
+    """Removes the abandoned ones, once `rescue` has seen each."""
+    for found in parent.glob(f"{glob.escape(prefix)}*"):
+        if re.fullmatch(f"[0-9a-f]{{{2 * _TOKEN_BYTES}}}", found.name.removeprefix(prefix)):
+            with contextlib.suppress(OSError), _locked(found, fcntl.LOCK_NB):
+                if found.stat().st_uid == os.getuid():
+                    rescue(found)
+                    shutil.rmtree(found)
 
 
 @contextlib.contextmanager

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from qplan import capabilities
 from qplan.data.plan import Alternative, Decision, Plan, Standby
 from qplan.data.profile import Profile
+from qplan.data.request import short_name
 from qplan.data.target import Device, Precision, Target, Workload
 from qplan.data.timed import costs_record, head_names
 from qplan.data.weights import BITS
@@ -136,11 +136,7 @@ def identity(device: Device, workload: Workload) -> dict[str, str]:
 
 
 def name_of(model: Model) -> str:
-    """Without any folder of the build machine."""
-    path = Path(model.place).expanduser()
-    if path.name == "config.json":  # every model's has that name
-        return path.absolute().parent.resolve().name
-    return path.resolve().name if path.exists() or path.is_absolute() else model.place
+    return short_name(model.place)
 
 
 def _device(device: Device, weights: Precision) -> dict[str, Any]:
@@ -185,5 +181,13 @@ def of_draft(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_bundle(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what varies from one build to the next, or may name a path on the build machine."""
-    return {key: item for key, item in summary.items() if key not in ("search", "assumptions")}
+    """Without what varies from one build to the next, or may name a path on the build machine.
+
+    A verification's error is an engine's last bits, which its number of threads changes. The tolerance stays.
+    """
+
+    def steady(part: Mapping[str, Any]) -> dict[str, Any]:
+        return {**part, "verification": {k: item for k, item in part["verification"].items() if k != "error"}}
+
+    kept = {key: item for key, item in steady(summary).items() if key not in ("search", "assumptions")}
+    return {**kept, "standby": [*map(steady, summary["standby"])]}

@@ -11,9 +11,11 @@ import onnx
 import pytest
 import torch
 import zoo
-from harness import ROOT, ZOO, compile_to, qplan, refusal, run_py
+from harness import ROOT, ZOO, compile_to, qplan, refusal, run_py, source, target_with
 from sequences import Sequences
 
+from qplan.compiler import compile_model
+from qplan.data.plan import Search
 from qplan.errors import QplanError
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import onnx_cuda
@@ -145,8 +147,9 @@ def test_activations_past_fp16_are_refused_on_a_device_that_computes_in_it(pin, 
 
 
 def test_they_stay_fp32_on_a_gpu_with_fp32_weights_and_on_a_link(loud, hardware):
-    folder = compile_to(loud.parent / "build", loud, "cuda,igpu", ["input=float32[8,4]"], hardware())
-    assert record(folder)["verification"]["error"] < 1e-5
+    model, target = source(loud, ["input=float32[8,4]"]), target_with(hardware())
+    summary = compile_model(model, target, loud.parent / "build", Search("cuda,igpu"))
+    assert summary["verification"]["error"] < 1e-5
 
 
 def test_an_overflow_at_run_time_names_the_stage(hardware, tmp_path):

@@ -11,7 +11,7 @@ import torch
 import zoo
 from harness import DEVICES, SPLITS, ZOO, compile_to, target_with
 
-from qplan.bundle import write
+from qplan.bundle import stage as emitting
 from qplan.data.precisions import held
 from qplan.errors import QplanError
 from qplan.passes.interpret import decoder_inputs, interpret
@@ -37,7 +37,7 @@ def can_hold(way, name, cache):
 
 def compiled(folder, *args, **options):
     """The bundle, and the narrowed program that it was made from."""
-    with mock.patch.object(write, "lower_stage", wraps=write.lower_stage) as lower:
+    with mock.patch.object(emitting, "lower_stage", wraps=emitting.lower_stage) as lower:
         compile_to(folder, *args, **options)
     return folder, lower.call_args.args[0]
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import zoo
 from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_py, source, target_with
 
-from qplan.bundle import write
+from qplan.bundle import stage as emitting
 from qplan.bundle.lossy import quality
 from qplan.bundle.lossy.samples import Samples
 from qplan.compiler import plan_model
@@ -105,14 +105,14 @@ def test_quality_is_of_the_worse_phase_and_needs_an_answer_from_pytorch(decoder_
 
 @pytest.mark.parametrize("weights", ["fp16", "int8", "int4"])
 def test_one_wrong_matrix_in_a_stage_is_caught(weights, decoder_folder, monkeypatch):
-    lower_stage = write.lower_stage
+    lower_stage = emitting.lower_stage
 
     def with_swapped_columns(program, *rest):
         weight, narrow = next((w, n) for w, n in reversed(program.narrow.items()) if n.codes.shape[1] == 72)
         wrong = dataclasses.replace(narrow, codes=narrow.codes[:, np.arange(72) ^ 1].copy())
         return lower_stage(dataclasses.replace(program, narrow={**program.narrow, weight: wrong}), *rest)
 
-    monkeypatch.setattr(write, "lower_stage", with_swapped_columns)
+    monkeypatch.setattr(emitting, "lower_stage", with_swapped_columns)
     options = ["--weights", weights, "--target", THREE_ENGINES, "--split", "ort"]
     message = refusal(qplan("compile", decoder_folder("mistral"), *options), status=4)
     assert "differ from PyTorch with the stored weights" in message

@@ -33,9 +33,7 @@ def test_stages_that_differ_from_pytorch_are_never_shipped(previous, monkeypatch
     assert contents(previous.parent) == before
 
 
-@pytest.mark.parametrize(
-    "interruption", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
-)
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM], ids=lambda s: s.name)
 def test_an_interrupted_compile_leaves_the_previous_bundle_whole(previous, interruption):
     before = contents(previous)
     code = (
@@ -46,7 +44,7 @@ def test_an_interrupted_compile_leaves_the_previous_bundle_whole(previous, inter
     result = subprocess.run(
         [sys.executable, "-c", code, *map(str, COMPILE), "-o", previous], capture_output=True, text=True
     )
-    assert result.returncode == (-9 if interruption == signal.SIGKILL else 130)
+    assert result.returncode == 130
     assert "Traceback" not in result.stderr
     assert contents(previous) == before
     assert qplan(*COMPILE, "-o", previous).exit_code == 0
@@ -91,3 +89,11 @@ def test_a_name_stays_text_and_no_path_enters_the_bundle(tmp_path):
     assert json.loads((bundle / "manifest.json").read_text())["model"] == model.name
     assert "<b>" not in (bundle / "report.html").read_text()
     assert run_py(bundle, "check").returncode == 0
+
+
+def test_a_bundle_that_a_killed_compile_had_moved_aside_is_put_back(previous):
+    before, abandoned = contents(previous), previous.with_name(".build.qplan-0123456789ab")
+    (abandoned / "new").mkdir(parents=True)
+    previous.rename(abandoned / "old")
+    publish.tidy(previous)
+    assert contents(previous.parent) == before

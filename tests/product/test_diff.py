@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from report.summaries import HOSTILE, SHAPES, summary
 
 import qplan as api
-from qplan.report.document import visible
-from qplan.report.reading import as_saved
+from qplan.data.saved import as_saved
+from qplan.data.text import visible
 
 
 @pytest.fixture(autouse=True)

@@ -39,11 +39,13 @@ def test_explain_says_what_compile_and_plan_said_from_the_manifest_alone(tmp_pat
     (tmp_path / "alone").mkdir()
     (tmp_path / "build/manifest.json").rename(tmp_path / "alone/manifest.json")
     explained = json.loads(qplan("explain", "alone", "--json").stdout)
-    assert explained == {key: item for key, item in compiled.items() if key not in ("search", "assumptions")}
+    assert compiled["verification"].pop("error") <= compiled["verification"]["tolerance"]
+    passing = ("search", "assumptions", "reused")
+    assert explained == {key: item for key, item in compiled.items() if key not in passing}
 
     text = qplan("explain", "alone").stdout
     assert text == qplan("explain", "alone/manifest.json").stdout
-    assert f"[{compiled['verification']['error']:.1e}]" in text
+    assert f"within the limit of {compiled['verification']['tolerance']:.1e}" in prose(text)
     assert f"ov is unused: {compiled['unused']['ov']}" in prose(text)
 
     planned = qplan("plan", *MLP, "--split", "ort", "--explain", "--report", "plan.html").stdout

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from qplan.data.text import visible
 from qplan.report import as_page, read_summary
-from qplan.report.document import visible
 
 from .summaries import HOSTILE, SHAPES, summary
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from qplan.data.saved import as_saved
+
 T = TypeVar("T", "Prediction", "Verification", "Quality")
 
 
@@ -89,8 +91,6 @@ class PlanResult:
 
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        from qplan.report.reading import as_saved
-
         return as_saved(copy.deepcopy(self._summary))
 
     def __repr__(self) -> str:

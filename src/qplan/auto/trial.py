@@ -14,7 +14,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 
 from qplan.auto.lock import Measured
 from qplan.auto.sample import Piece
-from qplan.bundle.write import write_stage
+from qplan.bundle.stage import write_stage
 from qplan.data.plan import Stage
 from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
 from qplan.errors import EngineError, QplanError, raise_if_exhausted

@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from qplan.data.saved import BUNDLE_FORMAT, MANIFEST_FILE
 from qplan.errors import QplanError
-from qplan.runtime import manifest
-from qplan.scratch import scratch_folder
+from qplan.scratch import scratch_folder, sweep
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -40,8 +40,8 @@ def publishing(output: Path) -> Iterator[Path]:
     folder = output.resolve()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f".{folder.name}.qplan-"
-        with scratch_folder(folder.parent, prefix, lambda found: _rescue(found, folder)) as workspace:
+        tidy(output)
+        with scratch_folder(folder.parent, _prefix(folder)) as workspace:
             (staging := workspace / "new").mkdir()
             yield staging
             check_destination(output)
@@ -53,6 +53,16 @@ def publishing(output: Path) -> Iterator[Path]:
             f"{output}: the bundle cannot be written: {error.strerror or error}; free some space,"
             " or choose another folder with -o"
         ) from error
+
+
+def tidy(output: Path) -> None:
+    """Removes what killed compiles have left beside it."""
+    folder = output.resolve()
+    sweep(folder.parent, _prefix(folder), lambda abandoned: _rescue(abandoned, folder))
+
+
+def _prefix(folder: Path) -> str:
+    return f".{folder.name}.qplan-"
 
 
 def _moved(new: Path, folder: Path) -> bool:
@@ -75,8 +85,8 @@ def _rescue(abandoned: Path, folder: Path) -> None:
 def _listed_files(folder: Path) -> set[str] | None:
     """None if the folder is not a bundle."""
     try:
-        data = json.loads((folder / manifest.FILE).read_text(encoding="utf-8"))
-        return {manifest.FILE, *data["files"]} if data["format"] == manifest.FORMAT else None
+        data = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
+        return {MANIFEST_FILE, *data["files"]} if data["format"] == BUNDLE_FORMAT else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

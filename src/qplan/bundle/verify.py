@@ -20,7 +20,7 @@ from qplan.bundle.reference import (
     rms_error,
     shapes,
 )
-from qplan.bundle.write import Emitted, Verified
+from qplan.bundle.stage import Emitted, Verified
 from qplan.errors import EngineError, MismatchError, QplanError, raise_if_exhausted
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model

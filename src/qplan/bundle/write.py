@@ -1,4 +1,4 @@
-"""Writes a bundle's files, and describes them in its manifest."""
+"""Writes the files around a bundle's stages, and its manifest."""
 
 import dataclasses
 import hashlib
@@ -7,139 +7,22 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import onnx_ir as ir
-
-from qplan import __version__, backends, report, runtime, templates
+from qplan import __version__, report, runtime, templates
 from qplan.bundle import deployment, encoded, images
+from qplan.bundle.stage import Emitted
 from qplan.data.inputs import Axis, axes_of
-from qplan.data.plan import Decision, Stage
-from qplan.data.stage import HISTORY, Artifact, dims_of, dtype_of
-from qplan.data.target import PREFILL_CHUNK, Device, Target, Workload
-from qplan.data.weights import CODES
-from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
+from qplan.data.plan import Decision
+from qplan.data.target import PREFILL_CHUNK, Target, Workload
+from qplan.errors import QplanError
 from qplan.passes.canonical.lookups import index_limits
-from qplan.passes.holding import held_on
-from qplan.passes.hook import NO_DUMP, Hook
-from qplan.passes.layers import LayerNodes
-from qplan.passes.lower import lower_stage
 from qplan.passes.model import Decoder, Model
 from qplan.passes.program import Program
 from qplan.runtime import manifest
 
 _NUMPY, _SERVING = "numpy>=2.2", ("starlette>=1.11.2", "uvicorn>=0.58", "prometheus-client>=0.27")
 _TEXT_FILES = ("run.py", "requirements.txt", "README.md")
-
-
-@dataclasses.dataclass(frozen=True)
-class Verified:
-    """Where one stage is verified."""
-
-    stage: str
-    device: str
-    built_for: str
-    ran_on: str
-    how: Literal["itself", "same file on the CPU", "twin"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Emitted:
-    stage: manifest.Stage
-    artifact: Artifact
-    suits_drafts: bool  # whether several tokens in a pass are cheap, and cannot change which token is best
-
-    @property
-    def runnable(self) -> manifest.Stage:
-        """The stage as the build machine can run it."""
-        if (other := self.artifact.stand_in) is None:
-            return self.stage
-        options = {**self.stage.options, **other.options}
-        return dataclasses.replace(self.stage, runs_on=other.runs_on, options=options)
-
-    @property
-    def verified(self) -> Verified:
-        stage, other = self.stage, self.artifact.stand_in
-        built_for = self.artifact.built_for or stage.runs_on
-        if other is None:
-            return Verified(stage.name, stage.device, built_for, built_for, "itself")
-        return Verified(stage.name, stage.device, built_for, other.ran_on or other.runs_on, other.how)
-
-
-def write_stage(
-    program: Program,
-    layers: tuple[LayerNodes, ...],
-    stage: Stage,
-    device: Device,
-    workload: Workload,
-    folder: Path,
-    phases: Collection[str] = ("prefill", "decode"),
-    hook: Hook = NO_DUMP,
-) -> Emitted:
-    """`phases` are those that run it: with static shapes, each needs a graph of its own."""
-    holds = held_on(program, device, workload)
-    name = deployment.stage_name(stage)
-    graph = hook.run(
-        f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds.cache
-    )
-    graph = dataclasses.replace(graph, arithmetic=holds.arithmetic)
-    widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
-    widths = [1] if program.source else widths  # its decoder's prompt is a few tokens
-    inputs, outputs = (
-        [_tensor(value) for value in side if not str(value.name).startswith(HISTORY)]
-        for side in (graph.graph.inputs, graph.graph.outputs)
-    )
-    # Only TVM's CPU kernels sum in one order at every width. Rounding magnifies the others' last bits.
-    rounds = (
-        any(weight.precision in CODES for weight in graph.narrow.values())
-        or (bool(graph.caches) and graph.cache_precision != "fp32")
-        or graph.arithmetic != "fp32"
-    )
-    # With static shapes, a draft costs a whole chunk, or a pass for each token.
-    suits_drafts = not device.static_shapes and (device.runs_on == "llvm" or not rounds)
-    home = deployment.home_of(device)
-    (folder / home).mkdir(parents=True, exist_ok=True)
-    try:
-        artifact = backends.emit(graph, device, folder / home, widths)
-    except OSError:
-        raise
-    except Exception as error:  # each engine has exception types of its own
-        raise_if_exhausted(error, device.place)
-        cause = (
-            str(error)
-            if isinstance(error, QplanError)
-            else f"{first_line(error)}; try another back end for them"
-        )
-        span = f"{layers[stage.start].name} to {layers[stage.stop - 1].name}"
-        raise EngineError(
-            f"{device.place}: the {device.backend} back end cannot compile the layers {span}: {cause}",
-            device.name,
-            device.backend,
-        ) from error
-    caches = [
-        manifest.Cache(cache.key, cache.kv_heads, cache.head_size, cache.window) for cache in graph.caches
-    ]
-    caches += [
-        manifest.Cache(each.key, 1, math.ceil(each.width / 2), max(each.lags) + 1, each.lags, each.width)
-        for each in graph.histories
-    ]
-    file = (home / artifact.file).as_posix()
-    return Emitted(
-        manifest.Stage(
-            graph.name,
-            device.name,
-            device.backend,
-            device.runs_on,
-            device.threads,
-            file,
-            inputs,
-            outputs,
-            caches,
-            {**artifact.options, "arithmetic": holds.arithmetic},
-        ),
-        artifact,
-        suits_drafts,
-    )
 
 
 def interface(program: Program) -> manifest.Manifest:
@@ -206,8 +89,8 @@ def describe(
 
 def finish(
     contents: manifest.Manifest, stages: Sequence[Emitted], record: Mapping[str, Any], folder: Path
-) -> None:
-    """Adds the runner, and last the manifest. `record` is the plan and its verification, for readers."""
+) -> dict[str, str]:
+    """Adds the runner, and last the manifest. Returns each other file's SHA-256. `record` is for readers."""
     data = {
         "format": manifest.FORMAT,
         "version": manifest.VERSION,
@@ -242,12 +125,14 @@ def finish(
     for name in _TEXT_FILES:
         (folder / name).write_text(templates.render(name, **data, **extra), encoding="utf-8")
     (folder / "report.html").write_text(report.as_page(data), encoding="utf-8")
-    (folder / "run.py").chmod(0o755)
+    mode = (folder / "run.py").stat().st_mode
+    (folder / "run.py").chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     data["files"] = {
         path.relative_to(folder).as_posix(): dataclasses.asdict(manifest.File.of(path)) for path in files
     }
     (folder / manifest.FILE).write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    return {name: file["sha256"] for name, file in data["files"].items()}
 
 
 def _needs(contents: manifest.Manifest, stages: Sequence[Emitted]) -> dict[str | None, set[str]]:
@@ -275,10 +160,6 @@ def installable(requirements: Collection[str]) -> list[str]:
             " give one of those devices another back end"
         )
     return sorted(line for line in requirements if not (builds and line.startswith("onnxruntime~")))
-
-
-def _tensor(value: ir.Value) -> manifest.Tensor:
-    return manifest.Tensor(str(value.name), dtype_of(value), dims_of(value))
 
 
 def _write_decoder(decoder: Decoder, max_context: int, workload: Workload, folder: Path) -> manifest.Decoder:

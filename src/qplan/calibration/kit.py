@@ -10,6 +10,7 @@ from typing import Any
 from qplan import capabilities, summary
 from qplan.backends import backend_for
 from qplan.bundle import write
+from qplan.bundle.stage import write_stage
 from qplan.calibration import models
 from qplan.calibration.job import Job
 from qplan.data.inputs import Axis
@@ -93,9 +94,7 @@ def write_model(traced: Traced, target: Target, folder: Path, search: Search = S
         backend_for(device).check(device)
     planned = decide(dataclasses.replace(traced, search=search), target)
     stages = [
-        write.write_stage(
-            traced.program, traced.layers, each, each.device_in(target), target.workload, folder
-        )
+        write_stage(traced.program, traced.layers, each, each.device_in(target), target.workload, folder)
         for each in planned.decision.stages
     ]
     contents = write.describe(traced.model, traced.program, planned.decision, target, stages, folder)

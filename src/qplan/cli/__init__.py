@@ -4,6 +4,7 @@ import click
 
 from qplan import __version__
 from qplan.cli.building import compile_command, plan_command
+from qplan.cli.caching import cache_command
 from qplan.cli.calibrating import calibrate_command
 from qplan.cli.comparing import diff_command
 from qplan.cli.evaluating import eval_command
@@ -24,6 +25,7 @@ from qplan.cli.tooling import completion_command, schema_command
         probe_command,
         calibrate_command,
         presets_command,
+        cache_command,
         schema_command,
         completion_command,
     ],

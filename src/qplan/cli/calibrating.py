@@ -72,7 +72,7 @@ def calibrate_command(
     from qplan.calibration import steps
     from qplan.calibration.fit import Like, fit
     from qplan.calibration.results import read_results
-    from qplan.report.document import visible
+    from qplan.data.text import visible
     from qplan.target import load_target
     from qplan.target.editing import check_destination, write_calibration
 

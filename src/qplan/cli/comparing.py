@@ -53,7 +53,7 @@ def diff_command(old: Path, new: Path, thresholds: tuple[str, ...], markdown: bo
 
 def _lines(result: api.DiffResult) -> Iterator[str]:
     from qplan.comparison.wording import remarks, tables, verdict
-    from qplan.report.document import visible
+    from qplan.data.text import visible
 
     for title, rows in tables(result, visible, "~"):
         yield f"{title.lower()}:"

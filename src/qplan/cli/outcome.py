@@ -14,7 +14,7 @@ _Data = Mapping[str, Any]
 
 
 def describe(summary: _Data, output: Path | None) -> str:
-    from qplan.report.document import visible
+    from qplan.data.text import visible
 
     layers, workload = summary["layers"], summary["workload"]
     precisions = [workload["weights"]]
@@ -32,6 +32,7 @@ def describe(summary: _Data, output: Path | None) -> str:
         lines += _verification(summary["verification"])
         if "quality" in summary:
             lines += [*_storage(summary["quantisation"]), *_quality(summary["quality"])]
+        lines += [f"from the build cache: {', '.join(summary['reused'])}"] if summary["reused"] else []
         lines.append(f"why this plan: qplan explain {shlex.quote(str(output))}, or its report.html")
         lines.append(
             f"wrote {output}; next: python {shlex.quote(str(output / 'run.py'))} {_next(output)} --help"

@@ -80,7 +80,7 @@ def screen_command(
 
 
 def _lines(result: Mapping[str, Any]) -> Iterator[str]:
-    from qplan.report.document import visible
+    from qplan.data.text import visible
 
     def row(each: Mapping[str, Any]) -> list[str]:
         found, score = each["prediction"], "" if each["score"] is None else f"{each['score']:g}"

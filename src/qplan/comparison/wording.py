@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from qplan.comparison.changes import Change, DiffResult
+from qplan.data.text import visible
 from qplan.data.units import format_bytes, format_joules, format_seconds, format_watts
-from qplan.report.document import counted, visible
+from qplan.report.document import counted
 
 _FORMATS: dict[str, Callable[[float], str]] = {
     "s": format_seconds,

@@ -1,11 +1,15 @@
 """What the user asks of a plan or a compile, beside the target and the search."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from qplan.data.inputs import Input
+
+_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)?")
+_FILE_NAME = re.compile(r".*\.(pt2?|pth|bin|ckpt|tar|py|safetensors|onnx|gguf|yaml|json)")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,14 @@ class Source:
     trust: bool = False
     task: Literal["generate"] | None = None  # None: whatever the model says that it is
     module: Any = None  # the caller's own, in memory; `name` is then no file. `load` copies it
+
+    @property
+    def on_hub(self) -> bool:
+        return self.module is None and _is_hub_name(self.name)
+
+    @property
+    def short_name(self) -> str:
+        return short_name(self.name)
 
 
 @dataclass(frozen=True)
@@ -33,3 +45,18 @@ class Options:
     build_cache: bool = False
     dump_dir: Path | None = None
     progress: Callable[[str], Any] = lambda _: None  # told of each step as it begins
+
+
+def short_name(name: str) -> str:
+    """A model's, without any folder of the build machine."""
+    path = Path(name).expanduser()
+    if path.name == "config.json":  # every model's has that name
+        return path.absolute().parent.resolve().name
+    if _is_hub_name(name):
+        return name
+    # A link to a file keeps its name: in Hugging Face's cache, the file's own is a hash.
+    return path.resolve().name if path.is_dir() else path.name
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not _FILE_NAME.fullmatch(name) and not Path(name).exists()

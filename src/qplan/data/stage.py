@@ -29,7 +29,7 @@ scale for each row; codes within -64..64 run fastest, since larger ones need a g
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import onnx_ir as ir
 
@@ -84,7 +84,7 @@ class StandIn:
 
     how: Literal["same file on the CPU", "twin"]
     runs_on: str
-    options: Mapping[str, object] = field(default_factory=dict)  # in place of those of the artifact
+    options: Mapping[str, Any] = field(default_factory=dict)  # in place of those of the artifact
     ran_on: str | None = None  # for readers, where `runs_on` says too little
 
 
@@ -92,9 +92,10 @@ class StandIn:
 class Artifact:
     file: str  # relative to the back end's folder
     requirements: tuple[str, ...]  # what its engine needs from pip
-    options: Mapping[str, object] = field(default_factory=dict)  # JSON, for its engine alone
+    options: Mapping[str, Any] = field(default_factory=dict)  # JSON, for its engine alone
     stand_in: StandIn | None = None
     built_for: str | None = None  # for readers, where the device's `runs_on` says too little
+    tools: Mapping[str, str] = field(default_factory=dict)  # the version of each that made or verifies it
 
 
 def dims_of(value: ir.Value) -> list[int | str]:

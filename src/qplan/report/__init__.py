@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from qplan import __version__, templates
+from qplan.data.text import visible
 from qplan.report import terminal
 from qplan.report.chart import lay_out
-from qplan.report.document import visible
 from qplan.report.reading import read_summary
 from qplan.report.record import Record
 from qplan.report.sections import compose

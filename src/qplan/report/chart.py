@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
-from qplan.report.document import Keyed, Plot, Scale, visible
+from qplan.data.text import visible
+from qplan.report.document import Keyed, Plot, Scale
 
 _WIDTHS_PX = (200, 640)  # the narrowest and widest that the style sheet lets a plot be
 _MARGIN = 0.07  # of an axis, at each end

@@ -167,8 +167,3 @@ def joined(texts: Iterable[Text], separator: str = ", ") -> list[Piece]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def visible(text: str) -> str:
-    """With escapes for what would steer a terminal, or turn the text around it backwards."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

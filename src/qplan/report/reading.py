@@ -2,24 +2,19 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
 from qplan import __version__
+from qplan.data.saved import PLAN_FORMAT, PLAN_VERSION
 from qplan.errors import QplanError, first_line
 from qplan.report.record import Record
 from qplan.runtime import manifest
 
-PLAN_FORMAT, PLAN_VERSION = "qplan-plan", 1  # of what `--json` prints, which a pipeline may keep
 _VERSIONS = {manifest.FORMAT: manifest.VERSION, PLAN_FORMAT: PLAN_VERSION}
 _FOR_THE_RUNNER = {"format", "version", *(field.name for field in dataclasses.fields(manifest.Manifest))}
-
-
-def as_saved(summary: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format": PLAN_FORMAT, "version": PLAN_VERSION, "qplan": __version__, **summary}
 
 
 def read_summary(bundle: Path) -> dict[str, Any]:

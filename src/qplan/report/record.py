@@ -124,7 +124,7 @@ class VerifiedStage(_Part):
 
 class Verification(_Part):
     checked: str
-    error: Amount
+    error: Amount | None = None  # only `compile --json` has it
     tolerance: Amount
     reference: str
     stages: list[VerifiedStage]
@@ -163,6 +163,12 @@ class Draft(_Part):
     quality: Quality | None = None
 
 
+class Build(_Part):
+    inputs: dict[str, dict[str, str]]  # by role, and then by name: a SHA-256, or a commit on the hub
+    search: dict[str, str | int | None]
+    tools: dict[str, str]
+
+
 class Decoder(_Part):
     draft: str | None
 
@@ -191,6 +197,7 @@ class Record(_Part):
     quality: Quality | None = None
     quantisation: Quantisation | None = None
     decoder: Decoder | None = None
+    build: Build | None = None
 
     @property
     def generates(self) -> bool:

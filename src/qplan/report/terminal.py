@@ -9,6 +9,7 @@ import rich.text
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 
+from qplan.data.text import visible
 from qplan.report import chart
 from qplan.report.document import (
     Block,
@@ -30,7 +31,6 @@ from qplan.report.document import (
     joined,
     measured,
     predicted,
-    visible,
 )
 
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan", "red", "bright_green", "bright_magenta")

@@ -11,7 +11,6 @@ from qplan.bundle.lossy import quality
 from qplan.bundle.lossy.samples import Samples, gather
 from qplan.data.target import Target
 from qplan.errors import QplanError, first_line
-from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
@@ -34,7 +33,7 @@ def narrow_model(
     file: Path | None,
     seed: int,
     progress: Callable[[str], None],
-    hook: Hook = NO_DUMP,
+    quantise: Callable[..., tuple[Program, list[Kept]]] = quantise,
 ) -> Narrowed | None:
     """None if nothing lossy is asked for."""
     if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
@@ -45,7 +44,7 @@ def narrow_model(
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
     try:
-        found = hook.run("quantise", quantise, program, target.workload, calibration, probes, seed, progress)
+        found = quantise(program, target.workload, calibration, probes, seed, progress)
         return Narrowed(*found, samples, limit)
     except (RuntimeError, IndexError) as error:
         raise QplanError(

@@ -31,8 +31,8 @@ def verification(record: Record) -> Section | None:
         return None
     result: Text = [
         f"On the build machine, against {done.reference}, over {done.checked}: the largest error is ",
-        measured(f"{done.error:.1e}"),
-        f" of the largest value. The limit is {done.tolerance:.1e}.",
+        f"within the limit of {done.tolerance:.1e}" if done.error is None else measured(f"{done.error:.1e}"),
+        " of the largest value." + ("" if done.error is None else f" The limit is {done.tolerance:.1e}."),
     ]
     rows: list[list[Text]] = [
         [[each.stage], [words.device(record, each.device)], [each.built_for], [each.ran_on], [_HOW[each.how]]]
