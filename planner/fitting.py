@@ -43,11 +43,10 @@ class Run(NamedTuple):
 
 
 class Request(NamedTuple):
-    """By phase, the median of its rounds, and their seconds."""
+    """By phase, the median of its rounds."""
 
     model: str
     runs: Mapping[str, Run]
-    rounds: Mapping[str, Sequence[float]]
 
 
 def fit(prior: Rates, doubts: Mapping[str, float], runs: Sequence[Run]) -> Rates:
@@ -103,7 +102,7 @@ def calibrate(
 ) -> dict[str, Head]:
     """A head for each phase, starting from the `earlier` ones if there are any.
 
-    The margin comes from how well each request's rounds are predicted without it.
+    The margin comes from how well each request is predicted without it.
     """
     prior = replace(assumed, activation_cost=1.0, unhidden=0.3)  # a logarithm cannot leave 0
     priors = {phase: earlier[phase].rates if earlier else prior for phase in requests[0].runs}
@@ -119,9 +118,8 @@ def calibrate(
     heads = {}
     for phase, rates in _heads(priors, doubts, requests).items():
         squares = [
-            unlike**2 + float(np.mean(np.log(np.divide(each.rounds[phase], predicted_s)) ** 2))
+            unlike**2 + math.log(each.runs[phase].seconds / each.runs[phase].predicted_s(blind[phase])) ** 2
             for each, blind in zip(requests, without, strict=True)
-            for predicted_s in [each.runs[phase].predicted_s(blind[phase])]
         ]
         if earlier and same_device:
             squares += [(math.log1p(earlier[phase].margin) / NINETY_PERCENT) ** 2] * _EARLIER_REQUESTS

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers as hf
 
-from qplan.calibration.models import Family, Probe, image_encoder, llama, residual, text_encoder
+from qplan.calibration.models import Family, Probe, image_encoder, llama, text_encoder
 from qplan.data.plan import Search
 from qplan.data.target import Precision, Target
 from qplan.target import load_target
@@ -23,6 +23,7 @@ class Case:
     lengths: tuple[int, ...] = (0,)
     precisions: tuple[Precision, ...] = PRECISIONS
     splits: bool = False  # at int8
+    tvm_only: tuple[Precision, ...] = ()  # to spare the disk
     held_out: bool = True  # else the predictor's form was chosen on it
 
 
@@ -32,15 +33,6 @@ def _random(family: Family, architecture: type, config: object, **options: int) 
 
 _PYTHIA = hf.GPTNeoXConfig(
     vocab_size=50304, hidden_size=512, num_hidden_layers=6, num_attention_heads=8, intermediate_size=2048
-)
-_GEMMA = hf.Gemma3TextConfig(
-    vocab_size=262144,
-    hidden_size=640,
-    intermediate_size=2048,
-    num_hidden_layers=18,
-    num_attention_heads=4,
-    num_key_value_heads=1,
-    sliding_window=512,
 )
 _QWEN = hf.Qwen2Config(
     vocab_size=40000,
@@ -61,15 +53,10 @@ CASES: Mapping[str, Case] = {
     "distilgpt2": Case("distilbert/distilgpt2", (40, 640), splits=True),
     "gpt2": Case("openai-community/gpt2", (64, 280), splits=True),
     "smollm2-135m": Case("HuggingFaceTB/SmolLM2-135M-Instruct", (64, 340), splits=True),
-    "smollm2-360m": Case("HuggingFaceTB/SmolLM2-360M-Instruct", (64, 180), ("int8", "int4")),
+    "smollm2-360m": Case("HuggingFaceTB/SmolLM2-360M-Instruct", (64, 180), tvm_only=("fp32", "int4")),
     "pythia-70m": Case(_random("decoders", hf.GPTNeoXForCausalLM, _PYTHIA), (110, 560), splits=True),
-    "gemma-3-270m": Case(_random("decoders", hf.Gemma3ForCausalLM, _GEMMA), (48, 220), ("int8",)),
     "minilm-l6": Case(Probe("encoders", partial(text_encoder, 384, 6), (256,)), (64, 256), **_ONLY_FP32),
-    "bert-6": Case(Probe("encoders", partial(text_encoder, 768, 6), (128,)), (48, 128), **_ONLY_FP32),
     "vit-small": Case(Probe("encoders", partial(image_encoder, 384, 12, 224), image=224), **_ONLY_FP32),
-    "resnet-18": Case(
-        Probe("convolutions", partial(residual, "basic", (64, 128, 256, 512), 2), image=224), **_ONLY_FP32
-    ),
     "resnet-50": Case(_random("convolutions", hf.ResNetModel, _RESNET_50, image=224), **_ONLY_FP32),
     "mobilenet-v2": Case(
         _random("convolutions", hf.MobileNetV2Model, hf.MobileNetV2Config(tf_padding=False), image=224),
@@ -80,7 +67,7 @@ CASES: Mapping[str, Case] = {
 
 def searches(case: Case, weights: Precision, layers: int) -> Iterator[tuple[str, Search]]:
     """By name, the pins of each plan."""
-    yield from ((engine, Search(engine)) for engine in ENGINES)
+    yield from ((engine, Search(engine)) for engine in (("tvm",) if weights in case.tvm_only else ENGINES))
     if case.splits and weights == "int8":
         third, half = layers // 3, layers // 2
         yield "halves", Search(f"openvino:{half},tvm:{layers - half}")

@@ -95,6 +95,7 @@ def _choices(points: Sequence[Point]) -> list[str]:
     losses = [
         min(plans.values(), key=lambda pair: pair[0])[1] / min(pair[1] for pair in plans.values()) - 1
         for plans in _requests(points).values()
+        if len(plans) > 1
     ]
     return [f"{sum(loss <= 0.05 for loss in losses)} of {len(losses)}", f"{max(losses):.0%}"]
 

@@ -100,10 +100,8 @@ def _timed(run: Request, entry: Entry, device: Device, samples: Sequence[Sample]
     if not samples:
         return None
     samples = [samples[index] for index in undisturbed([each.stolen for each in samples])]
-    rounds = {str(phase): [each.seconds[phase] for each in samples] for phase in run.heads}
-    return fitting.Request(
-        run.model, {p: _run(run, p, entry, device, median(s)) for p, s in rounds.items()}, rounds
-    )
+    medians = {str(phase): median(each.seconds[phase] for each in samples) for phase in run.heads}
+    return fitting.Request(run.model, {p: _run(run, p, entry, device, s) for p, s in medians.items()})
 
 
 def _usual_s(
