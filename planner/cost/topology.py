@@ -24,7 +24,8 @@ class Topology:
             frozenset(link.between): Route(link.bandwidth_bytes_s, link.latency_s) for link in target.links
         }
         measured = {
-            link.hosts: Route(link.bandwidth_bytes_s, link.latency_s) for link in target.measured_links
+            frozenset(link.hosts): Route(link.bandwidth_bytes_s, link.latency_s)
+            for link in target.measured_links
         }
         self.notes += [
             f"links: took the measured {route.bytes_s * 8e-6:.4g} Mbit/s and {route.latency_s * 1e3:.3g} ms"

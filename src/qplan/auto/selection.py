@@ -127,20 +127,22 @@ class Selection:
 
     def _ranked(self, traced: Traced, contest: Contest) -> list[Choice]:
         """Until the model itself has been timed, a calibration of every engine ranks them."""
+        choices, seconds = contest.choices(), self._calibrated_s(traced, contest)
+        return sorted(choices, key=seconds.__getitem__) if seconds else choices
 
-        def latency_s(choice: Choice) -> float:
+    def _calibrated_s(self, traced: Traced, contest: Contest) -> dict[Choice, float]:
+        """Each engine's latency. Empty unless all are calibrated for this kind of model."""
+        workload, found = self._target.workload, {}
+        for choice in () if contest.measured else contest.choices():
             device = replace(contest.device_for(choice), memory_bytes=2**60, pool=None)
-            alone = Target({device.name: device}, workload=self._target.workload)
-            return decide(replace(traced, search=Search(), draft=None), alone).decision.prediction.latency_s
-
-        choices = contest.choices()
-        return sorted(choices, key=latency_s) if self._by_calibration(traced, contest) else choices
-
-    def _by_calibration(self, traced: Traced, contest: Contest) -> bool:
-        if contest.measured or not traced.program.decoder or traced.program.source:
-            return False
-        weights = self._target.workload.weights
-        return all(contest.device_for(choice).calibration(weights) for choice in contest.choices())
+            if traced.program.source or not device.calibration(workload.weights, workload.activations):
+                return {}
+            alone = Target({device.name: device}, workload=workload)
+            prediction = decide(replace(traced, search=Search(), draft=None), alone).decision.prediction
+            if prediction.basis != "calibrated":
+                return {}
+            found[choice] = prediction.latency_s
+        return found
 
     def _fail(self, contest: Contest, name: str, reason: str) -> None:
         """For every device with that key: they share one entry in the lock file."""
@@ -188,7 +190,7 @@ class Selection:
         contest, start = self._contests[name], f"devices.{name}: backend auto"
         if contest.layers_tried and not contest.measured:
             yield f"{start} is {choice.name}, unmeasured: no engine ran the trial"
-        elif choice == ranking[0] and self._by_calibration(traced, contest):
+        elif choice == ranking[0] and self._calibrated_s(traced, contest):
             yield f"{start} is {choice.name}, which its calibration predicts to be fastest"
         elif not contest.measured:
             yield f"{start} is {choice.name}, unmeasured; `qplan compile` times each engine on the model"

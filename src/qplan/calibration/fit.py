@@ -118,7 +118,12 @@ def _notes(entry: Entry, results: Results, new: Calibration) -> list[str]:
             f"other virtual machines took CPU time from most of {entry.device}'s runs; calibrate again later"
         )
     if results.source == "bench":
-        notes.append(f"{entry.label} took in {len(entry.runs)} of run.py bench's records")
+        used = sum(new.heads.keys() >= {*run.heads.values()} for run in entry.runs)
+        notes.append(f"{entry.label} took in {used} of run.py bench's records")
+        if used < len(entry.runs):
+            notes.append(
+                "the others are of a kind of model that has no calm run to compare with; calibrate that first"
+            )
     return notes
 
 

@@ -70,6 +70,6 @@ class Calibration:
 
 @dataclass(frozen=True)
 class MeasuredLink:
-    hosts: frozenset[str | None]  # None is the runner
+    hosts: tuple[str | None, ...]  # None is the runner
     bandwidth_bytes_s: float
     latency_s: float

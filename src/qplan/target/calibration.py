@@ -79,7 +79,7 @@ def measured_links(spec: TargetSpec, source: Source) -> tuple[tuple[MeasuredLink
         if [
             spec.hosts[name].address if name in spec.hosts else None for name in link.hosts
         ] == link.addresses:
-            kept.append(MeasuredLink(frozenset([*link.hosts, None][:2]), link.bandwidth, link.latency))
+            kept.append(MeasuredLink((*link.hosts, None)[:2], link.bandwidth, link.latency))
         else:
             place = source.place("calibration", "links", index)
             notes.append(f"{place}: not used, as its hosts have other addresses now; time the link again")
