@@ -20,7 +20,7 @@ jobs:
       - run: pip install -r requirements.txt
       - uses: actions/cache@v4
         with:
-          path: ~/.cache/qplan
+          path: ~/.cache/qplan/builds
           key: qplan-${{ github.sha }}
           restore-keys: qplan-
       - run: make gate

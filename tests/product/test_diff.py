@@ -115,6 +115,20 @@ def test_a_forward_model_has_no_figures_for_tokens():
     assert "workload" in failures(BASE, vision)
 
 
+def test_other_inputs_and_tools_are_listed_and_fail_nothing():
+    def built(digit, torch):
+        inputs = {"model": {"model.pt": digit * 64}, "target": {"file": "0" * 64}}
+        return {**BASE, "build": {"inputs": inputs, "search": {"seed": 0}, "tools": {"torch": torch}}}
+
+    result = diff(built("a", "2.13"), built("b", "2.14"), "--json")
+    assert result.exit_code == 0
+    assert json.loads(result.stdout)["differences"] == [
+        {"name": "inputs.model.model.pt", "old": "a" * 12, "new": "b" * 12},
+        {"name": "tools.torch", "old": "2.13", "new": "2.14"},
+    ]
+    assert json.loads(diff(BASE, built("a", "2.13"), "--json").stdout)["differences"] == []
+
+
 def test_layers_are_followed_by_name():
     def cut_at(record, edge):
         spans = {"cpu": [0, edge], "igpu": [edge, len(record["layers"])]}

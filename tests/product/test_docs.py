@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import re
 import shutil
 
@@ -42,8 +43,9 @@ def parse(words):
         command, rest = main, words[1:]
         while rest and rest[0] in getattr(command, "commands", ()):
             command, rest = command.commands[rest[0]], rest[1:]
-        assert command is not main, f"there is no command {rest}"
-        command.make_context("qplan", rest)
+        assert command is not main or rest[0].startswith("-"), f"there is no command {rest}"
+        with contextlib.suppress(click.exceptions.Exit):  # after --help
+            command.make_context("qplan", rest)
     elif (
         words[0].startswith("python")
         and re.fullmatch(r"(?!benchmarks/)(.*/)?run\.py", words[1])

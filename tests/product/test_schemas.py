@@ -17,6 +17,7 @@ from qplan.runtime.manifest import read_manifest
 from qplan.schemas import NAMES
 from qplan.target import probe_yaml, quantities, schema
 from qplan.target.document import read_document
+from qplan.target.editing import write_calibration
 
 
 def validator(name):
@@ -86,6 +87,14 @@ def test_every_target_of_the_project_is_valid(verdicts):
 )
 def test_the_target_schema_and_the_reader_agree(line, valid, verdicts):
     assert verdicts(line if line.startswith("devices") else f"devices: {{a: {{}}}}\n{line}") == (valid, valid)
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_calibration_that_is_written_again_stays_valid(as_json, verdicts, tmp_path):
+    text = max(ROOT.glob("tests/formats/*/calibrated.yaml")).read_text(encoding="utf-8")
+    (path := tmp_path / "edge.yaml").write_text(json.dumps(YAML(typ="safe").load(text)) if as_json else text)
+    write_calibration(path, path, [])
+    assert verdicts(path.read_text()) == (True, True)
 
 
 def test_every_unit_is_in_its_pattern():

@@ -22,6 +22,7 @@ _PREDICTED = {  # by a threshold's name: the prediction's field, and its unit
 # Likewise for quality, with the figure of a bundle that loses nothing.
 _MEASURED = {"kl": ("kl", "nats", 0.0), "top1": ("top1", "", 1.0), "error": ("relative_error", "", 0.0)}
 _HIGHER_IS_BETTER = ("throughput", "top1")
+_HASH_DIGITS = 12
 _REQUEST = ("inputs", "prompt_tokens", "new_tokens", "concurrency")
 _INCOMPARABLE = {
     "workload": "the two sides are for different requests or samples, so their figures do not compare",
@@ -54,10 +55,11 @@ def compare(
         notes.append("quality is not judged: only `compile` measures it, and a lossy side is only a plan")
     elif bool(before.quality) != bool(after.quality):
         notes.append("the fp32 side is lossless: its quality is that by definition, and was not measured")
+    built = _differing(_provenance, before, after) if before.build and after.build else []
     return DiffResult(
         changes=tuple(changes),
         moves=moves,
-        differences=(*unlike["workload"], *unlike["basis"], *_differing(_settings, old, new)),
+        differences=(*unlike["workload"], *unlike["basis"], *_differing(_settings, old, new), *built),
         failures=tuple(failures),
         notes=tuple(notes),
     )
@@ -178,6 +180,13 @@ def _settings(summary: Mapping[str, Any]) -> dict[str, object]:
         **dict(_flat("", record.model_dump(include={"objective", "limits", "devices", "pools"}))),
         "qplan": summary.get("qplan"),
     }
+
+
+def _provenance(record: Record) -> dict[str, object]:
+    assert record.build
+    hashes = {name: str(digest)[:_HASH_DIGITS] for name, digest in _flat("inputs", record.build.inputs)}
+    tools = {name: release for name, release in record.build.tools.items() if name != "qplan"}
+    return {**hashes, **dict(_flat("search", record.build.search)), **dict(_flat("tools", tools))}
 
 
 def _flat(prefix: str, value: object) -> Iterator[tuple[str, object]]:

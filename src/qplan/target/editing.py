@@ -18,6 +18,7 @@ from qplan.target.schema import CALIBRATION_VERSION, NAMED, validate
 Entry = Mapping[str, Any]
 _KEY = "calibration"
 _HEADING = f"{_KEY}:  # written by `qplan calibrate`"
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]{1,2})?")
 # From the key to its last indented line. Comments that follow that are the next key's.
 _BLOCK = re.compile(rf"^{_KEY}\s*:.*(\n([ \t]*\n|#.*\n)*[ \t]+\S.*)*\n?", re.IGNORECASE | re.MULTILINE)
 
@@ -37,7 +38,7 @@ def write_calibration(
     old = before.pop(_KEY, None) or {}
     merged = {
         (e["device"], *((e.get(key) or "fp32").lower() for key in ("backend", "weights", "activations"))): e
-        for e in (*(old.get("entries") or ()), *entries)
+        for e in (*map(_with_numbers, old.get("entries") or ()), *entries)
     }
     joined = {frozenset(link["hosts"]): link for link in (*(old.get("links") or ()), *links)}
     lists = {"entries": [*merged.values()], "links": [*joined.values()]}
@@ -69,6 +70,18 @@ def _data(file: Path) -> dict[str, Any]:
     data, _ = read_document(file, named=NAMED)
     assert isinstance(data, dict)
     return data
+
+
+def _with_numbers(entry: Entry, top: bool = True) -> Entry:
+    """The reader keeps every value as text. Written back so, numbers would fail the target's JSON Schema."""
+
+    def typed(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _with_numbers(value, top=False)
+        is_name = top and key != "cpus"
+        return json.loads(value) if not is_name and _NUMBER.fullmatch(str(value)) else value
+
+    return {key: typed(key, value) for key, value in entry.items()}
 
 
 def _in_json(text: str, block: Entry) -> str:
