@@ -12,6 +12,7 @@ from harness import ROOT
 
 import qplan
 from qplan.cli import main
+from qplan.runtime.calibration import cli as kit
 from qplan.runtime.cli import _parser
 
 from . import pages
@@ -51,7 +52,7 @@ def parse(words):
         and re.fullmatch(r"(?!benchmarks/)(.*/)?run\.py", words[1])
         and words[2:]
     ):
-        _parser().parse_args(words[2:])
+        (kit._parser() if words[1].startswith("kit/") else _parser()).parse_args(words[2:])
     else:
         return False
     return True

@@ -70,6 +70,8 @@ def test_every_target_of_the_project_is_valid(verdicts):
         ("objective: {energy: 0.5, latency: 0.5}", True),
         ("x-anchors: [1]", True),
         ("limits: {latency: 10 µs}", True),
+        ("devices: {a: {condition: {clock: 80%, battery: 0.5}}}", True),
+        ("devices: {a: {condition: {clock: 80}}}", False),
         ("devices: {}", False),
         ("devices: {a: {bandwith: 1 GB/s}}", False),
         ("devices: {a: {memory: 8}}", False),

@@ -97,9 +97,9 @@ def _write_kit(target: Target, job: Job, folder: Path, progress: Progress) -> li
     entries, requirements, notes = (
         write_models(target, job, folder, progress) if job.families else ([], set(), [])
     )
-    requirements |= {"numpy>=2.2", *["pyzmq>=27"] * bool(target.hosts)}
+    requirements |= {"numpy>=2.2", *["pyzmq>=27.3"] * bool(target.hosts)}
     if "nvml" in job.meter or any("cuda" in device.runs_on.lower() for device in job.devices if job.families):
-        requirements.add("nvidia-ml-py>=13")
+        requirements.add("nvidia-ml-py>=13.620.70")
     write.copy_runtime(folder)
     (folder / "run.py").write_text(_RUN_PY, encoding="utf-8")
     lines = (f"{line}\n" for line in write.installable(requirements))

@@ -125,6 +125,8 @@ class _Walk:
                 if unit := _LENGTHS.get(schema.get("type", "")):
                     names = {"min_length": f"min{unit}", "max_length": f"max{unit}"}
                 schema |= {word: getattr(limit, key) for key, word in names.items() if hasattr(limit, key)}
+        if get_args(values.Share)[1] in marks:
+            return {**schema, "type": ["number", "string"], "maximum": 1, "pattern": r"^[0-9.]+\s*%$"}
         short_forms = (
             (values.PeakRates, [values.ComputeRate]),
             (values.Operators, [str]),
