@@ -38,6 +38,7 @@ def follow(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     monkeypatch.chdir(home)
     monkeypatch.setenv("EXAMPLES", str(ROOT / "examples"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # with the build cache on, as users have it
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     (address,) = fleet.loopback("second").values()
 

@@ -3,15 +3,15 @@
 import click
 
 from qplan import __version__
-from qplan.cli.building import compile_command, plan_command
-from qplan.cli.caching import cache_command
-from qplan.cli.calibrating import calibrate_command
-from qplan.cli.comparing import diff_command
-from qplan.cli.evaluating import eval_command
-from qplan.cli.explaining import explain_command
-from qplan.cli.hardware import presets_command, probe_command
-from qplan.cli.screening import screen_command
-from qplan.cli.tooling import completion_command, schema_command
+from qplan.cli.commands.building import compile_command, plan_command
+from qplan.cli.commands.caching import cache_command
+from qplan.cli.commands.calibrating import calibrate_command
+from qplan.cli.commands.comparing import diff_command
+from qplan.cli.commands.evaluating import eval_command
+from qplan.cli.commands.explaining import explain_command
+from qplan.cli.commands.hardware import presets_command, probe_command
+from qplan.cli.commands.screening import screen_command
+from qplan.cli.commands.tooling import completion_command, schema_command
 
 
 @click.group(

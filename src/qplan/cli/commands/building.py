@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from qplan import api
-from qplan.cli import display, explaining
+from qplan.cli import display
+from qplan.cli.commands import explaining
 from qplan.cli.options import FOLDER, PATH, planning_options
 from qplan.cli.outcome import describe
 from qplan.cli.refusals import reporting
