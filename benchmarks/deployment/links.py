@@ -4,10 +4,12 @@ Needs root, iproute2, vde-switch and vde-wirefilter. The runner is on the first 
 """
 
 import contextlib
+import os
 import random
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -21,7 +23,7 @@ _HOSTS, _DELAY_MS, _PROMPT, _TOKENS = ("one", "two", "three"), 5, 32, 32
 
 
 def main() -> None:
-    given = options(__doc__, rounds=8)
+    given = options(__doc__, rounds=8, awake="keep the cores from halting while a frame is on its way")
     hosts = {name: f"{address}:7101" for name, address in Lab(*_HOSTS).addresses.items()}
     near, far = (
         compiled(
@@ -50,6 +52,8 @@ def main() -> None:
                 models[delayed].generate([1], max_new_tokens=2)
         ids = prompt(models[True], _PROMPT)
         expected, costs = Bundle(whole).generate(ids, max_new_tokens=_TOKENS, **GREEDY).ids, []
+        for core in os.sched_getaffinity(0) if given.awake else ():
+            stack.enter_context(_awake(core))
         for number in range(given.rounds):
             seconds = {}
             for delayed in random.Random(number).sample(list(models), 2):
@@ -62,6 +66,18 @@ def main() -> None:
     cost = predicted(far)["latency_s"] - predicted(near)["latency_s"]
     print(f"the tokens are one device's; the links' delay costs {spread(costs, 3)} s a request, measured")
     print(f"predicted: {cost:.3f} s; measured over predicted: {spread([each / cost for each in costs])}")
+
+
+@contextlib.contextmanager
+def _awake(core: int) -> Iterator[None]:
+    """A loop that gives way to all other work. A virtual core that halts is slow to come back."""
+    with subprocess.Popen(
+        ["taskset", "-c", str(core), "chrt", "-i", "0", "sh", "-c", "while :; do :; done"]
+    ) as loop:
+        try:
+            yield
+        finally:
+            loop.kill()
 
 
 def _installed(folder: Path) -> Path:

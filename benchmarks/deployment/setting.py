@@ -16,7 +16,8 @@ from qplan.runtime import Bundle
 GREEDY = {"ignore_eos": True, "speculation": False}
 
 
-def options(description: str | None, rounds: int) -> argparse.Namespace:
+def options(description: str | None, rounds: int, **flags: str) -> argparse.Namespace:
+    """`flags` are a benchmark's own, each with its help."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", default="fp32")
@@ -25,6 +26,8 @@ def options(description: str | None, rounds: int) -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--work", type=Path, default=Path("benchmarks/work"), help="keeps the bundles")
     parser.add_argument("--prepare", action="store_true", help="only compile")
+    for name, text in flags.items():
+        parser.add_argument(f"--{name}", action="store_true", help=text)
     return parser.parse_args()
 
 
