@@ -77,6 +77,11 @@ def _write(
         model = ov.Model(results, sinks, [item for model in models for item in model.get_parameters()], name)
         if device.static_shapes and model.is_dynamic():
             raise QplanError("a shape in them depends on the data; put them on a device with dynamic shapes")
+        for index, node in enumerate(
+            model.get_ordered_ops()
+        ):  # its own names count every node of the process
+            if (kind := node.get_type_name()) not in ("Parameter", "Result"):
+                node.set_friendly_name(f"{kind}_{index}")
         ov.save_model(model, folder / f"{name}.xml", compress_to_fp16=False)
     precisions = {weight.precision for stage in stages for weight in stage.narrow.values()}
     if "fp16" in precisions:

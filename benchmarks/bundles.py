@@ -60,7 +60,7 @@ def compiled(options: Options, model: Model, name: str, *arguments: object) -> P
         shutil.rmtree(path, ignore_errors=True)
     _compiled.add(path)
     # A new bundle must not follow the engines' timings of an old one, nor leave a file where the user is.
-    arguments += ("--lock", model.folder / f"{name}.lock", "--remeasure")
+    arguments += ("--lock", model.folder / f"{name}.lock", "--remeasure", "--no-build-cache")
     return model.made(path.name, lambda draft: run(*QPLAN, "compile", model.source, *arguments, "-o", draft))
 
 

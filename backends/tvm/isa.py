@@ -1,11 +1,10 @@
 """The instruction sets that kernels are built for, and the register tile that suits each."""
 
-import functools
 import platform
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal, Self
 
+from qplan import cpu
 from qplan.data.target import Device
 from qplan.errors import QplanError
 
@@ -38,7 +37,7 @@ class Isa:
 
     @property
     def runs_here(self) -> bool:
-        return self.machine == platform.machine() and _host_flags() >= set(self.flags)
+        return self.machine == platform.machine() and cpu.flags() >= set(self.flags)
 
     def emulated_on(self, host: Self) -> Self:
         """The same tiles, layouts and arithmetic, in instructions that `host` has."""
@@ -70,12 +69,6 @@ ISAS = (
     Isa("aarch64-v8.2-dotprod", "aarch64", "generic", ("asimddp",), 4, 6, 4, "dotprod", ("v8.2a", "dotprod")),
     Isa("aarch64-v8", "aarch64", "generic", (), 4, 6, 4, "portable"),
 )
-
-
-@functools.cache
-def _host_flags() -> set[str]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((set(line.split()) for line in lines if line.startswith(("flags", "Features"))), set())
 
 
 def host_isa() -> Isa | None:

@@ -25,7 +25,7 @@ def lower(
 ) -> tuple[Any, list[dict[str, object]]]:
     """Returns the module, and the weight files in the order that `main` takes them."""
     own, widen_for = (portable.PRODUCTS, portable.widen_for) if gpu else (products.RULES, matrices.widen_for)
-    table = {**rules.RULES, **own, **(portable.RULES if gpu else {})}
+    table = {**rules.RULES, **(portable.RULES if gpu else {})}
     f = Function(stage, isa, folder)
     importer = ONNXGraphImporter({}, {})
     importer.bb = f.blocks
@@ -39,12 +39,12 @@ def lower(
             for node in stage.graph:
                 if node.outputs[0] in f.values:  # an earlier kernel took it on as its epilogue
                     continue
-                rule = None if node.doc_string == EXPORTED else table.get(node.op_type)
-                if rule is None or node.op_type not in own:
-                    widen_for(f, node)
-                result = rule(f, node) if rule else None
+                kind = "" if node.doc_string == EXPORTED else node.op_type
+                result = own[kind](f, node) if kind in own else None  # these alone read narrow weights
                 if result is None:
                     widen_for(f, node)
+                    result = table[kind](f, node) if kind in table else None
+                if result is None:
                     _convert(f, importer, node)
                 elif node.outputs[0] not in f.values:
                     f.values[node.outputs[0]] = result

@@ -58,8 +58,7 @@ def _gather(f: Function, node: Any) -> Any:
     table, indices = node.inputs
     axis = node.attributes.get_int("axis")
     if axis or table not in f.stage.narrow or len(dims_of(table)) != 2:
-        widen_for(f, node)
-        return f.emit(relax.op.take(f.get(table), f.get(indices), axis, mode="wrap"))
+        return None
     (tensors, element), (rows, width) = _stored(f, table), f.shape_of(table)
 
     def lookup(ids: Any, *parts: Any) -> Any:

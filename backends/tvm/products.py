@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import matmul
 from qplan.backends.tvm.kernels.matmul import Matrix, Step
-from qplan.backends.tvm.matrices import is_multiplied, matrix, rows_of, widen_for
+from qplan.backends.tvm.matrices import is_multiplied, matrix, rows_of
 from qplan.backends.tvm.rules import Rule, grid, is_row_norm, norm_of, snapped
 from qplan.data.stage import EXPORTED, dims_of, dtype_of
 
@@ -124,12 +124,11 @@ def _convolution(f: Function, node: Any) -> Any:
 
 
 def _gather(f: Function, node: Any) -> Any:
-    """Indices wrap around, which serves negative ones and keeps a wrong one inside the tensor."""
+    """Rows of a packed table. Indices wrap around, as in the plain rule."""
     table, indices = node.inputs
     axis = node.attributes.get_int("axis")
     if axis != 0 or len(dims_of(table)) != 2 or not (is_multiplied(table) or table in f.stage.narrow):
-        widen_for(f, node)
-        return f.emit(relax.op.take(f.get(table), f.get(indices), axis, mode="wrap"))
+        return None
     return rows_of(f, table, f.get(indices), f.shape_of(node.outputs[0]))
 
 

@@ -13,7 +13,7 @@ from qplan.backends.tvm.kernels import attention, norm
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
 from qplan.data.stage import EXPORTED, dtype_of
 
-Rule = Callable[[Function, Any], Any]  # it returns None to leave the node to TVM's converter
+Rule = Callable[[Function, Any], Any]  # it returns None to pass the node on, at last to TVM's converter
 
 
 def optional_inputs(f: Function, node: ir.Node, count: int) -> list[Any]:
@@ -110,12 +110,18 @@ def _slice(f: Function, node: Any) -> Any:
     return f.blocks.match_cast(sliced, f.type_of(node.outputs[0]))
 
 
+def _gather(f: Function, node: Any) -> Any:
+    """Indices wrap around, which serves negative ones and keeps a wrong one inside the tensor."""
+    return f.emit(relax.op.take(*map(f.get, node.inputs), node.attributes.get_int("axis"), mode="wrap"))
+
+
 RULES: dict[str, Rule] = {
     "Attention": _attention,
     "CachedAttention": _cached_attention,
     "LayerNormalization": _norm,
     "RMSNormalization": _norm,
     "Activation": _activation,
+    "Gather": _gather,
     "Sizes": _sizes,
     "QuantizeLinear": _snap,
     "DequantizeLinear": lambda f, node: f.get(node.inputs[0]),

@@ -42,7 +42,7 @@ def compiled(given: argparse.Namespace, name: str, hosts: dict[str, str], **rest
             for h in hosts or [None]
         }
         target = write_target(home / f"{name}.yaml", hosts, devices, **rest)
-        pins = ["--split", ",".join(devices), "--weights", given.weights]
+        pins = ["--split", ",".join(devices), "--weights", given.weights, "--no-build-cache"]
         command = [sys.executable, "-m", "qplan", "compile", given.model, "--target", target, *pins]
         subprocess.run([*command, "-o", folder], check=True, stdout=subprocess.DEVNULL)
     return folder

@@ -15,7 +15,7 @@ import zoo
 from building import build, hashes, summary_of
 from harness import qplan, refusal, source
 
-from qplan import assembly
+from qplan import assembly, cpu
 from qplan.auto import selection, trial
 from qplan.cache import environment, traces
 from qplan.cache.model_files import ModelFiles
@@ -26,7 +26,7 @@ from qplan.passes.costs import profile_on
 from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
 from qplan.passes.text import stage_text
-from qplan.target import load_target, machine, system
+from qplan.target import load_target, machine
 
 
 def as_without_the_cache(options):
@@ -64,7 +64,7 @@ def test_every_input_is_in_the_key(monkeypatch):
         (lambda: options.update(objective="energy"), ["trace", stage]),
         (lambda: options.update(seed=1), [stage]),
         (lambda: options.update(inputs=["x=float32[batch:1..5,16]"]), []),
-        (lambda: monkeypatch.setattr(system, "cpu_flags", lambda: {"mmx"}), []),
+        (lambda: monkeypatch.setattr(cpu, "flags", lambda: {"mmx"}), []),
         (lambda: monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2"), []),
     ]:
         change()
@@ -80,7 +80,7 @@ def test_qplans_source_and_the_installed_packages_are_in_the_key(monkeypatch, tm
     }
     (record := tmp_path / "site/engine-1.0.dist-info/RECORD").parent.mkdir(parents=True)
     seen = {environment._software(), digest()}
-    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path / "site")])
+    monkeypatch.setattr(environment, "_import_folders", lambda: [tmp_path / "site"])
     monkeypatch.setattr(environment, "source_files", lambda: {"pass.py": tmp_path / "pass.py"})
     for file, text in [
         (record, "a"),
@@ -91,7 +91,7 @@ def test_qplans_source_and_the_installed_packages_are_in_the_key(monkeypatch, tm
         file.write_text(text)
         seen.add(digest())
     assert len(seen) == 5
-    build()  # by a process that loaded other files than are there now
+    assert "has changed since this process began" in summary_of({})["assumptions"][-1]
     assert not Store(default_folder()).usage()[1]
 
 
@@ -137,6 +137,11 @@ def test_the_lock_file_overrules_the_cache_and_is_written_from_it(monkeypatch):
     Path("qplan.lock").write_text(kept)
     build(options)
     assert hashes("build") == first
+
+    # An idle device is not timed, but its figures count once the lock file has some.
+    Path("board.yaml").write_text(building.BOARD + "  cpu: {}\n")
+    assert [build({"lock": None}) == ["bundle"] for _ in range(2)] == [False, True]
+    assert "bundle" not in build()
 
 
 @pytest.mark.parametrize("part", ["entries", "blobs"])
@@ -232,3 +237,10 @@ def test_a_trace_comes_back_with_the_same_costs_and_stage(net):
         costs = [layer.cost(Step()) for layer in profile_on(program, layers, target).layers]
         results.append((costs, stage_text(lower_stage(program, layers, 0, len(layers), "all"))))
     assert results[0] == results[1]
+
+
+def test_what_a_process_built_earlier_leaves_no_trace():
+    """OpenVINO numbers its nodes through the life of a process."""
+    Path("board.yaml").write_text(building.BOARD.replace("onnx", "openvino"))
+    build()
+    assert as_without_the_cache({})

@@ -161,7 +161,7 @@ def start_again():
 def test_a_compile_killed_at_any_of_20_moments_leaves_the_bundle_and_the_cache_usable(forks, moments):
     old, new, left = hashes("old"), hashes("new"), []
     moments = [each for each in moments if "target.machine" not in each[0]]  # the probe ran only once
-    for moment in random.Random(0).sample(moments, 20):
+    for moment in [*random.Random(0).sample(sorted(moments), 19), moments[-1]]:
         start_again()
         assert forks.run(build_until, NEW, moment) == "killed", moment
         left.append([old, new].index(hashes("build")))
@@ -181,8 +181,9 @@ def test_litter_does_not_grow_with_each_kill(forks, moments):
 
 def test_a_disk_that_fills_at_any_moment_costs_at_most_that_build(forks, moments):
     old, new, failed = hashes("old"), hashes("new"), set()
-    writes = [each for each in moments if each[0].endswith("open") and "target.machine" not in each[0]]
-    for moment in random.Random(1).sample(writes, 6):
+    writes = [each for each in moments if each[0].endswith("open") and each[1] == 1]
+    parts = ("cache.store", "backends", "bundle.write", "auto.lock")
+    for moment in ([each for each in writes if part in each[0]][-1] for part in parts):
         start_again()
         outcome = forks.run(build_until, NEW, moment, "full")
         failed.add(refused := isinstance(outcome, str))

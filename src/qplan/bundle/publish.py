@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import json
 import os
 import shutil
@@ -46,8 +47,9 @@ def publishing(output: Path) -> Iterator[Path]:
             yield staging
             check_destination(output)
             if folder.exists() or not _moved(staging, folder):
-                _keep_foreign_files(folder, staging)
-                _swap(staging, folder)
+                with _in_turn(folder):
+                    _keep_foreign_files(folder, staging)
+                    _swap(staging, folder)
     except OSError as error:
         raise QplanError(
             f"{output}: the bundle cannot be written: {error.strerror or error}; free some space,"
@@ -63,6 +65,20 @@ def tidy(output: Path) -> None:
 
 def _prefix(folder: Path) -> str:
     return f".{folder.name}.qplan-"
+
+
+@contextlib.contextmanager
+def _in_turn(folder: Path) -> Iterator[None]:
+    """Otherwise the files of a bundle that another compile swaps in could be taken for the user's."""
+    while True:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(descriptor), folder.stat()):
+                yield
+                return
+        finally:
+            os.close(descriptor)
 
 
 def _moved(new: Path, folder: Path) -> bool:

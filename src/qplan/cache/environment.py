@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import qplan
+from qplan import cpu
 from qplan.cache import digests
 from qplan.target import system
 
@@ -51,11 +52,16 @@ def source_files() -> dict[str, Path]:
 @functools.cache
 def _software() -> str:
     """A package's RECORD holds the hashes of its files, so this tells apart two builds of one version."""
-    folders = dict.fromkeys(Path(entry).absolute() for entry in sys.path)
-    infos = [info for folder in folders for info in sorted(folder.glob("*.*-info"))]
+    infos = [info for folder in _import_folders() for info in sorted(folder.glob("*.*-info"))]
     packages = [(info.name, _read(info / "RECORD")) for info in infos]
     own = [(name, _read(path)) for name, path in source_files().items()]
     return digests.of_values(sys.version, sys.flags.optimize, platform.libc_ver()[1], own, packages)
+
+
+@functools.cache
+def _import_folders() -> list[Path]:
+    """As they were at first: a library or a model may add to them."""
+    return list(dict.fromkeys(Path(entry).absolute() for entry in sys.path))
 
 
 def _programs() -> list[object]:
@@ -68,7 +74,7 @@ def _hardware() -> list[object]:
     return [
         platform.machine(),
         system.cpu_name(),
-        system.cpu_flags(),
+        cpu.flags(),
         [str(path) for pattern in _ACCELERATORS for path in sorted(root.glob(pattern))],
         [_read(path) for pattern in _DRIVERS for path in sorted(root.glob(pattern))],
     ]

@@ -56,6 +56,8 @@ class Job:
         measured = lock.Lock.model_validate(entry.record["measured"])
         if not user_code.are_unchanged(entry.record["reads"]) or self._is_contradicted(measured):
             return None
+        if entry.record["trials"] != self._other_trials(measured):
+            return None
         self.options.progress("taking the bundle from the build cache")
         if _renewed(output, entry):
             publish.tidy(output)
@@ -89,7 +91,10 @@ class Job:
     @property
     def may_keep(self) -> bool:
         """Whether the code that runs is the code that the keys name."""
-        return self.store.enabled and environment.software_is_as_loaded()
+        if self.store.enabled and not environment.software_is_as_loaded():
+            self.store.note("qplan or a package has changed since this process began, so nothing is kept")
+            return False
+        return self.store.enabled
 
     @property
     def is_as_keyed(self) -> bool:
@@ -107,6 +112,7 @@ class Job:
             record = {
                 "summary": {**summary, "assumptions": own},
                 "measured": measured.model_dump(),
+                "trials": self._other_trials(measured),
                 "reads": self.reads,
             }
             files = {name: folder / name for name in (*sha256, MANIFEST_FILE)}
@@ -172,6 +178,12 @@ class Job:
         placeless = dataclasses.replace(target, source="", notes=(), places=dict.fromkeys(target.places, ""))
         cpus = system.usable_cpus() if any(device.engines for device in target.devices.values()) else None
         return digests.of_values(self._model_key, placeless, self._search, plain, self._files, cpus)
+
+    def _other_trials(self, measured: lock.Lock) -> str | None:
+        """A build that left its `auto` devices idle and untimed would follow any trial that came later."""
+        if measured.entries or not any(device.engines for device in self._target.devices.values()):
+            return None
+        return digests.of_bytes(lock.render(lock.Lock(entries=lock.read(self.options.lock).entries)))
 
     def _is_contradicted(self, measured: lock.Lock) -> bool:
         """Whether the lock file has other figures for the same trial. Those that it lacks, it will get."""

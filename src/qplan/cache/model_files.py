@@ -9,6 +9,7 @@ from typing import Self
 from qplan.cache import digests
 from qplan.data.request import Source
 from qplan.data.shards import weight_map
+from qplan.passes.quiet import quiet
 
 # What transformers may read of a folder, which often holds logs and an optimiser's state too.
 _IN_A_FOLDER = (
@@ -105,6 +106,7 @@ def _revision(source: Source) -> str | None:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source.name, "config.json")).parent.name
+        with quiet():
+            return Path(hf_hub_download(source.name, "config.json")).parent.name
     except Exception:
         return None

@@ -103,7 +103,7 @@ class Store:
             found = digests.each(lambda name: _describe(files[name], known.get(name)), files)
             blobs = dict(zip(files, found, strict=True))
             if (size := sum(blob.bytes for blob in set(found))) > self.limit_bytes:
-                self._note(f"a {kind} of {format_bytes(size)} is not kept; raise `qplan cache limit`")
+                self.note(f"a {kind} of {format_bytes(size)} is not kept; raise `qplan cache limit`")
                 return
             self.trim()  # also after builds that were killed, which never reach the trim below
             with self._locked(fcntl.LOCK_SH):
@@ -112,7 +112,7 @@ class Store:
                 path = self._entries / f"{kind}-{key}"
                 self._place(_checksum(path, body) + b"\n" + body, path)
         except OSError as error:
-            self._note(f"{error.strerror or error}, so some of this build is not kept")
+            self.note(f"{error.strerror or error}, so some of this build is not kept")
         with contextlib.suppress(OSError):
             self.trim()
 
@@ -201,11 +201,11 @@ class Store:
             yield
 
     def _damaged(self, path: Path) -> None:
-        self._note("it held a damaged entry, which was built again")
+        self.note("it held a damaged entry, which was built again")
         with contextlib.suppress(OSError):
             _remove(path)
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
         if (note := f"{self.folder}: {text}") not in self.notes:
             self.notes.append(note)
 

@@ -17,12 +17,6 @@ def cpu_name(root: Path = Path("/")) -> str:
     return found[1].strip() if found else platform.processor() or platform.machine()
 
 
-def cpu_flags(root: Path = Path("/")) -> set[str]:
-    """Its instruction sets, as Linux names them."""
-    found = re.search(r"^(?:flags|Features)\s*:(.*)$", _read(root / "proc/cpuinfo"), re.MULTILINE)
-    return set(found[1].split()) if found else set()
-
-
 def usable_cpus(root: Path = Path("/")) -> int:
     """Logical CPUs, within the affinity mask and the cgroup's quota."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
