@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from benchmarks.planning.accuracy.cases import CONTEXT, ENGINES, NEW_TOKENS, target_in
 
-from qplan.calibration.entries import undisturbed
+from qplan.calibration.entries import MOST_STOLEN, undisturbed
 from qplan.calibration.fit import Like, fit
 from qplan.calibration.results import Results
 from qplan.data.plan import Prediction
@@ -23,7 +23,7 @@ from qplan.target.conditions import in_condition
 from qplan.target.editing import write_calibration
 
 FIELDS = {"prefill": "first_token_s", "decode": "per_token_s", "forward": "latency_s"}
-_WINDOW_S = 4.0  # one reference run is as noisy as any other, so those this near in time count together
+_NEAREST = 15  # one reference run is as noisy as any other, so this many count together
 
 
 class Point(NamedTuple):
@@ -51,10 +51,14 @@ class Data:
         self.raw = {path.stem: json.loads(path.read_text()) for path in sorted((work / "raw").glob("*.json"))}
         samples = [each for each in _samples(self.raw) if "reference" in each and not each.get("competing")]
         times = np.array([each["at"] for each in samples])
+        robbed = np.array([each.get("stolen", 0.0) > MOST_STOLEN for each in samples])
         for phase in ("prefill", "decode") if corrected else ():
             seconds = np.array([each["reference"][phase] for each in samples])
             for sample in samples:
-                slow = np.median(seconds[abs(times - sample["at"]) < _WINDOW_S]) / np.median(seconds)
+                # Those that the hypervisor disturbed say little of those that it did not.
+                unlike = robbed != (sample.get("stolen", 0.0) > MOST_STOLEN)
+                nearest = np.argsort(abs(times - sample["at"]) + 60 * unlike)[:_NEAREST]
+                slow = np.median(seconds[nearest]) / np.median(seconds)
                 for own in sample["seconds"].keys() & (
                     {"decode"} if phase == "decode" else {"prefill", "forward"}
                 ):

@@ -91,8 +91,10 @@ def time_kits(work: Path, names: Sequence[str], mode: str) -> None:
 
 def time_plans(work: Path, name: str, mode: str) -> None:
     """A model's plans take turns, in a new order each round. The other modes take the unsplit int8 ones."""
-    timer, samples = _timer(work), []
+    timer, earlier = _timer(work), work / "raw" / f"{name}.{mode}.json"
+    samples = json.loads(earlier.read_text()) if earlier.exists() else []  # a second run adds rounds
     plans = json.loads((work / "bundles" / name / "runs.json").read_text())
+    plans = {key: runs for key, runs in plans.items() if (work / "bundles" / name / key).exists()}
     if mode != "quiet":
         plans = {
             key: runs for key, runs in plans.items() if key in ("int8.onnx", "int8.openvino", "int8.tvm")
@@ -103,7 +105,7 @@ def time_plans(work: Path, name: str, mode: str) -> None:
     for key, runs in plans.items():
         timing.time_request(bundles[key], runs[-1])
     turns = [(key, run) for key, runs in plans.items() for run in (runs[:1] if mode == "loaded" else runs)]
-    for index in range(ROUNDS if mode == "quiet" else 3):
+    for index in range(ROUNDS if mode == "quiet" and not samples else 3):
         for load, competitors in _LOADS.items() if mode == "loaded" else [("none", [])]:
             with competing(competitors) if competitors else contextlib.nullcontext():
                 condition, take = read_condition(), timing.take_sample if competitors else timer
