@@ -1,4 +1,4 @@
-"""The tables of docs/predictor.md, from whatever has been measured."""
+"""The predictor's tables in docs/benchmarks.md, from whatever has been measured."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
