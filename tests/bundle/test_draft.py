@@ -6,7 +6,7 @@ import zoo
 from harness import THREE_ENGINES, ZOO, qplan, refusal, run_py
 
 from qplan.runtime import Bundle
-from qplan.runtime.sampling import Sampler, Sampling
+from qplan.runtime.generation.sampling import Sampler, Sampling
 
 
 @pytest.fixture(autouse=True)

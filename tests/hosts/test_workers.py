@@ -18,11 +18,11 @@ from harness import ZOO, assert_close, compile_to, eager, refusal, run_py
 from qplan.data.plan import Search
 from qplan.runtime import Bundle, BundleError, Links, Sampling, inputs
 from qplan.runtime.engines import Chunk
+from qplan.runtime.generation.settings import Settings
 from qplan.runtime.hosts import draws, frames, stages
 from qplan.runtime.hosts.frames import Ask, Call, Done, Failed, Frame, Open, Pass, Status
 from qplan.runtime.hosts.worker import Worker
 from qplan.runtime.manifest import digest, read_manifest
-from qplan.runtime.settings import Settings
 
 PROMPTS = [[5, 6, 7, 5, 6, 7, 5, 6], [9], list(range(2, 40))]
 OPTIONS = {"max_new_tokens": 12, "ignore_eos": True}

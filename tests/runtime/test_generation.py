@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.engines import Chunk
 from qplan.runtime.errors import WrongResultError
-from qplan.runtime.sampling import Sampler
-from qplan.runtime.text import StopStrings
+from qplan.runtime.generation.sampling import Sampler
+from qplan.runtime.generation.text import StopStrings
 
 
 @pytest.fixture(scope="module")

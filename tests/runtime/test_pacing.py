@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from qplan.runtime import Sampling
-from qplan.runtime.batch import Batch
-from qplan.runtime.generation import Answer, Request
+from qplan.runtime.generation.answer import Answer, Request
+from qplan.runtime.generation.batch import Batch
 from qplan.runtime.speculation.draft import Draft
 from qplan.runtime.speculation.pacing import PassCosts
 

@@ -25,7 +25,7 @@ from servers import serving
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qplan.runtime import Bundle, Sampling
-from qplan.runtime.sampling import Sampler
+from qplan.runtime.generation.sampling import Sampler
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 HELLO = [{"role": "user", "content": "Hi"}]

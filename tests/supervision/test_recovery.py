@@ -11,7 +11,7 @@ from heat import chips, manifest_of
 from qplan.runtime import BundleError
 from qplan.runtime.engines import Chunk
 from qplan.runtime.errors import LostError
-from qplan.runtime.generation import Choice
+from qplan.runtime.generation.answer import Choice
 from qplan.runtime.supervision.flights import Flights
 from qplan.runtime.supervision.policy import Policy
 from qplan.runtime.supervision.replicas import Replicas

@@ -13,7 +13,7 @@ from qplan.runtime import manifest
 from qplan.runtime.encoded import audio
 from qplan.runtime.encoded.opening import DETECTED, opening
 from qplan.runtime.errors import BundleError
-from qplan.runtime.stepper import DECODE, ENCODE, PREFILL
+from qplan.runtime.stepping.stepper import DECODE, ENCODE, PREFILL
 
 AUDIO_REQUIREMENTS = ("soundfile>=0.14", "soxr>=1.2")
 _FILTERS = "mel_filters.npy"

@@ -32,7 +32,7 @@ from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError, WrongResultError
 from qplan.runtime.manifest import Decoder, Manifest
-from qplan.runtime.pipeline import DECODE, PREFILL, Pipeline
+from qplan.runtime.stepping.pipeline import DECODE, PREFILL, Pipeline
 
 _TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
 _LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here

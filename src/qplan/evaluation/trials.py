@@ -10,12 +10,12 @@ from qplan.evaluation.likelihood import surprise
 from qplan.evaluation.questions import READERS, Question
 from qplan.evaluation.rows import Data
 from qplan.runtime import Bundle, BundleError, Sampling
-from qplan.runtime.generation import check_prompt
+from qplan.runtime.generation.answer import check_prompt
+from qplan.runtime.generation.text import Tokenizer
 from qplan.runtime.selection import TEMPERATURE
 from qplan.runtime.selection.contest import Contest, hold
 from qplan.runtime.selection.rules import Rules
 from qplan.runtime.telemetry.energy import Energy
-from qplan.runtime.text import Tokenizer
 
 PERPLEXITY, BY_LIKELIHOOD = "wikitext", "arc-likelihood"
 Record = dict[str, Any]

@@ -8,9 +8,9 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 from .bundle import Bundle
 from .errors import BundleError
-from .generation import Acceptance, Completion
+from .generation.answer import Acceptance, Completion
+from .generation.sampling import Sampling
 from .inputs import Speech
 from .links import Links
-from .sampling import Sampling
 
 __all__ = ["Acceptance", "Bundle", "BundleError", "Completion", "Links", "Sampling", "Speech"]

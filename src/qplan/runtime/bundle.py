@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from . import inputs
-from .batch import Batch
 from .errors import BundleError, require
-from .generation import Answer, Completion, Request, check_prompt
+from .generation.answer import Answer, Completion, Request, check_prompt
+from .generation.batch import Batch
+from .generation.sampling import Sampling
+from .generation.settings import Settings
+from .generation.text import Message, Tokenizer
 from .hosts.parts import files_for
 from .inputs import Speech
 from .links import Links
 from .manifest import Decoder, check_files, read_manifest
-from .pipeline import Pipeline
-from .sampling import Sampling
-from .settings import Settings
 from .speculation.draft import Draft
 from .speculation.pacing import PassCosts
-from .stepper import Stepper
-from .text import Message, Tokenizer
+from .stepping.pipeline import Pipeline
+from .stepping.stepper import Stepper
 
 if TYPE_CHECKING:
     from .hosts.launcher import Launcher
@@ -170,7 +170,7 @@ class Bundle:
             raise BundleError("infer_many takes a sequence of requests; put this one in a list")
         if count == 1 or self.manifest.decoder:
             return map(self.infer, requests)
-        from .overlap import frames
+        from .generation.overlap import frames
 
         return frames(self.pipeline, (inputs.conform(self.manifest, each) for each in requests), count)
 
@@ -288,7 +288,7 @@ class Bundle:
         parts = (self.pipeline, self._costs, self.draft if draft else None)
         replicas = self.links.replicas
         if size > 1 and self.overlap > 1 and len(self.pipeline.devices) * replicas > 1:
-            from .overlap import OverlappedBatch
+            from .generation.overlap import OverlappedBatch
 
             self._current = OverlappedBatch(*parts, groups=self.manifest.groups, reuse=reuse)
         else:

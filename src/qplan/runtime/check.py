@@ -12,7 +12,7 @@ from .errors import WrongResultError
 from .hosts.parts import HOSTS, files_for
 from .inputs import conform
 from .manifest import check_files
-from .stepper import Stepper
+from .stepping.stepper import Stepper
 
 KNOWN_ANSWER = "check.npz"
 TOLERANCE = 1e-3  # of an output's largest magnitude

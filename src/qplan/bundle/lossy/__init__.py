@@ -15,7 +15,7 @@ from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
 from qplan.passes.quantise import Kept, quantise
-from qplan.runtime.pipeline import Pipeline
+from qplan.runtime.stepping.pipeline import Pipeline
 
 
 @dataclass(frozen=True)

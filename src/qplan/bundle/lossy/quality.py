@@ -18,7 +18,7 @@ from qplan.passes.program import Program
 from qplan.passes.quantise.outputs import logits_index
 from qplan.runtime.encoded.source import encode
 from qplan.runtime.engines import Chunk
-from qplan.runtime.pipeline import DECODE, PREFILL, Pipeline
+from qplan.runtime.stepping.pipeline import DECODE, PREFILL, Pipeline
 
 _DEFAULT_KL_LIMIT = 1.0  # nats: far above what a working precision loses
 _ROWS = 128  # of logits at a time: a vocabulary is wide

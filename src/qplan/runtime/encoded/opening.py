@@ -9,8 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ..errors import BundleError
+from ..generation.settings import Settings
 from ..manifest import Encoder
-from ..settings import Settings
 
 DETECTED = -1  # in place of the language's token, until the model has heard the source
 

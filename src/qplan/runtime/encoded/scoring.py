@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import inputs
 from ..errors import BundleError
-from ..generation import check_prompt
+from ..generation.answer import check_prompt
 from ..manifest import Manifest
 
 

@@ -14,8 +14,8 @@ from .. import inputs
 from ..errors import BundleError, not_finite
 from ..inputs import Speech
 from ..manifest import Manifest
-from ..pipeline import check_ids
-from ..stepper import DECODE, ENCODE, Stepper
+from ..stepping.pipeline import check_ids
+from ..stepping.stepper import DECODE, ENCODE, Stepper
 from . import audio
 from .opening import DETECTED, opening
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..engines import Chunk
 from ..engines.base import Arrays
-from ..generation import Answer, Choice, Logprobs
-from ..sampling import Sampler, Sampling
-from ..settings import Settings
+from ..generation.answer import Answer, Choice, Logprobs
+from ..generation.sampling import Sampler, Sampling
+from ..generation.settings import Settings
 
 Natural = Annotated[int, range(2**31)]
 _NO_TOKEN = -1

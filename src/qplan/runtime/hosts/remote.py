@@ -8,11 +8,11 @@ import numpy as np
 
 from ..engines import Chunk, Engine, State
 from ..engines.base import Arrays
-from ..generation import Answer
+from ..generation.answer import Answer
 from ..manifest import Stage
-from ..pipeline import Pipeline
-from ..relay import Leg
-from ..stepper import Stepper, Takers
+from ..stepping.pipeline import Pipeline
+from ..stepping.relay import Leg
+from ..stepping.stepper import Stepper, Takers
 from . import draws
 from .frames import Call, Frame, Message, Pass
 from .network import Network

@@ -10,9 +10,9 @@ import numpy as np
 from ..engines import Chunk, Engine, State, open_engine
 from ..engines.base import DERIVED, Arrays
 from ..errors import not_finite
+from ..generation.settings import Settings
 from ..manifest import Manifest, Stage
-from ..pipeline import check_ids
-from ..settings import Settings
+from ..stepping.pipeline import check_ids
 from . import draws
 from .frames import Call, Done, FrameError, Pass
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..generation import Answer
+from ..generation.answer import Answer
 from .finals import KINDS
 
 CUT = "energy"  # the `finish` of one that the energy budget ended

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ..batch import Batch
 from ..bundle import Bundle, Prompt
 from ..errors import BundleError
-from ..generation import Answer, Completion
-from ..sampling import Sampling
+from ..generation.answer import Answer, Completion
+from ..generation.batch import Batch
+from ..generation.sampling import Sampling
 from ..telemetry.energy import Energy
 from . import TEMPERATURE
 from .candidates import CUT, Candidate

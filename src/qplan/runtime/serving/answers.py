@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..batch import Batch
 from ..bundle import Bundle
-from ..generation import Answer, Logprobs
+from ..generation.answer import Answer, Logprobs
+from ..generation.batch import Batch
 from ..selection.contest import Contest
 from ..telemetry.energy import Energy
 from ..telemetry.sensors import SensorError

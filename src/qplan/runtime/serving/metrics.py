@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..stepper import Stepper
+from ..stepping.stepper import Stepper
 from ..telemetry import machine
 from ..telemetry.energy import Energy
 from ..telemetry.sensors import SensorError

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..bundle import Bundle
 from ..errors import BundleError
-from ..sampling import Sampling
+from ..generation.sampling import Sampling
 from ..selection.contest import Contest
 from ..selection.rules import Rules
 from .answers import Order

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..engines import Chunk
+from ..generation.sampling import Sampler
 from ..manifest import Decoder
-from ..sampling import Sampler
-from ..stepper import DECODE, Stepper
+from ..stepping.stepper import DECODE, Stepper
 from .pacing import LONGEST_DRAFT, Chance, Offer
 
 # Reading a long prompt would cost more than a short answer could win back, so a draft that is far behind

@@ -8,8 +8,8 @@ distribution, nor what a seed gives.
 from collections.abc import Callable
 
 from ..engines import Chunk
-from ..generation import Acceptance, Answer
-from ..stepper import DECODE, Stepper
+from ..generation.answer import Acceptance, Answer
+from ..stepping.stepper import DECODE, Stepper
 from .draft import Draft
 from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, Offer, Pacer, PassCosts

@@ -19,7 +19,7 @@ from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, StageError
 from ..manifest import Manifest
-from ..stepper import Stepper, Takers, phase_of
+from ..stepping.stepper import Stepper, Takers, phase_of
 from .flights import Flights
 from .supervisor import Health, Supervisor
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..links import REPLICA_PORTS, Links
 from ..manifest import Manifest
-from ..stepper import Stepper
+from ..stepping.stepper import Stepper
 from .replicas import Replicas, slots_of_each
 from .supervisor import Supervisor
 

@@ -21,8 +21,8 @@ from ..engines.base import Arrays
 from ..errors import BundleError, LostError, StageError, require
 from ..links import Links
 from ..manifest import Manifest, Plan, digest
-from ..pipeline import Pipeline
-from ..stepper import Stepper, Takers
+from ..stepping.pipeline import Pipeline
+from ..stepping.stepper import Stepper, Takers
 from .flights import Flights
 from .policy import Policy
 from .power import OwnMeter, PowerLimit, Readings

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..bundle import Bundle, Prompt
 from ..errors import BundleError
-from ..generation import Completion
-from . import TEMPERATURE
+from ..generation.answer import Completion
+from ..selection import TEMPERATURE
 
 _STOPPED = {"all drawn": "", "confident": ", which were convincing", "energy": ", within the energy budget"}
 _SHOWN_CHARACTERS = 100
@@ -50,7 +50,7 @@ def settings(arguments: argparse.Namespace) -> dict[str, Any]:
         return {}
     if arguments.samples > 1:
         raise BundleError("--samples gives every answer, and --best-of chooses one; give one of the two")
-    from .rules import parse  # a plain `generate` starts sooner without
+    from ..selection.rules import parse  # a plain `generate` starts sooner without
 
     return parse(arguments.select, **named)
 

@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from .errors import BundleError
+from ..errors import BundleError
 
 _BLOCK = 256  # tokens
 

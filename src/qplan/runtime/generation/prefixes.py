@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .generation import Answer
+from .answer import Answer
 
 _LEAST_COPIED = 32  # tokens; fewer are as quick to compute again
 

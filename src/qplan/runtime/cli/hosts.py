@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BundleError, require
+from ..hosts.parts import RUNNER, files_for, part_name
 from ..links import REPLICA_PORTS, Links
 from ..manifest import CPUS, Deployment, Manifest, check_files, read_manifest
-from .parts import RUNNER, files_for, part_name
 
 
 def add_link_options(command: argparse.ArgumentParser) -> None:
@@ -79,9 +79,9 @@ def _worker(folder: Path, arguments: argparse.Namespace) -> None:
         raise BundleError(f"--replica {arguments.replica}: give a number from 0 to 63")
     require("zmq")
     from ..bundle import MOST_SLOTS
-    from .keys import Keys
-    from .sockets import check_exposure
-    from .worker import Worker
+    from ..hosts.keys import Keys
+    from ..hosts.sockets import check_exposure
+    from ..hosts.worker import Worker
 
     keys = Keys.read(arguments.keys, host) if arguments.keys else None
     worker = Worker(folder, manifest, host, keys, arguments.replica * REPLICA_PORTS)
@@ -98,8 +98,8 @@ def _launch(folder: Path, arguments: argparse.Namespace) -> None:
     manifest, replicas = read_manifest(folder), Links(replicas=arguments.replicas).replicas
     hosts = _with_hosts(manifest).hosts
     require("zmq")
-    from .launcher import READY
-    from .ray_cluster import launched
+    from ..hosts.launcher import READY
+    from ..hosts.ray_cluster import launched
 
     with launched(folder, manifest, hosts, arguments.ray, arguments.keys, replicas):
         print(READY, flush=True)
@@ -109,7 +109,7 @@ def _launch(folder: Path, arguments: argparse.Namespace) -> None:
 def _keygen(folder: Path, arguments: argparse.Namespace) -> None:
     hosts = _with_hosts(read_manifest(folder)).hosts
     require("zmq")
-    from .keys import generate
+    from ..hosts.keys import generate
 
     made, where = generate(arguments.folder, hosts, folder), shlex.quote(str(arguments.folder))
     print(f"made keys for {', '.join(made)} in {where}" if made else f"{where} has every key already")
@@ -119,7 +119,7 @@ def _keygen(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def _pack(folder: Path, arguments: argparse.Namespace) -> None:
-    from .pack import Wheels, pack
+    from ..hosts.pack import Wheels, pack
 
     if (arguments.python or arguments.platform) and not arguments.wheels:
         raise BundleError("--python and --platform choose wheels; add --wheels")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
-from .engines import Chunk, Engine, State, open_engine
-from .engines.base import Arrays
-from .errors import BundleError, not_finite
-from .manifest import Manifest
+from ..engines import Chunk, Engine, State, open_engine
+from ..engines.base import Arrays
+from ..errors import BundleError, not_finite
+from ..manifest import Manifest
 from .stepper import DECODE, PREFILL, Stepper, Takers, phase_of
 
 if TYPE_CHECKING:

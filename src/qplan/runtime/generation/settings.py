@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .errors import BundleError
-from .manifest import Decoder
+from ..errors import BundleError
+from ..manifest import Decoder
 from .sampling import Sampling
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .engines import Chunk
-from .errors import BundleError
-from .generation import Answer, Choice
+from ..engines import Chunk
+from ..errors import BundleError
+from ..speculation.draft import Draft
+from ..speculation.pacing import PassCosts
+from ..speculation.speculator import Speculator
+from ..stepping.stepper import DECODE, Stepper, Takers
+from .answer import Answer, Choice
 from .prefixes import Prefixes
-from .speculation.draft import Draft
-from .speculation.pacing import PassCosts
-from .speculation.speculator import Speculator
-from .stepper import DECODE, Stepper, Takers
 
 
 @dataclass(eq=False)

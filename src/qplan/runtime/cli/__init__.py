@@ -13,14 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from . import files
-from .bundle import MOST_SLOTS, Bundle, Prompt
-from .errors import BundleError, require
-from .generation import Completion
-from .hosts import cli as hosts
-from .inputs import Speech
-from .sampling import Sampling
-from .selection import command as choosing
+from ..bundle import MOST_SLOTS, Bundle, Prompt
+from ..errors import BundleError, require
+from ..generation.answer import Completion
+from ..generation.sampling import Sampling
+from ..inputs import Speech
+from . import best_of, files, hosts
 
 _SERVED_SLOTS = 8
 
@@ -108,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--logits", type=Path, metavar="FILE.npy", help="save one row for each new token")
     command.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
 
-    choosing.add_options(command, _positive)
+    best_of.add_options(command, _positive)
 
     command = commands.add_parser("infer", help="run the model on arrays or images")
     command.set_defaults(command=_infer)
@@ -157,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
         "--queue", type=_positive, default=32, metavar="N", help="more that may wait; default: 32"
     )
     command.add_argument("--max-body", type=_positive, metavar="BYTES", help="default: by the model's inputs")
-    choosing.add_meter(command)
+    best_of.add_meter(command)
     command.add_argument(
         "--no-prefix-reuse", dest="reuse", action="store_false", help="read every prompt from its start"
     )
@@ -183,8 +181,8 @@ def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
     if arguments.chat:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         prompts = [[*system, {"role": "user", "content": text}] for text in arguments.prompt]
-    choice = choosing.settings(arguments)
-    temperature = choosing.temperature(arguments)
+    choice = best_of.settings(arguments)
+    temperature = best_of.temperature(arguments)
     options = {
         "max_new_tokens": arguments.max_new_tokens,
         "sampling": Sampling(temperature, arguments.top_k, arguments.top_p, arguments.seed),
@@ -198,7 +196,7 @@ def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
     with files.writing(arguments.logits) if arguments.logits else contextlib.nullcontext() as file:
         reports: list[dict[str, Any]] = []
         if arguments.best_of:
-            results, reports = choosing.choose(bundle, prompts, arguments, choice, options)
+            results, reports = best_of.choose(bundle, prompts, arguments, choice, options)
         elif alone and not arguments.json:
             generation = bundle.stream(prompts[0], **options)
             for piece in generation:
@@ -222,7 +220,7 @@ def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
         if (reports or not alone) and not arguments.json:
             text = ",".join(map(str, result.ids)) if result.text is None else result.text
             _show(f"{text}\n" if alone else f"--- {name}\n{text}\n")
-        for note in (*_notes(bundle, result), *(choosing.notes(reports[prompt]) if reports else ())):
+        for note in (*_notes(bundle, result), *(best_of.notes(reports[prompt]) if reports else ())):
             print(f"note: {note}" if alone else f"note: {name}: {note}", file=sys.stderr)
     drafted = any(result.speculation and "draft" in result.speculation.sources for result in results)
     if bundle.decoder.draft and arguments.speculation is not False and not drafted:
@@ -273,7 +271,7 @@ def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def _classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    from . import images
+    from .. import images
 
     labels, paths = images.labels_of(bundle.folder, bundle.manifest), images.files_in(arguments.images)
     for path, outputs in zip(paths, bundle.infer_many(map(bundle.preprocess, paths)), strict=True):
@@ -286,7 +284,7 @@ def _classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    from .bench import bench, describe
+    from ..bench import bench, describe
 
     result = bench(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs, arguments.slots)
     if arguments.json:
@@ -312,7 +310,7 @@ def _serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
         )
     for package in ("starlette", "uvicorn", "prometheus_client"):
         require(package)
-    from .serving.server import Settings, name_of, serve
+    from ..serving.server import Settings, name_of, serve
 
     name = arguments.name or name_of(bundle.folder)
     if "/" in name and not bundle.manifest.decoder:
@@ -328,7 +326,7 @@ def _serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def _check(bundle: Bundle, _: argparse.Namespace) -> None:
-    from .check import check
+    from ..check import check
 
     for line in check(bundle):
         print(f"ok: {line}", flush=True)

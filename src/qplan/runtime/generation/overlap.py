@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..engines import Chunk
+from ..engines.base import Arrays
+from ..stepping.stepper import DECODE, Stepper
+from .answer import Answer
 from .batch import Batch, SharedPrompt
-from .engines import Chunk
-from .engines.base import Arrays
-from .generation import Answer
-from .stepper import DECODE, Stepper
 
 
 def frames(pipeline: Stepper, requests: Iterable[Arrays], in_flight: int) -> Iterator[Arrays]:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .engines import Chunk, Engine
-from .engines.base import Arrays
-from .errors import BundleError
-from .manifest import Manifest
+from ..engines import Chunk, Engine
+from ..engines.base import Arrays
+from ..errors import BundleError
+from ..manifest import Manifest
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from .generation import Answer
+    from ..generation.answer import Answer
 
 PREFILL, DECODE = "prefill", "decode"
 ENCODE = "encode"  # an encoder-decoder's first phase, which `encoded.source.encode` runs

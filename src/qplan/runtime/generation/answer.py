@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .errors import BundleError
-from .manifest import Decoder
-from .pipeline import check_ids
+from ..errors import BundleError
+from ..manifest import Decoder
+from ..stepping.pipeline import check_ids
 from .sampling import Sampler, Sampling
 from .settings import Settings
 from .text import StopStrings, Tokenizer
 
 if TYPE_CHECKING:
-    from .encoded.source import Source
+    from ..encoded.source import Source
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .errors import BundleError
+from ..errors import BundleError
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .errors import BundleError, require
-from .manifest import Decoder
+from ..errors import BundleError, require
+from ..manifest import Decoder
 
 Message = Mapping[str, str]  # a role and its content
 # A byte-level vocabulary spells each unprintable byte with a character from U+0100 on.
