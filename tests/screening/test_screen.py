@@ -58,7 +58,9 @@ def test_it_keeps_the_front_of_what_fits_and_says_why_the_rest_go(config, tmp_pa
 def test_the_short_list_is_the_pareto_set(cost, higher):
     rng = random.Random(0)
     points = [(rng.randint(1, 6), rng.choice([None, *range(6)])) for _ in range(40)]
-    given = [Candidate("m", "fp32", score, SimpleNamespace(**{cost: c})) for c, score in points]
+    given = [
+        Candidate("m", "fp32", score, SimpleNamespace(basis="datasheet", **{cost: c})) for c, score in points
+    ]
     losses = [(c if cost == "latency_s" else -c, s and (-s if higher else s)) for c, s in points]
     scored = [each for each in losses if each[1] is not None]
     expected = [
@@ -68,6 +70,18 @@ def test_the_short_list_is_the_pareto_set(cost, higher):
     ]
     kept = [each for each in short_list(given, cost, higher) if not each.dropped]
     assert sorted(map(id, kept)) == sorted(map(id, expected)) and len(kept) < 30
+
+
+def test_a_data_sheets_cost_drops_no_calibrated_candidate():
+    given = [
+        Candidate("m", weights, score, SimpleNamespace(basis=basis, latency_s=seconds))
+        for weights, score, basis, seconds in (
+            ("int4", 0.5, "datasheet", 1),
+            ("int8", 0.5, "calibrated", 2),
+            ("fp32", 0.5, "calibrated", 3),
+        )
+    ]
+    assert [each.weights for each in short_list(given, "latency_s", True) if each.dropped] == ["fp32"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from qplan.data.request import Options, Source
 from qplan.data.target import Precision, Target
 from qplan.errors import QplanError
 from qplan.frontend import trace_model
+from qplan.planner.cost.intervals import remarks
 from qplan.screening.scores import Scores
 from qplan.summary import name_of
 
@@ -44,6 +45,8 @@ def screen(
     candidates = short_list(found, cost, scores.higher_is_better)
     if any(each.score is None and each.prediction for each in candidates):
         notes.append("a candidate with no score is kept, as nothing is known of its quality; give --scores")
+    if len({each.prediction.basis for each in candidates if each.prediction}) > 1:
+        notes.append("calibrated candidates are not weighed against the others; calibrate for them all")
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -55,7 +58,10 @@ def screen(
 
 
 def short_list(candidates: Sequence[Candidate], cost: str, higher_is_better: bool) -> list[Candidate]:
-    """Drops each that another equals or beats on both cost and score. Those with no plan come last."""
+    """Drops each that another equals or beats on both cost and score. Those with no plan come last.
+
+    A cost from the data sheet and a calibrated one do not compare, so neither drops the other.
+    """
 
     def spent(each: Candidate) -> float:
         return getattr(each.prediction, cost) * (-1 if cost == "requests_per_s" else 1)
@@ -63,15 +69,19 @@ def short_list(candidates: Sequence[Candidate], cost: str, higher_is_better: boo
     def loss(each: Candidate) -> float:
         return (each.score or 0.0) * (-1 if higher_is_better else 1)
 
-    ranked, best = [], None
-    for each in sorted((c for c in candidates if c.prediction), key=lambda c: (spent(c), loss(c))):
+    ranked = []
+    leaders: dict[str, Candidate] = {}
+    planned = ((each, each.prediction.basis) for each in candidates if each.prediction)
+    for each, basis in sorted(planned, key=lambda pair: (spent(pair[0]), loss(pair[0]))):
+        best = leaders.get(basis)
         if each.score is None:
             ranked.append(each)
         elif best and loss(best) <= loss(each) and (spent(best), loss(best)) != (spent(each), loss(each)):
             reason = f"{best.model} at {best.weights} scores no worse, and is predicted to cost no more"
             ranked.append(replace(each, dropped=reason))
         else:
-            ranked.append(best := each)
+            ranked.append(each)
+            leaders[basis] = each
     return [*ranked, *(each for each in candidates if not each.prediction)]
 
 
@@ -83,17 +93,22 @@ def _planned(
     progress: Callable[[str], None],
     notes: list[str],
 ) -> Iterator[Candidate]:
-    """Traces once for all the precisions. Adds to `notes` what makes its figures unlike the others'."""
+    """Traces once for all the precisions. Adds to `notes` what its figures rest on."""
     traced, fitted = trace_model(source, target, Search(), Options(progress=progress))
     name = name_of(traced.model)
     notes += [f"{name}: {note}" for note in fitted.notes if note not in target.notes]
     for weights in precisions:
         score = scores.of((source.name, name), weights)
-        narrowed = replace(fitted, workload=replace(fitted.workload, weights=weights))
+        activations = fitted.workload.activations if weights == "int8" else "fp32"
+        narrowed = replace(
+            fitted, workload=replace(fitted.workload, weights=weights, activations=activations)
+        )
         try:
-            decision = Selection(traced, narrowed, None).settle(traced).decision
+            planned = Selection(traced, narrowed, None).settle(traced)
         except QplanError as error:
             yield Candidate(source.name, weights, score, None, dropped=str(error).partition("\n")[0])
         else:
-            devices = tuple(dict.fromkeys(stage.device for stage in decision.plan.stages))
-            yield Candidate(source.name, weights, score, decision.prediction, devices)
+            prediction, stages = planned.decision.prediction, planned.decision.plan.stages
+            notes += remarks(prediction, planned.costs, planned.target, len(stages) > 1)
+            devices = tuple(dict.fromkeys(stage.device for stage in stages))
+            yield Candidate(source.name, weights, score, prediction, devices)
