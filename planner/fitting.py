@@ -107,27 +107,36 @@ def calibrate(
     prior = replace(assumed, activation_cost=1.0, unhidden=0.3)  # a logarithm cannot leave 0
     priors = {phase: earlier[phase].rates if earlier else prior for phase in requests[0].runs}
     doubts = _DOUBTS if not earlier else _SAME_DEVICE if same_device else _ANOTHER_DEVICE
-    if earlier and not same_device:  # most of the difference between two devices is one factor
-        runs = [(run, priors[phase]) for each in requests for phase, run in each.runs.items()]
-        level = float(np.median([run.seconds / run.predicted_s(rates) for run, rates in runs]))
-        priors = {phase: _slowed(rates, level) for phase, rates in priors.items()}
-    without = [
-        _heads(priors, doubts, [other for other in requests if other is not each]) for each in requests
-    ]
-    unlike = _OTHER_MODELS if earlier or len({each.model for each in requests}) > 1 else _ONE_MODEL
+
+    def fitted(seen: Sequence[Request]) -> dict[str, Rates]:
+        return _heads(_levelled(priors, seen) if earlier and not same_device else priors, doubts, seen)
+
+    without = [fitted([other for other in requests if other is not each]) for each in requests]
+    several = (earlier and same_device) or len({each.model for each in requests}) > 1
+    unlike = _OTHER_MODELS if several else _ONE_MODEL
     heads = {}
-    for phase, rates in _heads(priors, doubts, requests).items():
+    for phase, rates in fitted(requests).items():
         squares = [
             unlike**2 + math.log(each.runs[phase].seconds / each.runs[phase].predicted_s(blind[phase])) ** 2
             for each, blind in zip(requests, without, strict=True)
         ]
+        least = 0.0
         if earlier and same_device:
-            squares += [(math.log1p(earlier[phase].margin) / NINETY_PERCENT) ** 2] * _EARLIER_REQUESTS
-        heads[phase] = Head(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * math.sqrt(np.mean(squares)))))
+            deviation = math.log1p(earlier[phase].margin) / NINETY_PERCENT
+            squares += [deviation**2] * _EARLIER_REQUESTS
+            least = min(deviation, _ONE_MODEL)  # more runs of one model say no more of the others
+        deviation = max(least, math.sqrt(np.mean(squares)))
+        heads[phase] = Head(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * deviation)))
     return heads
 
 
-def _slowed(rates: Rates, factor: float) -> Rates:
+def _levelled(priors: Mapping[str, Rates], requests: Sequence[Request]) -> dict[str, Rates]:
+    """Most of the difference between two devices is one factor."""
+    ratios = [run.seconds / run.predicted_s(priors[p]) for each in requests for p, run in each.runs.items()]
+    return {phase: slowed(rates, float(np.median(ratios or [1.0]))) for phase, rates in priors.items()}
+
+
+def slowed(rates: Rates, factor: float) -> Rates:
     return replace(
         rates,
         compute_efficiency=rates.compute_efficiency / factor,

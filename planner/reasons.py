@@ -10,10 +10,10 @@ from qplan.data.units import format_bytes
 from qplan.errors import NoPlanError, QplanError
 from qplan.planner.cost import overlap
 from qplan.planner.cost.energy import thermal_yield
-from qplan.planner.cost.limits import misses
+from qplan.planner.cost.limits import Miss, misses
 from qplan.planner.cost.memory import MemoryModel
 from qplan.planner.cost.predictor import Predictor
-from qplan.planner.cost.support import lacking, why_unusable
+from qplan.planner.cost.support import calibration_of, lacking, why_unusable
 from qplan.planner.placement import Layout, describe, devices_in, routes_of
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.front import Candidate
@@ -165,11 +165,24 @@ def _unrunnable(nearest: Layout, predictor: Predictor) -> Iterator[str]:
 def _missed_limits(prediction: Prediction, target: Target) -> Iterator[str]:
     for miss in misses(prediction, target.limits):
         needed = miss.format(miss.predicted, up=True)
-        basis = "at the upper end of its calibrated 90% interval" if miss.upper else "from the data sheet"
+        basis = _basis(miss, prediction, target)
         yield (
             f"{target.place(f'limits.{miss.key}')}: the nearest plan is predicted at {needed} {basis}, "
             f"over the limit of {miss.format(miss.allowed)}; raise it to {needed}"
         )
+
+
+def _basis(miss: Miss, prediction: Prediction, target: Target) -> str:
+    found = (
+        calibration_of(target.devices[name], "decode", target.workload) for name in prediction.memory_bytes
+    )
+    power = "power fitted to a meter" if all(each and each.power for each in found) else "modelled power"
+    if miss.key == "power":
+        return f"from {power}"
+    text = "at the upper end of its calibrated 90% interval" if miss.upper else "from the data sheet"
+    if miss.upper and prediction.basis != "calibrated":
+        text = "from the data sheet, widened by the margin of its calibrated devices"
+    return f"{text}, with {power}" if miss.key == "energy" else text
 
 
 def _longest_context(layout: Layout, predictor: Predictor) -> int | None:

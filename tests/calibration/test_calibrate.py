@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from calibrations import FIGURES, TARGET, tiny_models
+from calibrations import FIGURES, TARGET, feed, simulated, tiny_models
 from harness import qplan, refusal, run_py
 from pytest import approx
 
@@ -67,6 +67,9 @@ def test_a_plan_rests_on_the_calibration_and_is_gated_at_its_upper_end(target, d
     target.write_text(f"{text}limits: {{per_token: {(found['per_token_s'] + high) / 2} s}}")
     message = refusal(qplan("plan", *options, "b"), 3)
     assert "at the upper end of its calibrated 90% interval" in message
+    target.write_text(f"{text}limits: {{energy: 1e-9 J, per_token: 1 ns}}")
+    assert "interval, with modelled power" in refusal(qplan("plan", *options, "b"), 3)
+    assert "from the data sheet, widened" in refusal(qplan("plan", *options, "a,b"), 3)
     target.write_text(f"{text}limits: {{per_token: {re.search('raise it to (.*)', message)[1]}}}")
     assert "90%: ~" in qplan("plan", *options, "b", "--explain").stdout
 
@@ -91,13 +94,14 @@ def test_auto_follows_the_calibration(target, decoder_folder):
     ("old", "new", "reason"),
     [
         ("host: far,", "host: far, threads: 1,", "other hardware for b"),
+        ("    b: {", "    c: {", "no device is named b"),
         ('engine: "onnx ', 'engine: "onnx 0', "it is of onnx 0"),
     ],
 )
 def test_a_calibration_of_something_else_is_noticed_and_not_used(old, new, reason, target):
     target.write_text(target.read_text().replace(old, new))
     loaded = load_target(target)
-    assert not loaded.devices["b"].calibrations
+    assert not any(device.calibrations for device in loaded.devices.values())
     assert any(
         re.search(rf"t.yaml:\d+: calibration.entries\[0\]: not used.*{reason}", n) for n in loaded.notes
     )
@@ -112,6 +116,36 @@ def test_this_machines_calibration_is_not_used_on_another(target, tmp_path):
     for processor, used in ((entry["processor"], True), ("Z80, 1 CPUs", False)):
         write_calibration(local, local, [{**entry, "processor": processor}])
         assert bool(load_target(local).devices["b"].calibrations) == used
+
+
+def test_a_target_that_names_its_processor_takes_no_others_times(results, tmp_path):
+    (path := tmp_path / "t.yaml").write_text(f"devices: {{b: {{backend: onnx, processor: Z80, {FIGURES}}}}}")
+    assert "b is on another machine" in refusal(qplan("calibrate", "--target", path))
+    found = simulated(results, hardware=load_target(path).devices["b"].digest)
+    del found["entries"][0]["runs"][2:]
+    assert "and b has Z80" in refusal(feed(path, found))
+    feed(path, {**found, "processor": "Z80, 2 CPUs"})
+    assert load_target(path).devices["b"].calibrations
+    path.write_text(path.read_text().replace("Z80, 2", "6502, 2"))
+    assert not load_target(path).devices["b"].calibrations
+
+
+def test_comments_in_and_around_a_calibration_outlast_the_next(target):
+    from ruamel.yaml import YAML
+
+    (entry,) = YAML(typ="safe").load(target)["calibration"]["entries"]
+    write_calibration(target, target, [{**entry, "weights": "int8", "like": "a # no comment"}])
+    first, _, last = target.read_text().rpartition("    - device")
+    first = first.replace("calibration:", "# Of May.\ncalibration:").replace("version: 1", "version: 1 # v")
+    first = first.replace("cpus: 2", "cpus: 2  # the fan's off")
+    target.write_text(f"{first}# Redo.\n    - device{last}# Ours.\nobjective: latency\n")
+    write_calibration(target, target, [entry])
+    text = target.read_text()
+    assert "# Of May.\ncalibration:" in text and text.endswith("# Ours.\nobjective: latency\n")
+    assert re.search(r'(?s)# v\n.*# the fan.s off\n +- device.*"fp32".*# Redo.\n +- device.*"int8"', text)
+    assert text.count("# no comment") == 1
+    write_calibration(target, target, [entry])
+    assert target.read_text() == text
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,36 @@ def test_each_other_signal_is_learned_from_runs_in_which_it_moved(state, results
     assert slowed.slowdown == approx(1.6, rel=0.05)
 
 
+def test_runs_that_chanced_to_be_quick_teach_no_speed_up(results, target):
+    feed(target, simulated(decoders(results, 2), rounds=[(1, CALM), (0.7, {**CALM, "memory_used": 0.9})]))
+    assert heads(target)["decode"].gate["memory_used"] == 0
+
+
+def test_heads_that_are_kept_follow_the_entry_to_its_new_condition(results, target):
+    def decode(**condition):
+        return in_condition(load_target(target).devices["b"], condition).calibration("fp32").heads["decode"]
+
+    before, found = decode(load=2), copy.deepcopy(results)
+    del found["entries"][0]["runs"][:-1]
+    for sample in found["entries"][0]["runs"][0]["samples"]:
+        sample["condition"] = {**CALM, "load": 2}
+    assert "for decoders and encoders were for another condition" in feed(target, found).stdout
+    slower = before.rates.bandwidth_efficiency / decode().rates.bandwidth_efficiency
+    assert (slower, decode().stretch) == approx((2, before.stretch), rel=0.01)
+
+
+def test_what_a_condition_leaves_out_stays_as_it_was_stated_or_calibrated(target):
+    text = target.read_text().replace("a: {", "a: {condition: {clock: 50%}, ")
+    text = text.replace("{load: 0.0", "{battery: 0.5, load: 0.0").replace(
+        "margin:", "gate: {battery: 1}, margin:"
+    )
+    target.write_text(text)
+    loaded = load_target(target)
+    assert with_condition(loaded, "load=1").devices["a"].condition == {"clock": 0.5, "load": 1}
+    found = in_condition(loaded.devices["b"], {"load": 0}).calibration("fp32")
+    assert found.baseline["battery"] == 0.5 and found.heads["decode"].slowdown == 1
+
+
 def test_a_stated_condition_slows_the_plan_and_a_build_takes_no_other(results, target, decoder_folder):
     feed(target, for_a(results, target))
     folder = decoder_folder("gpt2")
@@ -93,6 +123,7 @@ def test_a_stated_condition_slows_the_plan_and_a_build_takes_no_other(results, t
         planned(folder, target, "a", *given) for given in ((), ("--condition", "Load=2, clock=50%"))
     )
     assert busy["prediction"]["first_token_s"] == approx(4 * calm["prediction"]["first_token_s"], rel=0.01)
+    assert "its power is modelled" in qplan("screen", folder, "--target", target).stdout
     assert any("the effect of load, clock is assumed" in note for note in busy["notes"])
     target.write_text(target.read_text().replace("a: {", "a: {condition: {load: 2, clock: 0.5}, "))
     assert planned(folder, target, "a")["prediction"] == busy["prediction"]

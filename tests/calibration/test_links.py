@@ -4,12 +4,14 @@ import socket
 import subprocess
 import sys
 
+import numpy
 import pytest
 from calibrations import FIGURES, feed
 from harness import qplan, refusal, run_py
 from pytest import approx
 
 from qplan.planner.cost.topology import Topology
+from qplan.runtime.calibration.kit import other_releases
 from qplan.target import load_target
 
 
@@ -61,3 +63,14 @@ def test_a_kit_of_links_says_what_it_cannot_do(linked, tmp_path):
     assert "no host near" in refusal(run_py(tmp_path / "kit", "links", "--to", "near"))
     assert "only links" in refusal(run_py(tmp_path / "kit"))
     assert "goes with --kit" in refusal(qplan("calibrate", "--target", linked, "--links"))
+    file = tmp_path / "kit/kit.json"
+    file.write_text(file.read_text().replace('"entries": []', '"entries": [1]'))
+    assert "damaged or edited" in refusal(run_py(tmp_path / "kit"))
+
+
+def test_a_kit_notices_another_release_than_its_own(tmp_path):
+    (tmp_path / "requirements.txt").write_text(
+        f"numpy~={numpy.__version__}\nonnxruntime~=1.3.0\nabsent==1.0\n"
+    )
+    (warning,) = other_releases(tmp_path)
+    assert warning.startswith("onnxruntime ") and "those of 1.3;" in warning

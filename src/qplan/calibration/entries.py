@@ -15,9 +15,10 @@ from qplan.planner.constants import CONSTANTS
 from qplan.planner.cost.energy import dasi
 from qplan.planner.cost.timing import layer_seconds
 from qplan.runtime.telemetry.gate import distance, signals
-from qplan.target.conditions import threads_of, whole_gate
+from qplan.target.conditions import in_condition, threads_of, whole_gate
 
 MOST_STOLEN = 0.05
+_CALM = 2 * telemetry.MOVED  # two conditions that are nearer count as one
 _DASI_PRIOR = 0.05  # a spread of DASI as small as this says as little as the assumed slope does
 
 
@@ -29,19 +30,18 @@ def calibrated(
     known = known if known and known.processor == results.processor else None
     refines = known is not None and results.source == "bench"
     baseline = known.baseline if known and refines else _usual(entry)
+    threads = threads_of(device, results.cpus)
 
     def moved(sample: Sample) -> dict[str, float]:
-        return signals(sample.figures, baseline, threads_of(device, results.cpus), results.cpus)
+        return signals(sample.figures, baseline, threads, results.cpus)
 
     def is_calm(sample: Sample) -> bool:
-        return (
-            distance(moved(sample)) < 2 * telemetry.MOVED
-            if results.source == "bench"
-            else not sample.competing
-        )
+        return distance(moved(sample)) < _CALM if results.source == "bench" else not sample.competing
 
     start = known if refines else like
     heads = dict(known.heads) if known else {}
+    if known and distance(signals(baseline, known.baseline, threads, results.cpus)) >= _CALM:
+        heads = _carried_over(known, device, baseline)
     for names in {tuple(run.heads.values()): run.heads for run in entry.runs}.values():
         runs = [run for run in entry.runs if run.heads == names]
         earlier = {phase: start.heads[name] for phase, name in names.items() if start and name in start.heads}
@@ -82,6 +82,15 @@ def calibrated(
 def undisturbed(stolen: Sequence[float]) -> list[int]:
     """The rounds to keep: those that a hypervisor left alone, or else the two that it took least from."""
     return [i for i, share in enumerate(stolen) if share <= max(MOST_STOLEN, *sorted(stolen)[:2])]
+
+
+def _carried_over(known: Calibration, device: Device, baseline: Mapping[str, float]) -> dict[str, Head]:
+    """An entry has one condition, so the heads that are not measured again become predictions for it."""
+    (found,) = in_condition(replace(device, calibrations=(known,)), baseline).calibrations
+    return {
+        name: Head(fitting.slowed(head.rates, head.slowdown), head.stretch - 1, head.gate)
+        for name, head in found.heads.items()
+    }
 
 
 def _usual(entry: Entry) -> dict[str, float]:

@@ -13,7 +13,7 @@ from qplan.data.rates import Calibration
 from qplan.data.target import Device, Precision, Target
 from qplan.data.timed import FAMILY_OF
 from qplan.errors import QplanError
-from qplan.target.calibration import engine_of, entry_text
+from qplan.target.calibration import engine_of, entry_text, may_be
 from qplan.target.values import suggest
 
 _BUSY_LOAD = 0.5
@@ -85,9 +85,9 @@ def fit(measured: Mapping[str, Results], target: Target, like: Like | None = Non
     for key, (results, entry) in batches.items():
         device = replace(devices[entry.device], backend=entry.backend)
         new = calibrated(entry, results, device, like.nearest(entry.backend, entry.weights) if like else None)
+        found.notes += _notes(entry, results, new, device.calibration(entry.weights, entry.activations))
         devices[device.name] = replace(device, calibrations=(new, *device.calibrations))
         texts[key[2:]] = entry_text(new, device)
-        found.notes += _notes(entry, results, new)
     return replace(found, entries=[*texts.values()], notes=[*dict.fromkeys(found.notes)])
 
 
@@ -98,6 +98,11 @@ def _check(entry: Entry, results: Results, target: Target, place: str) -> None:
         raise QplanError(f"{place}: {entry.label:.80} is not as {target.source} now states it; {cure}")
     if entry.engine != (now := engine_of(entry.backend)):
         raise QplanError(f"{place}: it is of {entry.engine:.80}, and this is {now}; {cure}")
+    if not may_be(device, results.processor):
+        raise QplanError(
+            f"{place}: it was measured on {results.processor}, and {entry.device} has {device.processor};"
+            " run it there, or state that device's own figures and `processor`"
+        )
     known = replace(device, backend=entry.backend).calibration(entry.weights, entry.activations)
     if results.source == "bench" and known and known.processor != results.processor:
         raise QplanError(
@@ -106,13 +111,21 @@ def _check(entry: Entry, results: Results, target: Target, place: str) -> None:
         )
 
 
-def _notes(entry: Entry, results: Results, new: Calibration) -> list[str]:
+def _notes(entry: Entry, results: Results, new: Calibration, old: Calibration | None) -> list[str]:
     notes = [f"{entry.device}'s power stays modelled: {entry.unmetered}"] if entry.unmetered else []
     if (load := new.baseline.get("load", 0.0)) >= _BUSY_LOAD:
         notes.append(
             f"other processes kept about {load:.1f} CPUs busy, and the rates of {entry.device} are for that;"
             " calibrate a quiet machine to plan for one"
         )
+    timed = {name for run in entry.runs for name in run.heads.values()}
+    if old and (stirred := {n for n in old.heads.keys() - timed if new.heads.get(n) != old.heads[n]}):
+        families = " and ".join(sorted({FAMILY_OF[name] for name in stirred}))
+        same = old.processor == new.processor
+        fate = (
+            "another condition, and are now scaled to this one" if same else f"{old.processor}, and are gone"
+        )
+        notes.append(f"the rates of {entry.label} for {families} were for {fate}; calibrate those again")
     if median(each.stolen for run in entry.runs for each in run.samples) > MOST_STOLEN:
         notes.append(
             f"other virtual machines took CPU time from most of {entry.device}'s runs; calibrate again later"

@@ -1,7 +1,6 @@
 """The three ways to calibrate: here, by writing a kit for another machine, and from that kit's results."""
 
 import contextlib
-import json
 import platform
 import shutil
 import subprocess
@@ -15,9 +14,11 @@ from qplan.calibration.job import Job
 from qplan.calibration.results import Results, read_results
 from qplan.data.target import Device, Target
 from qplan.errors import QplanError
-from qplan.runtime.calibration import KIT_FILE, VERSION
+from qplan.runtime.calibration import processor
+from qplan.runtime.calibration.kit import write_kit
 from qplan.runtime.errors import BundleError
 from qplan.runtime.telemetry.meters import open_meter
+from qplan.target.calibration import may_be
 from qplan.target.values import suggest
 
 Progress = Callable[[str], None]
@@ -104,9 +105,7 @@ def _write_kit(target: Target, job: Job, folder: Path, progress: Progress) -> li
     (folder / "run.py").write_text(_RUN_PY, encoding="utf-8")
     lines = (f"{line}\n" for line in write.installable(requirements))
     (folder / "requirements.txt").write_text("".join(lines), encoding="utf-8")
-    contents = {"entries": entries, "hosts": target.hosts, "settings": job.settings}
-    text = json.dumps({"format": "qplan-calibration-kit", "version": VERSION, **contents})
-    (folder / KIT_FILE).write_text(text, encoding="utf-8")
+    write_kit(folder, {"entries": entries, "hosts": target.hosts, "settings": job.settings})
     return notes
 
 
@@ -122,4 +121,5 @@ def _writing(place: Path | str) -> Iterator[None]:
 
 def _is_here(device: Device, target: Target) -> bool:
     arch = (device.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
-    return arch == platform.machine() and (not device.host or target.hosts[device.host].startswith(_LOOPBACK))
+    local = not device.host or target.hosts[device.host].startswith(_LOOPBACK)
+    return local and arch == platform.machine() and may_be(device, processor())

@@ -13,6 +13,8 @@ from qplan.runtime.telemetry.gate import SIGNALS, distance, slowdown
 MOVED = 0.15  # a signal that moved less is noise in its reading, and teaches nothing
 _NOISE = 0.15  # of a disturbed run, as a share
 _DOUBTS = {**dict.fromkeys(SIGNALS, 1.5), "bias": 1.5, "slope": 8.0}
+# Heat or a lower clock speeds nothing up. `load` is free, as it only bends `crowding`'s curve.
+_LEAST = {name: 0.0 for name in SIGNALS if name != "load"}
 _LEARNED_DOUBT = 0.2  # of those, for a figure that earlier runs have trained
 _EARLIER_CONDITIONS = 2  # what the earlier doubt weighs
 
@@ -36,7 +38,8 @@ def train(
     def fitted(seen: Sequence[Observation]) -> dict[str, float]:
         def gate_at(point: Array) -> dict[str, float]:
             steps = zip(doubts.items(), point.tolist(), strict=True)
-            return {**prior, **{name: prior[name] + step * doubt for (name, doubt), step in steps}}
+            gate = {name: prior[name] + step * doubt for (name, doubt), step in steps}
+            return {**prior, **{name: max(gate[name], _LEAST.get(name, -math.inf)) for name in gate}}
 
         return gate_at(descend(lambda point: _errors(gate_at(point), seen) / _NOISE, len(doubts)))
 

@@ -50,6 +50,7 @@ class Device:
     engines: Mapping[Backend, str] = field(default_factory=dict)
     prefill: "Device | None" = None  # this device through another engine, which then takes the prompts
     handover_s: float = 0.0  # to pass a prompt's cache from that engine to this one
+    processor: str | None = None  # the name of its machine's CPU, where the target says or implies it
     digest: str = ""  # of what the target states of its hardware
     calibrations: tuple[Calibration, ...] = ()
     condition: Mapping[str, float] = field(default_factory=dict)  # the load, clock and so on to plan for

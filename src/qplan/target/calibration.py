@@ -54,6 +54,16 @@ def calibrated(
     return in_condition(device, entry.spec.condition.model_dump(exclude_none=True)), notes
 
 
+def orphans(spec: TargetSpec, source: Source) -> list[str]:
+    """A note for each entry whose device has been renamed or removed."""
+    return [
+        f"{source.place('calibration', 'entries', index)}: not used, as no device is named {each.device};"
+        " correct its `device`, or remove it"
+        for index, each in enumerate(spec.calibration.entries if spec.calibration else ())
+        if each.device not in spec.devices
+    ]
+
+
 def calibration_in(spec: CalibratedSpec, device: Device) -> Calibration:
     figures = device.peak_flops[spec.weights], device.bandwidth_bytes_s
     heads = {name: _head(head, *figures) for name in FAMILY_OF if (head := getattr(spec, name))}
@@ -138,6 +148,11 @@ def _digest(device: Device, entry: Entry) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
+def may_be(device: Device, processor: str) -> bool:
+    """Whether a timing on `processor`, which ends in its number of CPUs, can be of this device."""
+    return device.processor in (None, processor.rpartition(", ")[0])
+
+
 def _stale(each: CalibratedSpec, digest: str, entry: Entry, device: Device) -> str | None:
     if each.hardware != digest or each.weights not in device.peak_flops:
         return f"the target now states other hardware for {device.name}"
@@ -148,4 +163,6 @@ def _stale(each: CalibratedSpec, digest: str, entry: Entry, device: Device) -> s
 
         if each.processor != (here := processor()):
             return f"it was measured on {each.processor}, and this machine is {here}"
+    if not may_be(device, each.processor):
+        return f"it was measured on {each.processor}, and {device.name} has {device.processor}"
     return None

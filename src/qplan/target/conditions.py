@@ -45,7 +45,8 @@ def in_condition(device: Device, condition: Mapping[str, float]) -> Device:
     def slowed(calibration: Calibration, name: str, head: Head) -> Head:
         # Unlike a reading, a stated figure counts even if the calibrated machine had no such sensor.
         baseline = {"load": 0.0, "clock": 1.0, "memory_used": 0.0, "temperature": 0.0, **calibration.baseline}
-        moved = signals(condition, baseline, threads_of(device, calibration.cpus), calibration.cpus)
+        now = {**baseline, **condition}  # or leaving `battery` out would mean mains power
+        moved = signals(now, baseline, threads_of(device, calibration.cpus), calibration.cpus)
         gate = whole_gate(device, name, head.gate)
         doubt = math.fsum(
             abs(by) * (gate["doubt"] if key in head.gate else ASSUMED_DOUBT) for key, by in moved.items()
@@ -60,7 +61,7 @@ def in_condition(device: Device, condition: Mapping[str, float]) -> Device:
 
 
 def with_condition(target: Target, text: str, may_read: bool = True) -> Target:
-    """`--condition`, for every device that has no `host`. Only a command that builds nothing `may_read`."""
+    """`--condition`, over what each device with no `host` states. A command that builds may not read it."""
     local = [device for device in target.devices.values() if device.host is None]
     if not local:
         raise QplanError("--condition: every device is on a host; state each one's `condition` in the target")
@@ -82,7 +83,7 @@ def with_condition(target: Target, text: str, may_read: bool = True) -> Target:
             raise QplanError(
                 f"--condition now: no later build could repeat this one; state it, as --condition {figures}"
             )
-    changed = {device.name: in_condition(device, conditions[device.name]) for device in local}
+    changed = {each.name: in_condition(each, {**each.condition, **conditions[each.name]}) for each in local}
     return replace(target, devices={**target.devices, **changed})
 
 

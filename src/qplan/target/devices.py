@@ -128,6 +128,7 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
         thermal_resistance_c_w=spec.thermal_resistance,
         time_constant_s=spec.time_constant,
         sensor=spec.sensor,
+        processor=spec.processor or (machine.name if machine else None),
         place=entry.source.place(*key),
         engines={name: runs_on["cpu"] for name, runs_on in _RUNS_ON.items() if entry.is_measured},
     )

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ from qplan.target.schema import CALIBRATION_VERSION, NAMED, validate
 
 Entry = Mapping[str, Any]
 _KEY = "calibration"
-_HEADING = f"{_KEY}:  # written by `qplan calibrate`"
+_OURS = "# written by `qplan calibrate`"
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[+-]?[0-9]{1,2})?")
 # From the key to its last indented line. Comments that follow that are the next key's.
 _BLOCK = re.compile(rf"^{_KEY}\s*:.*(\n([ \t]*\n|#.*\n)*[ \t]+\S.*)*\n?", re.IGNORECASE | re.MULTILINE)
+_LIST = re.compile(r"\s+(entries|links)\s*:", re.IGNORECASE)
+_QUOTED_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|(?<!\S)(#.*)""")
 
 
 def check_destination(output: Path) -> None:
@@ -47,7 +50,7 @@ def write_calibration(
     text = original.replace("\r\n", "\n")
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        for edit in (_in_json, _appended, _reflowed):
+        for edit in (_in_json, _spliced, _reflowed):
             try:
                 draft.write_text(edit(text, block), "utf-8", newline="\r\n" if text != original else "\n")
                 after, source = read_document(draft, named=NAMED)
@@ -88,17 +91,40 @@ def _in_json(text: str, block: Entry) -> str:
     return json.dumps({**json.loads(text), _KEY: block}, indent=2, ensure_ascii=False) + "\n"
 
 
-def _appended(text: str, block: Entry) -> str:
-    lines = [_BLOCK.sub("", text).rstrip("\n"), "", _HEADING, f"  version: {block['version']}"]
+def _spliced(text: str, block: Entry) -> str:
+    """In place of the earlier block, or else at the end."""
+    old = _BLOCK.search(text)
+    comments, lines = _comments(old[0] if old else ""), []
     for name in ("entries", "links"):
         lines += [f"  {name}:"] * (name in block)
-        for entry in block.get(name, ()):
+        for number, entry in enumerate(block.get(name, ())):
+            lines += [f"    {comment}" for comment in comments.pop((name, number), ())]
             for index, (key, value) in enumerate(entry.items()):
                 shown = json.dumps(value, ensure_ascii=False)
                 if isinstance(value, Mapping):  # quantities need no quotes
                     shown = shown.replace('"', "")
                 lines.append(f"    {' ' if index else '-'} {key}: {shown}")
-    return "\n".join(lines) + "\n"
+    loose = [f"  {comment}" for each in comments.values() for comment in each]
+    new = "\n".join([f"{_KEY}:  {_OURS}", *loose, f"  version: {block['version']}", *lines, ""])
+    return text[: old.start()] + new + text[old.end() :] if old else text.rstrip("\n") + "\n\n" + new
+
+
+def _comments(block: str) -> dict[tuple[str, int], list[str]]:
+    """The user's, by the list and the item that they stand in or just above. Items keep their order."""
+    found: dict[tuple[str, int], list[str]] = defaultdict(list)
+    item, indent = ("", -1), None
+    waiting: list[str] = []
+    for line in block.split("\n"):
+        if named := _LIST.match(line):
+            item, indent = (named[1].lower(), -1), None
+        elif (dash := re.match(r" *-(?!\S)", line)) and indent in (None, dash[0]):
+            item, indent = (item[0], item[1] + 1), dash[0]
+        waiting += [each for each in _QUOTED_OR_COMMENT.findall(line) if each not in ("", _OURS)]
+        if line.strip()[:1] not in ("", "#"):
+            found[item] += waiting
+            waiting = []
+    found[item] += waiting
+    return found
 
 
 def _reflowed(text: str, block: Entry) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qplan.data.machine import Machine
 from qplan.data.target import Device, Limits, Link, Pool, Target, Workload
-from qplan.target.calibration import calibrated, measured_links
+from qplan.target.calibration import calibrated, measured_links, orphans
 from qplan.target.catalogue.apply import apply_presets
 from qplan.target.devices import DEFAULT_IDLE_SHARE, Entry, complete
 from qplan.target.document import Source, read_document
@@ -46,7 +46,7 @@ def load_target(path: Path | None, probe: Probe = this_machine) -> Target:
         places=source.places,
         machine=machine,
         sha256=source.sha256,
-        notes=(*notes, *stale),
+        notes=(*notes, *orphans(spec, source), *stale),
         measured_links=measured,
     )
     return target.with_context(spec.workload.max_context) if spec.workload.max_context else target

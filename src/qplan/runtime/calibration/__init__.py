@@ -7,7 +7,7 @@ from typing import Any
 
 from ..engines.base import usable_cpus
 
-KIT_FILE, RESULTS_FORMAT, VERSION = "kit.json", "qplan-calibration-results", 1
+RESULTS_FORMAT, VERSION = "qplan-calibration-results", 1
 
 
 def processor() -> str:
@@ -16,7 +16,8 @@ def processor() -> str:
     except OSError:
         text = ""
     found = re.search(r"^(?:model name|Model|Hardware)\s*:\s*(.+)$", text, re.MULTILINE)
-    return f"{found[1].strip() if found else platform.machine()}, {usable_cpus()} CPUs"
+    name = found[1].strip() if found else platform.processor() or platform.machine()
+    return f"{name}, {usable_cpus()} CPUs"
 
 
 def results(source: str, **parts: Any) -> dict[str, Any]:

@@ -5,29 +5,23 @@ import itertools
 import json
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import BundleError, require
-from . import KIT_FILE, results
+from . import results
+from .kit import Kit, other_releases, read_kit
 from .timing import measure
 
 if TYPE_CHECKING:
     from ..hosts.keys import Keys
 
-Kit = Mapping[str, Any]
-
 
 def main(folder: Path, argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        try:
-            stored = json.loads((folder / KIT_FILE).read_bytes())
-            kit = {key: stored[key] for key in ("entries", "hosts", "settings")}
-        except (OSError, ValueError, LookupError, TypeError):
-            raise BundleError(f"{folder / KIT_FILE}: it is missing or damaged; copy the kit again") from None
-        return int(arguments.command(folder, kit, arguments))
+        return int(arguments.command(folder, read_kit(folder), arguments))
     except BundleError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
@@ -59,6 +53,8 @@ def _parser() -> argparse.ArgumentParser:
 def _time_models(folder: Path, kit: Kit, _arguments: argparse.Namespace) -> int:
     if not (entries := kit["entries"]):
         raise BundleError("this kit has no models, only links; run `run.py echo` and `run.py links`")
+    for warning in other_releases(folder):
+        print(f"warning: {warning}", file=sys.stderr)
     for _, members in itertools.groupby(entries, lambda entry: entry["group"]):
         group = list(members)
         labels = (f"{entry['device']} ({entry['backend']}, {entry['weights']})" for entry in group)
