@@ -1,25 +1,21 @@
 """From measurements to a device's calibration: static rates, the telemetry path, and power."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-import numpy as np
-
 from qplan.calibration import telemetry
+from qplan.calibration.power import fit_power
 from qplan.calibration.results import Entry, Request, Results, Sample
-from qplan.data.rates import Calibration, Head, Power
+from qplan.data.rates import Calibration, Head
 from qplan.data.target import Device
 from qplan.planner import fitting
 from qplan.planner.constants import CONSTANTS
-from qplan.planner.cost.energy import dasi
-from qplan.planner.cost.timing import layer_seconds
 from qplan.runtime.telemetry.gate import distance, signals
 from qplan.target.conditions import in_condition, threads_of, whole_gate
 
 MOST_STOLEN = 0.05
 _CALM = 2 * telemetry.MOVED  # two conditions that are nearer count as one
-_DASI_PRIOR = 0.05  # a spread of DASI as small as this says as little as the assumed slope does
 
 
 def calibrated(
@@ -64,7 +60,7 @@ def calibrated(
             ]
             gate = telemetry.train(whole_gate(device, names[phase], learned), learned, seen)
             heads[names[phase]] = replace(head, gate=gate)
-    power = _power(entry, device, heads) or (known.power if known else None)
+    power = fit_power(entry, device, heads) or (known.power if known else None)
     origin = start.like if start else None
     return Calibration(
         entry.backend,
@@ -120,40 +116,3 @@ def _usual_s(
     if calm:
         return median(each.seconds[phase] for each in calm)
     return _run(run, phase, entry, device, 1.0).predicted_s(head.rates)
-
-
-def _power(entry: Entry, device: Device, heads: Mapping[str, Head]) -> Power | None:
-    """The line `floor + (full - floor) * DASI`. A run weighs by its length, since a meter lags."""
-    points = np.array([*_power_points(entry, device, heads)]).reshape(-1, 3)
-    if not entry.meter or not points[:, 1].any():
-        return None
-    saturation, watts, weights = points.T
-    mean, mean_w = np.average(saturation, weights=weights), np.average(watts, weights=weights)
-    rise = 1 - CONSTANTS.power_floor
-    assumed_w = mean_w * rise / (CONSTANTS.power_floor + rise * mean)
-    spread = np.average((saturation - mean) ** 2, weights=weights)
-    along = np.average((saturation - mean) * (watts - mean_w), weights=weights)
-    slope_w = (along + _DASI_PRIOR**2 * assumed_w) / (spread + _DASI_PRIOR**2)
-    idle_w = min(entry.idle_w, 0.99 * mean_w)
-    slope_w = np.clip(slope_w, 0.0, 0.99 * (mean_w - idle_w) / max(mean, 1e-9))  # the floor stays above idle
-    return Power(
-        float(idle_w), float(mean_w - slope_w * mean), float(mean_w + slope_w * (1 - mean)), entry.meter
-    )
-
-
-def _power_points(
-    entry: Entry, device: Device, heads: Mapping[str, Head]
-) -> Iterator[tuple[float, float, float]]:
-    """Each metered phase's mean DASI, watts and seconds."""
-    peak, bandwidth = device.peak_flops[entry.weights], device.bandwidth_bytes_s
-    for run in entry.runs if entry.meter else ():
-        for phase, name in run.heads.items():
-            load = run.load(device, phase)
-            busy_s = load.counts[:, None] * layer_seconds(load, heads[name].rates, peak, bandwidth) + 1e-12
-            saturation = float(
-                np.average(dasi(load.flops, load.moved_bytes, peak / bandwidth), weights=busy_s)
-            )
-            passes = max(1, run.new_tokens - 1) if phase == "decode" else 1
-            for sample in run.samples:
-                if phase in sample.watts:
-                    yield saturation, sample.watts[phase], passes * sample.seconds[phase]

@@ -1,7 +1,6 @@
 """The three ways to calibrate: here, by writing a kit for another machine, and from that kit's results."""
 
 import contextlib
-import platform
 import shutil
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from qplan.runtime.calibration.kit import write_kit
 from qplan.runtime.errors import BundleError
 from qplan.runtime.telemetry.meters import open_meter
 from qplan.target.calibration import may_be
+from qplan.target.system import is_native
 from qplan.target.values import suggest
 
 Progress = Callable[[str], None]
@@ -120,6 +120,5 @@ def _writing(place: Path | str) -> Iterator[None]:
 
 
 def _is_here(device: Device, target: Target) -> bool:
-    arch = (device.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
     local = not device.host or target.hosts[device.host].startswith(_LOOPBACK)
-    return local and arch == platform.machine() and may_be(device, processor())
+    return local and is_native(device.arch) and may_be(device, processor())

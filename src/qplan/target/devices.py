@@ -76,8 +76,7 @@ class Entry:
 
     @property
     def _is_local_cpu(self) -> bool:
-        arch = (self.spec.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
-        return self.kind == "cpu" and self.spec.host is None and arch == platform.machine()
+        return self.kind == "cpu" and self.spec.host is None and system.is_native(self.spec.arch)
 
 
 def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:

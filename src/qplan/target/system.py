@@ -17,6 +17,11 @@ def cpu_name(root: Path = Path("/")) -> str:
     return found[1].strip() if found else platform.processor() or platform.machine()
 
 
+def is_native(arch: str | None) -> bool:
+    """Whether a device's `arch`, at whichever level, is this machine's architecture."""
+    return not arch or arch.replace("x86-64", "x86_64").partition("-v")[0] == platform.machine()
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
     """Logical CPUs, within the affinity mask and the cgroup's quota."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
