@@ -1,10 +1,9 @@
-"""Every page against the real command lines. The tutorial's own test runs its commands."""
+"""Every page against the real command lines. test_manual.py and test_tutorial.py run the commands."""
 
 import argparse
 import ast
 import contextlib
 import re
-import shutil
 
 import click
 import pytest
@@ -17,7 +16,7 @@ from qplan.runtime.cli import _parser
 
 from . import pages
 
-REFERENCE = ROOT / "docs/reference.md"
+REFERENCE = ROOT / "docs/commands.md"
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 
 
@@ -92,7 +91,8 @@ def test_the_flags_that_it_names_with_a_command_exist(page):
 
 @each_page
 def test_its_links_lead_somewhere(page):
-    for link in (each.attrs["href"] for each in pages.inline(page, "link_open")):
+    images = [each.attrs["src"] for each in pages.inline(page, "image")]
+    for link in (*images, *(each.attrs["href"] for each in pages.inline(page, "link_open"))):
         if not link.startswith("https://"):
             name, _, anchor = link.partition("#")
             path = page.parent / name if name else page
@@ -105,12 +105,24 @@ def test_the_reference_has_every_command_and_public_name():
     assert wanted - set(re.findall(r"[\w-]+", spans)) == set()
 
 
-def test_the_references_python_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "examples/edge.yaml", tmp_path)
-    (code,) = [each.text for each in pages.blocks(REFERENCE) if each.language == "python"]
-    exec(code, {})
-    assert "qplan diff passed" in capsys.readouterr().out
+@each_page
+def test_the_files_that_it_names_exist(page):
+    tops = "src|passes|planner|backends|templates|tests|benchmarks|scripts|examples|docs|[.]ci"
+    for span in pages.inline(page, "code_inline"):
+        if re.fullmatch(rf"({tops})/[\w./-]*", span.content):
+            assert (ROOT / span.content).exists(), span.content
+
+
+def test_the_architecture_has_every_package():
+    named = {span.content for span in pages.inline(ROOT / "docs/architecture.md", "code_inline")}
+    for parent in ("src/qplan", "src/qplan/runtime"):
+        for name in (file.parent.name for file in ROOT.glob(f"{parent}/*/__init__.py")):
+            assert {f"{name}/", f"{parent}/{name}/"} & named, name
+
+
+def test_the_readme_leads_to_every_page():
+    links = {each.attrs["href"] for each in pages.inline(ROOT / "README.md", "link_open")}
+    assert {f"docs/{page.name}" for page in pages.PAGES[1:]} <= links
 
 
 def test_every_flag_is_on_some_page():
@@ -119,3 +131,17 @@ def test_every_flag_is_on_some_page():
     )
     every = flags(main).union(*map(flags, runner_commands().values()))
     assert every <= named
+
+
+def test_the_source_names_only_pages_that_exist():
+    folders = ("src", "passes", "planner", "backends", "templates", "benchmarks", "examples", "tests")
+    files = [
+        file for each in folders for kind in ("py", "yaml", "j2") for file in ROOT.glob(f"{each}/**/*.{kind}")
+    ]
+    named = {
+        (file, name)
+        for file in files
+        if "formats" not in file.parts  # frozen by earlier releases
+        for name in re.findall(r"(?<!/)docs/[\w-]+\.md", file.read_text(encoding="utf-8"))
+    }
+    assert named and [each for each in named if not (ROOT / each[1]).exists()] == []

@@ -1,26 +1,20 @@
-"""Follows the tutorial. Models are tiny, each machine is a folder, and pip has already run."""
+"""Follows the tutorial, with tiny models."""
 
-import contextlib
-import glob
-import os
 import re
-import shlex
 import shutil
 import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 
-import fleet
 import numpy as np
 import pytest
 import torch
 import zoo
-from harness import ROOT, qplan, refusal
+from harness import ROOT, refusal
 from PIL import Image
 from torch import nn
 
 from . import pages
+from .reader import Reader
 
 NET = """
 from torch import nn
@@ -33,56 +27,16 @@ def build():
 
 
 @pytest.fixture
-def follow(tmp_path, monkeypatch):
-    """Runs a section. Returns each command's result by its line; only the laptop's may fail."""
-    (home := tmp_path / "home").mkdir()
-    monkeypatch.chdir(home)
-    monkeypatch.setenv("EXAMPLES", str(ROOT / "examples"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # with the build cache on, as users have it
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
-    (address,) = fleet.loopback("second").values()
-
-    def execute(line, machine):
-        words = shlex.split(line)
-        if words[:3] == ["pip", "install", "-r"]:
-            assert "numpy" in (machine / words[3]).read_text()
-        elif words[0] == "rsync":
-            (there := tmp_path / words[-1].rstrip(":")).mkdir()
-            files = [file for pattern in words[2:-1] for file in glob.glob(pattern) or [pattern]]  # noqa: PTH207
-            subprocess.run(["cp", "-a", "--parents", *files, there], check=True)
-        elif words[0] == "qplan":
-            result = qplan(*words[1:])
-            return subprocess.CompletedProcess(words, result.exit_code, result.stdout, result.stderr)
-        elif words[-1] == "&" and "worker" in words:
-            worker = running.enter_context(
-                subprocess.Popen(
-                    [sys.executable, *words[1:-1]], cwd=machine, stderr=subprocess.PIPE, text=True
-                )
-            )
-            running.callback(worker.terminate)
-            assert any(" serves " in line for line in worker.stderr)
-        elif words[-1] != "&":  # a server would take the port 8000
-            return subprocess.run(["bash", "-c", line], cwd=machine, capture_output=True, text=True)
-        return None
+def follow(tmp_path):
+    """Runs a section, and returns what finds a command's result. Only the laptop's commands may fail."""
 
     def run(section, stand_ins):
-        results = {}
-        for block in (each for each in pages.blocks(ROOT / "docs/tutorial.md") if each.section == section):
-            first, _, rest = block.text.partition("\n")
-            if block.language != "sh":
-                name = re.match(r"# (\w+\.\w+)", first)[1]
-                Path(name).write_text(stand_ins.get(name) or re.sub(r"[\d.]+:7101", address, rest))
-                continue
-            machine = tmp_path / first[5:] if first.startswith("# on ") else home
-            for line in pages.lines(block.text):
-                if done := execute(line, machine):
-                    assert done.returncode == 0 or machine.name == "laptop", (line, done.stderr)
-                    results[line] = done
-        return lambda word: next(done for line, done in results.items() if word in line)
+        blocks = [each for each in pages.blocks(ROOT / "docs/tutorial.md") if each.section == section]
+        reader.follow(blocks, stand_ins, may_fail="laptop")
+        return reader.output
 
-    with contextlib.ExitStack() as running:
+    with Reader(tmp_path) as reader:
         yield run
-    sys.modules.pop("net", None)
 
 
 def test_a_vision_model_on_two_boards(follow):

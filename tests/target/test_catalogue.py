@@ -5,10 +5,10 @@ import pytest
 from pydantic import ValidationError
 
 from qplan.errors import QplanError
-from qplan.target.catalogue import COLUMNS, catalogue, presets
+from qplan.target.catalogue import catalogue, presets
 from qplan.target.catalogue.schema import Figure
 
-DOCS = Path(__file__).parents[2] / "docs/catalogue.md"
+DOCS = Path(__file__).parents[2] / "docs/targets.md"
 GIB = 2**30
 
 
@@ -31,11 +31,13 @@ def test_every_figure_has_an_origin_and_every_source_a_use():
             Figure(value="6 W", **origin)
 
 
-def test_the_docs_show_the_data():
-    text = DOCS.read_text()
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *(preset.row for preset in presets().values())]
-    assert "".join(f"| {' | '.join(row)} |\n" for row in rows) + "\n" in text
-    assert "".join(f"- [{s.title}]({s.url})\n" for s in catalogue().sources.values()) in text
+def test_the_docs_list_exactly_these_chips():
+    def parts(chip, plan_only):
+        return ", ".join(name for name, part in chip.parts.items() if bool(part.plan_only) == plan_only)
+
+    chips = catalogue().chips.items()
+    rows = "".join(f"| `{name}` | {parts(chip, False)} | {parts(chip, True)} |\n" for name, chip in chips)
+    assert f"|---|\n{rows}\n" in DOCS.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

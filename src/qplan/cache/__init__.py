@@ -1,1 +1,1 @@
-"""Keeps the work of builds: traces, quantised weights, stages and whole bundles. See docs/builds.md."""
+"""Keeps the work of builds: traces, quantised weights, stages and whole bundles. See docs/commands.md."""

@@ -1,1 +1,1 @@
-"""`qplan eval`: how often a bundle is right, and at what cost in energy. See docs/answers.md."""
+"""`qplan eval`: how often a bundle is right, and at what cost in energy. See docs/commands.md."""

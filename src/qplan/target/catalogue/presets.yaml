@@ -1,4 +1,4 @@
-# The catalogue of presets. docs/catalogue.md says how a target uses it.
+# The catalogue of presets. docs/targets.md says how a target uses it.
 #
 # A figure is {value, source} where a source states it, and {value, estimate} otherwise. An estimate gives its
 # derivation; what it takes from a source is marked [source], and the rest is unchecked. A rate that names another

@@ -1,0 +1,114 @@
+"""Runs the commands and the Python of each page in their order, with tiny models."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import encoder_decoders
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+import zoo
+from calibrations import tiny_models
+from harness import ROOT
+
+from . import pages
+from .reader import Reader
+
+# A block that has such a line is only parsed, by test_docs.py.
+NOT_RUN = {
+    r"^scripts/demo|pip install \.": "it installs qplan, as test_packaging.py does",
+    r"--wheels": "it downloads packages, and needs ssh and root; tests/hosts has these steps",
+    r"^ray start": "Ray listens widely, so tests/hosts runs it in network namespaces",
+    r"--links": "the fit refuses noisy timings; tests/calibration has these steps",
+    r"^scripts/picture": "it would replace the README's picture",
+    r"^python (-m )?benchmarks": "benchmarks take hours, and need real models and data",
+}
+# It stands in for this machine, on which each compile would first time three engines.
+BOARD = "devices: {cpu: {backend: onnx, peak_flops: 38 GFLOP/s, bandwidth: 8 GB/s, memory: 2 GiB}}"
+DECODERS = ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "my-model", "other-model")
+
+
+def runnable(page):
+    skipped = re.compile("|".join(NOT_RUN), re.MULTILINE)
+    return [each for each in pages.blocks(page) if each.language != "sh" or not skipped.search(each.text)]
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    """With small weights, which pass the default limit on KL divergence at int4."""
+    folder, tokenizer = tmp_path_factory.mktemp("decoder"), zoo.tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, **sizes)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def follow(tmp_path, decoder):
+    def run(name, key=lambda block: 0):
+        reader.follow(sorted(runnable(ROOT / name), key=key))
+        return lambda words: reader.output(words).stdout
+
+    (tmp_path / "board.yaml").write_text(BOARD)
+    with Reader(tmp_path, tmp_path / "board.yaml") as reader:
+        for name in DECODERS:
+            shutil.copytree(decoder, name)
+        yield run
+
+
+def test_every_block_is_run_or_has_a_reason():
+    followed = {"README", "tutorial", "targets", "commands", "deployment", "models"}
+    for page in pages.PAGES:
+        assert page.stem in followed or not [x for x in runnable(page) if x.language in ("sh", "python")], (
+            page
+        )
+    text = "".join(each.text for page in pages.PAGES for each in pages.blocks(page))
+    assert [pattern for pattern in NOT_RUN if not re.search(pattern, text, re.MULTILINE)] == []
+
+
+def test_the_readme(follow):
+    torch.save(model := torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8, 8)), "model.pt")
+    np.savez("in.npz", x=(x := torch.rand(1, 3, 96, 96)).numpy())
+    output = follow("README.md", key=lambda block: block.language == "sh")  # its target comes last
+    np.testing.assert_allclose(np.load("out.npz")["output"], model(x).detach(), atol=1e-4)
+    assert output("generate").strip()
+
+
+def test_targets(follow):
+    with tiny_models():
+        output = follow("docs/targets.md")
+    assert "calibrated" in output("plan MODEL --target here.yaml")
+    assert "took in 1 of run.py bench's records" in output("--results bench.json")
+
+
+def test_commands(follow, capsys):
+    np.savez("samples.npz", x=np.random.default_rng(0).standard_normal((12, 3, 96, 96), np.float32))
+    output = follow("docs/commands.md")
+    assert "qplan diff passed" in Path("diff.md").read_text(encoding="utf-8")
+    assert "qplan diff passed" in capsys.readouterr().out
+    assert output("--samples 3").count("--- prompt ") == 6
+    assert "3 questions" in output("qplan eval")
+
+
+def test_deployment(follow):
+    output = follow("docs/deployment.md")
+    assert json.loads(Path("build/manifest.json").read_text())["deployment"]["hosts"].keys() == {
+        "left",
+        "right",
+    }
+    assert "without" in output("run.py check")
+
+
+def test_models(follow):
+    Path("gpt.py").write_text("import handwritten\n\nbuild = lambda: handwritten.Gpt(handwritten.Fused)\n")
+    encoder_decoders.save("whisper", "openai/whisper-tiny")
+    soundfile.write("speech.wav", encoder_decoders.sound(0.5), encoder_decoders.RATE)
+    output = follow("docs/models.md")
+    assert len(output("--ids").split(",")) == 20
+    assert output("--audio").strip()
