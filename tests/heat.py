@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from qplan.planner.cost.energy import thermal_yield
 from qplan.runtime import manifest
+from qplan.runtime.hosts.gauges import Reading
 from qplan.runtime.supervision.policy import Policy
-from qplan.runtime.supervision.power import PowerLimit, Reading
+from qplan.runtime.supervision.power import PowerLimit
 
 MAXIMUM_C, THROTTLE_C, RESUME_C = 100.0, 85.0, 80.0
 REPLAY_TOKENS = 25  # what rebuilding the cache costs, in the time of decoded tokens

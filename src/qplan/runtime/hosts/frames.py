@@ -17,8 +17,8 @@ import numpy as np
 from ..engines.base import Arrays
 from ..errors import BundleError
 from ..records import build
-from ..supervision.power import Reading
 from .draws import Draws
+from .gauges import Reading
 
 PROTOCOL = 2
 MOST_BYTES = 1 << 30

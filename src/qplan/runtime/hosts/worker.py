@@ -13,10 +13,9 @@ import zmq
 from ..engines.base import gist
 from ..errors import BundleError, StageError, WrongResultError
 from ..manifest import Manifest, digest
-from ..supervision.power import OwnMeter
-from ..supervision.thermometers import Thermometers
 from . import frames
 from .frames import Ask, Call, Done, Failed, Frame, FrameError, Open, Pass, Status
+from .gauges import OwnMeter, Thermometers
 from .keys import Keys
 from .loop import Loop
 from .sockets import Line, listening, receive, send, shifted

@@ -9,27 +9,23 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from ..engines import Chunk, Engine, open_engine
+from ..engines import Chunk
 from ..engines.base import Arrays
-from ..errors import BundleError, LostError, StageError, require
+from ..errors import BundleError, LostError, StageError
 from ..links import Links
-from ..manifest import Manifest, Plan, digest
+from ..manifest import Manifest, Plan
 from ..stepping.pipeline import Pipeline
 from ..stepping.stepper import Stepper, Takers
 from .flights import Flights
 from .policy import Policy
-from .power import OwnMeter, PowerLimit, Readings
-from .thermometers import Thermometers
-
-if TYPE_CHECKING:
-    from ..hosts.network import Network
+from .power import PowerLimit
+from .rig import Rig
 
 T = TypeVar("T")
 # In heartbeats: how long a device that is back must stay so, and how long to wait when no plan can run.
@@ -48,17 +44,17 @@ class Supervisor(Stepper):
         super().__init__(manifest, slots)
         assert manifest.deployment
         self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
-        self._network: Network | None = None
-        self._thermometers = Thermometers(self._deployment, None)
-        self._meter = OwnMeter(folder, manifest, None)
         self._tokens: list[list[int]] = [[] for _ in range(slots)]
         self._lock = threading.RLock()
-        down = self._load(folder, links, ports)
+        rig = self._rig = Rig(folder, manifest, slots, links, ports)
+        self._network, self._pipelines = rig.network, rig.pipelines
+        power, hold_s = (
+            PowerLimit(self._deployment, rig.read_meters, links.replicas),
+            _HOLD * links.heartbeat_s,
+        )
+        self._policy = Policy(manifest, rig.read_sensors, rig.down, time.monotonic, hold_s, power)
         # A cycle would keep the engines and the workers until the next collection of garbage.
-        this, hold_s = weakref.proxy(self), _HOLD * links.heartbeat_s
-        power = PowerLimit(self._deployment, partial(Supervisor._read_meters, this), links.replicas)
-        sensors = partial(Supervisor._read_sensors, this)
-        self._policy = Policy(manifest, sensors, down, time.monotonic, hold_s, power)
+        this = weakref.proxy(self)
         self._flights = Flights(self._lock, partial(Supervisor._retrying, this), self._policy.governor.worked)
         self.tracked: list[str] = []
         self._switches = 0
@@ -71,7 +67,7 @@ class Supervisor(Stepper):
         except BaseException:
             self.close()
             raise
-        for why in dict.fromkeys(down().values()):
+        for why in dict.fromkeys(rig.down().values()):
             _log.warning("going on without %s", why)
 
     @property
@@ -147,62 +143,13 @@ class Supervisor(Stepper):
 
     def each_plan(self) -> Iterator[tuple[str, Pipeline]]:
         """For checking them all, with no failover and no broken sensor. The caches are lost."""
-        problems = [
-            *(self._network.down().values() if self._network else ()),
-            *self._read_sensors()[1].values(),
-        ]
-        if problems:
+        if problems := [*self._rig.down().values(), *self._rig.read_sensors()[1].values()]:
             raise BundleError("; ".join(dict.fromkeys(problems)))
         current = self.plan
         for plan in self._policy.plans:
             self._enter(plan)
             yield plan.name, self._pipeline
         self._enter(current)
-
-    def _load(self, folder: Path, links: Links, ports: int) -> Callable[[], Mapping[str, str]]:
-        """Every plan's stages, each once. Returns what tells which devices are down."""
-        manifest, deployment = self._manifest, self._deployment
-        hosts = {stage.name: deployment.devices[stage.device].host for stage in manifest.stages}
-        engines: dict[str, Engine] = {
-            stage.name: open_engine(stage, folder, self.slots, manifest.max_context)
-            for stage in manifest.stages
-            if hosts[stage.name] is None
-        }
-        kind = Pipeline
-        if deployment.hosts:
-            require("zmq")
-            from ..hosts.network import Network
-            from ..hosts.remote import RemoteEngine, RemotePipeline
-
-            self._network, kind = (
-                Network(deployment, digest(folder), self.slots, links, ports),
-                RemotePipeline,
-            )
-            weakref.finalize(self, self._network.close)
-            for stage in manifest.stages:
-                if host := hosts[stage.name]:
-                    engines[stage.name] = RemoteEngine(stage, self._network, host)
-        self._pipelines = {
-            plan.name: kind(folder, replace(manifest, phases=plan.phases), self.slots, engines)
-            for plan in deployment.plans
-        }
-        return self._network.down if self._network else dict
-
-    def _read_sensors(self) -> tuple[dict[str, float], dict[str, str]]:
-        temperatures, broken = self._thermometers.read()
-        self._meter.read()
-        if self._network:
-            self._network.ask()
-        for status in self._network.statuses().values() if self._network else ():
-            temperatures |= status.temperatures
-            broken |= status.broken
-        known = self._deployment.devices
-        return {d: t for d, t in temperatures.items() if d in known}, broken
-
-    def _read_meters(self) -> Readings:
-        readings: Readings = {None: self._meter.latest} if self._meter.has_devices else {}
-        statuses = self._network.statuses() if self._network else {}
-        return {**readings, **{host: status.energy for host, status in statuses.items()}}
 
     def _run(self, work: Callable[[], T]) -> T:
         with self._lock:
@@ -282,7 +229,7 @@ class Supervisor(Stepper):
             )
 
     def _stranded(self, cause: str) -> LostError:
-        down = self._network.down() if self._network else {}
+        down = self._rig.down()
         lost = [engine.stage for engine in self.engines if engine.stage.device in down]
         cure = "start it with `run.py worker`" + (
             "" if self._policy.plans[1:] else ", or compile with survive_failures"
