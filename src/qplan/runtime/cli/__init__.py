@@ -1,26 +1,15 @@
 """The command line of a bundle's `run.py`. For a quick start, a command imports what only it needs."""
 
 import argparse
-import contextlib
-import dataclasses
-import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from ..bundle import MOST_SLOTS, Bundle, Prompt
-from ..errors import BundleError, require
-from ..generation.answer import Completion
-from ..generation.sampling import Sampling
-from ..inputs import Speech
-from . import best_of, files, hosts
-
-_SERVED_SLOTS = 8
+from ..bundle import MOST_SLOTS, Bundle
+from ..errors import BundleError
+from . import best_of, generate, hosts, running
 
 
 def main(folder: Path, argv: Sequence[str] | None = None) -> int:
@@ -63,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("generate", help="continue a prompt, streaming the new text")
-    command.set_defaults(command=_generate)
+    command.set_defaults(command=generate.generate)
     prompt = command.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for a batch")
     prompt.add_argument("--ids", action="append", type=_ids, metavar="1,2,3", help="a prompt as token ids")
@@ -109,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     best_of.add_options(command, _positive)
 
     command = commands.add_parser("infer", help="run the model on arrays or images")
-    command.set_defaults(command=_infer)
+    command.set_defaults(command=running.infer)
     given = command.add_mutually_exclusive_group(required=True)
     given.add_argument(
         "--input", nargs="+", type=Path, metavar="IN.npz", help="named as forward's parameters"
@@ -120,13 +109,13 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command = commands.add_parser("classify", help="name what images show")
-    command.set_defaults(command=_classify)
+    command.set_defaults(command=running.classify)
     command.add_argument("images", nargs="+", type=Path, metavar="IMAGE", help="a file, or a folder of them")
     command.add_argument("--top", type=_positive, default=1, metavar="K", help="classes for each; default: 1")
     command.add_argument("--json", action="store_true", help="print one JSON object for each image")
 
     command = commands.add_parser("bench", help="measure its speed here")
-    command.set_defaults(command=_bench)
+    command.set_defaults(command=running.bench)
     command.add_argument("--prompt-tokens", type=_positive, metavar="N")
     command.add_argument("--new-tokens", type=_positive, metavar="N")
     command.add_argument(
@@ -136,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--json", action="store_true")
 
     command = commands.add_parser("serve", help="answer over HTTP: OpenAI's API, or KServe v2")
-    command.set_defaults(command=_serve)
+    command.set_defaults(command=running.serve)
     command.add_argument("--host", default="127.0.0.1", help="any but loopback needs an API key")
     command.add_argument(
         "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
@@ -149,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
         "--slots",
         type=_positive,
         metavar="N",
-        help=f"answers at once; default: as planned, or {_SERVED_SLOTS}",
+        help=f"answers at once; default: as planned, or {running.SERVED_SLOTS}",
     )
     command.add_argument(
         "--queue", type=_positive, default=32, metavar="N", help="more that may wait; default: 32"
@@ -161,175 +150,12 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     command = commands.add_parser("check", help="check files, hashes, engines, devices and a known input")
-    command.set_defaults(command=_check)
+    command.set_defaults(command=running.check)
 
     for command in commands.choices.values():
         hosts.add_link_options(command)
     hosts.add_commands(commands)
     return parser
-
-
-def _generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    if (arguments.chat and arguments.prompt is None) or (arguments.system is not None and not arguments.chat):
-        raise BundleError("--chat needs --prompt, and --system needs --chat")
-    prompts: list[Prompt] = arguments.prompt or arguments.ids
-    if prompts is None:
-        sources = arguments.audio or map(files.read_arrays, arguments.input)
-        prompts = [Speech(source, arguments.language, arguments.task) for source in sources]
-    elif arguments.language is not None or arguments.task is not None:
-        raise BundleError("--language and --task go with --audio; say it in the prompt instead")
-    if arguments.chat:
-        system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        prompts = [[*system, {"role": "user", "content": text}] for text in arguments.prompt]
-    choice = best_of.settings(arguments)
-    temperature = best_of.temperature(arguments)
-    options = {
-        "max_new_tokens": arguments.max_new_tokens,
-        "sampling": Sampling(temperature, arguments.top_k, arguments.top_p, arguments.seed),
-        "stop": arguments.stop,
-        "ignore_eos": arguments.ignore_eos,
-        "generation_config": not arguments.no_generation_config,
-        "keep_logits": arguments.logits is not None,
-        "speculation": arguments.speculation,
-    }
-    alone = len(prompts) == arguments.samples == 1
-    with files.writing(arguments.logits) if arguments.logits else contextlib.nullcontext() as file:
-        reports: list[dict[str, Any]] = []
-        if arguments.best_of:
-            results, reports = best_of.choose(bundle, prompts, arguments, choice, options)
-        elif alone and not arguments.json:
-            generation = bundle.stream(prompts[0], **options)
-            for piece in generation:
-                _show(piece)
-            _show("\n")
-            results = [generation.result()]
-        else:
-            results = bundle.generate_batch(prompts, arguments.samples, **options)
-        if file:
-            np.save(file, np.concatenate([result.logits for result in results if result.logits is not None]))
-    places = [(prompt, sample) for prompt in range(len(prompts)) for sample in range(arguments.samples)]
-    if arguments.json:
-        each = [{"prompt": p, "sample": s, **_fields(r)} for (p, s), r in zip(places, results, strict=True)]
-        for fields, report in zip(each, reports, strict=False):
-            fields["selection"] = report
-        if alone:
-            del each[0]["prompt"], each[0]["sample"]
-        print(json.dumps(each[0] if alone else {"completions": each}))
-    for (prompt, sample), result in zip(places, results, strict=True):
-        name = f"prompt {prompt}, sample {sample}"
-        if (reports or not alone) and not arguments.json:
-            text = ",".join(map(str, result.ids)) if result.text is None else result.text
-            _show(f"{text}\n" if alone else f"--- {name}\n{text}\n")
-        for note in (*_notes(bundle, result), *(best_of.notes(reports[prompt]) if reports else ())):
-            print(f"note: {note}" if alone else f"note: {name}: {note}", file=sys.stderr)
-    drafted = any(result.speculation and "draft" in result.speculation.sources for result in results)
-    if bundle.decoder.draft and arguments.speculation is not False and not drafted:
-        why = (
-            f"by its measured times, it was not expected to speed up these {len(results[0].ids)} tokens"
-            if alone and not reports
-            else "it serves only single answers"
-        )
-        print(f"note: the draft model did not run: {why}", file=sys.stderr)
-
-
-def _show(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())  # a board's locale is often ASCII
-    sys.stdout.buffer.flush()
-
-
-def _fields(result: Completion) -> dict[str, Any]:
-    fields = dataclasses.asdict(dataclasses.replace(result, logits=None))
-    del fields["logits"], fields["logprobs"]
-    return fields
-
-
-def _notes(bundle: Bundle, result: Completion) -> Iterator[str]:
-    if result.finish == "context":
-        yield f"it stopped because the bundle's context of {bundle.decoder.max_context} is full"
-    if report := result.speculation:
-        yield (
-            f"speculation by {' and '.join(report.sources)}: {report.accepted} of {report.drafted}"
-            f" drafted tokens accepted ({report.acceptance:.0%})"
-        )
-
-
-def _infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    sources, read = (
-        arguments.input or arguments.image,
-        bundle.preprocess if arguments.image else files.read_arrays,
-    )
-    paths = files.destinations(sources, arguments.output, ".npz" if arguments.image else "")
-    results = bundle.infer_many(map(read, sources), 1 if len(paths) == 1 else None)
-    for source, path in zip(sources, paths, strict=True):
-        with files.writing(path) as file:
-            try:
-                files.write_arrays(file, next(results))
-            except BundleError as error:
-                if len(paths) > 1 and str(source) not in str(error):
-                    error.args = (f"{source}: {error}",)
-                raise
-
-
-def _classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    from .. import images
-
-    labels, paths = images.labels_of(bundle.folder, bundle.manifest), images.files_in(arguments.images)
-    for path, outputs in zip(paths, bundle.infer_many(map(bundle.preprocess, paths)), strict=True):
-        guesses = images.best(outputs, labels, arguments.top)
-        if arguments.json:
-            _show(json.dumps({"image": str(path), "classes": [*map(dataclasses.asdict, guesses)]}) + "\n")
-        else:
-            line = f"{path}: {', '.join(map(str, guesses))}"
-            _show("".join(each if each.isprintable() else ascii(each)[1:-1] for each in line) + "\n")
-
-
-def _bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    from ..bench import bench, describe
-
-    result = bench(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs, arguments.slots)
-    if arguments.json:
-        print(json.dumps(result))
-        return
-    total = f", in total over {result['batch']} requests at once" if result["batch"] > 1 else ""
-    print(f"measured on {', '.join(result['devices'])}, median of {result['runs']}{total}:")
-    if bundle.manifest.decoder:
-        print(
-            f"  prefill  {result['prefill_tokens_per_s']:9.1f} tokens/s  ({result['prompt_tokens']} tokens)"
-        )
-        print(f"  decode   {result['decode_tokens_per_s']:9.1f} tokens/s  ({result['new_tokens']} tokens)")
-    else:
-        print(f"  {result['latency_s'] * 1e3:.3f} ms for a call alone, {result['items_per_s']:.1f} items/s")
-    for line in describe(result):
-        print(line)
-
-
-def _serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    if bundle.manifest.encoder:
-        raise BundleError(
-            "`serve` does not take an encoder-decoder; use `generate`, or `import run` in your server"
-        )
-    for package in ("starlette", "uvicorn", "prometheus_client"):
-        require(package)
-    from ..serving.server import Settings, name_of, serve
-
-    name = arguments.name or name_of(bundle.folder)
-    if "/" in name and not bundle.manifest.decoder:
-        raise BundleError(f"--name {name}: it goes into a URL's path; leave out the /")
-    planned = bundle.manifest.overlap
-    default = (planned if planned > 1 else _SERVED_SLOTS) * bundle.links.replicas
-    slots = (arguments.slots or default) if bundle.manifest.decoder else 1
-    settings = Settings(
-        name, arguments.api_key, arguments.queue, arguments.max_body, arguments.reuse, arguments.meter
-    )
-    with Bundle(bundle.folder, slots, bundle.links) as served:
-        serve(served, arguments.host, arguments.port, settings)
-
-
-def _check(bundle: Bundle, _: argparse.Namespace) -> None:
-    from ..check import check
-
-    for line in check(bundle):
-        print(f"ok: {line}", flush=True)
 
 
 def _ids(text: str) -> list[int]:

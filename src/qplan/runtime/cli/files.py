@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -69,3 +70,8 @@ def writing(path: Path) -> Iterator[BinaryIO]:
     finally:
         if not direct and partial.exists():
             partial.unlink()
+
+
+def show(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())  # a board's locale is often ASCII
+    sys.stdout.buffer.flush()

@@ -48,10 +48,8 @@ class Supervisor(Stepper):
         self._lock = threading.RLock()
         rig = self._rig = Rig(folder, manifest, slots, links, ports)
         self._network, self._pipelines = rig.network, rig.pipelines
-        power, hold_s = (
-            PowerLimit(self._deployment, rig.read_meters, links.replicas),
-            _HOLD * links.heartbeat_s,
-        )
+        power = PowerLimit(self._deployment, rig.read_meters, links.replicas)
+        hold_s = _HOLD * links.heartbeat_s
         self._policy = Policy(manifest, rig.read_sensors, rig.down, time.monotonic, hold_s, power)
         # A cycle would keep the engines and the workers until the next collection of garbage.
         this = weakref.proxy(self)
