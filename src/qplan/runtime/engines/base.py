@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from types import MappingProxyType
@@ -134,6 +134,15 @@ class Engine(ABC):
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """With `_write`, for an engine that has caches."""
         return []
+
+    def _read_each(
+        self, buffers: Sequence[Sequence[Any]], read: Callable[[Any], np.ndarray]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For a `_read` of each cache's key and value buffers. It drops the padding of their heads."""
+        return [
+            (read(keys)[..., : cache.head_size], read(values)[..., : cache.head_size])
+            for cache, (keys, values) in zip(self.stage.caches, buffers, strict=True)
+        ]
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         raise NotImplementedError

@@ -113,15 +113,6 @@ class CudaEngine(OnnxEngine):
             for buffer in pair:
                 buffer[target : target + 1] = buffer[source : source + 1]
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        def read(buffer: Any, size: int) -> np.ndarray:
-            return np.asarray(buffer[slot : slot + 1])[0, :, :length, :size].astype(np.float32)
-
-        return [
-            (read(keys, cache.head_size), read(values, cache.head_size))
-            for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True)
-        ]
-
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         for buffers, pair in zip(self._caches, parts, strict=True):
             for buffer, part in zip(buffers, pair, strict=True):

@@ -93,13 +93,11 @@ class OnnxEngine(Engine):
                 buffer[target, :, :length] = buffer[source, :, :length]
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [
-            (
-                keys[slot, :, :length, : cache.head_size].astype(np.float32),
-                values[slot, :, :length, : cache.head_size].astype(np.float32),
-            )
-            for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True)
-        ]
+        def read(buffer: Any) -> np.ndarray:
+            rows = np.asarray(buffer[slot : slot + 1])  # as `allocate` allows, wherever the buffer is
+            return rows[0, :, :length].astype(np.float32)
+
+        return self._read_each(self._caches, read)
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         for buffers, pair in zip(self._caches, parts, strict=True):

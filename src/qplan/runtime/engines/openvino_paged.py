@@ -66,14 +66,7 @@ class PagedEngine(Engine):
 
     def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
         rows = self._rows(length)
-
-        def read(buffer: np.ndarray, size: int) -> np.ndarray:
-            return _widened(buffer[slot][rows])[..., :size].swapaxes(0, 1)
-
-        return [
-            (read(keys, cache.head_size), read(values, cache.head_size))
-            for cache, (keys, values) in zip(self.stage.caches, self._caches, strict=True)
-        ]
+        return self._read_each(self._caches, lambda buffer: _widened(buffer[slot][rows]).swapaxes(0, 1))
 
     def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
         for buffers, pair in zip(self._caches, parts, strict=True):
