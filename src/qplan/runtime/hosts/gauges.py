@@ -11,6 +11,7 @@ from ..telemetry.energy import METERED, open_energy
 from ..telemetry.sensors import SensorError, open_sensor
 
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
+_LONGEST_STILL_S = 1.0  # counters move at least ten times a second, even on an idle machine
 _log = logging.getLogger("qplan")
 
 
@@ -19,6 +20,10 @@ class Reading:
     meter: str  # workers that share a machine read the same one
     joules: float  # since its process opened it
     seconds: float  # by that machine's clock, since a reading reaches the runner late
+
+    def follows(self, before: "Reading") -> bool:
+        """Not if its process has restarted, or its machine, whose clock then starts again too."""
+        return self.meter == before.meter and self.joules >= before.joules
 
 
 class Thermometers:
@@ -49,6 +54,7 @@ class OwnMeter:
         own = [stage for stage in manifest.stages if deployment.devices[stage.device].host == host]
         self.has_devices, self._energy = bool(own), None
         self.latest: Reading | None = None
+        self._moved_s = 0.0
         if own and deployment.power_limit_w is not None:
             energy = open_energy(folder, replace(manifest, stages=own, deployment=None))
             self._energy = energy if energy.basis == METERED else None
@@ -57,11 +63,19 @@ class OwnMeter:
     def read(self) -> Reading | None:
         try:
             if self._energy:
-                self.latest = Reading(self._name, self._energy.joules(), time.monotonic())
+                self.latest = self._moving(Reading(self._name, self._energy.joules(), time.monotonic()))
         except SensorError as error:
             _log.warning("%s; from now on, limits.power is kept by the predicted watts", error)
             self.latest = self._energy = None
         return self.latest
+
+    def _moving(self, now: Reading) -> Reading:
+        """A counter that stands still, as a virtual machine's may, would pass for 0 W and lift the limit."""
+        if not self.latest or now.joules != self.latest.joules:
+            self._moved_s = now.seconds
+        elif now.seconds - self._moved_s > _LONGEST_STILL_S:
+            raise SensorError(f"{now.meter}: its count of energy stands still")
+        return now
 
 
 def _machine() -> str:

@@ -32,7 +32,7 @@ class PowerLimit:
         spent = {
             now.meter: (now.joules - before.joules, now.seconds - before.seconds)
             for host, now in self._last.items()
-            if now and (before := last.get(host)) and now.joules >= before.joules  # or it has restarted
+            if now and (before := last.get(host)) and now.follows(before)
         }
         self._metered = bool(spent) and all(self._last.values())
         gain_j = sum(limit_w * seconds / len(spent) - joules for joules, seconds in spent.values())
