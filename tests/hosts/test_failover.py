@@ -129,6 +129,23 @@ def test_replicas_share_the_answers_fail_apart_and_take_over_from_each_other(pai
             answered(lambda: second.kill("right"))
 
 
+def test_replicas_load_with_half_of_them_down_and_take_them_in_later(pair, fleet, alone, log):
+    expected = [alone.generate(PROMPT, **OPTIONS).ids] * 2
+
+    def answered():
+        return [each.ids for each in model.generate_batch([PROMPT] * 2, **OPTIONS)]
+
+    with Bundle(pair, links=dataclasses.replace(QUICK, replicas=2, wait_s=1)) as model:
+        assert answered() == expected
+        with Fleet(pair, "--replica", "1"):
+            until(lambda: answered() == expected and "replica 1 can be used again" in log)
+            assert model.pipeline.copies[1].length(0)
+    for host in fleet.hosts:
+        fleet.kill(host)
+    with pytest.raises(BundleError, match="no standby plan can run"):
+        Bundle(pair, links=dataclasses.replace(QUICK, replicas=2, wait_s=0)).batch()
+
+
 def test_the_workers_meters_pace_the_runner(pair, fleet, log, monkeypatch):
     watts, total = 1.0, SimpleNamespace(joules=0.0, seconds=time.monotonic())
 

@@ -214,11 +214,15 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
 
 
 def test_an_idle_worker_uses_no_cpu_and_ends_on_sigterm(pair, fleet):
-    worker = psutil.Process(fleet.workers["left"].pid)
+    def used_s():
+        return np.array([sum(psutil.Process(each.pid).cpu_times()[:2]) for each in fleet.workers.values()])
+
+    with Bundle(pair) as split:
+        assert split.generate([3]).devices == ["a", "b"]
     time.sleep(0.3)
-    before = sum(worker.cpu_times()[:2])
+    before = used_s()
     time.sleep(1)
-    assert sum(worker.cpu_times()[:2]) - before < 0.025
+    assert max(used_s() - before) < 0.025
     fleet.signal("left", signal.SIGTERM)
     assert fleet.workers["left"].wait(60) == 0
 

@@ -8,7 +8,7 @@ from ..links import REPLICA_PORTS, Links
 from ..manifest import Manifest
 from ..stepping.stepper import Stepper
 from .replicas import Replicas, slots_of_each
-from .supervisor import Supervisor
+from .supervisor import Health, Supervisor
 
 
 def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> Stepper:
@@ -22,6 +22,9 @@ def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> St
             )
             for k in range(links.replicas)
         ]
+        stranded = [copy for copy in copies if copy.health()[0] is Health.STRANDED]
+        for copy in stranded[len(copies) // 2 :]:  # the others have room for half
+            copy.settle()
         opened.pop_all()
     return Replicas(manifest, slots, copies)
 

@@ -61,7 +61,8 @@ class Supervisor(Stepper):
         try:
             if self._network:
                 self._network.await_start()
-            self._settle(restart=True)
+            if links.replicas == 1 or self._choose()[0]:  # others may stand in for a stranded replica
+                self.settle()
         except BaseException:
             self.close()
             raise
@@ -84,6 +85,11 @@ class Supervisor(Stepper):
                 return Health.STRANDED, cause
             doubts = self._policy.doubts(plan)
             return Health.DOUBTED if doubts else Health.SOUND, doubts
+
+    def settle(self) -> None:
+        """Starts afresh on the best plan. Raises if none can run."""
+        with self._lock:
+            self._settle(restart=True)
 
     def track_devices(self) -> list[str]:
         self.tracked = []
