@@ -1,5 +1,6 @@
 """Image files in, labels out. The references are torchvision's steps in Pillow, and transformers."""
 
+import dataclasses
 import io
 import json
 import re
@@ -11,13 +12,14 @@ import zoo
 from harness import THREE_ENGINES, assert_close, eager, refusal, run_py
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 from torch import nn
 
 import qplan
 from qplan.data.labels import read_labels
 from qplan.data.preprocessing import parse_preprocessing
 from qplan.runtime.cli import main
+from qplan.runtime.images import prepared
 
 ON_ORT = {"target": THREE_ENGINES, "split": "ort", "lock": None}
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -181,6 +183,18 @@ def test_a_bad_image_is_refused_by_name(content, cause, classifier, tmp_path):
         (tmp_path / "bad.png").write_bytes(content)
     with pytest.raises(qplan.BundleError, match=rf"bad\.png: .*{cause}"):
         qplan.load(classifier).classify(tmp_path / "bad.png")
+
+
+def test_a_mistyped_exif_tag_is_refused_in_a_file_or_an_opened_image(classifier, tmp_path):
+    exif = Image.Exif()
+    exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.Make: "maker"})
+    as_a_number = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x28\x00\x02")  # ResolutionUnit
+    picture(20, 20).save(path := tmp_path / "bad.jpg", exif=as_a_number)
+    form = dataclasses.replace(qplan.load(classifier).manifest.images, exif=True)
+    with Image.open(path) as opened:
+        for image, place in ((path, "bad.jpg"), (opened, "the image")):
+            with pytest.raises(qplan.BundleError, match=f"{place}: it cannot be read"):
+                prepared(form, image)
 
 
 @pytest.mark.parametrize(

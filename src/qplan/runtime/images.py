@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from .manifest import Images, Manifest
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 # Pillow has other readers, and some start a program.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+# What Pillow raises for a damaged file; the last two, for an EXIF or TIFF tag of the wrong type.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
 _MOST_PIXELS = 2**26  # before resizing, and after
 
 
@@ -64,23 +67,24 @@ def as_input(manifest: Manifest, image: Any) -> dict[str, np.ndarray]:
 def prepared(form: Images, image: Any) -> np.ndarray:
     """`image` is a path, or one of Pillow's."""
     library = require("PIL.Image")
-    if isinstance(image, library.Image):
-        return _prepared(form, image, "the image")
-    if not isinstance(image, str | os.PathLike):
+    if not isinstance(image, library.Image | str | os.PathLike):
         raise BundleError(f"a {type(image).__name__} is no image; give a path, or a PIL.Image")
+    place = "the image" if isinstance(image, library.Image) else os.fspath(image)
     try:
+        if isinstance(image, library.Image):  # one that was only opened has yet to be decoded
+            return _prepared(form, image, place)
         with (
             warnings.catch_warnings(action="ignore", category=library.DecompressionBombWarning),
             library.open(image, formats=_FORMATS) as opened,
         ):
-            return _prepared(form, opened, os.fspath(image))
+            return _prepared(form, opened, place)
     except library.UnidentifiedImageError as error:
-        raise BundleError(f"{image}: it is no image; convert it to {', '.join(_FORMATS)}") from error
+        raise BundleError(f"{place}: it is no image; convert it to {', '.join(_FORMATS)}") from error
     except library.DecompressionBombError as error:
-        raise _too_large(os.fspath(image)) from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise _too_large(place) from error
+    except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
-        raise BundleError(f"{image}: it cannot be read ({cause}); check the file") from error
+        raise BundleError(f"{place}: it cannot be read ({cause}); check the file") from error
 
 
 def _prepared(form: Images, image: Any, place: str) -> np.ndarray:
