@@ -26,6 +26,7 @@ from qplan.backends.tvm import cuda
 from qplan.backends.tvm.isa import Isa, host_isa, isa_for
 from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
+from qplan.backends.tvm.ordering import order_sizes
 from qplan.backends.tvm.schedule import schedule_by_rule
 from qplan.data.stage import Artifact, StageGraph, StandIn
 from qplan.data.target import Device
@@ -137,6 +138,7 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
                 relax.transform.DeadCodeElimination(),
                 schedule_by_rule(isa),
                 *generic.finalize_passes(target),
+                order_sizes(),
             ]
         )(module)
     # Merging buffers would push the register tiles into memory, and LLVM finds common subexpressions itself.

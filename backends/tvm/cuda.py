@@ -17,6 +17,7 @@ import tvm
 from tvm import relax
 
 from qplan.backends.tvm.isa import Isa
+from qplan.backends.tvm.ordering import order_sizes
 from qplan.data.target import Device
 from qplan.errors import QplanError, first_line
 
@@ -74,6 +75,7 @@ def build(module: Any, device: Device, isa: Isa) -> tuple[Any, bytes]:
                 relax.transform.DeadCodeElimination(),
                 relax.transform.DecomposeOpsForInference(),
                 relax.backend.cuda.get_default_pipeline(target),
+                order_sizes(),
             ]
         )(module)
         executable = relax.build(module, target, relax_pipeline=None)

@@ -11,9 +11,10 @@ import onnx_ir as ir
 import pytest
 import zoo
 from harness import ROOT, ZOO, assert_close, compile_to, eager, target_with
+from tvm import relax, tirx
 
 from qplan.backends import tvm
-from qplan.backends.tvm.isa import ISAS
+from qplan.backends.tvm.isa import ISAS, host_isa
 from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.weights import CODES, Narrow
 from qplan.errors import QplanError
@@ -261,3 +262,15 @@ class TestUnderQemu:
         bundle = compile_to(tmp_path / "build", f"{ZOO}:Convolutions", None, net.inputs, edge)
         x = np.random.default_rng(0).standard_normal((2, 3, 21, 18), np.float32)
         assert_close(self.infer("cortex-a53", bundle, tmp_path, x=x), eager(net(), x)[0])
+
+
+def test_a_library_does_not_depend_on_where_its_sizes_lay_in_memory(tmp_path):
+    def sizes():
+        n, blocks = tirx.Var("n", "int64"), relax.BlockBuilder()
+        with blocks.function("main", [relax.Var("x", relax.TensorType([n], "float32"))]):
+            blocks.emit_func_output(blocks.emit(relax.ShapeExpr([n * factor for factor in range(2, 12)])))
+        return blocks.get()
+
+    isa, modules = host_isa(), [sizes() for _ in range(3)]
+    named_by_content = {tvm._link(tvm._build(each, isa), isa, tmp_path, "s")["file"] for each in modules}
+    assert len(named_by_content) == 1
