@@ -140,6 +140,11 @@ def byte_size(node: Node) -> Dim:
     )
 
 
+def identity(tensor: torch.Tensor) -> object:
+    """Equal for tied weights."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def scope(node: Node) -> str:
     """The path of the module that made the node."""
     return node.meta.get("scope", "")

@@ -18,7 +18,7 @@ from qplan.errors import QplanError
 from qplan.passes import canonical, decoder, lower
 from qplan.passes.encoded import tracing
 from qplan.passes.model import Model
-from qplan.passes.program import Program, add_call, annotate, expression, shape
+from qplan.passes.program import Program, add_call, annotate, expression, identity, shape
 from qplan.passes.recurrent import WholeRecurrences
 from qplan.passes.refusals import NO_CACHE, explained
 
@@ -131,11 +131,10 @@ def _copy_graph(
         if node.op == "placeholder" and node not in copies:
             name = str(specs[node.name].target)
             tensor: Any = stored[name]
-            identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            if identity not in by_identity:
+            if (key := identity(tensor)) not in by_identity:
                 tensors[name] = tensor.detach()
-                by_identity[identity] = annotate(graph.create_node("get_attr", name), result, "")
-            copies[node] = by_identity[identity]
+                by_identity[key] = annotate(graph.create_node("get_attr", name), result, "")
+            copies[node] = by_identity[key]
         elif node.op == "get_attr" or _depends_on_data(result):
             raise QplanError(
                 f"{place}: {node.target} in {_scope(node, prefixes) or 'the top module'} makes the graph"

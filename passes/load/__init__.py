@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from qplan.data.inputs import axes_of
-from qplan.data.request import Source
+from qplan.data.request import Source, expanded
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder.plain import as_decoder
 from qplan.passes.load import checkpoint, encoder_decoder, exported, hugging_face, live, script, torchscript
@@ -34,7 +34,7 @@ def load(source: Source, text_length: int, weights: bool = True, seed: int = 0) 
 def _load(source: Source, text_length: int, weights: bool) -> Model:
     if source.module is not None:
         return _load_live(source, text_length)
-    name, path = source.name, Path(source.name).expanduser()
+    name, path = source.name, expanded(source.name)
     if source.model_class and path.is_dir():
         path = checkpoint.weights_in(path, name)
     if source.model_class and not path.is_file():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from qplan.data.inputs import Axis, Input
+from qplan.data.request import expanded
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder.experts import has_experts
 from qplan.passes.decoder.rope import rope_switch
@@ -38,7 +39,7 @@ def is_config(path: Path) -> bool:
 def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> Model:
     import transformers
 
-    path = Path(name).expanduser()
+    path = expanded(name)
     folder = path.parent if path.is_file() else path
     if path.exists():
         _check_folder(path, name, weights)

@@ -12,7 +12,11 @@ from types import ModuleType
 import numpy as np
 import torch
 
+from qplan.data.request import expanded
 from qplan.errors import QplanError, first_line
+
+# By script: the modules that importing it here ran, itself and its neighbours, with what their files held.
+_imported: dict[Path, dict[ModuleType, bytes | None]] = {}
 
 
 @contextlib.contextmanager
@@ -74,20 +78,22 @@ def own_classes(reference: str) -> dict[str, type]:
 def import_script(reference: str) -> ModuleType:
     if not is_reference(reference):
         raise QplanError(f"{reference}: expected FILE.py:CALLABLE, as in net.py:Net")
-    path = Path(reference.rpartition(":")[0]).expanduser().resolve()
+    path = expanded(reference.rpartition(":")[0]).resolve()
     if not path.is_file():
         raise QplanError(f"{reference}: there is no file {path}; check the path")
+    _forget_if_edited(path)
     loaded = sys.modules.get(path.stem)
     if loaded is not None and getattr(loaded, "__file__", None) == str(path):
         return loaded
     spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec is not None and spec.loader is not None
-    script = importlib.util.module_from_spec(spec)
+    assert spec is not None
+    script, earlier = importlib.util.module_from_spec(spec), set(sys.modules)
     sys.modules.setdefault(path.stem, script)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for its own neighbours; last, so that it shadows no library
     try:
-        spec.loader.exec_module(script)
+        # Not from __pycache__, which misses an edit that keeps the size, within the second.
+        exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(script))
     except (Exception, SystemExit) as error:
         if sys.modules[path.stem] is script:
             del sys.modules[path.stem]
@@ -95,4 +101,27 @@ def import_script(reference: str) -> ModuleType:
             f"{reference}: importing it failed: {type(error).__name__}: {first_line(error)};"
             " it must import cleanly, with any training code under `if __name__ == '__main__'`"
         ) from error
+    new = [sys.modules[name] for name in sys.modules.keys() - earlier if _is_in(path.parent, name)]
+    _imported.setdefault(path, {}).update({module: _text(module) for module in new})
     return script
+
+
+def _forget_if_edited(script: Path) -> None:
+    """In a notebook, Python would go on using what it imported first. The caller's own imports stay."""
+    if any(_text(module) != text for module, text in _imported.get(script, {}).items()):
+        for module in _imported.pop(script):
+            if sys.modules.get(module.__name__) is module:
+                del sys.modules[module.__name__]
+
+
+def _is_in(folder: Path, name: str) -> bool:
+    """Whether the module was found through this folder, and not through an environment below it."""
+    file, home = getattr(sys.modules[name], "__dict__", {}).get("__file__"), folder / name.partition(".")[0]
+    return isinstance(file, str) and (file == f"{home}.py" or Path(file).is_relative_to(home))
+
+
+def _text(module: ModuleType) -> bytes | None:
+    try:
+        return Path(str(module.__file__)).read_bytes()
+    except OSError:
+        return None

@@ -1,4 +1,4 @@
-"""From a plan to a whole bundle in a folder: quantise, emit each stage, verify, and add the runner."""
+"""From a plan to a bundle: quantise, emit each stage, verify, add the runner, and put it in place."""
 
 import dataclasses
 import functools
@@ -6,21 +6,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qplan import capabilities, summary
+from qplan import capabilities, provenance, summary
 from qplan.auto.lock import Lock
 from qplan.backends import backend_for
-from qplan.bundle import deployment, items, lossy, write
+from qplan.bundle import deployment, items, lossy, publish, write
 from qplan.bundle import draft as drafting
 from qplan.bundle.reference import reference_for
 from qplan.bundle.stage import Emitted, write_stage
 from qplan.bundle.verify import running, verify
-from qplan.cache import digests, quantised
+from qplan.cache import quantised
 from qplan.cache.job import Job
 from qplan.cache.stages import Stages
 from qplan.cache.tensors import Weights
 from qplan.data.plan import Stage
 from qplan.passes.hook import Hook
-from qplan.passes.text import program_text
 from qplan.planning import Planned, decide
 from qplan.runtime.manifest import Manifest
 
@@ -51,10 +50,19 @@ class Assembly:
             planned.model, planned.program, planned.target, samples, seed, self.progress, quantise
         )
 
-    def build(
+    def publish(
+        self, planned: Planned, narrowed: lossy.Narrowed | None, measured: Lock, output: Path
+    ) -> dict[str, Any]:
+        """Returns the plan's summary, with its verification."""
+        with publish.publishing(output) as folder:
+            result, sha256 = self._build(planned, narrowed, measured, folder)
+            self.job.keep(folder, result, measured, sha256)
+        return result
+
+    def _build(
         self, planned: Planned, narrowed: lossy.Narrowed | None, measured: Lock, folder: Path
     ) -> tuple[dict[str, Any], dict[str, str]]:
-        """Returns the plan's summary, with its verification, and the SHA-256 of each file."""
+        """Also returns the SHA-256 of each file."""
         check_devices(planned)
         cached = Stages(self.job, self.weights, planned.program, planned.layers, folder)
         stages = [self._emit(planned, stage, cached) for stage in planned.decision.stages]
@@ -62,7 +70,7 @@ class Assembly:
             planned.model, planned.program, planned.decision, planned.target, stages, folder
         )
         result = {**planned.summary, **self._verify(planned, contents, stages, narrowed, folder)}
-        result["build"] = self._provenance(planned, stages, measured)
+        result["build"] = provenance.record(self.job, planned.program, self.weights, stages, measured)
         if planned.draft:
             built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
             result["draft"], contents = summary.of_draft(built), drafting.named_in(contents)
@@ -85,17 +93,6 @@ class Assembly:
             return write_stage(program, layers, stage, device, workload, folder, phases, self.hook)
 
         return cached.reusing(stage, device, workload, phases, emit)
-
-    def _provenance(self, planned: Planned, stages: list[Emitted], measured: Lock) -> dict[str, Any]:
-        """`traced` stands for whatever the model's code imports or reads."""
-        record, exact = (
-            self.job.provenance(measured),
-            dataclasses.replace(planned.program, narrow={}, activations={}),
-        )
-        graph = digests.of_bytes(program_text(exact).encode())
-        record["inputs"]["traced"] = {"graph": graph, "weights": self.weights.digest(exact)}
-        record["tools"] |= {name: version for each in stages for name, version in each.artifact.tools.items()}
-        return record
 
     def _verify(
         self,
@@ -135,4 +132,4 @@ class Assembly:
         if narrowed := own.narrow(draft):
             draft = decide(dataclasses.replace(draft, program=narrowed.program), draft.target)
             narrowed = dataclasses.replace(narrowed, kl_limit=None)  # a poor draft changes no answer
-        return own.build(draft, narrowed, measured, folder)[0]
+        return own._build(draft, narrowed, measured, folder)[0]

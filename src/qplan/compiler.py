@@ -45,11 +45,15 @@ def compile_model(
     source: Source, target: Target, output: Path, search: Search = Search(), options: Options = Options()
 ) -> dict[str, Any]:
     """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
-    publish.check_destination(output)
-    target = capabilities.for_compiling(target, search, options.samples)
-    job = Job(source, target, search, options)
-    if summary := job.restore(output):
-        return summary
+    publish.check_destination(output, options.dump_dir)
+    job = Job(source, capabilities.for_compiling(target, search, options.samples), search, options)
+    summary, measured = job.restore(output) or _build(job, output)
+    notes = [*summary["assumptions"], *job.notes, *lock.keep(options.lock, measured)]
+    return {**summary, "assumptions": notes, "reused": job.reused}
+
+
+def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
+    options = job.options
     options.progress("starting PyTorch")
     from qplan.assembly import Assembly, check_devices
     from qplan.auto.selection import Selection
@@ -58,18 +62,19 @@ def compile_model(
 
     assembly = Assembly(job, hook.Hook(options.dump_dir), options.progress)
     with threads.reproducibly(), job.watching():
-        traced, target = trace_model(source, target, search, options, True, assembly.hook, job)
+        # Load, trace, canonicalise, and cut into layers.
+        traced, target = trace_model(job.source, job.target, job.search, options, True, assembly.hook, job)
+        # Cost and plan, before any slow work, so that a refusal is quick.
         selection = Selection(traced, target, options.lock, options.remeasure)
         planned = selection.settle(traced)
         check_devices(planned)
-        if narrowed := assembly.narrow(planned):  # the first plan assumed which matrices keep more bits
+        # Quantise, and plan again: the first plan assumed which matrices keep more bits.
+        if narrowed := assembly.narrow(planned):
             planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
+        # Time the engines of `auto` devices, and plan on the fastest.
         planned = selection.measure(planned, options.progress)
-
-        def attempt(planned: "Planned") -> dict[str, Any]:
-            with publish.publishing(output) as folder:
-                summary, sha256 = assembly.build(planned, narrowed, selection.measured, folder)
-                job.keep(folder, summary, selection.measured, sha256)
-            return summary
-
-        return job.finish(selection.build(planned, attempt), selection.measured)
+        # Emit, verify and write; with the next engine, if one of those fails.
+        summary = selection.build(
+            planned, lambda p: assembly.publish(p, narrowed, selection.measured, output)
+        )
+    return summary, selection.measured

@@ -1,7 +1,6 @@
 """Temporary folders that a killed process does not leave behind for good: the next one removes them."""
 
 import contextlib
-import fcntl
 import glob
 import os
 import re
@@ -9,6 +8,8 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from qplan.turns import in_turn
 
 _TOKEN_BYTES = 6
 
@@ -22,8 +23,7 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
             (path := parent / f"{prefix}{secrets.token_hex(_TOKEN_BYTES)}").mkdir(0o700)
             stack.callback(shutil.rmtree, path, ignore_errors=True)
             with contextlib.suppress(FileNotFoundError):
-                stack.enter_context(_locked(path))
-            if path.exists():
+                stack.enter_context(in_turn(path))
                 break
         yield path
 
@@ -32,17 +32,7 @@ def sweep(parent: Path, prefix: str, rescue: Callable[[Path], None] = lambda _: 
     """Removes the abandoned ones, once `rescue` has seen each."""
     for found in parent.glob(f"{glob.escape(prefix)}*"):
         if re.fullmatch(f"[0-9a-f]{{{2 * _TOKEN_BYTES}}}", found.name.removeprefix(prefix)):
-            with contextlib.suppress(OSError), _locked(found, fcntl.LOCK_NB):
+            with contextlib.suppress(OSError), in_turn(found, wait=False):
                 if found.stat().st_uid == os.getuid():
                     rescue(found)
                     shutil.rmtree(found)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        yield
-    finally:
-        os.close(descriptor)

@@ -26,6 +26,7 @@ from qplan.passes.costs import profile_on
 from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
 from qplan.passes.text import stage_text
+from qplan.runtime import Bundle
 from qplan.target import load_target, machine
 
 
@@ -93,6 +94,63 @@ def test_qplans_source_and_the_installed_packages_are_in_the_key(monkeypatch, tm
     assert len(seen) == 5
     assert "has changed since this process began" in summary_of({})["assumptions"][-1]
     assert not Store(default_folder()).usage()[1]
+
+
+def test_a_library_that_runs_from_a_checkout_is_in_the_key(monkeypatch, tmp_path):
+    (file := tmp_path / "checkout/some_engine/__init__.py").parent.mkdir(parents=True)
+    file.write_text("")
+    monkeypatch.syspath_prepend(tmp_path / "checkout")
+    monkeypatch.setattr(environment, "_LIBRARIES", ("some_engine",))
+    before = environment._software.__wrapped__()
+    file.write_text("edited = True")
+    assert environment._software.__wrapped__() != before
+    assert environment._checkout("torch") == []  # its RECORD speaks for it
+
+
+def test_labels_from_a_pipe_are_read_in_every_build():
+    torch.save(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 2)), "model.pt")
+    for labels in (["cat", "dog"], ["dog", "cat"]):
+        reader, writer = os.pipe()
+        os.write(writer, "\n".join(labels).encode())
+        os.close(writer)
+        summary_of(
+            {"inputs": "x=float32[1,3,2,2]", "preprocess": "resize=2x2", "labels": f"/dev/fd/{reader}"}
+        )
+        os.close(reader)
+        assert json.loads(Path("build/labels.json").read_text()) == labels
+
+
+def test_one_process_compiles_a_script_as_it_is_now(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    script = (
+        "import torch, edited_size as s\nnet = lambda: torch.nn.Sequential(torch.nn.Linear(16, s.N + {}))"
+    )
+    for more, size in ((1, 2), (2, 2), (2, 10)):
+        Path("edited_net.py").write_text(script.format(more))
+        Path("edited_size.py").write_text(f"N = {size}")
+        summary_of({"model": "edited_net.py:net"})
+        assert Bundle("build").infer(x=torch.zeros(1, 16).numpy())["output"].shape == (1, size + more)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "~old/model.pt"}, "no such file or folder"),
+        ({"model": "a" * 300 + ".pt"}, "File name too long; check the path"),
+        ({"samples": "a" * 300, "weights": "int8"}, "File name too long; check the path"),
+        ({"dump_dir": "build/graphs"}, "give --dump-dir another folder"),
+        ({"output": "loop"}, "choose another folder"),
+    ],
+)
+def test_a_path_that_cannot_serve_is_refused(options, message):
+    Path("loop").symlink_to("loop")
+    assert message in build(options) and not Path("build").exists()
+
+
+def test_every_path_may_begin_with_a_tilde(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert build({"model": "~/model.pt", "target": "~/board.yaml", "output": "~/mine"}) == []
+    assert qplan("diff", "~/mine", "mine").exit_code == 0 and not Path("~").exists()
 
 
 def test_a_model_that_changes_during_its_build_is_not_kept():

@@ -182,7 +182,7 @@ def test_litter_does_not_grow_with_each_kill(forks, moments):
 def test_a_disk_that_fills_at_any_moment_costs_at_most_that_build(forks, moments):
     old, new, failed = hashes("old"), hashes("new"), set()
     writes = [each for each in moments if each[0].endswith("open") and each[1] == 1]
-    parts = ("cache.store", "backends", "bundle.write", "auto.lock")
+    parts = ("cache.store", "backends", "bundle.write", "turns")  # the last opens the lock file's draft
     for moment in ([each for each in writes if part in each[0]][-1] for part in parts):
         start_again()
         outcome = forks.run(build_until, NEW, moment, "full")

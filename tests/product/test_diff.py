@@ -154,6 +154,30 @@ def test_layers_are_followed_by_name():
     ]
 
 
+def test_a_move_is_seen_though_the_layers_are_renamed_or_new():
+    def on(record, **spans):
+        stages = [{"device": name, "backend": "onnx", "layers": span} for name, span in spans.items()]
+        return {**record, "plan": dict.fromkeys(record["plan"], stages)}
+
+    old = on(BASE, cpu=[0, 2], igpu=[2, 6])
+    wrapped = edited(BASE, layers=lambda layers: [{**x, "name": f"body.{x['name']}"} for x in layers])
+    longer = edited(BASE, layers=lambda layers: [*layers, {**layers[0], "name": "head"}])
+    for new, moved in [
+        (on(wrapped, cpu=[0, 2], igpu=[2, 6]), 0),
+        (on(wrapped, cpu=[0, 6]), 4),
+        (on(longer, cpu=[0, 2], igpu=[2, 6], npu=[6, 7]), 1),
+    ]:
+        assert failures(old, new, f"placement={moved}") == []
+        assert failures(old, new, "placement=0") == (["placement"] if moved else [])
+
+
+def test_other_samples_under_the_same_name_do_not_compare():
+    def measured_on(digit):
+        return {**BASE, "build": {"inputs": {"samples": {"s.txt": digit * 64}}, "search": {}, "tools": {}}}
+
+    assert [failures(measured_on("a"), measured_on(digit)) for digit in "ab"] == [[], ["workload"]]
+
+
 def test_an_encoders_layers_do_not_move_in_decode(tmp_path):
     model = encoder_decoders.save("bart", tmp_path)
     old, new = (api.plan(model, target=THREE_ENGINES, split=name) for name in ("ort", "ov"))
@@ -217,3 +241,5 @@ def test_a_bad_threshold_gets_its_cure(threshold, cure):
 def test_a_missing_baseline_is_bad_input_and_no_regression():
     assert "absent" in refusal(qplan("diff", "absent", "absent"))
     assert "given twice" in refusal(diff(BASE, BASE, "--threshold", "1%", "--threshold", "2%"))
+    with pytest.raises(api.QplanError, match="give a dict"):
+        api.diff("old.json", "new.json", "10%")

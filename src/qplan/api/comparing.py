@@ -1,11 +1,12 @@
 """`qplan.diff`."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from qplan.api.options import File
 from qplan.api.results import PlanResult
 from qplan.comparison.changes import DiffResult
+from qplan.data.request import expanded
+from qplan.errors import QplanError
 
 
 def diff(
@@ -13,12 +14,17 @@ def diff(
 ) -> DiffResult:
     """What changed between two bundles or plans. A change past its threshold raises nothing: see `passed`.
 
-    `thresholds` are as `--threshold` takes them: `{"latency": "2 ms", "memory": "off"}`.
+    `thresholds` are as `--threshold` takes them: `{"latency": "2 ms", "memory": "off"}`. A bare share
+    goes under `all`.
     """
     from qplan.comparison.compare import compare
     from qplan.comparison.thresholds import read
     from qplan.report import read_summary
 
+    if not isinstance(thresholds, Mapping | None):
+        raise QplanError(f"thresholds={thresholds!r:.80}: give a dict, such as {{'latency': '10%'}}")
     limits = read(thresholds or {})
-    before, after = (x.as_dict() if isinstance(x, PlanResult) else read_summary(Path(x)) for x in (old, new))
+    before, after = (
+        x.as_dict() if isinstance(x, PlanResult) else read_summary(expanded(x)) for x in (old, new)
+    )
     return compare(before, after, limits)

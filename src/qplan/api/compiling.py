@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Unpack
 
-from qplan.api.examples import Inputs, as_texts
-from qplan.api.options import CompileOptions, File, PlanOptions, check, path_or_none, target_with
+from qplan.api.arguments import arguments
+from qplan.api.examples import Inputs
+from qplan.api.options import CompileOptions, File, PlanOptions, check
 from qplan.api.results import CompileResult, PlanResult
-from qplan.data.inputs import parse_inputs
-from qplan.data.plan import Search
-from qplan.data.request import Options, Source
+from qplan.data.request import expanded
+from qplan.errors import QplanError, raise_if_exhausted
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -26,7 +25,8 @@ def plan(
     check(options, PlanOptions, "plan")
     from qplan import compiler
 
-    return PlanResult(compiler.plan_model(**_arguments(model, inputs, options, builds=False)).summary)
+    with _naming_files():
+        return PlanResult(compiler.plan_model(**arguments(model, inputs, options, builds=False)).summary)
 
 
 def compile(
@@ -42,45 +42,21 @@ def compile(
     `QplanError` for bad input. `output` changes only if nothing is raised.
     """
     check(options, CompileOptions, "compile")
-    arguments, output = _arguments(model, inputs, options), Path(options.get("output", "build"))
+    output = expanded(options.get("output", "build"))
     from qplan import compiler
 
-    return CompileResult(compiler.compile_model(**arguments, output=output), output.absolute())
+    with _naming_files():
+        summary = compiler.compile_model(**arguments(model, inputs, options), output=output)
+    return CompileResult(summary, output.absolute())
 
 
-def _arguments(
-    model: object, inputs: Inputs | None, given: Mapping[str, Any], builds: bool = True
-) -> dict[str, Any]:
-    """Those that planning and compiling share."""
-    get, trust = given.get, given.get("trust", False)
-    options = Options(
-        samples=path_or_none(get("samples")),
-        preprocess=get("preprocess"),
-        labels=path_or_none(get("labels")),
-        draft=None if get("draft") is None else Source(os.fspath(given["draft"]), trust=trust),
-        lock=path_or_none(get("lock", "qplan.lock")),
-        remeasure=get("remeasure", False),
-        build_cache=get("build_cache", True),
-        dump_dir=path_or_none(get("dump_dir")),
-        progress=get("progress") or (lambda _: None),
-    )
-    precisions = {"weights": get("weights"), "cache": get("cache"), "activations": get("activations")}
-    target = target_with(path_or_none(get("target")), get("objective"), get("max_kl"), options, **precisions)
-    if (condition := get("condition")) is not None:
-        from qplan.target.conditions import with_condition
-
-        target = with_condition(target, condition, may_read=not builds)
-    if isinstance(model, str | os.PathLike):
-        name, module, texts = os.fspath(model), None, as_texts(inputs, tuple)
-    else:
-        from qplan.passes.load import live
-
-        name, module, texts = live.name_of(model), model, as_texts(inputs, lambda: live.parameters(model))
-    place = "--input" if texts else target.place("workload.inputs")
-    specs = parse_inputs(texts or target.workload.inputs, place)
-    return {
-        "source": Source(name, specs, get("model_class"), trust, task=get("task"), module=module),
-        "target": target,
-        "search": Search(get("split"), get("prefill"), get("decode"), get("search", "pgsam"), get("seed", 0)),
-        "options": options,
-    }
+@contextlib.contextmanager
+def _naming_files() -> Iterator[None]:
+    """Even asking whether a path exists may fail, as it does below a folder that is closed to this user."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise_if_exhausted(error, place := str(error.filename))
+        raise QplanError(f"{place}: {error.strerror}; check the path and its permissions") from error

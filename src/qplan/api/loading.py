@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qplan.api.options import File, path_or_none
+from qplan.data.request import expanded
 
 if TYPE_CHECKING:
     from qplan.runtime import Bundle
@@ -30,8 +30,8 @@ def load(
     from qplan.runtime import Bundle, BundleError, Links
     from qplan.runtime.manifest import FILE
 
-    if not Path(bundle, FILE).is_file():
+    if not ((folder := expanded(bundle)) / FILE).is_file():
         raise BundleError(f"{bundle}: it has no {FILE}; name a folder that `qplan compile` wrote")
     times = {"heartbeat_s": heartbeat_s, "deadline_s": deadline_s, "wait_s": wait_s}
     links: dict = {"keys": path_or_none(keys), **times, "ray": ray, "replicas": replicas}
-    return Bundle(bundle, slots, Links(**{key: value for key, value in links.items() if value is not None}))
+    return Bundle(folder, slots, Links(**{key: value for key, value in links.items() if value is not None}))

@@ -1,6 +1,5 @@
 """The keywords of `plan` and `compile`. Each is the command's flag of that name, with `_` for `-`."""
 
-import dataclasses
 import math
 import os
 import types
@@ -9,8 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Union, get_args, get_origin, get_type_hints
 
 from qplan.data.plan import Method
-from qplan.data.request import Options
-from qplan.data.target import OBJECTIVES, Precision, Target
+from qplan.data.request import expanded
+from qplan.data.target import Precision
 from qplan.errors import QplanError
 
 File = str | os.PathLike[str]
@@ -84,27 +83,4 @@ def _wanted(hint: Any) -> str:
 
 
 def path_or_none(file: File | None) -> Path | None:
-    return None if file is None else Path(file)
-
-
-def target_with(
-    file: Path | None,
-    objective: str | None,
-    max_kl: float | None,
-    options: Options = Options(),
-    **workload: Any,
-) -> Target:
-    """The file's target, with the options that replace its keys."""
-    from qplan.compiler import open_target
-
-    target = open_target(file, options)
-    given = {key: setting for key, setting in workload.items() if setting}
-    target = dataclasses.replace(
-        target,
-        workload=dataclasses.replace(target.workload, **given),
-        places={**target.places, **{f"workload.{key}": f"--{key}" for key in given}},
-    )
-    if max_kl is not None:
-        limits = dataclasses.replace(target.limits, kl=max_kl)
-        target = dataclasses.replace(target, limits=limits, places={**target.places, "limits.kl": "--max-kl"})
-    return dataclasses.replace(target, objective=OBJECTIVES[objective]) if objective else target
+    return None if file is None else expanded(file)

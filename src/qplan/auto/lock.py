@@ -1,6 +1,5 @@
 """The lock file: what compiles have measured, so that later builds decide alike without measuring."""
 
-import fcntl
 import json
 import math
 import os
@@ -15,6 +14,7 @@ from qplan.data.machine import Machine, Rates
 from qplan.data.target import Backend, Precision
 from qplan.errors import QplanError
 from qplan.target import machine
+from qplan.turns import in_turn
 
 FORMAT = "qplan-lock"
 VERSION = 1
@@ -209,25 +209,13 @@ def update(path: Path, new: Lock) -> None:
     """Adds or replaces these figures, in one rename. Builds take turns, by a lock on the draft."""
     real = path.resolve()  # a link stays a link
     draft = real.with_name(f".{real.name}.tmp")
-    while True:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if not _is_at(file.fileno(), draft):  # the build before has just put it in place
-                continue
-            try:
+    with in_turn(draft, os.O_WRONLY | os.O_CREAT) as descriptor:
+        try:
+            with os.fdopen(descriptor, "wb", closefd=False) as file:
                 file.truncate()
                 file.write(render(read(path).updated(new)))
-                file.flush()
-                os.fsync(file.fileno())
-                draft.replace(real)
-            except BaseException:
-                draft.unlink(missing_ok=True)
-                raise
-            return
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
+            os.fsync(descriptor)
+            draft.replace(real)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -13,13 +12,16 @@ from pathlib import Path
 from qplan.data.saved import BUNDLE_FORMAT, MANIFEST_FILE
 from qplan.errors import QplanError
 from qplan.scratch import scratch_folder, sweep
+from qplan.turns import in_turn
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def check_destination(output: Path) -> None:
-    folder = output.resolve()
+def check_destination(output: Path, dump_dir: Path | None = None) -> None:
     try:
+        folder = output.resolve()
+        if dump_dir and dump_dir.resolve().is_relative_to(folder):
+            raise QplanError(f"{dump_dir}: a bundle replaces all of {output}; give --dump-dir another folder")
         if folder.exists() and (
             not folder.is_dir() or (any(folder.iterdir()) and _listed_files(folder) is None)
         ):
@@ -28,6 +30,8 @@ def check_destination(output: Path) -> None:
             )
     except OSError as error:
         raise QplanError(f"{output}: {error.strerror}; choose another folder with -o") from error
+    except RuntimeError as error:  # as Python before 3.13 reports a loop of links
+        raise QplanError(f"{output}: {error}; choose another folder") from error
     if Path.cwd().is_relative_to(folder):
         raise QplanError(
             f"{output}: a bundle replaces its whole folder, and you are inside this one;"
@@ -47,7 +51,8 @@ def publishing(output: Path) -> Iterator[Path]:
             yield staging
             check_destination(output)
             if folder.exists() or not _moved(staging, folder):
-                with _in_turn(folder):
+                # Or the files of a bundle that another compile swaps in could be taken for the user's.
+                with in_turn(folder):
                     _keep_foreign_files(folder, staging)
                     _swap(staging, folder)
     except OSError as error:
@@ -65,20 +70,6 @@ def tidy(output: Path) -> None:
 
 def _prefix(folder: Path) -> str:
     return f".{folder.name}.qplan-"
-
-
-@contextlib.contextmanager
-def _in_turn(folder: Path) -> Iterator[None]:
-    """Otherwise the files of a bundle that another compile swaps in could be taken for the user's."""
-    while True:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if os.path.samestat(os.fstat(descriptor), folder.stat()):
-                yield
-                return
-        finally:
-            os.close(descriptor)
 
 
 def _moved(new: Path, folder: Path) -> bool:

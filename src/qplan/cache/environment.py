@@ -1,6 +1,7 @@
 """All that a build depends on beside what its user names: qplan's code, the tools, and the hardware."""
 
 import functools
+import importlib.util
 import os
 import platform
 import shutil
@@ -13,6 +14,10 @@ from qplan.cache import digests
 from qplan.target import system
 
 _SOURCE_SUFFIXES = (".py", ".j2", ".yaml", ".txt", ".json")
+_LIBRARIES = (
+    *("torch", "torchvision", "transformers", "tokenizers", "numpy", "onnx", "onnx_ir", "onnxscript"),
+    *("onnxruntime", "openvino", "tvm", "tvm_ffi"),
+)
 _PROGRAMS = ("gcc", "clang", "cc", "ld", "nvcc")
 _CROSS_PROGRAMS = tuple(
     f"{arch}-linux-gnu-{tool}" for arch in ("aarch64", "x86_64") for tool in ("gcc", "ld")
@@ -55,7 +60,17 @@ def _software() -> str:
     infos = [info for folder in _import_folders() for info in sorted(folder.glob("*.*-info"))]
     packages = [(info.name, _read(info / "RECORD")) for info in infos]
     own = [(name, _read(path)) for name, path in source_files().items()]
-    return digests.of_values(sys.version, sys.flags.optimize, platform.libc_ver()[1], own, packages)
+    python = sys.version, sys.flags.optimize, platform.libc_ver()[1]
+    return digests.of_values(python, own, packages, [*map(_checkout, _LIBRARIES)])
+
+
+def _checkout(library: str) -> list[object]:
+    """An editable install, or a folder on PYTHONPATH, changes while every RECORD stays as it is."""
+    origin = (spec := importlib.util.find_spec(library)) and spec.origin
+    if not origin or any((root := Path(origin).parent).parent.glob("*.dist-info")):
+        return []
+    files = sorted(path for path in root.rglob("*") if path.suffix in (".py", ".so") and path.is_file())
+    return [(str(path), (status := path.stat()).st_size, status.st_mtime_ns) for path in files]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from qplan.cache import digests
-from qplan.data.request import Source
+from qplan.data.request import Source, expanded
 from qplan.data.shards import weight_map
 from qplan.passes.quiet import quiet
 
@@ -63,13 +63,13 @@ def scripts_of(source: Source) -> list[Path]:
     """The Python files that the user names."""
     references = () if source.module is not None else filter(None, (source.name, source.model_class))
     files = (text.rpartition(":")[0] for text in references)
-    return [Path(file).expanduser().resolve() for file in files if file.endswith(".py")]
+    return [expanded(file).resolve() for file in files if file.endswith(".py")]
 
 
 def _paths(source: Source) -> dict[str, Path]:
     if source.module is not None:
         return {}
-    path = Path(source.name).expanduser()
+    path = expanded(source.name)
     if path.name == "config.json" and path.is_file():
         path = path.parent
     folder = path if path.is_dir() else path.parent

@@ -21,7 +21,7 @@ from qplan.cache.store import Miss
 from qplan.cache.tensors import bytes_of
 from qplan.data.inputs import Input
 from qplan.passes.model import Model
-from qplan.passes.program import Program, scope, shape, value
+from qplan.passes.program import Program, identity, scope, shape, value
 from qplan.passes.text import program_text
 
 _INPUTS = TypeAdapter(tuple[tuple[Input, ...], Input | None])
@@ -47,10 +47,10 @@ def reusing(job: Job, model: Model, context: int, trace: Callable[[], Program]) 
 
 def encode(program: Program, model: Model) -> tuple[dict[str, Any], dict[str, memoryview]]:
     """Also returns the constants that tracing made. Raises `Miss` for an argument of an unknown kind."""
-    own = {_identity(tensor): name for name, tensor in _state(model).items()}
+    own = {identity(tensor): name for name, tensor in _state(model).items()}
     read = {str(node.target) for node in program.graph.nodes if node.op == "get_attr"}
     tensors = {name: tensor for name, tensor in program.tensors.items() if name in read}
-    made = [name for name, tensor in tensors.items() if _identity(tensor) not in own]
+    made = [name for name, tensor in tensors.items() if identity(tensor) not in own]
     hints = {
         dim: size.node.hint
         for node in program.graph.find_nodes(op="placeholder")
@@ -63,7 +63,7 @@ def encode(program: Program, model: Model) -> tuple[dict[str, Any], dict[str, me
         "context": program.max_context,
         "positions_in_keys": program.positions_in_keys,
         "axes": [(str(symbol), name, int(hints[symbol])) for symbol, name in program.axis_names.items()],
-        "own": {name: own[_identity(tensor)] for name, tensor in tensors.items() if name not in made},
+        "own": {name: own[identity(tensor)] for name, tensor in tensors.items() if name not in made},
         "made": [(name, _encoded(tensors[name].dtype), tensors[name].shape) for name in made],
         "nodes": [_encoded_node(node) for node in program.graph.nodes],
         "text": digests.of_values(program_text(program)),
@@ -107,10 +107,6 @@ def _state(model: Model) -> dict[str, torch.Tensor]:
         found = {**module.state_dict, **module.constants}
         return {name: item for name, item in found.items() if isinstance(item, torch.Tensor)}
     return dict([*module.named_parameters(), *module.named_buffers()])
-
-
-def _identity(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _encoded_node(node: Node) -> list[Any]:

@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from qplan.cli import display
 from qplan.data.plan import Method
+from qplan.data.request import expanded
 from qplan.data.target import OBJECTIVES
 
 
@@ -32,7 +33,7 @@ class _Path(click.ParamType):
         self._kind = kind
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        return Path(value)
+        return expanded(value)  # a shell leaves the `~` of --target=~/edge.yaml
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str

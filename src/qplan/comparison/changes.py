@@ -43,7 +43,7 @@ class DiffResult:
     changes: tuple[Change, ...]
     moves: tuple[Move, ...]
     differences: tuple[Difference, ...]
-    failures: tuple[str, ...]  # the names of the thresholds that were passed
+    failures: tuple[str, ...]  # the names of the thresholds that were exceeded
     notes: tuple[str, ...]
 
     @property

@@ -1,8 +1,8 @@
 """Sets two summaries side by side."""
 
 import dataclasses
+import difflib
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -105,41 +105,47 @@ def _judged(change: Change, thresholds: Mapping[str, Threshold]) -> Change:
         return change
     worse_by = (change.new - change.old) * (-1 if change.name in _HIGHER_IS_BETTER else 1)
     return dataclasses.replace(
-        change, threshold=threshold.text, failed=threshold.passed_by(change.old, worse_by)
+        change, threshold=threshold.text, failed=threshold.is_exceeded(change.old, worse_by)
     )
 
 
-def _homes(record: Record, phase: Phase) -> dict[tuple[str, int], str]:
-    """Where each layer of the phase runs, by its name and which of that name it is.
-
-    Names survive a layer being added, as indices do not. An encoder's layers are in no decode stage.
-    """
-    seen, keys = Counter[str](), []
-    for layer in record.layers:
-        keys.append((layer.name, seen[layer.name]))
-        seen[layer.name] += 1
+def _homes(record: Record, phase: Phase) -> dict[int, str]:
+    """By index, where each layer runs. An encoder's layers are in no decode stage."""
     return {
-        key: f"{stage.device} ({stage.backend})"
+        index: f"{stage.device} ({stage.backend})"
         for stage in record.plan[phase]
-        for key in keys[slice(*stage.layers)]
+        for index in range(*stage.layers)
     }
 
 
-def _shared(before: Record, after: Record, phase: Phase) -> list[tuple[tuple[str, int], str, str]]:
-    old = _homes(before, phase)
-    return [(key, old[key], home) for key, home in _homes(after, phase).items() if key in old]
+def _forebears(before: Record, after: Record) -> dict[int, int]:
+    """For each new layer, the old one that it was: by name, or by place among those whose names changed."""
+    old, new = ([layer.name for layer in side.layers] for side in (before, after))
+    return {
+        index: start + (index - first) * (stop - start) // (last - first)
+        for _, start, stop, first, last in difflib.SequenceMatcher(None, old, new, False).get_opcodes()
+        for index in range(first, last)
+        if stop > start
+    }
+
+
+def _paths(before: Record, after: Record, phase: Phase) -> Iterator[tuple[int, str, str]]:
+    """Each new layer, from where and to where. One that was added moves only to a device that was idle."""
+    old, forebears = _homes(before, phase), _forebears(before, after)
+    for index, home in _homes(after, phase).items():
+        yield index, old.get(forebears.get(index, -1), home if home in old.values() else "none"), home
 
 
 def _moves(before: Record, after: Record, phase: Phase) -> Iterator[Move]:
-    for (old, new), run in itertools.groupby(_shared(before, after, phase), lambda layer: layer[1:]):
+    for (old, new), run in itertools.groupby(_paths(before, after, phase), lambda layer: layer[1:]):
         if old != new:
-            yield Move(phase=phase, layers=tuple(name for (name, _), *_ in run), old=old, new=new)
+            yield Move(phase=phase, layers=tuple(after.layers[i].name for i, *_ in run), old=old, new=new)
 
 
 def _moved(before: Record, after: Record) -> int:
     """A layer that moves in both phases counts once."""
     phases = before.plan.keys() & after.plan.keys()
-    return len({key for phase in phases for key, old, new in _shared(before, after, phase) if old != new})
+    return len({index for phase in phases for index, old, new in _paths(before, after, phase) if old != new})
 
 
 def _differing(read: Callable[[Any], Mapping[str, object]], before: Any, after: Any) -> list[Difference]:
@@ -167,7 +173,10 @@ def _basis(record: Record) -> dict[str, object]:
 
 
 def _samples(record: Record) -> dict[str, object]:
-    return {"samples": record.quality and f"{record.quality.cases} of {record.quality.data}"}
+    assert record.quality
+    hashes = record.build.inputs.get("samples", {}).values() if record.build else ()  # a name may stay
+    parts = f"{record.quality.cases} of {record.quality.data}", *(f"({x[:_HASH_DIGITS]})" for x in hashes)
+    return {"samples": " ".join(parts)}
 
 
 def _settings(summary: Mapping[str, Any]) -> dict[str, object]:

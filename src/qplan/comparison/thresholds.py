@@ -73,7 +73,7 @@ class Threshold:
     relative: bool  # `amount` is a share of the old figure
     stated: bool  # by name, so the figure must be there to judge
 
-    def passed_by(self, old: float, worse_by: float) -> bool:
+    def is_exceeded(self, old: float, worse_by: float) -> bool:
         allowed = self.amount * old if self.relative else self.amount
         # Another CPU's libm may round the same prediction differently.
         return worse_by > allowed and not math.isclose(worse_by, allowed, abs_tol=1e-9 * abs(old))
@@ -93,7 +93,7 @@ def split(texts: Iterable[str]) -> dict[str, str]:
 
 def read(given: Mapping[str, str | float]) -> dict[str, Threshold]:
     """Those that are on, with the defaults filled in."""
-    stated = {_plain(name): str(limit).strip() for name, limit in given.items()}
+    stated = {_plain(str(name)): str(limit).strip() for name, limit in given.items()}
     texts = {name: default for name, (_, default) in _KINDS.items()}
     if (share := stated.pop("all", None)) is not None:
         if share.lower() == _OFF:

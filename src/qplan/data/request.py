@@ -1,5 +1,6 @@
 """What the user asks of a plan or a compile, beside the target and the search."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,9 +48,14 @@ class Options:
     progress: Callable[[str], Any] = lambda _: None  # told of each step as it begins
 
 
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """With `~` as a shell reads it. `Path.expanduser` would raise for a file called `~old.pt`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def short_name(name: str) -> str:
     """A model's, without any folder of the build machine."""
-    path = Path(name).expanduser()
+    path = expanded(name)
     if path.name == "config.json":  # every model's has that name
         return path.absolute().parent.resolve().name
     if _is_hub_name(name):

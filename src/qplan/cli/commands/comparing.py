@@ -23,7 +23,7 @@ from qplan.errors import QplanError, ThresholdError
     metavar="[NAME=]LIMIT",
     help="How much worse a figure may get: 10%, latency=2ms, memory=off. Repeatable. By default: latency,"
     " energy and memory 5%, kl and error 0.01, top1 1%, workload and basis 0 (they may not differ)."
-    " Also: first_token, per_token, throughput, power, placement.",
+    " first_token, per_token and throughput follow latency where that is a share. Also: power, placement.",
 )
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 @json_option

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import click
 
-from qplan.api.options import target_with
+from qplan.api.arguments import target_with
 from qplan.cli import display
 from qplan.cli.options import (
     PATH,

@@ -1,0 +1,75 @@
+"""A caller's keywords as the compiler's arguments."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qplan.api.examples import Inputs, as_texts
+from qplan.api.options import path_or_none
+from qplan.data.inputs import parse_inputs
+from qplan.data.plan import Search
+from qplan.data.request import Options, Source
+from qplan.data.target import OBJECTIVES, Target
+
+
+def arguments(
+    model: object, inputs: Inputs | None, given: Mapping[str, Any], builds: bool = True
+) -> dict[str, Any]:
+    """Those that planning and compiling share."""
+    get, trust = given.get, given.get("trust", False)
+    options = Options(
+        samples=path_or_none(get("samples")),
+        preprocess=get("preprocess"),
+        labels=path_or_none(get("labels")),
+        draft=None if get("draft") is None else Source(os.fspath(given["draft"]), trust=trust),
+        lock=path_or_none(get("lock", "qplan.lock")),
+        remeasure=get("remeasure", False),
+        build_cache=get("build_cache", True),
+        dump_dir=path_or_none(get("dump_dir")),
+        progress=get("progress") or (lambda _: None),
+    )
+    precisions = {"weights": get("weights"), "cache": get("cache"), "activations": get("activations")}
+    target = target_with(path_or_none(get("target")), get("objective"), get("max_kl"), options, **precisions)
+    if (condition := get("condition")) is not None:
+        from qplan.target.conditions import with_condition
+
+        target = with_condition(target, condition, may_read=not builds)
+    if isinstance(model, str | os.PathLike):
+        name, module, texts = os.fspath(model), None, as_texts(inputs, tuple)
+    else:
+        from qplan.passes.load import live
+
+        name, module, texts = live.name_of(model), model, as_texts(inputs, lambda: live.parameters(model))
+    place = "--input" if texts else target.place("workload.inputs")
+    specs = parse_inputs(texts or target.workload.inputs, place)
+    return {
+        "source": Source(name, specs, get("model_class"), trust, task=get("task"), module=module),
+        "target": target,
+        "search": Search(get("split"), get("prefill"), get("decode"), get("search", "pgsam"), get("seed", 0)),
+        "options": options,
+    }
+
+
+def target_with(
+    file: Path | None,
+    objective: str | None,
+    max_kl: float | None,
+    options: Options = Options(),
+    **workload: Any,
+) -> Target:
+    """The file's target, with the options that replace its keys."""
+    from qplan.compiler import open_target
+
+    target = open_target(file, options)
+    given = {key: setting for key, setting in workload.items() if setting}
+    target = dataclasses.replace(
+        target,
+        workload=dataclasses.replace(target.workload, **given),
+        places={**target.places, **{f"workload.{key}": f"--{key}" for key in given}},
+    )
+    if max_kl is not None:
+        limits = dataclasses.replace(target.limits, kl=max_kl)
+        target = dataclasses.replace(target, limits=limits, places={**target.places, "limits.kl": "--max-kl"})
+    return dataclasses.replace(target, objective=OBJECTIVES[objective]) if objective else target
