@@ -190,7 +190,7 @@ def _attend_whole(
     adjust: Adjust | None,
     write: Callable[[Expr, Row], None],
 ) -> None:
-    k, part, rows = memory.k, softmax.part_size(memory), queries.count
+    k, part, rows = memory.k, softmax.part_size(memory), queries.height
     first, stop = map(k.let, softmax.segments(visible, rows))
     parts = k.workspace(ceil_div(memory.capacity, SEGMENT), rows, part)
     with k.loop(first, stop) as segment:

@@ -55,7 +55,7 @@ class Rows(NamedTuple):
     scales: Buffer | None
 
     @property
-    def count(self) -> int:
+    def height(self) -> int:
         return self.items.shape[0] // self.pitch
 
     def scaled(self, row: int, sums: Expr) -> Expr:
@@ -132,12 +132,12 @@ class Memory:
         """A tile of the rows' items from `first` on, by the stored vectors that `right(step)` loads."""
         dot = pair_dot(self.k.isa) if self.depth == 2 else None
         return self.k.tile(
-            left.count,
+            left.height,
             vectors,
             [steps],
             lambda row, step: left.items.load(row * left.pitch + first + step),
             lambda step: [as_words(vector, 2) if dot else cast(vector, "float32") for vector in right(step)],
-            add=dot and dot.add,
+            add=dot.add if dot else None,
         )
 
     def scaled(self, stream: Expr, side: int, position: Expr, vector: Expr) -> Expr:

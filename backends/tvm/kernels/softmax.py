@@ -49,7 +49,7 @@ def attend(
     What else a slot holds cannot reach the result: floats there are not read, and codes get a weight of zero.
     """
     k, panel, padded = memory.k, memory.k.isa.panel, memory.value_size
-    rows, part, origin = queries.count, part_size(memory), k.let(segment * SEGMENT)
+    rows, part, origin = queries.height, part_size(memory), k.let(segment * SEGMENT)
 
     def inside(position: Expr) -> Expr:
         return k.let(tirx.min(tirx.max(position - origin, index(0)), index(SEGMENT)))
@@ -101,7 +101,7 @@ def _score(
     memory: Memory, stream: Expr, origin: Expr, start: Expr, stop: Expr, queries: Rows, scores: Buffer
 ) -> None:
     k, lanes, panel, depth = memory.k, memory.k.isa.lanes, memory.k.isa.panel, memory.depth
-    rows, size, first = queries.count, memory.key_size, k.let(stream * memory.capacity + origin)
+    rows, size, first = queries.height, memory.key_size, k.let(stream * memory.capacity + origin)
     values_start = k.let((first + start) * memory.value_size)
     values_size = k.let((stop - start) * memory.value_size)
     width = 2 * panel if _decoding(k, rows) else panel  # keys in a tile
@@ -156,7 +156,7 @@ def _weigh(
     base: Expr,
 ) -> None:
     k, lanes, depth, padded = memory.k, memory.k.isa.lanes, memory.depth, memory.value_size
-    rows, part, skipped = weights.count, part_size(memory), k.let(start // depth)
+    rows, part, skipped = weights.height, part_size(memory), k.let(start // depth)
     first = k.let((stream * memory.capacity + origin + skipped * depth) * padded)
     next_keys = k.let((stream * memory.capacity + origin + SEGMENT) * memory.key_size)
 

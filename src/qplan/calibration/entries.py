@@ -105,7 +105,7 @@ def _timed(run: Request, entry: Entry, device: Device, samples: Sequence[Sample]
     if not samples:
         return None
     samples = [samples[index] for index in undisturbed([each.stolen for each in samples])]
-    medians = {str(phase): median(each.seconds[phase] for each in samples) for phase in run.heads}
+    medians = {phase: median(each.seconds[phase] for each in samples) for phase in run.heads}
     return fitting.Request(run.model, {p: _run(run, p, entry, device, s) for p, s in medians.items()})
 
 

@@ -71,14 +71,8 @@ def fit(measured: Mapping[str, Results], target: Target, like: Like | None = Non
                 found.notes.append(f"{entry.label} is not measured: {entry.failure}")
                 continue
             _check(entry, results, target, place)
-            key = (
-                results.source,
-                results.processor,
-                entry.device,
-                entry.backend,
-                entry.weights,
-                entry.activations,
-            )
+            subject = entry.device, entry.backend, entry.weights, entry.activations
+            key: tuple[str, ...] = (results.source, results.processor, *subject)
             runs = [*batches[key][1].runs, *entry.runs] if key in batches else entry.runs
             batches[key] = results, entry.model_copy(update={"runs": runs})
     texts = {}

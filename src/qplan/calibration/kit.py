@@ -60,7 +60,11 @@ def write_models(
                     skipped.setdefault((label, str(error).removeprefix(f"{device.place}: ")), []).append(name)
                 else:
                     sensor = target.devices[device.name].sensor
-                    entry = {**summary.identity(device, workload), "sensor": sensor, "runs": []}
+                    entry: dict[str, Any] = {
+                        **summary.identity(device, workload),
+                        "sensor": sensor,
+                        "runs": [],
+                    }
                     entries.setdefault(key, entry)["runs"] += runs
     notes = [f"{label} leaves out {', '.join(names)}: {cause}" for (label, cause), names in skipped.items()]
     if not entries:

@@ -18,7 +18,7 @@ _Seconds = Annotated[float, Field(ge=1e-9, le=1e9)]
 _Watts = Annotated[float, Field(ge=0, le=1e6)]
 _Count = Annotated[int, Field(ge=1, le=2**24)]
 _Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,400}$")]
-_Phase = Literal["prefill", "decode", "forward"]
+_Phase = Annotated[str, Field(pattern="^(prefill|decode|forward)$")]
 _HEADS = ({"prefill": "prefill", "decode": "decode"}, {"forward": "forward"}, {"forward": "convolution"})
 
 

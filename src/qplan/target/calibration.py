@@ -100,7 +100,7 @@ def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
     """The inverse of `calibration_in`."""
     figures = device.peak_flops[cast(Precision, calibration.weights)], device.bandwidth_bytes_s
     power = calibration.power
-    watts = power and {"idle": power.idle_w, "floor": power.floor_w, "full": power.full_w}
+    watts = {"idle": power.idle_w, "floor": power.floor_w, "full": power.full_w} if power else {}
     text = {
         "device": device.name,
         "backend": calibration.backend,
@@ -114,7 +114,7 @@ def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
         "condition": {key: round(value, 2) for key, value in calibration.baseline.items()},
         **{name: _head_text(head, *figures) for name, head in calibration.heads.items()},
         "meter": power and power.meter,
-        "power": watts and {key: f"{value:.4g} W" for key, value in watts.items()},
+        "power": {key: f"{value:.4g} W" for key, value in watts.items()},
     }
     return {key: part for key, part in text.items() if part}
 

@@ -55,7 +55,7 @@ def time_link(host: str, address: str, keys: Keys | None) -> list[tuple[int, flo
             except StopIteration:
                 loop.stop()
 
-        line = Line(loop, address, keys and (keys, keys.of(host)), give_up, send, send)
+        line = Line(loop, address, (keys, keys.of(host)) if keys else None, give_up, send, send)
         loop.later(_DEADLINE_S, lambda: give_up("it does not answer"))
         line.connect(_HEARTBEAT_S)
         loop.run()

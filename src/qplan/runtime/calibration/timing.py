@@ -30,11 +30,10 @@ def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = N
 
     if bundle.manifest.decoder:
         ids = np.random.default_rng(0).integers(0, bundle.decoder.vocabulary, run["prompt_tokens"]).tolist()
-        options = {"ignore_eos": True, "speculation": False, "generation_config": False}
-        (answer,), batch = (
-            bundle.answers(ids, 1, max_new_tokens=run["new_tokens"], **options),
-            bundle.batch(1),
+        (answer,) = bundle.answers(
+            ids, max_new_tokens=run["new_tokens"], ignore_eos=True, speculation=False, generation_config=False
         )
+        batch = bundle.batch(1)
         batch.add([answer])
         mark()
         while not answer.ids:
