@@ -16,7 +16,7 @@ from harness import ROOT, qplan
 
 from . import pages
 
-_NAMED_IN_THE_TEXT = {"csv": "scores.csv", "jsonl": "questions.jsonl"}
+_NAMED_IN_THE_TEXT = {"csv": "scores.csv", "jsonl": "questions.jsonl", "text": "labels.txt"}
 
 
 class Reader(contextlib.ExitStack):
