@@ -8,7 +8,7 @@ import pytest
 from fleet import until, write_target
 from harness import compile_to, refusal, run_py
 
-from qplan.runtime import Bundle, BundleError
+from qplan.runtime import Bundle, BundleError, bench
 from qplan.runtime.supervision import governor, supervisor
 
 OPTIONS = {"max_new_tokens": 12, "ignore_eos": True, "speculation": False}
@@ -56,6 +56,14 @@ def test_a_broken_sensor_is_reported_and_never_read_as_cold(folder, heat, log, t
     model = Bundle(folder)
     assert (model.generate([3], **OPTIONS).devices, model.pipeline.temperatures) == (["b"], {"b": 40})
     assert sum("counts as hot" in line and str(folder.parent / "a") in line for line in log) == 1
+
+
+@pytest.mark.parametrize(("celsius", "standby"), [(40, False), (90, True)])
+def test_a_standbys_times_are_not_taken_for_the_main_plans(folder, heat, celsius, standby):
+    heat(a=celsius * 1000)
+    result = bench.bench(Bundle(folder), runs=1)
+    assert (result["predicted"] is None, result["calibration"] is None) == (standby, standby)
+    assert any("a standby plan ran" in line for line in bench.describe(result)) == standby
 
 
 def test_engines_are_freed_at_once_when_more_slots_replace_them(folder, heat):

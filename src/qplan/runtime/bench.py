@@ -47,9 +47,12 @@ def bench(
         "batch": batch,
         "runs": runs,
         "devices": bundle.pipeline.devices,
+        "switches": bundle.pipeline.switches,
         "basis": "measured",
         "condition": condition,
     }
+    if result["switches"]:  # the prediction and the calibration are the main plan's
+        return {**result, "predicted": None, "calibration": None}
     record = json.loads((bundle.folder / manifest.FILE).read_bytes())
     try:
         return {
@@ -67,6 +70,8 @@ def describe(result: dict[str, Any]) -> Iterator[str]:
     """The lines that follow the measured rates."""
     figures = ", ".join(f"{key} {value:g}" for key, value in result["condition"].items())
     yield from [f"this machine, just before: {figures}"] * bool(figures)
+    if result["switches"]:
+        yield "a standby plan ran, so these are not the main plan's times"
     if predicted := result["predicted"]:
         yield f"against the prediction ({predicted['basis']}):"
         for key in (key for key in predicted if key in _FIGURES):
