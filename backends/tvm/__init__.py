@@ -142,8 +142,10 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
             ]
         )(module)
     # Merging buffers would push the register tiles into memory, and LLVM finds common subexpressions itself.
+    # The kernels size their own buffers, so compacting them changes nothing, at a third of the time.
     with tvm.transform.PassContext(
-        config={"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True}
+        config={"tirx.disable_storage_rewrite": True, "tirx.disable_cse_tir": True},
+        disabled_pass=["s_tir.CompactBufferAllocation"],
     ):
         return relax.build(module, target, relax_pipeline=None)
 
