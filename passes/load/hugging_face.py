@@ -92,7 +92,7 @@ def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> 
             f"{name}: it is no file or folder, and loading it from the Hugging Face hub failed"
             f" ({first_line(error)}); check the path or the name"
         ) from error
-    notes += () if stored == "float32" else (f"weights stored as {stored} run as fp32",)
+    notes += () if stored == "float32" else (f"weights stored as {stored} are read as fp32",)
     return dataclasses.replace(model, notes=(*notes, *model.notes))
 
 

@@ -55,7 +55,7 @@ def inside(module: nn.Module) -> nn.Module | None:
 def converted(weights: Iterable[object]) -> tuple[str, ...]:
     stored = {w.dtype for w in weights if isinstance(w, torch.Tensor) and w.is_floating_point()}
     names = sorted(str(dtype).removeprefix("torch.") for dtype in stored - {torch.float32})
-    return tuple(f"weights stored as {name} run as fp32" for name in names)
+    return tuple(f"weights stored as {name} are read as fp32" for name in names)
 
 
 def _move_attributes(part: nn.Module) -> None:

@@ -187,7 +187,7 @@ def test_narrow_floats_are_converted_and_budgeted_as_they_run(form, dtype, net, 
         return sum(sum(layer.weights.values()) for layer in plan.costs.layers), plan.model.notes
 
     narrow, notes = weight_bytes(dtype)
-    assert notes == (f"weights stored as {str(dtype)[6:]} run as fp32",)
+    assert notes == (f"weights stored as {str(dtype)[6:]} are read as fp32",)
     assert weight_bytes(torch.float32) == (narrow, ())
 
 

@@ -174,7 +174,7 @@ def test_a_bf16_checkpoint_is_converted_and_says_so(tmp_path):
     zoo.decoder("llama").bfloat16().save_pretrained(tmp_path)
     model = opened(tmp_path, ())
     assert model.module.dtype == torch.float32
-    assert model.notes == ("weights stored as bfloat16 run as fp32",)
+    assert model.notes == ("weights stored as bfloat16 are read as fp32",)
 
 
 def test_an_exported_programs_guards_bound_its_sizes(tmp_path):

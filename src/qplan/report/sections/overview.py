@@ -78,7 +78,7 @@ def _against_one_device(record: Record) -> list[Piece]:
         words.device(record, name),
         f" alone, the fastest single device{over}, ",
     ]
-    text += ["a request takes ", *joined(changes, " and ")]
+    text += [f"a request{' under load' * bool(ours.requests_per_s)} takes ", *joined(changes, " and ")]
     if ours.requests_per_s and (theirs := alone[name].requests_per_s):
         text += [", with ", *words.change(ours.requests_per_s, theirs, "throughput")]
     return [*text, "."]
