@@ -66,7 +66,7 @@ def _figures(points: Sequence[Point]) -> list[object]:
     measured, predicted = np.array([(each.measured_s, each.predicted_s) for each in points]).T
     errors = predicted / measured - 1
     explained = 1 - ((predicted - measured) ** 2).sum() / ((measured - measured.mean()) ** 2).sum()
-    inside = mean(each.interval_s[0] <= each.measured_s <= each.interval_s[1] for each in points)
+    inside = np.mean([each.interval_s[0] <= each.measured_s <= each.interval_s[1] for each in points])
     shares = f"{abs(errors).mean():.1%}", f"{errors.mean():+.1%}", f"{abs(errors).max():.0%}"
     return [len(points), *shares, f"{explained:.3f}", f"{inside:.0%}"]
 
