@@ -127,7 +127,8 @@ def profile(
             )
         )
     input_bytes = _scaled(program, map(byte_size, program.graph.find_nodes(op="placeholder")))
-    return Profile(tuple(result), program.decoder, input_bytes, uncosted)
+    vocabulary = int(shape(layers[-1].live_after[0])[-1]) if program.decoder else 0
+    return Profile(tuple(result), program.decoder, input_bytes, uncosted, vocabulary=vocabulary)
 
 
 def _active_shares(program: Program) -> dict[Node, sympy.Rational]:

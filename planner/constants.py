@@ -23,11 +23,12 @@ class Memory:
     scores: float = 0.0  # as a share of attention's scores in fp32
 
 
-# On a CPU: fitted to the peak resident size of the kit's models and two others, and rounded up.
+# On a CPU: fitted to measured peak resident sizes, and rounded up.
+TOKENIZER_BYTES = 520  # for each token of the vocabulary
 CPU_MEMORY: Mapping[Backend, Memory] = {
     "onnx": Memory(70 * _MIB, 4 * _MIB, {"int8": 0.31, "int4": 0.58}, 1.0, True, 1.1, 1.8, 0.75),
     "openvino": Memory(
-        100 * _MIB, 24 * _MIB, {"fp32": 1.14, "fp16": 1.05, "int8": 1.05, "int4": 1.05}, 1.0, False, 1.9, 2.4
+        100 * _MIB, 24 * _MIB, {"fp32": 1.35, "fp16": 1.15, "int8": 1.15, "int4": 1.25}, 1.0, False, 1.9, 2.4
     ),
     "tvm": Memory(50 * _MIB, scratch=0.2, scores=0.35),
 }

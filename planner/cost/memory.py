@@ -9,7 +9,7 @@ import numpy as np
 from qplan.data.plan import Footprint
 from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
-from qplan.planner.constants import memory_of
+from qplan.planner.constants import TOKENIZER_BYTES, memory_of
 from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.holding import Held, held_by
 from qplan.planner.placement import Route
@@ -178,8 +178,10 @@ class MemoryModel:
 
 
 def resident_bytes(device: Device, profile: Profile) -> int:
-    """Of its engine, however many stages that runs."""
-    return memory_of(device).resident_bytes + profile.decoder * memory_of(device).decoder_bytes
+    """Of its engine and a decoder's tokenizer, however many stages that runs."""
+    memory = memory_of(device)
+    tokenizer = profile.vocabulary * TOKENIZER_BYTES if device.kind == "cpu" else 0
+    return memory.resident_bytes + profile.decoder * memory.decoder_bytes + tokenizer
 
 
 def _budgets(target: Target) -> dict[str, tuple[Budget, ...]]:

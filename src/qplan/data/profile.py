@@ -125,6 +125,7 @@ class Profile:
     refusals: Mapping[str, str] = field(default_factory=dict)  # by device: the precision that it lacks
     on_prefill: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # in a device's second engine
     encoding: Encoding | None = None
+    vocabulary: int = 0  # of a decoder
 
     def layers_on(self, device: str, phase: str = "") -> tuple[Layer, ...]:
         if phase == "prefill" and device in self.on_prefill:
