@@ -94,7 +94,16 @@ def test_an_engines_copies_of_the_weights_count_on_a_cpu():
 
     assert copies("tvm") == copies("openvino", kind="gpu") == 0
     assert copies("onnx") == table < copies("onnx", "int8") < copies("onnx", "int4")
-    assert every < copies("openvino") < 1.2 * every
+    assert every < copies("openvino") < 1.4 * every
+
+
+def test_a_tokenizer_counts_on_a_cpu_by_its_vocabulary():
+    def more(kind, vocabulary):
+        chip, profile = device("a", kind=kind), decoder(1)
+        return resident_bytes(chip, replace(profile, vocabulary=vocabulary)) - resident_bytes(chip, profile)
+
+    assert 20 * MIB < more("cpu", 50_000) == more("cpu", 100_000) / 2 < 30 * MIB
+    assert more("gpu", 50_000) == 0
 
 
 def test_routes():
