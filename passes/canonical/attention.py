@@ -6,7 +6,8 @@ import torch
 from torch.fx import Node
 
 from qplan.passes import ops
-from qplan.passes.canonical.caching.rope import match_rope, tabulate
+from qplan.passes.canonical.caching.columns import columns_of, one_projection
+from qplan.passes.canonical.caching.rope import Turn, match_reordered_rope, match_rope, tabulate
 from qplan.passes.canonical.rewrite import Rewrite, calls
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, scope, shape, value
@@ -15,9 +16,11 @@ REWRITTEN = {ops.causal_attention, aten.scaled_dot_product_attention.default}
 # Finite, so that a fully masked row stays free of NaN, yet small enough to survive adding a score.
 _MASKED = -1e30
 
+_Tables = dict[tuple[Turn, int], list[Node] | None]  # cosines and sines, which the blocks share
+
 
 def recognise_attention(program: Program) -> None:
-    tables: dict[Node, Node | None] = {}
+    tables: _Tables = {}
     keys: list[str] = []
     for node in calls(program, ops.causal_attention):
         keys.append(f"{scope(node)}#{len(keys)}" if scope(node) in keys else scope(node))
@@ -26,25 +29,45 @@ def recognise_attention(program: Program) -> None:
         _rewrite_plain(program, node)
 
 
-def _rewrite_causal(program: Program, node: Node, key: str, tables: dict[Node, Node | None]) -> None:
+def _rewrite_causal(program: Program, node: Node, key: str, tables: _Tables) -> None:
     new = Rewrite(program, node)
     q, k, v, *options = arguments(node).values()
     once = [_unrepeated(new, part) for part in (k, v)]
     if all(once) and shape(once[0]) == shape(once[1]):
         k, v = once
-    cos = sin = None
-    rope_q, rope_k = match_rope(q), match_rope(k)
-    if rope_q and rope_k and (rope_q.cos, rope_q.sin) == (rope_k.cos, rope_k.sin):
-        for angles in (rope_q.cos, rope_q.sin):
-            if angles not in tables:
-                table = tabulate(program, angles, shape(q)[-1])
-                tables[angles] = None if table is None else new.constant("rope", table)
-        if tables[rope_q.cos] and tables[rope_q.sin]:
-            q, k, cos, sin = rope_q.source, rope_k.source, tables[rope_q.cos], tables[rope_q.sin]
-    qkv = _side_by_side(new, [_tokens_first(new, part) for part in (q, k, v)])
-    positions = program.placeholder("positions")
+    qkv, angles = _before_rope(program, new, q, k, v, tables)
+    positions, (cos, sin) = program.placeholder("positions"), angles or (None, None)
     y = new.call(ops.cached_attention, qkv, positions, cos, sin, key, shape(q)[1], shape(k)[1], *options)
     new.finish(new.reshape(y, value(node).shape))
+
+
+def _before_rope(
+    program: Program, new: Rewrite, q: Node, k: Node, v: Node, tables: _Tables
+) -> tuple[Node, list[Node] | None]:
+    """q, k and v side by side, and the tables of the rope that is then still to be applied."""
+    size = int(shape(q)[-1])
+
+    def tabulated(turn: Turn) -> list[Node] | None:
+        if (turn, size) not in tables:
+            found = tabulate(program, turn, size)
+            tables[turn, size] = [new.constant("rope", each) for each in found] if found else None
+        return tables[turn, size]
+
+    angles = None
+    if (plain_q := match_rope(q)) and (plain_k := match_rope(k)):
+        if plain_q[1] == plain_k[1] and (angles := tabulated(plain_q[1])):
+            q, k = plain_q[0], plain_k[0]
+    elif (moved_q := match_reordered_rope(program, q)) and (moved_k := match_reordered_rope(program, k)):
+        values = columns_of(program, v)
+        if values and moved_q[1] == moved_k[1] and tabulated(moved_q[1]):
+            if qkv := one_projection(new, [moved_q[0], moved_k[0], values]):
+                return new.reshape(qkv, (1, value(q).shape[2], value(qkv).shape[-1])), tabulated(moved_q[1])
+    qkv = _side_by_side(new, [_tokens_first(new, part) for part in (q, k, v)])
+    if is_call(qkv, aten.cat.default):  # as when one projection gives each head's q, k and v in turn
+        parts = [found for part in (q, k, v) if (found := columns_of(program, part))]
+        if len(parts) == 3 and (joined := one_projection(new, parts)):
+            qkv = new.reshape(joined, value(qkv).shape)
+    return qkv, angles
 
 
 def _unrepeated(new: Rewrite, node: Any) -> Any:

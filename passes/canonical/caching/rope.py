@@ -1,57 +1,114 @@
 """Recognises rotary embedding, and tabulates its angles for every position."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
+from qplan.passes.canonical.caching.columns import Columns, columns_of
 from qplan.passes.canonical.rewrite import either_order
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, ancestors, arguments, is_call, shape
 
 
 @dataclass(frozen=True)
-class Rope:
-    """`source * cos + cat(-source[half:], source[:half]) * sin`"""
+class Turn:
+    """How a head is turned: each of `firsts` with its partner in `seconds`, by the angles at those places."""
 
-    source: Node
     cos: Node
     sin: Node
+    firsts: tuple[int, ...]
+    seconds: tuple[int, ...]
 
 
-def match_rope(node: Node) -> Rope | None:
-    if not is_call(node, aten.add.Tensor):
-        return None
-    for straight, turned in either_order(node):
-        if is_call(straight, aten.mul.Tensor) and is_call(turned, aten.mul.Tensor):
-            for source, cos in either_order(straight):
-                for halves, sin in either_order(turned):
-                    if isinstance(cos, Node) and isinstance(sin, Node) and _is_half_turn(halves, source):
-                        return Rope(source, cos, sin)
+def match_rope(node: Node) -> tuple[Node, Turn] | None:
+    """The source of `source * cos + cat(-source[half:], source[:half]) * sin`, which is the engines' form."""
+    for source, cos, halves, sin in _sums_of_products(node):
+        if _is_half_turn(halves, source):
+            size = int(shape(node)[-1])
+            return source, Turn(cos, sin, tuple(range(size // 2)), tuple(range(size // 2, size)))
     return None
 
 
-def tabulate(program: Program, angles: Node, head_size: int) -> torch.Tensor | None:
-    """[max_context, head_size / 2], or None unless each token's row follows from its own position alone."""
+def match_reordered_rope(program: Program, node: Node) -> tuple[Columns, Turn] | None:
+    """Rope that pairs any places, or turns only a head's start. The columns come in the engines' order.
+
+    A query's product with a key is the same in any order, and the places that stay pair up at no angle.
+    """
+    rest = None
+    if _joins_two(node):
+        node, rest = arguments(node)["tensors"]
+    for straight, cos, turned, sin in _sums_of_products(node):
+        own, partner = columns_of(program, straight), columns_of(program, turned)
+        if not own or not partner or not (pairs := _pairs(own, partner)):
+            continue
+        kept = columns_of(program, rest) if rest else Columns(own.projection, own.numbers[:, :0])
+        if kept and kept.projection is own.projection and kept.numbers.shape[1] % 2 == 0:
+            halves = zip(pairs, kept.numbers.tensor_split(2, 1), strict=True)
+            numbers = torch.cat([part for each, stays in halves for part in (own.numbers[:, each], stays)], 1)
+            return Columns(own.projection, numbers), Turn(cos, sin, *map(tuple, pairs))
+    return None
+
+
+def tabulate(program: Program, turn: Turn, head_size: int) -> list[torch.Tensor] | None:
+    """Cosines and sines as [max_context, head_size / 2], if each token's follow from its own position alone."""
+    tables = []
+    for angles, unturned in ((turn.cos, 1.0), (turn.sin, 0.0)):
+        if (table := _by_position(program, angles, 2 * len(turn.firsts))) is None:
+            return None
+        first, second = table[:, turn.firsts], table[:, turn.seconds]
+        if not torch.allclose(first, second, atol=1e-6):
+            return None
+        tables.append(F.pad(first, (0, head_size // 2 - len(turn.firsts)), value=unturned).contiguous())
+    return tables
+
+
+def _by_position(program: Program, angles: Node, size: int) -> torch.Tensor | None:
     positions = program.placeholder("positions")
     inputs = [node for node in ancestors([angles]) if node.op == "placeholder"]
-    if inputs != [positions] or (1, 1, *shape(angles))[-4:] != (1, 1, program.symbol("tokens"), head_size):
+    if inputs != [positions] or (1, 1, *shape(angles))[-4:] != (1, 1, program.symbol("tokens"), size):
         return None
 
     def at(places: torch.Tensor) -> torch.Tensor:
-        return program.evaluate(angles, {positions: places[None]}).reshape(-1, head_size)
+        return program.evaluate(angles, {positions: places[None]}).reshape(-1, size)
 
     table = at(torch.arange(program.max_context))
-    first, second = table.chunk(2, dim=-1)
-    for sample in (torch.tensor([program.max_context - 1, 0]), torch.tensor([1])):
-        if not torch.allclose(at(sample), table[sample], atol=1e-6):
-            return None
-    return first.contiguous() if torch.allclose(first, second, atol=1e-6) else None
+    samples = torch.tensor([program.max_context - 1, 0]), torch.tensor([1])
+    return table if all(torch.allclose(at(each), table[each], atol=1e-6) for each in samples) else None
+
+
+def _sums_of_products(node: Node) -> Iterator[tuple[Node, Node, Node, Node]]:
+    """Each way to read it as `a * b + c * d`."""
+    for left, right in either_order(node) if is_call(node, aten.add.Tensor) else ():
+        if is_call(left, aten.mul.Tensor) and is_call(right, aten.mul.Tensor):
+            for first in either_order(left):
+                for second in either_order(right):
+                    if all(isinstance(each, Node) for each in (*first, *second)):
+                        yield *first, *second
+
+
+def _pairs(own: Columns, partner: Columns) -> tuple[list[int], list[int]] | None:
+    """The places that take their partner negated, and those partners, if every head pairs them alike."""
+    if own.projection is not partner.projection or own.numbers.shape != partner.numbers.shape:
+        return None
+    places = {number: place for place, number in enumerate(own.numbers[0].tolist())}
+    firsts = (partner.numbers[0] < 0).nonzero()[:, 0].tolist()
+    seconds = [places.get(-number, -1) for number in partner.numbers[0, firsts].tolist()]
+    if sorted(firsts + seconds) != list(range(own.numbers.shape[1])):
+        return None
+    turned = torch.cat([-own.numbers[:, seconds], own.numbers[:, firsts]], 1)
+    return (firsts, seconds) if partner.numbers[:, firsts + seconds].equal(turned) else None
+
+
+def _joins_two(node: Any) -> bool:
+    return is_call(node, aten.cat.default) and len(node.args[0]) == 2 and arguments(node)["dim"] in (-1, 3)
 
 
 def _is_half_turn(node: Any, source: Any) -> bool:
-    if not is_call(node, aten.cat.default) or len(node.args[0]) != 2 or arguments(node)["dim"] not in (-1, 3):
+    if not _joins_two(node):
         return False
     negated, first = node.args[0]
     half = shape(node)[-1] // 2
