@@ -59,12 +59,12 @@ def _before_rope(
             q, k = plain_q[0], plain_k[0]
     elif (moved_q := match_reordered_rope(program, q)) and (moved_k := match_reordered_rope(program, k)):
         values = columns_of(program, v)
-        if values and moved_q[1] == moved_k[1] and tabulated(moved_q[1]):
-            if qkv := one_projection(new, [moved_q[0], moved_k[0], values]):
-                return new.reshape(qkv, (1, value(q).shape[2], value(qkv).shape[-1])), tabulated(moved_q[1])
+        found = tabulated(moved_q[1]) if moved_q[1] == moved_k[1] else None
+        if values and found and (qkv := one_projection(new, [moved_q[0], moved_k[0], values])):
+            return new.reshape(qkv, (1, value(q).shape[2], value(qkv).shape[-1])), found
     qkv = _side_by_side(new, [_tokens_first(new, part) for part in (q, k, v)])
     if is_call(qkv, aten.cat.default):  # as when one projection gives each head's q, k and v in turn
-        parts = [found for part in (q, k, v) if (found := columns_of(program, part))]
+        parts = [each for part in (q, k, v) if (each := columns_of(program, part))]
         if len(parts) == 3 and (joined := one_projection(new, parts)):
             qkv = new.reshape(joined, value(qkv).shape)
     return qkv, angles

@@ -9,7 +9,7 @@ import numpy as np
 from qplan.data.plan import Footprint
 from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
-from qplan.planner.constants import TOKENIZER_BYTES, memory_of
+from qplan.planner.constants import PROCESS_BYTES, TOKENIZER_BYTES, memory_of
 from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.holding import Held, held_by
 from qplan.planner.placement import Route
@@ -76,6 +76,13 @@ class MemoryModel:
             {name: resident_bytes(d.in_phase(phase), profile) for name, d in target.devices.items()}
             for phase in ("prefill", "decode")
         ]
+        # CPUs of one memory and one host run in one process.
+        self._process = {
+            name: (d.pool, d.host) if d.pool else name
+            for name, d in target.devices.items()
+            if d.kind == "cpu"
+        }
+        self._process_bytes = PROCESS_BYTES + profile.vocabulary * TOKENIZER_BYTES
         self._two_engines = {name for name, d in target.devices.items() if d.prefill and profile.decoder}
         # A static stage compiles a graph for each phase. They share the cache, but not the weights.
         prefills = profile.decoder and not profile.encoding
@@ -103,20 +110,32 @@ class MemoryModel:
         self, routes: Sequence[Route], own: Sequence[Number] | None, sequences: int, ops: Arithmetic = ONE
     ) -> dict[str, Number]:
         """Bytes by device. `own` says which of prefill's stages are unshared."""
-        held: dict[str, Number] = {}
+        held: dict[str, Number] = self._engines(routes, bool(own or self._two_graphs))
         for device, fixed, cache in self._stages(routes[-1], 1, None, ops):
-            held[device] = held.get(device, self._engine_bytes[1][device]) + fixed + sequences * cache
+            held[device] = held[device] + fixed + sequences * cache
         if own or self._two_graphs:
             own = own or [False] * len(routes[0])
             loaded = [
                 stage[0] in self._two_graphs or alone for stage, alone in zip(routes[0], own, strict=True)
             ]
-            for device in dict.fromkeys(stage[0] for stage in routes[0]):
-                if device not in held or device in self._two_engines:
-                    held[device] = held.get(device, 0) + self._engine_bytes[0][device]
             for i, (device, fixed, cache) in enumerate(self._stages(routes[0], 0, loaded, ops)):
                 held[device] = held[device] + loaded[i] * fixed + own[i] * sequences * cache
         return held
+
+    def _engines(self, routes: Sequence[Route], prefill_apart: bool) -> dict[str, int]:
+        """Bytes by device, of the engines with no model. What a process shares counts for its first."""
+        loaded = dict.fromkeys((1, device) for device, _, _ in routes[-1])
+        for device, _, _ in routes[0] if prefill_apart else ():
+            if (1, device) not in loaded or device in self._two_engines:
+                loaded[0, device] = None
+        found: dict[str, int] = {}
+        running: set[object] = set()
+        for phase, device in loaded:
+            process = self._process.get(device)
+            shared = self._process_bytes if process is not None and process in running else 0
+            found[device] = found.get(device, 0) + self._engine_bytes[phase][device] - shared
+            running.add(process)
+        return found
 
     def _stages(
         self, route: Route, phase: int, loaded: Sequence[Number] | None, ops: Arithmetic
@@ -156,22 +175,20 @@ class MemoryModel:
         stages += (
             [(0, *stage) for stage, alone in zip(routes[0], own[0], strict=True) if alone] if own else []
         )
-        parts = {}
+        parts, engines = {}, self._engines(routes, bool(own or self._two_graphs))
         for device, total in self.held(routes, own and own[0], sequences).items():
             weights: dict[str, int] = {}
             copied: dict[str, int] = {}
             caches: dict[int, float] = {}
-            engines: dict[int, int] = {}
             scratch = 0.0
             for phase, _, start, stop in (stage for stage in reversed(stages) if stage[1] == device):
                 table = self._tables[phase][device]
                 scratch += table.scratch.item(start, stop)
-                engines[phase if device in self._two_engines else 1] = self._engine_bytes[phase][device]
                 for i in range(start, stop):
                     weights |= table.layers[i].weights
                     copied |= table.held[i].weights
                     caches[i] = sequences * (table.cache.item(i + 1) - table.cache.item(i))
-            engine = sum(engines.values()) + sum(copied.values()) - sum(weights.values())
+            engine = engines[device] + sum(copied.values()) - sum(weights.values())
             once = sum(weights.values()), round(sum(caches.values())), round(scratch), engine
             parts[device] = Footprint(*once, round(total) - sum(once))
         return parts

@@ -4,7 +4,7 @@ from pytest import approx
 
 from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
-from qplan.planner.constants import ENGINES, NETWORK_BYTES_S
+from qplan.planner.constants import ENGINES, NETWORK_BYTES_S, PROCESS_BYTES, TOKENIZER_BYTES
 from qplan.planner.cost.memory import resident_bytes
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.topology import Topology
@@ -104,6 +104,20 @@ def test_a_tokenizer_counts_on_a_cpu_by_its_vocabulary():
 
     assert 20 * MIB < more("cpu", 50_000) == more("cpu", 100_000) / 2 < 30 * MIB
     assert more("gpu", 50_000) == 0
+
+
+def test_the_cpus_of_one_pool_and_host_share_a_process():
+    profile = replace(decoder(1), vocabulary=50_000)
+
+    def engines(pool, host):
+        chips = [replace(device(name, kind="cpu"), pool=pool) for name in "ab"]
+        board = target(chips[0], replace(chips[1], host=host), pools={"soc": Pool()})
+        parts = Predictor(profile, board).footprints(((("a", 2), ("b", 2)),))
+        assert not any(each.second_copy for each in parts.values())
+        return sum(each.engine for each in parts.values())
+
+    assert engines(None, None) == engines("soc", "other")
+    assert engines(None, None) - engines("soc", None) == PROCESS_BYTES + 50_000 * TOKENIZER_BYTES
 
 
 def test_routes():

@@ -1,4 +1,4 @@
-"""Traces attention's heads back to the columns of their projections, so that reordering them costs nothing."""
+"""Traces attention's heads back to their projections' columns, where reordering them costs nothing."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Columns(NamedTuple):
 
 
 def columns_of(program: Program, node: Any) -> Columns | None:
-    """For [1, heads, tokens, size], if each token's values are only moved from its own row of one `linear`."""
+    """For [1, heads, tokens, size], if each token's values only move from its own row of one `linear`."""
     if not isinstance(node, Node):
         return None
     moves = ancestors([node], stop=lambda each: not is_call(each, *_MOVES))

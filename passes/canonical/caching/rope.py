@@ -54,7 +54,7 @@ def match_reordered_rope(program: Program, node: Node) -> tuple[Columns, Turn] |
 
 
 def tabulate(program: Program, turn: Turn, head_size: int) -> list[torch.Tensor] | None:
-    """Cosines and sines as [max_context, head_size / 2], if each token's follow from its own position alone."""
+    """Cosines and sines as [max_context, head_size / 2], if a token's follow from its position alone."""
     tables = []
     for angles, unturned in ((turn.cos, 1.0), (turn.sin, 0.0)):
         if (table := _by_position(program, angles, 2 * len(turn.firsts))) is None:
