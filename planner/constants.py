@@ -68,6 +68,7 @@ class Constants:
     phi_gain: float = 15.0
     link_power_w: float = 1.0  # while a transfer is under way
     state_bytes_s: float = 2e9  # at which an engine exports a cache, or imports one
+    turn_s: float = 300e-6  # for a stage's threads to take shared cores over; fitted to splits on two cores
     engines: Mapping[Backend, Rates] = field(default_factory=lambda: ENGINES)
     gpu: Rates = GPU
 

@@ -8,12 +8,12 @@ from qplan.data.profile import Profile
 from qplan.data.target import Target
 from qplan.data.units import format_bytes
 from qplan.errors import NoPlanError, QplanError
-from qplan.planner.cost import overlap
 from qplan.planner.cost.energy import thermal_yield
 from qplan.planner.cost.limits import Miss, misses
 from qplan.planner.cost.memory import MemoryModel
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.support import calibration_of, lacking, why_unusable
+from qplan.planner.cost.topology import crowded
 from qplan.planner.placement import Layout, describe, devices_in, routes_of
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.front import Candidate
@@ -108,7 +108,7 @@ def cautions(prediction: Prediction, predictor: Predictor) -> Iterator[str]:
                 f"devices.{name}: at {celsius:.0f} °C it is modelled at {phi:.0%} of its cool efficiency,"
                 " by a formula that no measurement of ours confirms"
             )
-    for cores, views in overlap.crowded(target, prediction.memory_bytes) if target.overlapped else ():
+    for cores, views in crowded(target, prediction.memory_bytes) if target.overlapped else ():
         yield (
             f"devices: {', '.join(views)} share {cores} cores, so they take turns; to let"
             " them overlap, give each `threads` that add up to no more"

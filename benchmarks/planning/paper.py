@@ -96,7 +96,8 @@ def _scaled() -> Iterator[tuple[str, list[Constants]]]:
         most = 1.0 if name.endswith(("floor", "efficiency")) else float("inf")
         return [{name: min(most, getattr(owner, name) * factor)} for factor in (0.5, 1.5)]
 
-    for name in (each.name for each in fields(Constants) if each.name not in ("engines", "gpu")):
+    unused = "turn_s"  # no two of the platform's devices share cores
+    for name in (each.name for each in fields(Constants) if each.name not in ("engines", "gpu", unused)):
         yield name, [replace(CONSTANTS, **change) for change in both(CONSTANTS, name)]
     for name in _SCALED:
         tables = ({key: replace(e, **both(e, name)[i]) for key, e in ENGINES.items()} for i in (0, 1))

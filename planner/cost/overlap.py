@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qplan.data.target import Target
 from qplan.planner.cost.arithmetic import Number
+from qplan.planner.cost.topology import crowded
 from qplan.planner.cost.workflow import Demand
 
 
@@ -22,15 +23,6 @@ def groupings(target: Target, devices: int) -> list[int]:
         return [devices]
     most = min(devices, target.workload.concurrency)
     return sorted({min(count, most) for count in (1, 2, 3, 4, 8, 16, most)})
-
-
-def crowded(target: Target, devices: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each processor's cores and its views among `devices`, if they want more cores, and so take turns."""
-    cpus = [device for name in devices if (device := target.devices[name]).kind == "cpu"]
-    for name, pool in target.pools.items():
-        views = [device for device in cpus if device.pool == name]
-        if pool.cores and len(views) > 1 and sum(view.threads or pool.cores for view in views) > pool.cores:
-            yield pool.cores, [view.name for view in views]
 
 
 def pool_demands_s(

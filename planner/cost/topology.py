@@ -1,5 +1,6 @@
 """How tensors travel between two devices."""
 
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
@@ -44,6 +45,15 @@ class Topology:
         if unlinked:
             assumed = f"{NETWORK_BYTES_S * 8e-9:g} Gbit/s and {NETWORK_LATENCY_S * 1e3:g} ms"
             self.notes.append(f"links: assumed {assumed} between {', '.join(unlinked)}")
+
+
+def crowded(target: Target, devices: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """Each processor's cores and its views among `devices`, if they want more cores, and so take turns."""
+    cpus = [device for name in devices if (device := target.devices[name]).kind == "cpu"]
+    for name, pool in target.pools.items():
+        views = [device for device in cpus if device.pool == name]
+        if pool.cores and len(views) > 1 and sum(view.threads or pool.cores for view in views) > pool.cores:
+            yield pool.cores, [view.name for view in views]
 
 
 def _declared(a: Device, b: Device, links: dict[frozenset[str], Route], target: Target) -> Route | None:

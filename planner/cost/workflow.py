@@ -10,7 +10,7 @@ from qplan.planner.constants import Constants
 from qplan.planner.cost.arithmetic import Arithmetic, Number, prefix_sums
 from qplan.planner.cost.energy import nominal_power_w
 from qplan.planner.cost.roofline import PhaseTable, phase_table
-from qplan.planner.cost.topology import Topology
+from qplan.planner.cost.topology import Topology, crowded
 from qplan.planner.placement import Route
 
 # The parts of a request. A model with no phases has only the first.
@@ -31,6 +31,7 @@ class Workflow:
         self.topology = Topology(target)
         self._profile, self._target, self._devices, self._constants = profile, target, devices, constants
         self._tables: dict[float, list[PhaseTable]] = {}
+        self._taking_turns: dict[tuple[str, ...], set[str]] = {}
         self._end = len(profile.layers)
         exported = [sum(cache.exported_bytes_per_token for cache in layer.caches) for layer in profile.layers]
         self._state_bytes = prefix_sums(exported) * target.workload.prompt_tokens
@@ -68,8 +69,11 @@ class Workflow:
             if part == DECODE and self._profile.encoding:
                 self._decode_past_encoder(route, table, self._profile.encoding.layers, demand, ops)
                 continue
+            turning, turns_s = self._turning(route), table.passes * self._constants.turn_s
             for device, start, stop in route:
                 seconds, joules, _, stage_s, stage_j = table.work[device]
+                if device in turning:
+                    stage_s, stage_j = stage_s + turns_s, stage_j + turns_s * self._floor_w[device]
                 stage_s = stage_s + at(seconds, stop) - at(seconds, start)
                 jobs.append((part, device, stage_s, stage_j + at(joules, stop) - at(joules, start)))
             for (a, _, _), (b, start, _) in pairwise(route):
@@ -85,6 +89,14 @@ class Workflow:
         if own and routes[0] and routes[-1]:
             self._hand_over(routes, own, demand, ops)
         return demand
+
+    def _turning(self, route: Route) -> set[str]:
+        """Its devices whose threads take their cores over from another's."""
+        names = tuple([stage[0] for stage in route])
+        if names not in self._taking_turns:
+            groups = crowded(self._target, dict.fromkeys(names))
+            self._taking_turns[names] = {name for _, views in groups for name in views}
+        return self._taking_turns[names]
 
     def _decode_past_encoder(
         self, route: Route, table: PhaseTable, edge: int, demand: Demand, ops: Arithmetic

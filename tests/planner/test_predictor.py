@@ -4,7 +4,7 @@ from pytest import approx
 
 from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
-from qplan.planner.constants import ENGINES, NETWORK_BYTES_S, PROCESS_BYTES, TOKENIZER_BYTES
+from qplan.planner.constants import CONSTANTS, ENGINES, NETWORK_BYTES_S, PROCESS_BYTES, TOKENIZER_BYTES
 from qplan.planner.cost.memory import resident_bytes
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.topology import Topology
@@ -118,6 +118,17 @@ def test_the_cpus_of_one_pool_and_host_share_a_process():
 
     assert engines(None, None) == engines("soc", "other")
     assert engines(None, None) - engines("soc", None) == PROCESS_BYTES + 50_000 * TOKENIZER_BYTES
+
+
+def test_a_stage_pays_to_take_shared_cores_over():
+    def per_token_s(threads, placement):
+        chips = [replace(device(name, kind="cpu", pool="soc"), threads=threads) for name in "ab"]
+        predictor = Predictor(decoder(1), target(*chips, pools={"soc": Pool(cores=2)}))
+        return predictor.predict((placement,) * 2)[0].per_token_s
+
+    split, whole = (("a", 2), ("b", 2)), (("a", 4),)
+    assert per_token_s(2, split) - per_token_s(1, split) == approx(2 * CONSTANTS.turn_s)
+    assert per_token_s(2, whole) == per_token_s(1, whole)
 
 
 def test_routes():
