@@ -61,6 +61,9 @@ def llama_launcher(work: Path) -> list[object]:
         note("building llama.cpp")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
         options += [f"-DLLAMA_BUILD_{part}=OFF" for part in _UNNEEDED]
+        if "amx_tile" in Path("/proc/cpuinfo").read_text():
+            # GCC 12 takes most stores to AMX's configuration for dead, and loading it then crashes.
+            options.append("-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse")
         run("cmake", "-S", source / "vendor/llama.cpp", "-B", build, *options)
         run("cmake", "--build", build, "--target", "llama", "--parallel", THREADS)
     return ["env", f"PYTHONPATH={source}", f"LLAMA_CPP_LIB_PATH={build / 'bin'}", python(work)]
