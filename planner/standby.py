@@ -99,7 +99,9 @@ class _Reserve:
         held: dict[str, int] = {}
         engines: set[tuple[str, str]] = set()
         mapped: set[tuple[str, str]] = set()
-        for stage in dict.fromkeys(stage for plan in plans for stage in plan.stages):
+        # Decode first, as for one plan, so that what a process shares counts for the same device.
+        routes = (route for plan in plans for route in reversed([*plan.phases.values()]))
+        for stage in dict.fromkeys(stage for route in routes for stage in route):
             device, span = stage.device_in(self._target), (stage.device, stage.start, stage.stop)
             parts = self._memory.footprints([[span]], self._main.overlap)[stage.device]
             size = parts.weights + parts.cache + parts.scratch + parts.engine
@@ -107,6 +109,8 @@ class _Reserve:
                 size += parts.second_copy
             if (stage.device, device.backend) in engines:
                 size -= resident_bytes(device, self._profile)
+            else:
+                size -= self._memory.shared_bytes(stage.device, held)
             if device.runs_on == "llvm":  # it maps the weights' files, where the others repack them
                 layers = self._profile.layers_on(stage.device, "decode")[stage.start : stage.stop]
                 own = {(stage.device, key): n for layer in layers for key, n in layer.weights.items()}

@@ -35,17 +35,17 @@ def _rewrite_causal(program: Program, node: Node, key: str, tables: _Tables) -> 
     once = [_unrepeated(new, part) for part in (k, v)]
     if all(once) and shape(once[0]) == shape(once[1]):
         k, v = once
-    qkv, angles = _before_rope(program, new, q, k, v, tables)
+    qkv, angles = _before_rope(program, node, q, k, v, tables)
     positions, (cos, sin) = program.placeholder("positions"), angles or (None, None)
     y = new.call(ops.cached_attention, qkv, positions, cos, sin, key, shape(q)[1], shape(k)[1], *options)
     new.finish(new.reshape(y, value(node).shape))
 
 
 def _before_rope(
-    program: Program, new: Rewrite, q: Node, k: Node, v: Node, tables: _Tables
+    program: Program, node: Node, q: Node, k: Node, v: Node, tables: _Tables
 ) -> tuple[Node, list[Node] | None]:
     """q, k and v side by side, and the tables of the rope that is then still to be applied."""
-    size = int(shape(q)[-1])
+    new, size = Rewrite(program, node), int(shape(q)[-1])
 
     def tabulated(turn: Turn) -> list[Node] | None:
         if (turn, size) not in tables:
@@ -60,13 +60,12 @@ def _before_rope(
     elif (moved_q := match_reordered_rope(program, q)) and (moved_k := match_reordered_rope(program, k)):
         values = columns_of(program, v)
         found = tabulated(moved_q[1]) if moved_q[1] == moved_k[1] else None
-        if values and found and (qkv := one_projection(new, [moved_q[0], moved_k[0], values])):
-            return new.reshape(qkv, (1, value(q).shape[2], value(qkv).shape[-1])), found
+        if values and found and (qkv := one_projection(program, node, [moved_q[0], moved_k[0], values])):
+            return qkv, found
     qkv = _side_by_side(new, [_tokens_first(new, part) for part in (q, k, v)])
     if is_call(qkv, aten.cat.default):  # as when one projection gives each head's q, k and v in turn
         parts = [each for part in (q, k, v) if (each := columns_of(program, part))]
-        if len(parts) == 3 and (joined := one_projection(new, parts)):
-            qkv = new.reshape(joined, value(qkv).shape)
+        qkv = (len(parts) == 3 and one_projection(program, node, parts)) or qkv
     return qkv, angles
 
 

@@ -1,7 +1,7 @@
 """How much memory a plan needs, and the capacities that it must stay within."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,13 +129,15 @@ class MemoryModel:
             if (1, device) not in loaded or device in self._two_engines:
                 loaded[0, device] = None
         found: dict[str, int] = {}
-        running: set[object] = set()
         for phase, device in loaded:
-            process = self._process.get(device)
-            shared = self._process_bytes if process is not None and process in running else 0
-            found[device] = found.get(device, 0) + self._engine_bytes[phase][device] - shared
-            running.add(process)
+            size = self._engine_bytes[phase][device] - self.shared_bytes(device, found)
+            found[device] = found.get(device, 0) + size
         return found
+
+    def shared_bytes(self, device: str, loaded: Iterable[str]) -> int:
+        """Of an engine's resident size, what is there already once these devices have one."""
+        process = self._process.get(device)
+        return self._process_bytes if process and process in map(self._process.get, loaded) else 0
 
     def _stages(
         self, route: Route, phase: int, loaded: Sequence[Number] | None, ops: Arithmetic

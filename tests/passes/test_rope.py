@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from handwritten import BLOCK, SIZE, Fused, Gpt
+from handwritten import BLOCK, SIZE, WIDTH, Fused, Gpt
 from harness import assert_close, planned
 
 from qplan.passes import ops
@@ -14,9 +14,16 @@ from qplan.passes.canonical.rewrite import calls
 from qplan.passes.interpret import interpret
 from qplan.passes.model import Decoder, Model
 from qplan.passes.ops import aten
+from qplan.passes.program import shape
 from qplan.passes.trace import trace
 
 IDS = torch.arange(3, 14)[None]
+
+
+class ByHead(Fused):
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (-1, 3 * SIZE)).transpose(1, 2).chunk(3, -1)
+        return self.out(self.attend(q, k, v, x.shape[1]).transpose(1, 2).flatten(2))
 
 
 def turning(order, rates=None):
@@ -44,15 +51,19 @@ def attention_of(turn_q, turn_k):
 
 
 def checked_attention(mixer):
-    """The operator, once the program is seen to give the module's logits."""
+    (node,) = calls(checked_program(mixer), ops.cached_attention)
+    return node
+
+
+def checked_program(mixer):
+    """Once it is seen to give the module's logits."""
     torch.manual_seed(0)
     module = Gpt(mixer).eval()
     program = canonicalise(trace(Model("net", module, module, decoder=Decoder(301, BLOCK)), BLOCK))
     places = torch.arange(IDS.shape[1])
     (logits,) = interpret(program, {"ids": IDS, "positions": places[None], "rows": places})
     assert_close(logits.numpy(), module(IDS).detach().numpy())
-    (node,) = calls(program, ops.cached_attention)
-    return node
+    return program
 
 
 def is_fused(attention):
@@ -74,12 +85,21 @@ def test_what_is_no_common_rotation_stays_outside_and_right():
 
 
 def test_a_projection_that_gives_each_head_its_three_parts_in_turn_is_reordered():
-    class ByHead(Fused):
-        def forward(self, x):
-            q, k, v = self.qkv(x).unflatten(-1, (-1, 3 * SIZE)).transpose(1, 2).chunk(3, -1)
-            return self.out(self.attend(q, k, v, x.shape[1]).transpose(1, 2).flatten(2))
-
     assert checked_attention(ByHead).args[0].target is aten.linear.default
+
+
+def test_reordering_never_holds_a_matrix_twice():
+    class Twice(ByHead):
+        def forward(self, x):
+            return super().forward(super().forward(x))
+
+    class Leaking(ByHead):
+        def forward(self, x):
+            return super().forward(x) + self.qkv(x)[..., :WIDTH]
+
+    for mixer in (Twice, Leaking):
+        weights = {node.args[1] for node in calls(checked_program(mixer), aten.linear.default)}
+        assert [shape(each) for each in weights].count((3 * WIDTH, WIDTH)) == 1
 
 
 @pytest.mark.parametrize("name", ["neox", "phi", "cohere2"])

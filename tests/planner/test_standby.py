@@ -6,12 +6,12 @@ import pytest
 
 from qplan.data.plan import Search
 from qplan.data.profile import Profile
-from qplan.data.target import Limits
+from qplan.data.target import Limits, Pool
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
 from qplan.planner.standby import with_standbys
 
-from .problems import MIB, dense, device, random_decoder, random_target, target
+from .problems import MIB, decoder, dense, device, random_decoder, random_target, target
 
 UNIFORM = Profile(tuple(dense(f"layer{i}", 100 * MIB) for i in range(10)), decoder=False)
 
@@ -76,3 +76,11 @@ def test_a_sensor_gets_a_cooler_plan_if_there_is_one_and_a_note_if_not():
     hot = device("a", sensor="zone", celsius=85)
     assert [each.name for each in decide(UNIFORM, target(hot, device("b")), "a").standbys] == ["without a"]
     assert "will pace it" in decide(UNIFORM, target(hot)).notes[-1]
+
+
+def test_a_plan_that_needs_no_standby_keeps_its_memory():
+    members = device("a", pool="soc", sensor="x"), device("b", pool="soc")
+    profile, on = replace(decoder(2), vocabulary=150_000), target(*members, pools={"soc": Pool(640 * MIB)})
+    plain, found = choose_plan(profile, on, Search("a:3,b:3")), decide(profile, on, "a:3,b:3")
+    assert not found.standbys
+    assert (found.prediction.memory_bytes, found.memory) == (plain.prediction.memory_bytes, plain.memory)
