@@ -2,12 +2,13 @@
 
 import functools
 import json
+import shlex
 import shutil
 import sys
 import tarfile
 from pathlib import Path
 
-from shell import THREADS, BenchmarkError, note, run
+from shell import HERE, THREADS, BenchmarkError, note, run
 
 _PACKAGES = [
     "onnxruntime-genai",
@@ -62,8 +63,7 @@ def llama_launcher(work: Path) -> list[object]:
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
         options += [f"-DLLAMA_BUILD_{part}=OFF" for part in _UNNEEDED]
         if "amx_tile" in Path("/proc/cpuinfo").read_text():
-            # GCC 12 takes most stores to AMX's configuration for dead, and loading it then crashes.
-            options.append("-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse")
+            options.append(f"-DCMAKE_CXX_FLAGS=-include {shlex.quote(str(HERE / 'jobs/amx.h'))}")
         run("cmake", "-S", source / "vendor/llama.cpp", "-B", build, *options)
         run("cmake", "--build", build, "--target", "llama", "--parallel", THREADS)
     return ["env", f"PYTHONPATH={source}", f"LLAMA_CPP_LIB_PATH={build / 'bin'}", python(work)]

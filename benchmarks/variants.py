@@ -13,6 +13,7 @@ _LLAMA = {
     # Without flash attention, a smaller chunk wastes less work above the mask's diagonal.
     "no flash": {"flash": False, "chunk": 128},
     "no flash, Q8_0 keys": {"flash": False, "chunk": 128, "keys": "Q8_0"},
+    "flash, not repacked": {"flash": True, "repack": False},  # its AMX layout slows fp16
 }
 PEERS = ("llama", "ort", "ov")
 _Q8_BLOCK = 32
@@ -40,6 +41,7 @@ def llama(model: Model, precision: str, context: int, **more: object) -> list[Co
         )
         for label, settings in _LLAMA.items()
         if "keys" not in settings or model.head_size % _Q8_BLOCK == 0
+        if "repack" not in settings or precision == "fp16"
     ]
 
 

@@ -25,9 +25,12 @@ class Llama(Decoder):
         chunk: int = 512,
         sequences: int = 1,
         unified: bool = False,
+        repack: bool = True,
     ) -> None:
         api.llama_backend_init()
-        model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
+        loading = api.llama_model_default_params()
+        loading.use_extra_bufts = repack
+        model = api.llama_model_load_from_file(path.encode(), loading)
         options = api.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.kv_unified = context * sequences, sequences, unified
         options.n_batch, options.n_ubatch = _BATCH, chunk
