@@ -31,7 +31,7 @@ CPU_MEMORY: Mapping[Backend, Memory] = {
     "openvino": Memory(
         100 * _MIB, 24 * _MIB, {"fp32": 1.35, "fp16": 1.15, "int8": 1.15, "int4": 1.25}, 1.0, False, 1.9, 2.4
     ),
-    "tvm": Memory(50 * _MIB, scratch=0.2, scores=0.35),
+    "tvm": Memory(52 * _MIB, scratch=0.2, scores=0.35),
 }
 ACCELERATOR_MEMORY: Mapping[Backend, Memory] = {
     "onnx": Memory(60 * _MIB),

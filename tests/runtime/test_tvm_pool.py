@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from qplan.runtime import Bundle
 from qplan.runtime.engines import tvm_library
+from qplan.runtime.engines.starvation import Reading, Starvation
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
@@ -23,3 +25,25 @@ def test_the_pool_leaves_a_core_to_its_caller_and_the_caller_keeps_them_all():
     tvm_library.load_runtime()
     with ThreadPoolExecutor(1) as fresh:
         assert fresh.submit(start).result() == ([2, 1, 2], cores, {frozenset(cores - {min(cores)})})
+
+
+@pytest.mark.parametrize(
+    ("cpu_s", "switches", "threads"),
+    [(0.03, 200, 1), (0.5, 200, 4), (0.03, 2, 4)],
+    ids=["starved", "sharing fairly", "waiting for a disk"],
+)
+def test_only_a_starved_run_leaves_one_thread_and_only_for_a_while(cpu_s, switches, threads):
+    starvation = Starvation()
+    starvation.note(Reading(100.0, 5.0, 7), Reading(101.0, 5.0 + cpu_s, 7 + switches))
+    assert [starvation.threads(4, Reading(at, 0, 0)) for at in (101.0, 120.0, 122.0)] == [threads, threads, 4]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+def test_a_starved_engine_gives_the_same_bits_on_one_thread(decoder_bundle, monkeypatch):
+    bundle, starvation = Bundle(decoder_bundle("gpt2", "tvm")), Starvation()
+    monkeypatch.setattr(tvm_library, "_starvation", starvation)
+    several = bundle.generate([3, 4, 5], max_new_tokens=4, keep_logits=True).logits
+    now = Reading.now()
+    starvation.note(now._replace(wall_s=now.wall_s - 9, switches=now.switches - 99), now)
+    assert (bundle.generate([3, 4, 5], max_new_tokens=4, keep_logits=True).logits == several).all()
+    assert tvm_library._pool.threads == 1

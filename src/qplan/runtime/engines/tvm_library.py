@@ -18,6 +18,7 @@ import numpy as np
 from ..errors import BundleError, require
 from ..manifest import Stage
 from .base import Arrays, Chunk, Engine, reserve, usable_cpus
+from .starvation import Reading, Starvation
 
 _CPU, _NAIVE_ALLOCATOR = 1, 1  # the pooled allocator would keep a set of buffers for every length it has seen
 _SHARED_CORES = -3  # an affinity mode of TVM's thread pool
@@ -28,6 +29,7 @@ _SPIN_COUNT = 3000
 _LARGEST_CODE = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were built
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 _pool = threading.local()  # TVM has one for each calling thread, which its stages share
+_starvation = Starvation()
 
 
 class TvmEngine(Engine):
@@ -55,9 +57,12 @@ class TvmEngine(Engine):
         arrays = list(inputs.values())
         if self._caches:
             arrays.append(np.array([[chunk.slot for chunk in chunks for _ in range(chunk.count)]], np.int64))
-        if getattr(_pool, "threads", 0) != self._threads:
-            _size_pool(self._threads)
+        threads = _starvation.threads(self._threads, before := Reading.now())
+        if getattr(_pool, "threads", 0) != threads:
+            _size_pool(threads)
         results = self._main(*(self._ffi.from_dlpack(_aligned(array)) for array in arrays), *self._resident)
+        if threads > 1:
+            _starvation.note(before, Reading.now())
         return {
             tensor.name: np.from_dlpack(result)
             for tensor, result in zip(self.stage.outputs, results, strict=True)
