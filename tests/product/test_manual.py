@@ -25,7 +25,7 @@ NOT_RUN = {
     r"^ray start": "Ray listens widely, so tests/hosts runs it in network namespaces",
     r"--links": "the fit refuses noisy timings; tests/calibration has these steps",
     r"^scripts/picture": "it would replace the README's picture",
-    r"^python (-m )?benchmarks": "benchmarks take hours, and need real models and data",
+    r'(^|=")python (-m )?benchmarks': "benchmarks take hours, and need real models and data",
 }
 # It stands in for this machine, on which each compile would first time three engines.
 BOARD = "devices: {cpu: {backend: onnx, peak_flops: 38 GFLOP/s, bandwidth: 8 GB/s, memory: 2 GiB}}"

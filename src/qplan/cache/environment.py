@@ -58,7 +58,8 @@ def source_files() -> dict[str, Path]:
 def _software() -> str:
     """A package's RECORD holds the hashes of its files, so this tells apart two builds of one version."""
     infos = [info for folder in _import_folders() for info in sorted(folder.glob("*.*-info"))]
-    packages = [(info.name, _read(info / "RECORD")) for info in infos]
+    # An editable install leaves this in the checkout, where only `python -m` would see it.
+    packages = [(info.name, _read(info / "RECORD")) for info in infos if info.name != "qplan.egg-info"]
     own = [(name, _read(path)) for name, path in source_files().items()]
     python = sys.version, sys.flags.optimize, platform.libc_ver()[1]
     return digests.of_values(python, own, packages, [*map(_checkout, _LIBRARIES)])
