@@ -10,7 +10,7 @@ from qplan.data.profile import Profile, Step
 from qplan.data.target import OBJECTIVES, Limits, Link, Pool, Workload
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
-from qplan.planner.constants import ENGINES
+from qplan.planner.constants import CONSTANTS, ENGINES
 from qplan.planner.cost.energy import thermal_yield
 
 from .problems import MIB, decoder, dense, device, placement_of, target
@@ -48,7 +48,8 @@ def test_throughput_balances_the_stages_and_latency_counts_the_queue():
 def test_overlapping_stages_contend_for_their_pool(pool, threads, gain):
     members = (device(name, pool="p", threads=threads) for name in "ab")
     found, decision = speed_up(*members, split="a:6,b", pools={"p": pool})
-    assert found == approx(gain, rel=0.01)
+    turns_s = 2 * CONSTANTS.turn_s if gain == 1 else 0
+    assert found / (1 - turns_s * decision.prediction.requests_per_s) == approx(gain, rel=0.01)
     assert any("take turns" in note for note in decision.notes) == (gain == 1)
 
 
