@@ -1,4 +1,4 @@
-"""How tensors travel between two devices."""
+"""How devices stand to each other: how tensors travel between two, and which share cores."""
 
 from collections.abc import Iterable, Iterator
 from itertools import combinations
