@@ -75,8 +75,8 @@ def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     isa, host = isa_for(device), _builds(device)[-1]
     module, weights = lower(stage, isa, folder, gpu=True)
     executable, ptx = cuda.build(module, device, isa)
-    (folder / f"{stage.name}.ptx").write_bytes(ptx)
     libraries, twin = [_link(executable, isa, folder, stage.name)], None
+    (folder / libraries[0]["file"]).with_suffix(".ptx").write_bytes(ptx)
     if not cuda.runs_here(device, isa):
         libraries.append(_link(_build(module, host), host, folder, f"{stage.name}.twin"))
         twin = StandIn("twin", "llvm", ran_on=host.cpu)
