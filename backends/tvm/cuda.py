@@ -5,16 +5,21 @@ that source into PTX here, and the engine hands TVM the PTX when it asks for a c
 """
 
 import json
+import math
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import relax
+from tvm.relax import dpl
+from tvm.relax.backend.gpu_generic import gpu_3d_axis_1_cumsum
+from tvm.s_tir import dlight
 
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.ordering import order_sizes
@@ -22,6 +27,20 @@ from qplan.data.target import Device
 from qplan.errors import QplanError, first_line
 
 _OLDEST = "sm_75"  # that CUDA 13, which TVM's wheel links, knows. A driver compiles PTX for any later GPU
+_SCHEDULES = (dlight.gpu.Matmul(), dlight.gpu.GEMV(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction())
+
+
+@dataclass(frozen=True)
+class _Declining:
+    """Leaves a kernel to the next rule where dlight's own would raise, as on a mean of every element."""
+
+    rule: Any
+
+    def apply(self, *arguments: Any) -> Any:
+        try:
+            return self.rule.apply(*arguments)
+        except Exception:  # it has exception types of its own
+            return None
 
 
 def target_of(device: Device) -> Any:
@@ -69,18 +88,46 @@ def build(module: Any, device: Device, isa: Isa) -> tuple[Any, bytes]:
     """The executable, and the PTX of its kernels."""
     target = target_of(device).with_host(tvm.target.Target(isa.target))
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"  # source, even where this machine has a driver
+    stock = relax.backend.cuda.pipeline
     with target:
         module = tvm.transform.Sequential(
             [
                 relax.transform.DeadCodeElimination(),
                 relax.transform.DecomposeOpsForInference(),
-                relax.backend.cuda.get_default_pipeline(target),
+                tvm.transform.module_pass(_scan_serially, opt_level=0),
+                *stock.library_dispatch_passes(target),
+                *stock.legalize_passes(target)[:-1],  # the last one schedules
+                dlight.ApplyDefaultSchedule(*map(_Declining, _SCHEDULES), dlight.gpu.Fallback()),
+                *stock.dataflow_lower_passes(target),
+                *stock.finalize_passes(target),
                 order_sizes(),
             ]
         )(module)
         executable = relax.build(module, target, relax_pipeline=None)
     sources = [part.inspect_source("cuda") for part in _imported(executable.mod) if part.kind == "cuda"]
     return executable, _ptx("".join(sources), str(target.attrs["arch"]))
+
+
+def _scan_serially(module: Any, _: Any) -> Any:
+    """A thread for each cumulative sum.
+
+    Of TVM's parallel kernels, one fails on a dynamic axis, and the other counts on a warp's lockstep.
+    """
+    blocks = relax.BlockBuilder(module)
+
+    def serial(call: Any, _: Any) -> Any:
+        (x,), dims, dtype = call.args, list(call.ty.shape), str(call.ty.dtype)
+        if call.attrs.axis is None or call.attrs.exclusive:
+            return call
+        axis = int(call.attrs.axis) % len(dims)
+        shape = [math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])]
+        kernel = blocks.add_func(gpu_3d_axis_1_cumsum(in_dtype=str(x.ty.dtype), out_dtype=dtype), "scan")
+        sums = relax.call_tir(kernel, relax.op.reshape(x, shape), relax.TensorType(shape, dtype))
+        return relax.op.reshape(sums, dims)
+
+    main = dpl.rewrite_call(dpl.is_op("relax.cumsum")(dpl.wildcard()), serial, module["main"])
+    blocks.update_func(module.get_global_var("main"), main)
+    return blocks.get()
 
 
 def _imported(module: Any) -> list[Any]:

@@ -119,9 +119,27 @@ def test_a_provider_gets_only_operators_and_types_that_it_has(built):
 
 @needs_nvcc
 def test_tvm_ships_its_kernels_compiled(built):
-    texts = [path.read_text() for path in built("gemma2", "tvm_cuda", "int4").rglob("*.ptx")]
+    folder = built("gemma2", "tvm_cuda", "int4")
+    (stage,) = record(folder)["stages"]
+    libraries = [(folder / stage["file"]).with_name(g["file"]) for g in stage["options"]["graphs"].values()]
+    texts = [library.with_suffix(".ptx").read_text() for library in libraries]  # where the engine looks
     assert len(texts) == 2
     assert all(".target sm_75" in text and ".entry" in text for text in texts)
+
+
+class Sums(zoo.Net):
+    """TVM's own pipeline for CUDA builds neither."""
+
+    def __init__(self):
+        super().__init__(first=torch.nn.Linear(4, 4))
+
+    def forward(self, x):
+        return self.first(x[:, 0]).mean(), x.cumsum(1)
+
+
+@needs_nvcc
+def test_tvm_builds_a_mean_of_everything_and_a_scan_of_an_inner_axis(hardware, tmp_path):
+    compile_to(tmp_path, f"{__file__}:Sums", "tvm_cuda", ["x=float32[batch:1..4,length:3..9,4]"], hardware())
 
 
 @pytest.mark.parametrize(("weights", "hint"), [("fp32", "f32"), ("fp16", "f16")])
