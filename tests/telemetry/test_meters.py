@@ -9,7 +9,7 @@ import pytest
 from qplan.runtime.telemetry.machine import clocks, thermal_zones
 from qplan.runtime.telemetry.meters import Meter, find_meter, open_meter
 from qplan.runtime.telemetry.sensors import SensorError
-from qplan.runtime.telemetry.sources import Counter, Integral
+from qplan.runtime.telemetry.sources import Counter, Integral, Stepped
 
 ZONES = {":0": "package-0", ":0:0": "core", ":0:1": "dram", ":1": "psys", "-mmio:0": "package-0"}
 
@@ -85,12 +85,30 @@ def test_named_hwmon_files_are_in_millionths(tmp_path):
 def test_a_gpu_adds_its_counter_or_else_its_power(tmp_path, gpu):
     count(tmp_path, 1)
     meter = find_meter([0], tmp_path)
+    assert meter.joules() > 0  # before the counter has moved
+    gpu["PowerUsage"] = None
+    meter = find_meter([0], tmp_path)
     gpu["TotalEnergyConsumption"] += 1500
     assert meter.joules() == 1.5
-    gpu["TotalEnergyConsumption"] = None
+    gpu["TotalEnergyConsumption"], gpu["PowerUsage"] = None, 30_000
     assert open_meter("nvml:0")._sources[0]._read() == 30
     with pytest.raises(SensorError, match="nvml:1"):
         find_meter([1], tmp_path)
+
+
+@pytest.mark.parametrize("read_w", [60, 100, 150])
+def test_short_spells_cost_something_and_add_up_to_a_counter_that_moves_in_steps(read_w):
+    """It draws 100 W, and counts ten times a second. Its readings of power may lag far behind."""
+    now_ms = 0
+    counter = Counter("gpu", lambda: now_ms // 100 * 10.0)
+    source, totals = Stepped(counter, Integral("gpu", lambda: read_w, lambda: now_ms / 1e3), 0.1), [0.0]
+    while now_ms < 60_000:
+        now_ms += 7
+        totals.append(source.joules())
+    assert min(after - before for before, after in itertools.pairwise(totals)) >= 0.3
+    assert totals[-1] == pytest.approx(6000, abs=30)
+    now_ms += 10_000
+    assert source.joules() == pytest.approx(7000, abs=30)
 
 
 def test_a_meter_sees_wraps_between_two_calls_and_its_thread_ends():

@@ -9,8 +9,10 @@ from pathlib import Path
 from .hwmon import hwmon_file, jetson
 from .nvml import Gpu
 from .rapl import rapl
-from .sources import Counter, Integral, Source
+from .sources import Counter, Integral, Source, Stepped
 from .sysfs import SYSFS, SensorError
+
+_NVML_STEP_S = 0.1  # its counter moves every 20 to 100 ms
 
 
 class Meter:
@@ -62,9 +64,13 @@ def _sources(spec: str, root: Path) -> list[Source]:
     if match := re.fullmatch(r"nvml:([0-9]{1,4})", spec):
         gpu = Gpu(int(match[1]))
         try:
-            return [Counter(gpu.name, gpu.joules)]
+            counter = Counter(gpu.name, gpu.joules)
         except SensorError:  # older than Volta
             return [Integral(f"{gpu.name} (power readings)", gpu.watts)]
+        try:
+            return [Stepped(counter, Integral(gpu.name, gpu.watts), _NVML_STEP_S)]
+        except SensorError:  # it has no readings of power
+            return [counter]
     return rapl(root) if spec == "rapl" else jetson(root) if spec == "jetson" else hwmon_file(Path(spec))
 
 

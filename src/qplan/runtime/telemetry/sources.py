@@ -1,4 +1,4 @@
-"""The two kinds of thing that a meter adds up: counters of energy, and readings of power."""
+"""What a meter adds up: counters of energy, readings of power, or the two together."""
 
 import time
 from collections.abc import Callable
@@ -36,15 +36,42 @@ class Integral:
 
     def __init__(self, name: str, read_w: Reading, clock: Reading = time.monotonic) -> None:
         self.name, self._read, self._clock = name, read_w, clock
-        self._last_w, self._last_s, self._total_j = read_w(), clock(), 0.0
+        self.last_w, self._last_s, self._total_j = read_w(), clock(), 0.0
 
     def joules(self) -> float:
         now_w, now_s = self._read(), self._clock()
         if now_w < 0:
             raise SensorError(f"{self.name}: it reads {now_w:g} W, so it is no load; name another meter")
-        self._total_j += (self._last_w + now_w) / 2 * (now_s - self._last_s)
-        self._last_w, self._last_s = now_w, now_s
+        self._total_j += (self.last_w + now_w) / 2 * (now_s - self._last_s)
+        self.last_w, self._last_s = now_w, now_s
         return self._total_j
 
 
-Source = Counter | Integral
+class Stepped:
+    """Joules since it was made, from a counter that moves only every `step_s`.
+
+    Alone, that would give a short request nothing or a whole step. So the power is integrated, and the
+    counter holds the total to within one step of its own.
+    """
+
+    period_s = Counter.period_s
+
+    def __init__(self, counter: Counter, power: Integral, step_s: float) -> None:
+        self.name, self._counter, self._power, self._step_s = counter.name, counter, power, step_s
+        self._counted_j = self._integrated_j = self._owed_j = self._total_j = 0.0
+
+    def joules(self) -> float:
+        counted_j, integrated_j = self._counter.joules(), self._power.joules()
+        added_j, slack_j = integrated_j - self._integrated_j, self._power.last_w * self._step_s
+        if counted_j > self._counted_j:
+            gap_j = counted_j - self._total_j - added_j
+            self._owed_j = gap_j - max(-slack_j, min(slack_j, gap_j))
+        # An excess is taken back by degrees, so that no later request comes out free.
+        paid_j = max(self._owed_j, min(added_j, slack_j) / 2 - added_j)
+        self._counted_j, self._integrated_j = counted_j, integrated_j
+        self._owed_j -= paid_j
+        self._total_j += added_j + paid_j
+        return self._total_j
+
+
+Source = Counter | Integral | Stepped
