@@ -35,8 +35,11 @@ class Sequences:
         expected = []
         for slot, position, ids in moves:
             self.held[slot] = self.held.get(slot, [])[:position] + ids
-            expected.append(eager(lambda x: model(self.name)(x).logits, [self.held[slot]])[0][0, position:])
+            expected.append(self.logits(self.held[slot])[position:])
         assert_close(found, np.concatenate(expected), self.tolerance)
+
+    def logits(self, ids):
+        return eager(lambda x: model(self.name)(x).logits, [ids])[0][0]
 
     def wander(self, calls=40, context=32):
         """Seeded steps, batches, rewinds, forks and copies, in either phase."""
