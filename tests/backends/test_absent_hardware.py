@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import zoo
@@ -73,6 +74,20 @@ def test_the_target_says_cuda_and_the_host_has_the_cpu_wheel(built):
     assert line.startswith("onnxruntime-gpu")
     assert "nvidia-ml-py" in (folder / "requirements.txt").read_text()  # for --meter auto
     assert [stage["how"] for stage in record(folder)["verification"]["stages"]][1] == "itself"
+
+
+def test_the_gpu_wheel_without_a_gpu_says_so_and_prints_nothing_as_the_answer(built, monkeypatch, capsys):
+    def start(*_, **__):
+        raise RuntimeError("CUDA failure 101: invalid device ordinal ; expr=cudaSetDevice(info_.device_id);")
+
+    folder = built("gemma2", "cuda", "fp16")
+    capsys.readouterr()
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcublas.so.13"))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", start)
+    with pytest.raises(BundleError, match="CUDA finds no GPU 9 here"):
+        Bundle(folder).generate([5, 6])
+    assert tuple(capsys.readouterr()) == ("", "Failed to load libcublas.so.13\n")
 
 
 @pytest.mark.parametrize(("name", "pin"), [("llama", "cuda:3,ort"), ("gemma2", "directml")])

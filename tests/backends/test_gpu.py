@@ -146,7 +146,7 @@ class TestDecoder:
         done = run_py(folder, "generate", "--ids", "5,6", "--max-new-tokens", 8, "--ignore-eos", "--json")
         assert (len(json.loads(done.stdout)["ids"]), done.stderr) == (8, "")
         with mock.patch.dict(os.environ, blind):
-            assert "on " in refusal(run_py(folder, "generate", "--ids", "5,6"))
+            assert "CUDA finds no GPU 0" in refusal(run_py(folder, "generate", "--ids", "5,6"))
 
     @pytest.mark.parametrize("weights", ["fp32", "fp16"])
     @pytest.mark.parametrize("name", ["t5", "whisper", "bart"])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..errors import require
+from ..errors import BundleError, require
 from ..manifest import Stage
 from .base import NONE, Arrays, Chunk
 from .onnx_runtime import OnnxEngine
@@ -70,7 +70,15 @@ class _Rows:
 class CudaEngine(OnnxEngine):
     def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
         self._index = int(stage.runs_on.partition(":")[2] or 0)
-        super().__init__(stage, file, slots, max_context)
+        try:
+            super().__init__(stage, file, slots, max_context)
+        except Exception as error:  # it has exception types of its own
+            if "expr=cudaSetDevice" not in str(error):
+                raise
+            raise BundleError(
+                f"{stage.place}: CUDA finds no GPU {self._index} here;"
+                " check nvidia-smi and CUDA_VISIBLE_DEVICES, or compile for a CPU"
+            ) from error
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
         zeros = np.zeros(shape, dtype)

@@ -1,5 +1,7 @@
 """ONNX Runtime. Each cache is one buffer for all slots, bound as both the past and the present."""
 
+import contextlib
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -117,7 +119,8 @@ def _open(stage: Stage, file: Path) -> Any:
         )
     settings = {"device_id": index} if index else {}
     if provider in ("CUDAExecutionProvider", "TensorrtExecutionProvider"):
-        ort.preload_dlls()  # those that pip installed are on no search path
+        with contextlib.redirect_stdout(sys.stderr):  # it prints what is missing, where the answer belongs
+            ort.preload_dlls()  # those that pip installed are on no search path
     settings |= _SETTINGS.get(provider, {})
     options = ort.SessionOptions()
     options.intra_op_num_threads = stage.threads or usable_cpus()
@@ -143,7 +146,8 @@ def _open(stage: Stage, file: Path) -> Any:
     session = ort.InferenceSession(str(file), options, providers=[(provider, settings)], enable_fallback=0)
     if session.get_providers()[0] != provider:
         raise BundleError(
-            f"{stage.place}: onnxruntime started {session.get_providers()[0]} instead; check its drivers"
+            f"{stage.place}: onnxruntime started {session.get_providers()[0]} instead; check its drivers,"
+            " and run: pip install -r requirements.txt"
         )
     if provider != _CPU and (left := _left_to_the_cpu(session)):
         raise BundleError(
