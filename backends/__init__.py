@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from qplan.backends import graphs
+from qplan.backends import graphs, rotation
+from qplan.data.precisions import rotates
 from qplan.data.stage import Artifact, StageGraph, dims_of, dtype_of
 from qplan.data.target import Device
 from qplan.errors import QplanError
@@ -42,7 +43,7 @@ def backend_for(device: Device) -> Backend:
 
 def emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]) -> Artifact:
     """`widths`: the numbers of tokens that a decoder's stage gets graphs for, if its shapes are static."""
-    backend = backend_for(device)
+    backend, stage = backend_for(device), stage if rotates(device) else rotation.spell_out(stage)
     if device.static_shapes:
         parts = graphs.of_decoder(stage, widths) if stage.max_context else graphs.of_one_item(stage)
     elif graphs.follows_an_encoder(stage) or (stage.caches and not backend.attends(stage, device)):

@@ -39,9 +39,11 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
     """The profile, with what it becomes on each device whose engine holds other precisions than it says."""
     workload = target.workload
     stated = Held(workload.weights, workload.cache or ("fp32" if workload.weights == "fp32" else "fp16"))
-    at = functools.cache(
-        lambda weights, cache: profile(program, layers, workload, Held(weights, cache), every_expert=True)
-    )
+    cached = functools.cache(lambda holds: profile(program, layers, workload, holds, every_expert=True))
+
+    def at(holds: Held) -> Profile:
+        return cached(Held(holds.weights, holds.cache, rotates=holds.rotates))
+
     on_device, on_prefill, refusals = {}, {}, {}
     for name, device in target.devices.items():
         try:
@@ -49,15 +51,11 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
         except QplanError as error:
             refusals[name] = str(error)
         else:
-            on_device[name] = at(holds.weights, holds.cache).layers
+            on_device[name] = at(holds).layers
         if device.prefill:
             holds = held_on(program, device.prefill, workload)
-            on_prefill[name] = at(holds.weights, holds.cache).layers
-    own = (
-        profile(program, layers, workload, stated)
-        if _active_shares(program)
-        else at(stated.weights, stated.cache)
-    )
+            on_prefill[name] = at(holds).layers
+    own = profile(program, layers, workload, stated) if _active_shares(program) else at(stated)
     return dataclasses.replace(own, on_device=on_device, on_prefill=on_prefill, refusals=refusals)
 
 
@@ -75,7 +73,7 @@ def profile(
     shares = {} if every_expert else _active_shares(program)
     holds = holds or Held(workload.weights, workload.cache or "fp32")
     uncosted: dict[str, str] = {}
-    matrices = held_bytes(program, workload, holds.weights)
+    matrices = held_bytes(program, workload, holds.weights, holds.rotates)
 
     def stored(node: Node) -> Dim:
         return matrices.get(node) or byte_size(node)

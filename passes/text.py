@@ -42,6 +42,7 @@ def _line(program: Program, node: Node, names: Mapping[Any, Any]) -> str:
         made = f"{'input' if node.op == 'placeholder' else 'weight'} {node.target}"
     if narrow := program.narrow.get(node):
         made += f" as {narrow.precision}" + ("" if narrow.scales is None else f" in groups of {narrow.group}")
+        made += ", rotated" * narrow.rotated
     if grid := program.activations.get(node):
         made += f" as uint8 with scale {grid.scale!r} and zero {grid.zero}"
     return f"%{node.name}: {_form(value(node), names)} = {made}{f'  # {scope(node)}' if scope(node) else ''}"

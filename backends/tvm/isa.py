@@ -24,6 +24,7 @@ class Isa:
     integers: Integers
     extras: tuple[str, ...] = ()  # LLVM's features beyond `cpu`
     emulated: bool = False
+    amx: bool = False  # for many rows by rotated weights: see kernels/amx.py
 
     @property
     def panel(self) -> int:
@@ -49,19 +50,19 @@ class Isa:
 _V3 = ("avx2", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _WHOLE = "fast-dpwssd"  # or LLVM splits that instruction in two
+_V4_VNNI = Isa(
+    "x86-64-v4-vnni", "x86_64", "x86-64-v4", (*_V4, "avx512_vnni"), 16, 8, 2, "vnni", ("avx512vnni", _WHOLE)
+)
 # Levels, not processor models, so that a bundle runs on every machine of its level. Best first.
 ISAS = (
-    Isa(
-        "x86-64-v4-vnni",
-        "x86_64",
-        "x86-64-v4",
-        (*_V4, "avx512_vnni"),
-        16,
-        8,
-        2,
-        "vnni",
-        ("avx512vnni", _WHOLE),
+    replace(
+        _V4_VNNI,
+        name="x86-64-v4-amx",
+        flags=(*_V4_VNNI.flags, "amx_int8", "amx_tile", "avx512vbmi"),
+        extras=(*_V4_VNNI.extras, "amx-int8", "amx-tile", "avx512vbmi"),
+        amx=True,
     ),
+    _V4_VNNI,
     Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 16, 8, 2, "avx2"),
     Isa("x86-64-v3-vnni", "x86_64", "x86-64-v3", (*_V3, "avx_vnni"), 8, 6, 2, "vnni", ("avxvnni", _WHOLE)),
     Isa("x86-64-v3", "x86_64", "x86-64-v3", _V3, 8, 6, 2, "avx2"),

@@ -14,7 +14,7 @@ from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import integers
 from qplan.backends.tvm.kernels.dots import dot_for, pair_dot
 from qplan.backends.tvm.kernels.matmul import Matrix
-from qplan.backends.tvm.packing import Layout, pack_floats, pack_integers, pack_pairs, pair_scales
+from qplan.backends.tvm.packing import Layout, by_panel, pack_floats, pack_integers, pack_pairs, pair_scales
 from qplan.data.stage import dims_of
 from qplan.data.weights import GROUP
 
@@ -35,6 +35,13 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         read = weight.const_value.numpy if narrow is None else lambda: narrow.codes
         packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel, channels))
         return Matrix(packed, Layout("fp32" if narrow is None else "fp16"), bias)
+    if narrow.rotated:
+        dot, steps = dot_for(f.isa, narrow.precision), narrow.scales
+        layout = Layout(narrow.precision, dot.depth, dot.unsigned, narrow.group)
+        packed = f.weight((weight, layout), lambda: pack_integers(narrow, layout, panel))
+        return Matrix(
+            packed, layout, bias, scales=f.weight((weight, "scales"), lambda: by_panel(steps, panel))
+        )
     if taps == 1 or (narrow.scales.shape[1] == 1 and channels % GROUP == 0):
         dot = dot_for(f.isa, narrow.precision)
         layout = Layout(narrow.precision, dot.depth, dot.unsigned)

@@ -2,7 +2,8 @@
 
 A panel is a sequence of units. For floats a unit is one column, and for 16-bit codes two. For narrower codes
 it is the bytes of one group: the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4
-bits, each two steps of that first axis share their bytes, the earlier in the low half.
+bits, each two steps of that first axis share their bytes, the earlier in the low half. Rotated codes have
+far fewer scales, and keep them apart.
 
 The units of all the panels are dealt out in turn to a few streams, giving [streams, units / streams, unit].
 Reading them in order then keeps several of the CPU's prefetchers busy, where one stream would starve a core.
@@ -24,6 +25,7 @@ class Layout(NamedTuple):
     precision: Precision
     depth: int = 1  # neighbouring codes of a row that lie side by side
     unsigned: bool = False
+    run: int = 0  # the codes that share a scale, if they are rotated
 
     @property
     def integer(self) -> bool:
@@ -78,11 +80,17 @@ def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:
     codes = codes.reshape(panels, panel, groups, -1, layout.depth).transpose(0, 2, 3, 1, 4)
     if layout.precision == "int4":
         codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
-    scales = _padded(np.broadcast_to(weight.scales, (len(weight.scales), groups)), panel, 1)
-    scales = np.ascontiguousarray(scales.reshape(panels, panel, groups).transpose(0, 2, 1))
-    units = np.concatenate([scales.view(np.uint8), codes.reshape(panels, groups, -1)], 2)
+    units = codes.reshape(panels, groups, -1)
+    if not layout.run:
+        scales = by_panel(np.broadcast_to(weight.scales, (len(weight.scales), groups)), panel)
+        units = np.concatenate([scales.view(np.uint8), units], 2)
     size = units.shape[-1]
     return _padded(units.reshape(-1, size), STREAMS, 1).reshape(-1, STREAMS, size).swapaxes(0, 1)
+
+
+def by_panel(scales: np.ndarray, panel: int) -> np.ndarray:
+    """[rows, groups] as [panels, groups, panel]."""
+    return np.ascontiguousarray(_padded(scales, panel, 1).reshape(-1, panel, scales.shape[1]).swapaxes(1, 2))
 
 
 def _padded(matrix: np.ndarray, *multiples: int) -> np.ndarray:

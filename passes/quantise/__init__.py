@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 
@@ -16,7 +16,16 @@ from qplan.passes import threads
 from qplan.passes.interpret import Inputs
 from qplan.passes.program import Program, ancestors, scope
 from qplan.passes.quantise.activations import calibrate_activations
-from qplan.passes.quantise.matrices import WIDER, bytes_at, find_matrices, is_product, spare_share, whole_rows
+from qplan.passes.quantise.matrices import (
+    WIDER,
+    allowance,
+    bytes_at,
+    can_rotate,
+    find_matrices,
+    is_product,
+    spare_share,
+    whole_rows,
+)
 from qplan.passes.quantise.moments import Moments, moments_by_matrix
 from qplan.passes.quantise.rounding import feedback_for, narrow
 from qplan.passes.quantise.sensitivity import harm_by_matrix
@@ -45,16 +54,25 @@ def quantise(
     probes: Sequence[Inputs] = (),
     seed: int = 0,
     progress: Callable[[str], None] = lambda _: None,
+    rotating: Collection[Node] = (),
 ) -> tuple[Program, list[Kept]]:
-    """Rounding is fitted to `calibration`, and its harm is then measured on `probes`."""
+    """Rounding is fitted to `calibration`, and its harm is then measured on `probes`.
+
+    A matrix is rotated first if it can be, and only nodes in `rotating` read it.
+    """
     if workload.weights == "fp32":
         return program, []
     matrices = find_matrices(program)
     unfit = {weight: reason for weight in matrices if (reason := _unfit(program, weight))}
     kept = [Kept(_name(matrices[weight]), "fp32", reason) for weight, reason in unfit.items()]
     matrices = {weight: readers for weight, readers in matrices.items() if weight not in unfit}
+    rotated = {
+        weight
+        for weight, readers in matrices.items()
+        if all(reader in rotating for reader in readers) and can_rotate(weight, readers, workload)
+    }
     with torch.no_grad():
-        narrowed = _round_all(program, matrices, workload, calibration, progress)
+        narrowed = _round_all(program, matrices, rotated, workload, calibration, progress)
         if workload.activations == "int8":
             progress("calibrating activations")
             products = {reader for readers in matrices.values() for reader in readers if is_product(reader)}
@@ -65,8 +83,11 @@ def quantise(
             progress("measuring each matrix's sensitivity")
             harm = harm_by_matrix(dataclasses.replace(program, narrow=narrowed), matrices, probes, seed)
             wider = WIDER[workload.weights]
-            for weight in _worth_widening(narrowed, harm, wider, spare_share(workload)):
-                narrowed[weight] = narrow(program.evaluate(weight).flatten(1), wider)
+            budget = sum(allowance(w, readers, workload, w in rotated) for w, readers in matrices.items())
+            for weight in _worth_widening(narrowed, harm, wider, budget):
+                narrowed[weight] = narrow(
+                    program.evaluate(weight).flatten(1), wider, rotated=weight in rotated
+                )
                 share = harm[weight] / sum(harm.values())
                 kept.append(Kept(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
     return dataclasses.replace(program, narrow=narrowed), kept
@@ -75,18 +96,21 @@ def quantise(
 def _round_all(
     program: Program,
     matrices: Mapping[Node, list[Node]],
+    rotated: Collection[Node],
     workload: Workload,
     calibration: Sequence[Inputs],
     progress: Callable[[str], None],
 ) -> dict[Node, Narrow]:
     def round_alike(job: tuple[Moments | None, list[Node]]) -> dict[Node, Narrow]:
-        feedback = feedback_for(job[0]) if job[0] else None
+        forms = {weight in rotated for weight in job[1]}
+        feedback = {form: feedback_for(job[0], form) for form in forms} if job[0] else {}
         return {
             weight: narrow(
                 program.evaluate(weight).flatten(1),
                 workload.weights,
-                feedback,
+                feedback.get(weight in rotated),
                 whole_rows(matrices[weight], workload),
+                weight in rotated,
             )
             for weight in job[1]
         }
@@ -106,11 +130,14 @@ def _round_all(
 
 
 def _worth_widening(
-    narrowed: Mapping[Node, Narrow], harm: Mapping[Node, float], wider: Precision, share: float
+    narrowed: Mapping[Node, Narrow], harm: Mapping[Node, float], wider: Precision, budget: float
 ) -> list[Node]:
     """The most harm for each added byte first, while the budget lasts, and none that is below the mean."""
-    added = {weight: bytes_at(weight, wider) - found.bytes for weight, found in narrowed.items()}
-    spare = share * sum(found.bytes for found in narrowed.values())
+    added = {
+        weight: bytes_at(weight, wider, rotated=found.rotated) - found.bytes
+        for weight, found in narrowed.items()
+    }
+    spare = budget - sum(found.bytes for found in narrowed.values())
     mean = sum(harm.values()) / max(1, sum(added.values()))
     chosen = []
     for weight in sorted(harm, key=lambda weight: -harm[weight] / max(1, added[weight])):

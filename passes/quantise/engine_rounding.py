@@ -15,6 +15,7 @@ from qplan.passes.interpret import Call, call
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
 from qplan.passes.quantise.matrices import is_product
+from qplan.passes.quantise.rounding import rotate
 
 
 def as_engines_round(program: Program, cache: Precision) -> Call:
@@ -36,7 +37,9 @@ def as_engines_round(program: Program, cache: Precision) -> Call:
             return ops.attend_within_sequences(*args, **kwargs, stored=stored)  # type: ignore[misc]
         if is_product(node) and node.args[0] not in program.activations:
             narrow = program.narrow.get(node.args[1])  # type: ignore[arg-type]
-            if narrow and narrow.precision in CODES:
+            if narrow and narrow.rotated:
+                args[0] = rotate(_rounded(rotate(args[0]), narrow.group, 127), back=True)
+            elif narrow and narrow.precision in CODES:
                 channels = -1 if is_call(node, aten.linear.default) else 1
                 args[0] = _rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
             elif narrow and is_call(node, aten.linear.default):

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import torch
 from torch.fx import Node
 
+from qplan.data import rotation
 from qplan.data.target import Precision, Workload
-from qplan.data.weights import BITS, GROUP, stored_bytes
+from qplan.data.weights import BITS, CODES, GROUP, stored_bytes
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
 
@@ -51,9 +52,27 @@ def whole_rows(readers: list[Node], workload: Workload) -> bool:
     return workload.activations == "int8" and any(map(is_product, readers))
 
 
-def bytes_at(weight: Node, precision: Precision, one_scale_a_row: bool = False) -> int:
+def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
+    products = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in readers)
+    fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
+    return products and fits and workload.weights in CODES and workload.activations != "int8"
+
+
+def bytes_at(weight: Node, precision: Precision, one_scale_a_row: bool = False, rotated: bool = False) -> int:
     rows, columns = shape(weight)[0], math.prod(shape(weight)[1:])
-    return stored_bytes(rows, columns, precision, columns if one_scale_a_row else GROUP)
+    group = rotation.run_for(columns) if rotated else columns if one_scale_a_row else GROUP
+    return stored_bytes(rows, columns, precision, group)
+
+
+def allowance(weight: Node, readers: list[Node], workload: Workload, rotated: bool) -> float:
+    """A matrix's bytes, with its share of those for keeping some at more bits.
+
+    At 4 bits, what rotation saves in scales goes to that share.
+    """
+    saves = rotated and workload.weights == "int8"
+    return bytes_at(weight, workload.weights, whole_rows(readers, workload), saves) * (
+        1 + spare_share(workload)
+    )
 
 
 def spare_share(workload: Workload) -> float:
@@ -61,7 +80,9 @@ def spare_share(workload: Workload) -> float:
     return 0.0 if workload.activations == "int8" else _SPARE.get(workload.weights, 0.0)
 
 
-def held_bytes(program: Program, workload: Workload, least: Precision) -> dict[Node, int]:
+def held_bytes(
+    program: Program, workload: Workload, least: Precision, rotates: bool = False
+) -> dict[Node, int]:
     """Of each narrowed matrix, in an engine that widens anything under the precision `least`.
 
     Until the program is quantised, nobody knows which matrices keep more bits, so all share the spare bytes.
@@ -73,8 +94,11 @@ def held_bytes(program: Program, workload: Workload, least: Precision) -> dict[N
         }
     if least == "fp32":
         return {}
-    growth = 1 + spare_share(workload) if least == workload.weights else 1
     return {
-        weight: math.ceil(bytes_at(weight, least, whole_rows(readers, workload)) * growth)
+        weight: math.ceil(
+            allowance(weight, readers, workload, rotates and can_rotate(weight, readers, workload))
+        )
+        if least == workload.weights
+        else bytes_at(weight, least, whole_rows(readers, workload))
         for weight, readers in find_matrices(program).items()
     }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,13 @@ class Assembly:
     progress: Callable[[str], None]
     weights: Weights = dataclasses.field(default_factory=Weights)
 
-    def narrow(self, planned: Planned) -> lossy.Narrowed | None:
-        """None if nothing lossy is asked for."""
+    def narrow(self, planned: Planned, likely_tvm: Collection[str] = ()) -> lossy.Narrowed | None:
+        """None if nothing lossy is asked for. `likely_tvm` names devices whose engine is still open."""
         quantise = functools.partial(self.hook.run, "quantise", quantised.reusing, self.job, self.weights)
         samples, seed = self.job.options.samples, planned.search.seed
+        rotating = planned.rotating(likely_tvm)
         return lossy.narrow_model(
-            planned.model, planned.program, planned.target, samples, seed, self.progress, quantise
+            planned.model, planned.program, planned.target, samples, seed, self.progress, quantise, rotating
         )
 
     def publish(

@@ -1,12 +1,16 @@
 """From a traced model to a plan, on a target whose engines are settled."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
+
+from torch.fx import Node
 
 from qplan import summary
 from qplan.bundle import draft as drafting
 from qplan.bundle import encoded
 from qplan.data.plan import Decision, Search
+from qplan.data.precisions import rotates
 from qplan.data.profile import Profile
 from qplan.data.target import Target
 from qplan.passes.costs import profile_on
@@ -14,6 +18,7 @@ from qplan.passes.encoded import costs as encoded_costs
 from qplan.passes.layers import LayerNodes
 from qplan.passes.model import Model
 from qplan.passes.program import Program
+from qplan.passes.quantise.matrices import is_product
 from qplan.planner import choose_plan
 from qplan.planner.standby import with_standbys
 
@@ -34,6 +39,17 @@ class Planned(Traced):
     costs: Profile
     decision: Decision
     summary: dict[str, Any]  # as `--json` prints it
+
+    def rotating(self, likely_tvm: Collection[str] = ()) -> frozenset[Node]:
+        """The products that run only where rotated weights are quicker. Any other engine loses by them."""
+        others = {
+            index
+            for stage in self.decision.plan.stages
+            if not (rotates(stage.device_in(self.target)) or stage.device in likely_tvm)
+            for index in range(stage.start, stage.stop)
+        }
+        own = (layer for index, layer in enumerate(self.layers) if index not in others)
+        return frozenset(node for layer in own for node in layer.nodes if is_product(node))
 
 
 def decide(traced: Traced, target: Target) -> Planned:

@@ -19,6 +19,7 @@ from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret
 from qplan.passes.model import Model
 from qplan.passes.quantise import quantise
+from qplan.passes.quantise.engine_rounding import as_engines_round
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.quantise.moments import Moments, moments_by_matrix
 from qplan.passes.quantise.rounding import feedback_for, narrow
@@ -140,6 +141,22 @@ def test_the_sensitive_matrix_keeps_more_bits_and_the_result_is_repeatable(loud)
     assert [(matrix.name, matrix.precision) for matrix in kept] == [(f"parts.{loud}", "int8")]
     for weight, found in first.narrow.items():
         np.testing.assert_array_equal(found.widen(), second.narrow[weight].widen())
+
+
+@pytest.mark.parametrize("precision", CODES)
+def test_rotation_rounds_inputs_with_outliers_more_finely_in_fewer_bytes(precision):
+    x = normal(512, 384)
+    x[:, 5::32] *= 30
+    program, errors, sizes = program_of(zoo.randomised(nn.Linear(384, 48)), "input=float32[512,384]"), [], []
+    for rotating in ((), program.graph.nodes):
+        lossy, _ = quantise(program, Workload(weights=precision), [{"input": x}], rotating=set(rotating))
+        exact, stored = (interpret(each, {"input": x})[0] for each in (program, lossy))
+        rounded = interpret(lossy, {"input": x}, as_engines_round(lossy, "fp32"))[0]
+        errors.append(((stored - exact).norm() / exact.norm(), (rounded - stored).norm()))
+        sizes += [form.bytes for form in lossy.narrow.values()]
+    assert errors[1][0] < {"int8": 0.005, "int4": 0.06}[precision]
+    assert errors[1][1] < 0.7 * errors[0][1]
+    assert sizes[1] < 0.96 * sizes[0]
 
 
 class Awkward(nn.Module):

@@ -125,8 +125,16 @@ class Kernel:
     def local(self, size: int, dtype: str = "float32") -> Buffer:
         """On the stack; in registers, if every offset is a constant."""
         on_stack = {"disable_lower_builtin": True}  # TVM would take a kilobyte or more from the heap
+        line = _LINE_BITS // DataType(dtype).bits
+        if size <= line:
+            flat = T.alloc_buffer((size,), dtype, scope="local", layout=None, annotations=on_stack)
+            return Buffer(flat, (size,), dtype)
+        # TVM aligns to 16 bytes unless the type asks for more, and a vector across two lines costs double.
+        lines = T.alloc_buffer(
+            (ceil_div(size, line),), _type(dtype, line), scope="local", layout=None, annotations=on_stack
+        )
         return Buffer(
-            T.alloc_buffer((size,), dtype, scope="local", layout=None, annotations=on_stack), (size,), dtype
+            T.decl_buffer((size,), dtype, data=lines.data, scope="local", layout=None), (size,), dtype
         )
 
     def workspace(self, *shape: Expr, dtype: str = "float32") -> Buffer:

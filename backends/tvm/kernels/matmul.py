@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from qplan.backends.tvm.kernels import pairs
+from qplan.backends.tvm.kernels import amx, pairs, rotated
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, least
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
 from qplan.backends.tvm.kernels.integers import integer_tile, round_rows
@@ -25,7 +25,7 @@ class Matrix(NamedTuple):
     layout: Layout
     bias: Any = None
     grid: Any = None  # the scale and zero point of its input, if that is an integer activation
-    scales: Any = None  # one for each row, if it is held as 16-bit codes
+    scales: Any = None  # one for each row, if it is held as 16-bit codes, or for each run if it is rotated
 
 
 class Step(NamedTuple):
@@ -46,10 +46,22 @@ class _Rows:
     moves: Sequence[Expr]
 
 
+_Input = _Rows | rotated.Rounded
+
+
+class _Span(NamedTuple):
+    rows: Expr  # of the whole product
+    base: Expr
+    count: Expr
+    ahead: Callable[[Expr], None]  # is called for each row, some time before it is written
+
+
 def linear(
     k: Kernel, x: Buffer, how: Norm | None, matrix: Matrix, steps: Sequence[Step], out: Buffer
 ) -> None:
-    def read(layout: Layout) -> _Rows:
+    def read(layout: Layout) -> _Input:
+        if layout.run:
+            return rotated.round_rows(k, x, how, layout, amx.ROWS if k.isa.amx else 1)
         items, size = _items(k, x, how, layout, matrix.grid)
         return _Rows(items, lambda row: row * size, [size], [1])
 
@@ -108,7 +120,7 @@ def _items(
 
 def _product(
     k: Kernel,
-    read: Callable[[Layout], _Rows],
+    read: Callable[[Layout], _Input],
     matrix: Matrix,
     steps: Sequence[Step],
     out: Buffer,
@@ -119,6 +131,8 @@ def _product(
     panels = ceil_div(columns, width)
     matrices = [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
     sources = {layout: read(layout) for layout in dict.fromkeys(item.layout for item in matrices)}
+    if k.isa.amx and any(layout.run for layout in sources):
+        height = amx.ROWS
     tiles = ceil_div(rows, height)
     blocks = ceil_div(tiles, _BLOCK_TILES)
     with tasks(k, batches * blocks * panels) as task:
@@ -129,19 +143,21 @@ def _product(
         first = k.let(block * tiles // blocks * height)
         count = k.let(least((block + 1) * tiles // blocks * height, rows) - first)
         base = k.let(batch * rows + first)
-        sizes = [size for size in (4, 2, 1) if not isinstance(rows, int) or rows % height & size]
-        results = [
+
+        def fetch(row: Expr) -> None:
+            """A panel's rows lie far apart, so the hardware sees no stream in them."""
+            for tensor in (
+                out,
+                *(each for kind, each in steps if kind != "Snap" and isinstance(each, Buffer)),
+            ):
+                tensor.fetch((base + row) * columns + panel * width, width)
+
+        results = [k.local(height * _BLOCK_TILES * width) for _ in matrices]
+        for item, result in zip(matrices, results, strict=True):
+            span = _Span(rows, base, count, fetch if item is matrix else lambda _: None)
             _block(
-                k,
-                sources[item.layout],
-                item._replace(grid=matrix.grid),
-                batch * panels + panel,
-                base,
-                count,
-                sizes,
+                k, sources[item.layout], item._replace(grid=matrix.grid), batch * panels + panel, span, result
             )
-            for item in matrices
-        ]
 
         whole = isinstance(columns, int) and columns % width == 0
         filled = width if whole else k.let(least(columns - panel * width, width))
@@ -159,62 +175,75 @@ def _product(
             k.spans(filled, write)
 
 
-def _block(
-    k: Kernel, source: _Rows, matrix: Matrix, panel: Expr, base: Expr, count: Expr, sizes: Sequence[int]
-) -> Buffer:
-    """`count` rows by one panel. Rows past the last whole tile take smaller ones, of these sizes."""
-    lanes, height, width, packed = k.isa.lanes, k.isa.tile_rows, k.isa.panel, matrix.packed
-    results = k.local(height * _BLOCK_TILES * width)
+def _block(k: Kernel, source: _Input, matrix: Matrix, panel: Expr, span: _Span, results: Buffer) -> None:
+    """Those rows by one panel."""
+    if isinstance(source, _Rows):
+        _by_tiles(k, partial(_tile, k, source, matrix, panel), span, results)
+        return
+    weights = rotated.Panel(k, matrix.packed, matrix.scales, matrix.layout, panel)
+    k.branch(
+        k.isa.amx and not k.isa.emulated and span.rows >= amx.LEAST_ROWS,
+        lambda: amx.product(k, source, weights, span.base, span.count, span.ahead, results),
+        lambda: _by_tiles(k, partial(rotated.tile, k, source, weights), span, results),
+    )
 
-    def position(*steps: Expr) -> Expr:
-        offset = panel
-        for step, size in zip(steps, source.depth, strict=True):
-            offset = offset * size + step
-        return offset
+
+def _by_tiles(k: Kernel, tile: Callable[[Expr, int], Buffer], span: _Span, results: Buffer) -> None:
+    """Rows past the last whole tile take smaller ones."""
+    lanes, height, width, (rows, base, count, ahead) = k.isa.lanes, k.isa.tile_rows, k.isa.panel, span
 
     def multiply(row: Expr, size: int) -> None:
-        starts = [k.let(source.start(base + row + offset)) for offset in range(size)]
-
-        def item(offset: int, *steps: Expr) -> Expr:
-            return starts[offset] + sum(step * move for step, move in zip(steps, source.moves, strict=True))
-
-        def unit(number: Expr) -> list[Expr]:
-            offset = packed.unit(number)
-            packed.stream(offset, width, reused=size == height)
-            return [packed.load(offset + column, lanes) for column in range(0, width, lanes)]
-
-        def weights(*steps: Expr) -> list[Expr]:
-            return [cast(vector, "float32") for vector in unit(position(*steps))]
-
-        if matrix.layout.integer:
-            sums = integer_tile(
-                k, size, source.depth, source.items, item, packed, matrix.layout, position, matrix.grid
-            )
-        elif matrix.layout.paired:
-            sums = pairs.pair_tile(
-                k,
-                size,
-                source.items,
-                item,
-                lambda run, word: unit(position(run) * (source.items.shape[2] - 1) + word),
-                packed.shape[0],
-                lambda column: matrix.scales.load(panel * width + column, lanes),
-            )
-        else:
-            load = source.items.load
-            sums = k.tile(
-                size, width // lanes, source.depth, lambda *at: load(item(*at)), weights, packed.shape[0]
-            )
+        for offset in range(size):
+            ahead(row + offset)
+        sums = tile(base + row, size)
         for offset in range(0, size * width, lanes):
             results.store(row * width + offset, sums.load(offset, lanes))
 
-    with k.loop(0, count // height) as tile:
-        multiply(tile * height, height)
+    with k.loop(0, count // height) as number:
+        multiply(number * height, height)
     left = k.let(count % height)
-    for size in sizes:
-        if size < height:
+    for size in (4, 2, 1):
+        if size < height and (not isinstance(rows, int) or rows % height & size):
             k.branch(left % (2 * size) >= size, partial(multiply, count - left % (2 * size), size))
-    return results
+
+
+def _tile(k: Kernel, source: _Rows, matrix: Matrix, panel: Expr, first: Expr, size: int) -> Buffer:
+    lanes, width, packed = k.isa.lanes, k.isa.panel, matrix.packed
+    starts = [k.let(source.start(first + row)) for row in range(size)]
+
+    def position(*steps: Expr) -> Expr:
+        offset = panel
+        for step, count in zip(steps, source.depth, strict=True):
+            offset = offset * count + step
+        return offset
+
+    def item(row: int, *steps: Expr) -> Expr:
+        return starts[row] + sum(step * move for step, move in zip(steps, source.moves, strict=True))
+
+    def unit(number: Expr) -> list[Expr]:
+        offset = packed.unit(number)
+        packed.stream(offset, width, reused=size == k.isa.tile_rows)
+        return [packed.load(offset + column, lanes) for column in range(0, width, lanes)]
+
+    def weights(*steps: Expr) -> list[Expr]:
+        return [cast(vector, "float32") for vector in unit(position(*steps))]
+
+    if matrix.layout.integer:
+        return integer_tile(
+            k, size, source.depth, source.items, item, packed, matrix.layout, position, matrix.grid
+        )
+    if matrix.layout.paired:
+        return pairs.pair_tile(
+            k,
+            size,
+            source.items,
+            item,
+            lambda run, word: unit(position(run) * (source.items.shape[2] - 1) + word),
+            packed.shape[0],
+            lambda column: matrix.scales.load(panel * width + column, lanes),
+        )
+    load = source.items.load
+    return k.tile(size, width // lanes, source.depth, lambda *at: load(item(*at)), weights, packed.shape[0])
 
 
 def _biased(sums: Expr, bias: Buffer | None, column: Expr, span: int) -> Expr:

@@ -1,5 +1,6 @@
 """Emits the bundles to be timed, unverified, and keeps what is needed to predict them."""
 
+import functools
 import json
 import pickle
 from dataclasses import replace
@@ -22,6 +23,7 @@ from qplan.data.target import Workload
 from qplan.frontend import trace_model
 from qplan.passes.costs import profile_on
 from qplan.passes.load import Source
+from qplan.planning import decide
 
 
 def build(work: Path, name: str) -> None:
@@ -46,13 +48,14 @@ def build(work: Path, name: str) -> None:
         whole = case.source.traced(name, CONTEXT)
     for weights in case.precisions:
         job = replace(target, workload=replace(target.workload, weights=weights))
-        traced = kit.narrowed(whole, job.workload)
-        program, layers = traced.program, traced.layers
-        profiles = {
-            n: profile_on(program if program.decoder else kit.at_length(program, n), layers, job)
-            for n in case.lengths
-        }
-        for key, search in searches(case, weights, len(layers)):
+        in_form = functools.cache(functools.partial(kit.narrowed, whole, job.workload))
+        for key, search in searches(case, weights, len(whole.layers)):
+            traced = in_form(decide(replace(whole, search=search), job).rotating())
+            program, layers = traced.program, traced.layers
+            profiles = {
+                n: profile_on(program if program.decoder else kit.at_length(program, n), layers, job)
+                for n in case.lengths
+            }
             kit.write_model(traced, job, folder / f"{weights}.{key}", search)
             plans[f"{weights}.{key}"] = search, profiles
     request = {"new_tokens": NEW_TOKENS}

@@ -69,6 +69,11 @@ class Selection:
         texts = {"notes": [*old["notes"], *notes], "assumptions": [*old["assumptions"], *earlier]}
         return replace(planned, summary={**old, "trials": trials, **texts})
 
+    def likely_tvm(self, planned: Planned) -> list[str]:
+        """Weights are rounded before any trial. TVM wins those of narrow decoders; others go either way."""
+        contests = self._contests if planned.program.decoder and not planned.program.source else {}
+        return [name for name, contest in contests.items() if "tvm" in contest.key.engines]
+
     def measure(self, planned: Planned, progress: Callable[[str], None]) -> Planned:
         """Runs the trials that the lock file lacks, and plans again. A plan with no `auto` device stays."""
         waiting = [contest for contest in self._contests.values() if not contest.measured]

@@ -1,11 +1,14 @@
 """Writes a calibration kit's models: each of the probes, for each engine and precision."""
 
 import dataclasses
+import functools
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from torch.fx import Node
 
 from qplan import capabilities, summary
 from qplan.backends import backend_for
@@ -15,6 +18,7 @@ from qplan.calibration import models
 from qplan.calibration.job import Job
 from qplan.data.inputs import Axis
 from qplan.data.plan import Search
+from qplan.data.precisions import rotates
 from qplan.data.target import Device, Target, Workload
 from qplan.data.timed import costs_record, head_names
 from qplan.errors import QplanError
@@ -46,9 +50,10 @@ def write_models(
             workload = Workload(1, 1, models.CONTEXT, weights=weights, cache=target.workload.cache)
             if weights == "int8" and not whole.program.decoder:
                 workload = dataclasses.replace(workload, activations=target.workload.activations)
-            traced = narrowed(whole, workload)
+            in_form = functools.cache(functools.partial(narrowed, whole, workload))
             for device in _engines(job.devices):
                 alone = Target({device.name: device}, target.pools, workload=workload)
+                traced = in_form(frozenset(whole.program.graph.nodes if rotates(device) else ()))
                 key = f"{device.name}.{device.backend}.{weights}.{workload.activations}"
                 progress(f"emitting it for {device.name} ({device.backend}, {weights})")
                 try:
@@ -82,13 +87,13 @@ def _group(entries: Mapping[str, dict[str, Any]], folder: Path, memory_bytes: in
         entry["group"] = group
 
 
-def narrowed(traced: Traced, workload: Workload) -> Traced:
+def narrowed(traced: Traced, workload: Workload, rotating: Collection[Node] = ()) -> Traced:
     """With no care for quality: only its time counts."""
     program, cases = traced.program, []
     if workload.activations == "int8":
         interface = write.interface(program)
         cases = [as_inputs(program, inputs.sample(interface, inputs.typical_sizes(interface)))]
-    return dataclasses.replace(traced, program=quantise(program, workload, cases)[0])
+    return dataclasses.replace(traced, program=quantise(program, workload, cases, rotating=rotating)[0])
 
 
 def write_model(traced: Traced, target: Target, folder: Path, search: Search = Search()) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from qplan.data.target import Device, Precision, Workload
+from qplan.data.weights import CODES
 from qplan.errors import QplanError
 
 SOFT_CAP_NEEDS_FP32 = (
@@ -20,6 +21,7 @@ class Held:
     cache: Precision
     notes: tuple[str, ...] = ()  # what the engine lacks, and the alternative
     arithmetic: Precision = "fp32"  # or fp16
+    rotates: bool = False  # the integer weights that can be
 
 
 def held(device: Device, workload: Workload, soft_cap: bool = False, convolutions: bool = False) -> Held:
@@ -31,7 +33,13 @@ def held(device: Device, workload: Workload, soft_cap: bool = False, convolution
     weights, weights_lack = _weights(device, workload, convolutions, arithmetic)
     cache, cache_lack = _cache(device, workload, soft_cap)
     lacks = filter(None, (weights_lack, cache_lack, arithmetic_lack))
-    return Held(weights, cache, tuple(f"{device.name}: {lack}" for lack in lacks), arithmetic)
+    rotated = rotates(device) and weights in CODES
+    return Held(weights, cache, tuple(f"{device.name}: {lack}" for lack in lacks), arithmetic, rotated)
+
+
+def rotates(device: Device) -> bool:
+    """Whether its kernels are quicker with rotated weights."""
+    return device.runs_on == "llvm"
 
 
 def _arithmetic(device: Device, workload: Workload) -> tuple[Precision, str | None]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qplan.data import rotation
 from qplan.data.target import Precision
 
 GROUP = 32  # neighbouring values of a row that share a scale
@@ -38,6 +39,7 @@ class Narrow:
     codes: np.ndarray  # [rows, columns]: float16 for fp16, else int8 within CODES
     scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
+    rotated: bool = False  # the codes are those of its rotated rows, in groups of `rotation.run_for`
 
     @property
     def bytes(self) -> int:
@@ -52,4 +54,6 @@ class Narrow:
             groups = matrix[:, :edge].reshape(len(matrix), whole, self.group)  # a view
             groups *= scales[:, :whole, None]
             matrix[:, edge:] *= scales[:, -1:]
+        if self.rotated:
+            return (matrix.reshape(-1, rotation.BLOCK) @ rotation.matrix().T).reshape(matrix.shape)
         return matrix

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch.fx import Node
 
 from qplan.bundle.lossy import quality
 from qplan.bundle.lossy.samples import Samples, gather
@@ -34,6 +36,7 @@ def narrow_model(
     seed: int,
     progress: Callable[[str], None],
     quantise: Callable[..., tuple[Program, list[Kept]]] = quantise,
+    rotating: Collection[Node] = (),
 ) -> Narrowed | None:
     """None if nothing lossy is asked for."""
     if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
@@ -44,7 +47,7 @@ def narrow_model(
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
     try:
-        found = quantise(program, target.workload, calibration, probes, seed, progress)
+        found = quantise(program, target.workload, calibration, probes, seed, progress, rotating)
         return Narrowed(*found, samples, limit)
     except (RuntimeError, IndexError) as error:
         raise QplanError(

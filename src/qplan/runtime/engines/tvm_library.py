@@ -28,6 +28,7 @@ _ALIGNMENT = 64  # bytes; compiled code assumes it
 _SPIN_COUNT = 3000
 _LARGEST_CODE = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were built
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
+_REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _pool = threading.local()  # TVM has one for each calling thread, which its stages share
 _starvation = Starvation()
 
@@ -174,7 +175,10 @@ def cpu_flags() -> set[str]:
     if platform.machine() == "aarch64":  # under an emulator, /proc/cpuinfo may be the host's
         return {"asimddp"} if ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else set()
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    flags = next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    if "amx_tile" in flags and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)):
+        flags.remove("amx_tile")  # Linux kills a process that uses it without leave
+    return flags
 
 
 def runtime_file(name: str) -> Path:

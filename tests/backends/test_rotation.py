@@ -1,0 +1,157 @@
+"""Rotated weights: TVM's kernels for them, the plain operators of other engines, and who gets them."""
+
+import ctypes
+import json
+import platform
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import zoo
+from harness import assert_close, compile_to, source, target_with
+
+from qplan import backends, cpu
+from qplan.auto.selection import Selection
+from qplan.backends.tvm.isa import ISAS
+from qplan.compiler import plan_model
+from qplan.data import rotation
+from qplan.data.plan import Search
+from qplan.data.stage import DOMAIN, StageGraph
+from qplan.data.target import Workload
+from qplan.data.weights import CODES, Narrow
+from qplan.passes.quantise import quantise
+from qplan.runtime import Bundle, manifest
+from qplan.runtime.engines import Chunk, open_engine, tvm_library
+
+ROWS, COLUMNS, RUN = 37, 384, 192
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """The zoo's decoders are narrower than a block."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=zoo.VOCABULARY, tie_word_embeddings=True, **sizes)
+    folder = tmp_path_factory.mktemp("llama")
+    zoo.randomised(transformers.LlamaForCausalLM(config)).save_pretrained(folder)
+    return folder
+
+
+def extreme_weights():
+    """Whole rows of the least and the greatest code give the greatest sums."""
+    random = np.random.default_rng(0)
+    for precision, (low, high) in CODES.items():
+        codes = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
+        codes[0], codes[1] = low, high
+        scales = random.standard_normal((ROWS, COLUMNS // RUN)).astype(np.float16)
+        yield Narrow(precision, codes, scales, RUN, rotated=True)
+
+
+def exact_inputs(count):
+    """Each rotated run spans exactly the codes of an 8-bit input, so rounding it loses nothing."""
+    codes = np.random.default_rng(1).integers(-127, 128, (count, COLUMNS)).astype(np.float32)
+    codes[:, ::RUN], codes[0], codes[1], codes[2, :RUN] = 127, 127, -127, 0
+    codes[:, RUN:] *= 4
+    return (codes.reshape(-1, rotation.BLOCK) @ rotation.matrix().T).reshape(codes.shape)
+
+
+def products(device, folder):
+    x = ir.val("x", ir.DataType.FLOAT, ["n", COLUMNS])
+    narrow = {
+        ir.val(w.precision, ir.DataType.FLOAT, [ROWS, COLUMNS], const_value=ir.Tensor(w.widen())): w
+        for w in extreme_weights()
+    }
+    nodes = [ir.node("Linear", [x, weight], domain=DOMAIN) for weight in narrow]
+    nodes += [ir.node("Identity", node.outputs) for node in nodes]
+    for number, node in enumerate(nodes):
+        (y,) = node.outputs
+        y.name, y.dtype, y.shape = f"y{number}", ir.DataType.FLOAT, ir.Shape(["n", ROWS])
+    outputs = [node.outputs[0] for node in nodes[2:]]
+    graph = ir.Graph([x], outputs, nodes=nodes, initializers=[*narrow], opset_imports={"": 23, DOMAIN: 1})
+    artifact = backends.emit(StageGraph("products", graph, narrow=narrow), device, folder, ())
+    sides = ([manifest.Tensor(value.name, "float32", []) for value in side] for side in ([x], outputs))
+    stage = manifest.Stage(
+        "s", "d", device.backend, device.runs_on, 3, artifact.file, *sides, [], artifact.options
+    )
+    return artifact, open_engine(stage, folder, 1, 0)
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
+def test_rotated_products_are_exact_at_every_height(isa, hardware, tmp_path):
+    if isa.machine != platform.machine() and not shutil.which(f"{isa.machine}-linux-gnu-gcc"):
+        pytest.skip(f"no linker for {isa.machine}")
+    device = target_with(hardware(d={"backend": "tvm", "arch": isa.name})).devices["d"]
+    artifact, engine = products(device, tmp_path)
+    x = exact_inputs(301)  # two blocks of AMX's tiles, and a last tile that is short
+    x[3, 200] = np.nan
+    found = list(engine.step({"x": x}).values())
+    for weight, product in zip(extreme_weights(), found, strict=True):
+        assert np.isnan(product[3]).all()
+        assert_close(np.delete(product, 3, 0), np.delete(x, 3, 0) @ weight.widen().T)
+    for count in (1, 7, 23, 33):
+        for part, whole in zip(engine.step({"x": x[:count]}).values(), found, strict=True):
+            np.testing.assert_array_equal(part, whole[:count])
+    if isa.amx:
+        assert "tdpbssd" in subprocess.check_output(["objdump", "-d", tmp_path / artifact.file], text=True)
+
+
+@pytest.mark.parametrize("name", ["ort", "ov"])
+def test_other_engines_rotate_the_input_with_plain_operators(name, hardware, tmp_path):
+    _, engine = products(target_with(hardware()).devices[name], tmp_path)
+    x = exact_inputs(9)
+    for weight, product in zip(extreme_weights(), engine.step({"x": x}).values(), strict=True):
+        assert_close(product, x @ weight.widen().T, 1e-2)  # they round it in groups of their own
+
+
+def test_the_matrix_is_orthogonal_and_flattens_an_outlier_and_a_constant():
+    matrix = rotation.matrix()
+    np.testing.assert_array_equal(matrix @ matrix.T, np.eye(rotation.BLOCK))
+    assert {*np.abs(matrix).flat} == {1 / 8}
+    assert {*np.abs(matrix.sum(0))} == {1}
+
+
+def test_only_layers_on_tvm_are_rotated_and_the_plan_knows_their_bytes(llama, hardware):
+    def rotated(pin):
+        plan = plan_model(source(llama), target_with(hardware(), weights="int8"), Search(pin), weights=True)
+        program, _ = quantise(plan.program, Workload(weights="int8"), rotating=plan.rotating())
+        return plan, [form.rotated for form in program.narrow.values()]
+
+    (on_tvm, every), (on_ort, none), (_, some) = map(rotated, ("tvm", "ort", "ort:2,tvm"))
+    assert (every.count(False), any(none)) == (1, False)  # the table is looked up as well
+    assert 0 < sum(some) < sum(every)
+    tvm_bytes, ort_bytes = (sum(on_tvm.costs.layers_on(name)[2].weights.values()) for name in ("tvm", "ort"))
+    assert tvm_bytes < ort_bytes
+    auto = target_with(hardware(d={"backend": "auto"}), weights="int8")
+    assert Selection(on_ort, auto, None).likely_tvm(on_ort) == ["d"]
+
+
+def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tmp_path):
+    bundle = compile_to(tmp_path, llama, "tvm", target=hardware(max_context=64), weights="int4", kl=10.0)
+    assert json.loads((bundle / "manifest.json").read_text())["quality"]["kl"] < 1
+    pipeline, ids = Bundle(bundle).pipeline, list(range(3, 63))
+    whole = pipeline.step(ids, [Chunk(0, 0, 60, 60)])
+    for start, count in ((59, 1), (50, 5), (20, 30)):
+        found = pipeline.step(ids[start : start + count], [Chunk(0, start, count, count)])
+        np.testing.assert_array_equal(found, whole[start : start + count])
+
+
+@pytest.mark.parametrize("pin", ["ort", "ov", "static_ort", "cuda"])
+def test_a_layer_that_moves_after_it_was_rotated_still_verifies(pin, llama, hardware, tmp_path, monkeypatch):
+    monkeypatch.setattr(Selection, "likely_tvm", lambda *_: [pin])
+    bundle = compile_to(tmp_path, llama, pin, target=hardware(), weights="int8", kl=0.05)
+    assert any(b"rotated" in path.read_bytes() for path in bundle.glob("stages/*/*") if path.is_file())
+
+
+def test_amx_counts_as_missing_where_linux_refuses_it(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr("pathlib.Path.read_text", lambda *_, **__: "flags : avx2 amx_tile\n")
+    for status in (0, -1):
+        monkeypatch.setattr(
+            ctypes, "CDLL", lambda _, status=status: SimpleNamespace(syscall=lambda *_: status)
+        )
+        for flags in (tvm_library.cpu_flags(), cpu.flags.__wrapped__()):
+            assert ("avx2" in flags, "amx_tile" in flags) == (True, status == 0)
