@@ -130,6 +130,7 @@ def _product(
     height, width, columns = k.isa.tile_rows, k.isa.panel, out.shape[-1]
     panels = ceil_div(columns, width)
     matrices = [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
+    others = [operand for kind, operand in steps if kind != "Snap" and isinstance(operand, Buffer)]
     sources = {layout: read(layout) for layout in dict.fromkeys(item.layout for item in matrices)}
     if k.isa.amx and any(layout.run for layout in sources):
         height = amx.ROWS
@@ -146,18 +147,14 @@ def _product(
 
         def fetch(row: Expr) -> None:
             """A panel's rows lie far apart, so the hardware sees no stream in them."""
-            for tensor in (
-                out,
-                *(each for kind, each in steps if kind != "Snap" and isinstance(each, Buffer)),
-            ):
+            for tensor in (out, *others):
                 tensor.fetch((base + row) * columns + panel * width, width)
 
         results = [k.local(height * _BLOCK_TILES * width) for _ in matrices]
         for item, result in zip(matrices, results, strict=True):
             span = _Span(rows, base, count, fetch if item is matrix else lambda _: None)
-            _block(
-                k, sources[item.layout], item._replace(grid=matrix.grid), batch * panels + panel, span, result
-            )
+            source = sources[item.layout]
+            _block(k, source, item._replace(grid=matrix.grid), batch * panels + panel, span, result)
 
         whole = isinstance(columns, int) and columns % width == 0
         filled = width if whole else k.let(least(columns - panel * width, width))
