@@ -42,7 +42,10 @@ def backend_for(device: Device) -> Backend:
 
 
 def emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]) -> Artifact:
-    """`widths`: the numbers of tokens that a decoder's stage gets graphs for, if its shapes are static."""
+    """`widths`: the numbers of tokens that a decoder's stage gets graphs for, if its shapes are static.
+
+    It may rewrite the stage's graph.
+    """
     backend, stage = backend_for(device), stage if rotates(device) else rotation.spell_out(stage)
     if device.static_shapes:
         parts = graphs.of_decoder(stage, widths) if stage.max_context else graphs.of_one_item(stage)

@@ -59,7 +59,7 @@ def emit_graphs(name: str, graphs: Sequence[StageGraph], device: Device, folder:
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     if device.runs_on != "llvm":
         return _emit_for_cuda(stage, device, folder)
-    libraries, builds = [], _builds(device)
+    libraries, builds = [], _builds(device, any(form.rotated for form in stage.narrow.values()))
     for isa in builds:
         name = f"{stage.name}.twin" if isa.emulated else stage.name
         module, weights = lower(stage, isa, folder)
@@ -72,7 +72,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
 
 def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     """The twin is the same Relax module over the same weight files, scheduled for this CPU."""
-    isa, host = isa_for(device), _builds(device)[-1]
+    isa, host = isa_for(device).without_amx(), _builds(device)[-1]
     module, weights = lower(stage, isa, folder, gpu=True)
     executable, ptx = cuda.build(module, device, isa)
     libraries, twin = [_link(executable, isa, folder, stage.name)], None
@@ -104,8 +104,8 @@ def _tools(builds: Sequence[Isa]) -> dict[str, str]:
     return found
 
 
-def _builds(device: Device) -> list[Isa]:
-    isa, host = isa_for(device), host_isa()
+def _builds(device: Device, rotated: bool = False) -> list[Isa]:
+    isa, host = isa_for(device) if rotated else isa_for(device).without_amx(), host_isa()
     assert host is not None
     return [isa] if isa.runs_here else [isa, isa.emulated_on(host)]
 

@@ -40,6 +40,10 @@ class Isa:
     def runs_here(self) -> bool:
         return self.machine == platform.machine() and cpu.flags() >= set(self.flags)
 
+    def without_amx(self) -> "Isa":
+        """For a stage with no use for it, which then runs on more machines."""
+        return _V4_VNNI if self.amx else self
+
     def emulated_on(self, host: Self) -> Self:
         """The same tiles, layouts and arithmetic, in instructions that `host` has."""
         return replace(

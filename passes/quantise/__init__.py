@@ -1,6 +1,7 @@
 """Narrows a program's weights, once, so that every engine computes with the same ones."""
 
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from itertools import chain, groupby
 import torch
 from torch.fx import Node
 
+from qplan.data.rotation import BLOCK
 from qplan.data.target import Precision, Workload
 from qplan.data.weights import Narrow
 from qplan.errors import QplanError
@@ -83,11 +85,10 @@ def quantise(
             progress("measuring each matrix's sensitivity")
             harm = harm_by_matrix(dataclasses.replace(program, narrow=narrowed), matrices, probes, seed)
             wider = WIDER[workload.weights]
-            budget = sum(allowance(w, readers, workload, w in rotated) for w, readers in matrices.items())
+            budget = sum(allowance(w, matrices[w], workload, narrowed[w].rotated) for w in matrices)
             for weight in _worth_widening(narrowed, harm, wider, budget):
-                narrowed[weight] = narrow(
-                    program.evaluate(weight).flatten(1), wider, rotated=weight in rotated
-                )
+                matrix = program.evaluate(weight).flatten(1)
+                narrowed[weight] = narrow(matrix, wider, rotated=narrowed[weight].rotated)
                 share = harm[weight] / sum(harm.values())
                 kept.append(Kept(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
     return dataclasses.replace(program, narrow=narrowed), kept
@@ -102,18 +103,13 @@ def _round_all(
     progress: Callable[[str], None],
 ) -> dict[Node, Narrow]:
     def round_alike(job: tuple[Moments | None, list[Node]]) -> dict[Node, Narrow]:
-        forms = {weight in rotated for weight in job[1]}
-        feedback = {form: feedback_for(job[0], form) for form in forms} if job[0] else {}
-        return {
-            weight: narrow(
-                program.evaluate(weight).flatten(1),
-                workload.weights,
-                feedback.get(weight in rotated),
-                whole_rows(matrices[weight], workload),
-                weight in rotated,
-            )
-            for weight in job[1]
-        }
+        moments, found = job[0], {}
+        feedback = functools.cache(lambda turn: feedback_for(moments, turn) if moments else None)
+        for weight in job[1]:
+            matrix, whole = program.evaluate(weight).flatten(1), whole_rows(matrices[weight], workload)
+            turn = weight in rotated and _bears_rotation(matrix, moments)
+            found[weight] = narrow(matrix, workload.weights, feedback(turn), whole, turn)
+        return found
 
     cases = () if workload.weights == "fp16" else calibration
     # Matrices that read one input come one after another, and share its moments.
@@ -127,6 +123,16 @@ def _round_all(
         while steps and (done := steps[0]) <= len(narrowed):
             progress(f"rounding matrices {steps.popleft() + 1} to {min(done + stride, total)} of {total}")
     return narrowed
+
+
+def _bears_rotation(matrix: torch.Tensor, moments: Moments | None) -> bool:
+    """Rotation gives all weights of a block one error, which a huge input with tiny weights magnifies."""
+    if matrix.abs().max() < _RANGE[0] * BLOCK**0.5:  # a sparse row shrinks by that much
+        return False
+    if moments is None:
+        return True
+    inputs, weights = moments.products.diagonal().double(), matrix.square().mean(0).double()
+    return bool(inputs.max() / BLOCK * weights.mean() <= inputs @ weights)
 
 
 def _worth_widening(

@@ -88,8 +88,11 @@ def held_bytes(
     Until the program is quantised, nobody knows which matrices keep more bits, so all share the spare bytes.
     """
     if program.narrow:
+        # Elsewhere, a rotated matrix may have its scales repeated for every GROUP.
         return {
-            weight: narrow.bytes if BITS[narrow.precision] >= BITS[least] else bytes_at(weight, least)
+            weight: narrow.bytes
+            if BITS[narrow.precision] >= BITS[least] and (rotates or not narrow.rotated)
+            else bytes_at(weight, max(narrow.precision, least, key=BITS.__getitem__))
             for weight, narrow in program.narrow.items()
         }
     if least == "fp32":

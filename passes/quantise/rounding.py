@@ -21,6 +21,7 @@ _PEAK_CODES = {"int8": (-127.0, -126.0, -125.0), "int4": (-7.3, -7.9, -8.5, -9.1
 # A longer run has a larger peak beside its other values, and gains more from clipping it.
 _RUN_PEAK_CODES = {"int8": (-127.0, -126.0, -125.0), "int4": (-7.6, -8.3, -9.0, -9.8, -10.8)}
 _LEAST_ROW_SCALE = 2.0**-20  # engines divide a bias by it, and hold the result in 32 bits
+_LEAST_DAMPING = 1e-7  # of the largest moment, whose float32 error rotation spreads over its block
 _TILE_ROWS = 4096  # bounds the scratch, and keeps it in the CPU's cache
 _TILE_VALUES = 2**17
 _BLOCK = 8 * GROUP  # columns that take the errors of all earlier ones in one product
@@ -150,6 +151,7 @@ def feedback_for(moments: Moments, rotated: bool = False) -> Feedback:
     typical = energy[energy > 0].median()
     energy += doubt * (0.25 * energy + 4 * typical)
     if rotated:
+        energy += _LEAST_DAMPING * energy.max()
         products = rotate(rotate(products).T)
         energy = products.diagonal()
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from torch.fx import Node
+
 from qplan import capabilities, provenance, summary
 from qplan.auto.lock import Lock
 from qplan.backends import backend_for
@@ -42,11 +44,10 @@ class Assembly:
     progress: Callable[[str], None]
     weights: Weights = dataclasses.field(default_factory=Weights)
 
-    def narrow(self, planned: Planned, likely_tvm: Collection[str] = ()) -> lossy.Narrowed | None:
-        """None if nothing lossy is asked for. `likely_tvm` names devices whose engine is still open."""
+    def narrow(self, planned: Planned, rotating: Collection[Node]) -> lossy.Narrowed | None:
+        """None if nothing lossy is asked for."""
         quantise = functools.partial(self.hook.run, "quantise", quantised.reusing, self.job, self.weights)
         samples, seed = self.job.options.samples, planned.search.seed
-        rotating = planned.rotating(likely_tvm)
         return lossy.narrow_model(
             planned.model, planned.program, planned.target, samples, seed, self.progress, quantise, rotating
         )
@@ -130,7 +131,7 @@ class Assembly:
     def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> dict[str, Any]:
         folder.mkdir()
         own = dataclasses.replace(self, progress=lambda step: self.progress(f"draft: {step}"))
-        if narrowed := own.narrow(draft):
+        if narrowed := own.narrow(draft, draft.rotating()):
             draft = decide(dataclasses.replace(draft, program=narrowed.program), draft.target)
             narrowed = dataclasses.replace(narrowed, kl_limit=None)  # a poor draft changes no answer
         return own._build(draft, narrowed, measured, folder)[0]

@@ -69,7 +69,7 @@ def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
         planned = selection.settle(traced)
         check_devices(planned)
         # Quantise, and plan again: the first plan assumed which matrices keep more bits.
-        if narrowed := assembly.narrow(planned, selection.likely_tvm(planned)):
+        if narrowed := assembly.narrow(planned, selection.rotating(planned)):
             planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
         # Time the engines of `auto` devices, and plan on the fastest.
         planned = selection.measure(planned, options.progress)

@@ -1,6 +1,5 @@
 """From a traced model to a plan, on a target whose engines are settled."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +39,12 @@ class Planned(Traced):
     decision: Decision
     summary: dict[str, Any]  # as `--json` prints it
 
-    def rotating(self, likely_tvm: Collection[str] = ()) -> frozenset[Node]:
+    def rotating(self) -> frozenset[Node]:
         """The products that run only where rotated weights are quicker. Any other engine loses by them."""
         others = {
             index
             for stage in self.decision.plan.stages
-            if not (rotates(stage.device_in(self.target)) or stage.device in likely_tvm)
+            if not rotates(stage.device_in(self.target))
             for index in range(stage.start, stage.stop)
         }
         own = (layer for index, layer in enumerate(self.layers) if index not in others)

@@ -5,13 +5,14 @@ import json
 import platform
 import shutil
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 import zoo
-from harness import assert_close, compile_to, source, target_with
+from harness import ZOO, assert_close, compile_to, source, target_with
 
 from qplan import backends, cpu
 from qplan.auto.selection import Selection
@@ -23,6 +24,7 @@ from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.target import Workload
 from qplan.data.weights import CODES, Narrow
 from qplan.passes.quantise import quantise
+from qplan.planning import decide
 from qplan.runtime import Bundle, manifest
 from qplan.runtime.engines import Chunk, open_engine, tvm_library
 
@@ -115,18 +117,32 @@ def test_the_matrix_is_orthogonal_and_flattens_an_outlier_and_a_constant():
 
 
 def test_only_layers_on_tvm_are_rotated_and_the_plan_knows_their_bytes(llama, hardware):
-    def rotated(pin):
+    def rotated(pin, rounded=False):
         plan = plan_model(source(llama), target_with(hardware(), weights="int8"), Search(pin), weights=True)
         program, _ = quantise(plan.program, Workload(weights="int8"), rotating=plan.rotating())
-        return plan, [form.rotated for form in program.narrow.values()]
+        return decide(replace(plan, program=program), plan.target) if rounded else plan, [
+            form.rotated for form in program.narrow.values()
+        ]
 
-    (on_tvm, every), (on_ort, none), (_, some) = map(rotated, ("tvm", "ort", "ort:2,tvm"))
+    (on_tvm, every), (_, none), (_, some) = map(rotated, ("tvm", "ort", "ort:2,tvm"))
     assert (every.count(False), any(none)) == (1, False)  # the table is looked up as well
     assert 0 < sum(some) < sum(every)
-    tvm_bytes, ort_bytes = (sum(on_tvm.costs.layers_on(name)[2].weights.values()) for name in ("tvm", "ort"))
-    assert tvm_bytes < ort_bytes
-    auto = target_with(hardware(d={"backend": "auto"}), weights="int8")
-    assert Selection(on_ort, auto, None).likely_tvm(on_ort) == ["d"]
+    for plan in (on_tvm, rotated("tvm", rounded=True)[0]):
+        tvm_bytes, ort_bytes = (
+            sum(plan.costs.layers_on(name)[2].weights.values()) for name in ("tvm", "ort")
+        )
+        assert tvm_bytes < ort_bytes
+
+
+@pytest.mark.parametrize("decoder", [True, False])
+def test_auto_rotates_a_decoder_alone_whichever_engine_the_lock_file_favours(decoder, llama, tmp_path):
+    (tmp_path / "edge.yaml").write_text("devices: {d: {backend: auto}}")
+    auto = target_with(tmp_path / "edge.yaml", weights="int8")
+    plan = plan_model(source(llama) if decoder else source(f"{ZOO}:Mlp", zoo.Mlp.inputs), auto)
+    selection = Selection(plan, replace(plan.target, devices=auto.devices), None)
+    for winner in ("onnx", "tvm"):
+        settled = replace(plan.target, devices={"d": auto.devices["d"].through(winner)})
+        assert bool(selection.rotating(decide(plan, settled))) == decoder
 
 
 def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tmp_path):
@@ -141,7 +157,7 @@ def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tm
 
 @pytest.mark.parametrize("pin", ["ort", "ov", "static_ort", "cuda"])
 def test_a_layer_that_moves_after_it_was_rotated_still_verifies(pin, llama, hardware, tmp_path, monkeypatch):
-    monkeypatch.setattr(Selection, "likely_tvm", lambda *_: [pin])
+    monkeypatch.setattr(Selection, "rotating", lambda _, plan: set(plan.program.graph.nodes))
     bundle = compile_to(tmp_path, llama, pin, target=hardware(), weights="int8", kl=0.05)
     assert any(b"rotated" in path.read_bytes() for path in bundle.glob("stages/*/*") if path.is_file())
 

@@ -159,6 +159,24 @@ def test_rotation_rounds_inputs_with_outliers_more_finely_in_fewer_bytes(precisi
     assert sizes[1] < 0.96 * sizes[0]
 
 
+@pytest.mark.parametrize(
+    ("gain", "weight", "rotated"), [(1e5, 1, True), (3e3, 1 / 3e3, False), (1, None, False)]
+)
+def test_a_matrix_that_rotation_would_harm_is_left_as_it_is(gain, weight, rotated):
+    x, layer = normal(512, 256), zoo.randomised(nn.Linear(256, 256, bias=False))
+    x[:, 5] *= gain
+    with torch.no_grad():
+        if weight is None:
+            layer.weight.copy_(torch.eye(256) * 2**-11)
+        else:
+            layer.weight[:, 5] *= weight
+    program, case = program_of(layer, "input=float32[512,256]"), {"input": x}
+    lossy, _ = quantise(program, Workload(weights="int4"), [case], rotating=set(program.graph.nodes))
+    exact, stored = (interpret(each, case)[0] for each in (program, lossy))
+    assert [form.rotated for form in lossy.narrow.values()] == [rotated]
+    assert (stored - exact).norm() < 0.15 * exact.norm()
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()

@@ -6,12 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from torch.fx import Node
+
 from qplan.auto import lock, sample
 from qplan.auto.contest import Contest
 from qplan.auto.rule import Choice
 from qplan.auto.trial import run_trial
 from qplan.data.plan import Search
-from qplan.data.target import Target
+from qplan.data.target import Limits, Target
+from qplan.data.weights import CODES
 from qplan.errors import EngineError, MismatchError, NoPlanError, QplanError, TraceError
 from qplan.planning import Planned, Traced, decide
 from qplan.target import system
@@ -69,10 +72,21 @@ class Selection:
         texts = {"notes": [*old["notes"], *notes], "assumptions": [*old["assumptions"], *earlier]}
         return replace(planned, summary={**old, "trials": trials, **texts})
 
-    def likely_tvm(self, planned: Planned) -> list[str]:
-        """Weights are rounded before any trial. TVM wins those of narrow decoders; others go either way."""
-        contests = self._contests if planned.program.decoder and not planned.program.source else {}
-        return [name for name, contest in contests.items() if "tvm" in contest.key.engines]
+    def rotating(self, planned: Planned) -> frozenset[Node]:
+        """Weights are rounded before any trial, and a later build that reads the lock file must round alike.
+
+        So this plans on favourites. TVM wins with a narrow decoder; other models go either way.
+        """
+        if not self._contests or self._target.workload.weights not in CODES:
+            return planned.rotating()
+        decoder, favourites = planned.program.decoder and not planned.program.source, {}
+        for name, contest in self._contests.items():
+            engines = sorted(contest.key.engines, key=lambda engine: (engine == "tvm") != decoder)
+            favourites[name] = Choice(engines[0] if engines else contest.device.backend)
+        try:
+            return decide(planned, replace(self._with(favourites), limits=Limits())).rotating()
+        except NoPlanError:  # only other engines fit
+            return frozenset()
 
     def measure(self, planned: Planned, progress: Callable[[str], None]) -> Planned:
         """Runs the trials that the lock file lacks, and plans again. A plan with no `auto` device stays."""

@@ -168,7 +168,7 @@ def cpu_mismatch(library: Mapping[str, Any]) -> str | None:
     if platform.machine() != library["machine"]:
         return f"was built for {library['machine']}, and this is {platform.machine()}"
     missing = ", ".join(sorted(set(library["cpu_flags"]) - cpu_flags()))
-    return f"was built for a CPU with {missing}, which this one lacks" if missing else None
+    return f"was built for a CPU with {missing}, which is not available here" if missing else None
 
 
 def cpu_flags() -> set[str]:
