@@ -59,7 +59,8 @@ def emit_graphs(name: str, graphs: Sequence[StageGraph], device: Device, folder:
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     if device.runs_on != "llvm":
         return _emit_for_cuda(stage, device, folder)
-    libraries, builds = [], _builds(device, any(form.rotated for form in stage.narrow.values()))
+    tiled = any(form.rotated or form.precision == "fp16" for form in stage.narrow.values())
+    libraries, builds = [], _builds(device, tiled)
     for isa in builds:
         name = f"{stage.name}.twin" if isa.emulated else stage.name
         module, weights = lower(stage, isa, folder)
@@ -104,8 +105,8 @@ def _tools(builds: Sequence[Isa]) -> dict[str, str]:
     return found
 
 
-def _builds(device: Device, rotated: bool = False) -> list[Isa]:
-    isa, host = isa_for(device) if rotated else isa_for(device).without_amx(), host_isa()
+def _builds(device: Device, tiled: bool = False) -> list[Isa]:
+    isa, host = isa_for(device) if tiled else isa_for(device).without_amx(), host_isa()
     assert host is not None
     return [isa] if isa.runs_here else [isa, isa.emulated_on(host)]
 

@@ -24,12 +24,17 @@ class Isa:
     integers: Integers
     extras: tuple[str, ...] = ()  # LLVM's features beyond `cpu`
     emulated: bool = False
-    amx: bool = False  # for many rows by rotated weights: see kernels/amx.py
+    amx: bool = False  # for many rows by rotated or fp16 weights: see kernels/amx.py
 
     @property
     def panel(self) -> int:
         """The columns of a tile."""
         return self.lanes * self.tile_vectors
+
+    @property
+    def tiles(self) -> bool:
+        """Whether kernels use AMX. A twin's get the same sums from vectors."""
+        return self.amx and not self.emulated
 
     @property
     def target(self) -> dict[str, object]:

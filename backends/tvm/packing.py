@@ -49,9 +49,9 @@ def pack_floats(matrix: np.ndarray, panel: int, run: int) -> np.ndarray:
 
 
 def run_length(columns: int) -> int:
-    """Of the runs of 16-bit codes in a row: the longest that pads it least."""
+    """Of the runs of 16-bit codes in a row: the longest that pads it least. AMX needs multiples of 64."""
     lengths = range(RUN, RUN // 2 - 1, -16) if columns > RUN else [columns + -columns % 16]
-    return min(lengths, key=lambda length: -columns % length)
+    return min(lengths, key=lambda length: (-columns % length, length % 64 > 0))
 
 
 def pair_scales(matrix: np.ndarray, panel: int) -> np.ndarray:

@@ -121,9 +121,10 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     )
 
 
-def test_fp16_products_are_finer_than_fp16_and_never_overflow(tmp_path):
+@pytest.mark.parametrize("columns", [1030, 1020])  # several runs, the last one short; AMX takes those of 1020
+def test_fp16_products_are_finer_than_fp16_and_never_overflow(columns, tmp_path):
     """An input that is parallel to a row of weights gives the greatest sum."""
-    columns, random = 1030, np.random.default_rng(0)  # several runs, the last one short
+    random = np.random.default_rng(0)
     rows = random.standard_normal((40, columns))
     rows[:16] = np.linspace(1, 2, 16)[:, None]  # one of these nearly fills its power of two
     rows[16], rows[17], rows[18, 5], rows[19], rows[20] = -60000, 0, 3000, 1e-4 * rows[19], np.eye(columns)[9]
@@ -141,6 +142,8 @@ def test_fp16_products_are_finer_than_fp16_and_never_overflow(tmp_path):
     assert (errors <= 2e-4 * np.outer(*(np.linalg.norm(m, axis=1) for m in (inputs, matrix)))).all()
     as_halves = np.abs((inputs - inputs.astype(np.float16)) @ matrix.T)
     assert errors[21:, 21:].mean() < as_halves[21:, 21:].mean()
+    (many,) = engine.step({"x": np.tile(inputs, (7, 1))[:-3]}).values()
+    np.testing.assert_array_equal(many, np.tile(found, (7, 1))[:-3])
 
 
 def test_a_library_that_is_built_again_is_loaded_again(tmp_path):

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from qplan.backends.tvm.kernels import amx, pairs, rotated
+from qplan.backends.tvm.kernels import amx, amx_pairs, pairs, rotated
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, least
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
 from qplan.backends.tvm.kernels.integers import integer_tile, round_rows
 from qplan.backends.tvm.kernels.norm import Norm, norm
 from qplan.backends.tvm.kernels.stealing import tasks
-from qplan.backends.tvm.packing import Layout
+from qplan.backends.tvm.packing import Layout, run_length
 
 _BLOCK_TILES = 8  # row tiles that share a panel while it is in the L2 cache
 
@@ -44,16 +44,10 @@ class _Rows:
     start: Callable[[Expr], Expr]
     depth: Sequence[Expr]
     moves: Sequence[Expr]
+    split: amx_pairs.Split | None = None  # the same, for AMX
 
 
 _Input = _Rows | rotated.Rounded
-
-
-class _Span(NamedTuple):
-    rows: Expr  # of the whole product
-    base: Expr
-    count: Expr
-    ahead: Callable[[Expr], None]  # is called for each row, some time before it is written
 
 
 def linear(
@@ -61,9 +55,12 @@ def linear(
 ) -> None:
     def read(layout: Layout) -> _Input:
         if layout.run:
-            return rotated.round_rows(k, x, how, layout, amx.ROWS if k.isa.amx else 1)
+            return rotated.round_rows(k, x, how, layout, amx.ROWS if k.isa.tiles else 1)
         items, size = _items(k, x, how, layout, matrix.grid)
-        return _Rows(items, lambda row: row * size, [size], [1])
+        tiled = k.isa.tiles and layout.paired and run_length(x.shape[-1]) % amx_pairs.STEP == 0
+        return _Rows(
+            items, lambda row: row * size, [size], [1], amx_pairs.split_rows(k, items) if tiled else None
+        )
 
     _product(k, read, matrix, steps, out, math.prod(x.shape[:-1]))
 
@@ -132,7 +129,7 @@ def _product(
     matrices = [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
     others = [operand for kind, operand in steps if kind != "Snap" and isinstance(operand, Buffer)]
     sources = {layout: read(layout) for layout in dict.fromkeys(item.layout for item in matrices)}
-    if k.isa.amx and any(layout.run for layout in sources):
+    if k.isa.tiles and any(isinstance(each, rotated.Rounded) or each.split for each in sources.values()):
         height = amx.ROWS
     tiles = ceil_div(rows, height)
     blocks = ceil_div(tiles, _BLOCK_TILES)
@@ -152,9 +149,9 @@ def _product(
 
         results = [k.local(height * _BLOCK_TILES * width) for _ in matrices]
         for item, result in zip(matrices, results, strict=True):
-            span = _Span(rows, base, count, fetch if item is matrix else lambda _: None)
+            own = amx.Block(base, count, fetch if item is matrix else lambda _: None)
             source = sources[item.layout]
-            _block(k, source, item._replace(grid=matrix.grid), batch * panels + panel, span, result)
+            _block(k, source, item._replace(grid=matrix.grid), batch * panels + panel, rows, own, result)
 
         whole = isinstance(columns, int) and columns % width == 0
         filled = width if whole else k.let(least(columns - panel * width, width))
@@ -172,22 +169,33 @@ def _product(
             k.spans(filled, write)
 
 
-def _block(k: Kernel, source: _Input, matrix: Matrix, panel: Expr, span: _Span, results: Buffer) -> None:
-    """Those rows by one panel."""
-    if isinstance(source, _Rows):
-        _by_tiles(k, partial(_tile, k, source, matrix, panel), span, results)
+def _block(
+    k: Kernel, source: _Input, matrix: Matrix, panel: Expr, rows: Expr, block: amx.Block, results: Buffer
+) -> None:
+    """A block of the product's `rows`, by one panel."""
+    if isinstance(source, rotated.Rounded):
+        weights = rotated.Panel(k, matrix.packed, matrix.scales, matrix.layout, panel)
+        k.branch(
+            k.isa.tiles and rows >= amx.LEAST_ROWS,
+            lambda: amx.product(k, source, weights, block, results),
+            lambda: _by_tiles(k, partial(rotated.tile, k, source, weights), rows, block, results),
+        )
         return
-    weights = rotated.Panel(k, matrix.packed, matrix.scales, matrix.layout, panel)
-    k.branch(
-        k.isa.amx and not k.isa.emulated and span.rows >= amx.LEAST_ROWS,
-        lambda: amx.product(k, source, weights, span.base, span.count, span.ahead, results),
-        lambda: _by_tiles(k, partial(rotated.tile, k, source, weights), span, results),
-    )
+    by_vectors = partial(_by_tiles, k, partial(_tile, k, source, matrix, panel), rows, block, results)
+    if source.split is None:
+        by_vectors()
+    else:
+        on_amx = partial(
+            amx_pairs.product, k, source.split, matrix.packed, matrix.scales, panel, block, results
+        )
+        k.branch(rows >= amx_pairs.LEAST_ROWS, on_amx, by_vectors)
 
 
-def _by_tiles(k: Kernel, tile: Callable[[Expr, int], Buffer], span: _Span, results: Buffer) -> None:
+def _by_tiles(
+    k: Kernel, tile: Callable[[Expr, int], Buffer], rows: Expr, block: amx.Block, results: Buffer
+) -> None:
     """Rows past the last whole tile take smaller ones."""
-    lanes, height, width, (rows, base, count, ahead) = k.isa.lanes, k.isa.tile_rows, k.isa.panel, span
+    lanes, height, width, (base, count, ahead) = k.isa.lanes, k.isa.tile_rows, k.isa.panel, block
 
     def multiply(row: Expr, size: int) -> None:
         for offset in range(size):
