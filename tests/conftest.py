@@ -1,5 +1,6 @@
 import fcntl
 import functools
+import gc
 import logging
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 import qplan  # noqa: F401  (turns the engines' telemetry off before any test imports them)
 
+gc.set_threshold(20_000)  # as the command does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

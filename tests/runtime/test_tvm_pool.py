@@ -6,7 +6,7 @@ import pytest
 
 from qplan.runtime import Bundle
 from qplan.runtime.engines import tvm_library
-from qplan.runtime.engines.starvation import Reading, Starvation
+from qplan.runtime.engines.starvation import Reading, Starvation, others_are_running
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
@@ -33,14 +33,28 @@ def test_the_pool_leaves_a_core_to_its_caller_and_the_caller_keeps_them_all():
     ids=["starved", "sharing fairly", "waiting for a disk"],
 )
 def test_only_a_starved_run_leaves_one_thread_and_only_for_a_while(cpu_s, switches, threads):
-    starvation = Starvation()
+    starvation = Starvation(lambda: True)
     starvation.note(Reading(100.0, 5.0, 7), Reading(101.0, 5.0 + cpu_s, 7 + switches))
     assert [starvation.threads(4, Reading(at, 0, 0)) for at in (101.0, 120.0, 122.0)] == [threads, threads, 4]
 
 
+def test_every_thread_is_back_once_the_machine_stays_calm():
+    starvation = Starvation(iter([False, False, False, True, False, False, False, False]).__next__)
+    starvation.note(Reading(100.0, 5.0, 7), Reading(103.0, 5.0, 99))
+    assert [starvation.threads(4, Reading(104.0, 0, 0)) for _ in range(10)] == [1] * 7 + [4] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "busy"), [("3.1 2.0 1.0 1/90 7", False), ("0 0 0 12/90 7", True), ("", True)]
+)
+def test_calm_is_this_thread_alone_right_now(text, busy, monkeypatch):
+    monkeypatch.setattr("pathlib.Path.read_text", lambda _: text)
+    assert others_are_running() == busy
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
 def test_a_starved_engine_gives_the_same_bits_on_one_thread(decoder_bundle, monkeypatch):
-    bundle, starvation = Bundle(decoder_bundle("gpt2", "tvm")), Starvation()
+    bundle, starvation = Bundle(decoder_bundle("gpt2", "tvm")), Starvation(lambda: True)
     monkeypatch.setattr(tvm_library, "_starvation", starvation)
     several = bundle.generate([3, 4, 5], max_new_tokens=4, keep_logits=True).logits
     now = Reading.now()

@@ -117,7 +117,7 @@ def _rotate(k: Kernel, block: Expr) -> Expr:
 
 
 def add_run(totals: Buffer, at: Expr, sums: Expr, scale: Expr, factor: Expr) -> None:
-    """The one place that rounds, so that every kernel gives the same bits."""
+    """The one place that scales, so that vectors and AMX give the same bits."""
     totals.store(at, cast(sums, "float32") * (scale * factor) + totals.load(at, sums.ty.dtype.lanes))
 
 

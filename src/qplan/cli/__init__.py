@@ -1,5 +1,8 @@
 """The `qplan` command. It imports torch and the engines only once a command needs them."""
 
+import atexit
+import gc
+
 import click
 
 from qplan import __version__
@@ -38,3 +41,6 @@ def main() -> None:
     Exit status: 0 done, 2 bad input, 3 a limit is missed, 4 the stages do not match the model,
     5 `diff` found a change past its threshold.
     """
+    # PyTorch and its traces are millions of objects. Searching them for cycles took a sixth of a compile.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)

@@ -7,11 +7,14 @@ every kernel, and a token takes thirty times as long. One thread waits for nobod
 import resource
 import threading
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 _STARVED = 0.15  # of the time on a CPU; a fair share beside one or two busy processes is far more
 _SWITCHES = 16  # forced ones; waiting for a disk or a lock is voluntary
 _PATIENCE, _LONGEST_S = 20, 60.0  # so that trying every thread again costs a twentieth of the time
+_CALM_RUNS = 4  # in a row with nothing else to run, which end the wait early
 
 
 class Reading(NamedTuple):
@@ -25,13 +28,29 @@ class Reading(NamedTuple):
         return Reading(time.monotonic(), time.thread_time(), switches)
 
 
+def others_are_running() -> bool:
+    """At this instant, anywhere on the machine. Where Linux does not say, they may be."""
+    try:
+        return Path("/proc/loadavg").read_text().split()[3].partition("/")[0] != "1"
+    except (OSError, IndexError):
+        return True
+
+
 class Starvation(threading.local):
     """Of the calling thread."""
 
-    _until_s = 0.0
+    _until_s, _calm_runs = 0.0, 0
+
+    def __init__(self, busy: Callable[[], bool] = others_are_running) -> None:
+        self._busy = busy
 
     def threads(self, wanted: int, now: Reading) -> int:
-        return 1 if now.wall_s < self._until_s else wanted
+        if now.wall_s < self._until_s:
+            self._calm_runs = 0 if self._busy() else self._calm_runs + 1
+            if self._calm_runs < _CALM_RUNS:
+                return 1
+        self._until_s, self._calm_runs = 0.0, 0
+        return wanted
 
     def note(self, before: Reading, after: Reading) -> None:
         """Takes in a run on several threads."""
