@@ -41,6 +41,6 @@ def main() -> None:
     Exit status: 0 done, 2 bad input, 3 a limit is missed, 4 the stages do not match the model,
     5 `diff` found a change past its threshold.
     """
-    # PyTorch and its traces are millions of objects. Searching them for cycles took a sixth of a compile.
+    # PyTorch and its traces are millions of objects. Searching them for cycles took a tenth of a compile.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
