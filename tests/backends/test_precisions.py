@@ -163,7 +163,7 @@ def test_what_an_engine_widens_is_noted_with_an_alternative():
     assert floats.weights == "fp32"
     assert "--activations int8" in floats.notes[0]
     assert holds("onnx", convolutions=True, weights="int8", activations="int8").weights == "int8"
-    assert dataclasses.astuple(holds("openvino", weights="fp16")) == ("fp16", "fp16", (), "fp32")
+    assert dataclasses.astuple(holds("openvino", weights="fp16")) == ("fp16", "fp16", (), "fp32", False)
 
 
 @pytest.mark.parametrize(
