@@ -94,7 +94,7 @@ def integer_tile(
 
         with k.loop(0, words // 2) as pair:
             for half in range(2):
-                codes = [_codes(k, packed, layout, block, pair, half, column) for column in columns]
+                codes = [step_codes(k, packed, layout, block, pair, half, column) for column in columns]
                 weights = [k.let(as_words(vector, dot.depth)) for vector in codes]
                 if restored:
                     for column, weight in zip(columns, weights, strict=True):
@@ -152,10 +152,13 @@ def _scales(packed: Buffer, block: Expr, row: Expr, lanes: int) -> Expr:
     return cast(view(packed.load(block + row * 2, lanes * 2), "float16"), "float32")
 
 
-def _codes(k: Kernel, packed: Buffer, layout: Layout, block: Expr, pair: Expr, half: int, row: int) -> Expr:
+def step_codes(
+    k: Kernel, packed: Buffer, layout: Layout, block: Expr, pair: Expr, half: int, row: int
+) -> Expr:
     """One of a pair of steps: int8, `depth` for each of a vector's rows, still with their offset."""
     panel, step = k.isa.panel, pair if layout.precision == "int4" else pair * 2 + half
-    stored = packed.load(block + 2 * panel + (step * panel + row) * layout.depth, k.isa.lanes * layout.depth)
+    first = block if layout.run else block + 2 * panel  # past the group's scales
+    stored = packed.load(first + (step * panel + row) * layout.depth, k.isa.lanes * layout.depth)
     if layout.precision == "int4":
         stored = (stored >> like(stored, 4, "uint8")) if half else stored & like(stored, 15, "uint8")
     return view(stored, "int8")

@@ -11,7 +11,8 @@ from tvm import tirx
 
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, view
 from qplan.backends.tvm.kernels.dots import as_words, dot_for
-from qplan.backends.tvm.kernels.functions import across_lanes, like, magnitude_bits, rounded
+from qplan.backends.tvm.kernels.functions import across_lanes, magnitude_bits, rounded
+from qplan.backends.tvm.kernels.integers import step_codes
 from qplan.backends.tvm.kernels.norm import ROWS_WORTH_THREADS, Norm, read_row
 from qplan.backends.tvm.packing import Layout
 from qplan.data.rotation import BLOCK, SIGNS
@@ -53,14 +54,8 @@ class Panel:
         with k.loop(0, pairs) as pair:
             packed.stream(block + pair * size, size, reused)
             for half in range(2):
-                line = pair if self.layout.precision == "int4" else pair * 2 + half
-                stored = [
-                    packed.load(block + (line * k.isa.panel + column) * depth, k.isa.lanes * depth)
-                    for column in self._columns
-                ]
-                if self.layout.precision == "int4":
-                    stored = [v >> like(v, 4, "uint8") if half else v & like(v, 15, "uint8") for v in stored]
-                step(pair * 2 + half, [view(vector, "int8") for vector in stored])
+                vectors = [step_codes(k, packed, self.layout, block, pair, half, at) for at in self._columns]
+                step(pair * 2 + half, vectors)
 
     @property
     def _columns(self) -> range:
