@@ -121,7 +121,8 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     )
 
 
-@pytest.mark.parametrize("columns", [1030, 1020])  # several runs, the last one short; AMX takes those of 1020
+# Several runs, the last one short. AMX takes those of 1020 in four steps, and those of 380 in three.
+@pytest.mark.parametrize("columns", [1030, 1020, 380])
 def test_fp16_products_are_finer_than_fp16_and_never_overflow(columns, tmp_path):
     """An input that is parallel to a row of weights gives the greatest sum."""
     random = np.random.default_rng(0)

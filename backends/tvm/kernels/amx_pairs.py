@@ -4,13 +4,14 @@ A 16-bit code is a signed high byte and an unsigned low one, so a product of cod
 is exact, and so has the bits that vectors give for a single token.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
 
 from qplan.backends.tvm.kernels import amx
 from qplan.backends.tvm.kernels.amx import SIDE
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, least, view
+from qplan.backends.tvm.kernels.builder import TO_L1, Buffer, Expr, Kernel, cast, ceil_div, least, view
 from qplan.backends.tvm.kernels.functions import like
 
 STEP = 4 * SIDE  # codes; a run must be whole steps
@@ -20,48 +21,73 @@ _HIGH, _MIXED, _LOW, _X_HIGH, _X_LOW, _W_HIGH, _W_LOW = range(7)  # the register
 
 
 class Split(NamedTuple):
-    records: Buffer  # as `pairs.round_rows` gives them
-    planes: Buffer  # their bytes: [tiles of rows, runs, steps, high or low, SIDE, SIDE]
+    planes: Buffer  # the codes' bytes: [runs, tiles of rows, steps, high or low, SIDE, SIDE]
+    factors: Buffer  # their scales: [runs, tiles of rows, SIDE]
 
 
 def split_rows(k: Kernel, records: Buffer) -> Split:
+    """Takes those of `pairs.round_rows`. The last row repeats, to keep its tile whole."""
     rows, runs, size = records.shape
-    steps = 2 * (size - 1) // STEP
-    planes = k.workspace(ceil_div(rows, SIDE), runs, steps, 2, SIDE, SIDE, dtype="int32")
+    steps, tiles = 2 * (size - 1) // STEP, ceil_div(rows, SIDE)
+    x = Split(k.workspace(runs, tiles, steps, 2, SIDE, SIDE, dtype="int32"), k.workspace(runs, tiles, SIDE))
     order = [start + offset for start in range(0, STEP, 4) for offset in (0, 2, 1, 3)]  # that of the weights
 
     def write() -> None:
-        with k.parallel(rows) as row, k.loop(0, runs) as run, k.loop(0, steps) as step:
-            codes = k.let(view(records.load((row * runs + run) * size + step * 2 * SIDE, 2 * SIDE), "int8"))
-            line = k.let(((row // SIDE * runs + run) * steps + step) * 2 * _TILE + row % SIDE * SIDE)
-            for plane, byte in enumerate((1, 0)):
-                chosen = tirx.Shuffle([codes], [2 * code + byte for code in order])
-                planes.store(line + plane * _TILE, view(chosen, "int32"))
+        with k.parallel(tiles * SIDE) as row, k.loop(0, runs) as run:
+            record, tile = k.let((least(row, rows - 1) * runs + run) * size), k.let(run * tiles + row // SIDE)
+            x.factors.store(tile * SIDE + row % SIDE, view(records.load(record + size - 1), "float32"))
+            with k.loop(0, steps) as step:
+                codes = k.let(view(records.load(record + step * 2 * SIDE, 2 * SIDE), "int8"))
+                line = k.let((tile * steps + step) * 2 * _TILE + row % SIDE * SIDE)
+                for plane, byte in enumerate((1, 0)):
+                    chosen = tirx.Shuffle([codes], [2 * code + byte for code in order])
+                    x.planes.store(line + plane * _TILE, view(chosen, "int32"))
 
     k.branch(rows >= LEAST_ROWS, write)
-    return Split(records, planes)
+    return x
 
 
 def product(
     k: Kernel, x: Split, packed: Buffer, scales: Buffer, number: Expr, block: amx.Block, totals: Buffer
 ) -> None:
     """Those rows, which begin a tile, by the panel of that `number`."""
-    (_, runs, steps, *_), size, panel = x.planes.shape, x.records.shape[2], k.isa.panel
-    base, count, ahead = block
-    right, sums = k.local(2 * steps * 2 * _TILE, "int32"), k.local(3 * _TILE, "int32")
-    with amx.started(k, count, totals), k.loop(0, runs) as run:
-        _split_weights(k, packed, k.let((number * runs + run) * (size - 1)), right)
-        with k.loop(0, ceil_div(count, SIDE)) as tile, k.loop(0, 2) as half:
-            left = k.let(((base // SIDE + tile) * runs + run) * steps * 2 * _TILE)
-            _multiply(k, x.planes, left, right, k.let(half * steps * 2 * _TILE), sums)
-            with k.loop(0, least(count - tile * SIDE, SIDE)) as line:
+    (runs, all_tiles, steps, *_), panel, (base, count, ahead) = x.planes.shape, k.isa.panel, block
+    size, words, tiles = steps * 2 * _TILE, steps * 2 * SIDE, k.let(ceil_div(count, SIDE))
+    right, sums = k.local(2 * size, "int32"), k.local(3 * _TILE, "int32")
+    with amx.started(k, tiles * SIDE, totals), k.loop(0, runs) as run:
+        first_word, first = k.let((number * runs + run) * words), k.let(run * all_tiles + base // SIDE)
+        _split_weights(k, packed, first_word, right)
+
+        def add(tile: Expr, half: int, start: int, stop: int) -> None:
+            """Also fetches the inputs of a tile to come, and the next run's weights."""
+            with k.loop(start, stop) as line:
                 row = k.let(tile * SIDE + line)
-                k.branch(run + half == 0, lambda: ahead(row))
+                if half:
+                    packed.fetch(packed.unit(k.let(first_word + words + row)), panel)
+                else:
+                    k.branch(run == 0, lambda: ahead(row))
+                soon = (first + tile + 1) * size + ((1 + half) * SIDE + line) * steps * SIDE
+                x.planes.fetch(soon, steps * SIDE, TO_L1)
                 high, mixed, low = (sums.load(part * _TILE + line * SIDE, SIDE) for part in range(3))
-                exact = cast((((high << 8) + mixed) << 8) + low, "float32")
-                factor = view(x.records.load(((base + row) * runs + run + 1) * size - 1), "float32")
-                at = row * panel + half * SIDE
-                totals.store(at, exact * k.vector(factor) + totals.load(at, SIDE))
+                exact, at = cast((((high << 8) + mixed) << 8) + low, "float32"), row * panel + half * SIDE
+                totals.store(at, exact * k.vector(x.factors.load(first * SIDE + row)) + totals.load(at, SIDE))
+
+        def multiply(tile: Expr, half: int) -> None:
+            """Between its steps, vectors add the sums before these to the totals."""
+            left = k.let((first + tile) * size)
+            for register in (_HIGH, _MIXED, _LOW):
+                amx.do("tilezero", register)
+            for step in range(steps):
+                _step(x.planes, left + step * 2 * _TILE, right, half * size + step * 2 * _TILE)
+                lines = step * SIDE // steps, (step + 1) * SIDE // steps
+                k.branch(half == 1 or tile > 0, partial(add, tile + half - 1, 1 - half, *lines))
+            for register in (_HIGH, _MIXED, _LOW):
+                amx.store(register, sums, register * _TILE, SIDE)
+
+        with k.loop(0, tiles) as tile:
+            multiply(tile, 0)
+            multiply(tile, 1)
+        add(tiles - 1, 1, 0, SIDE)
     with k.loop(0, count) as row:
         for column in range(0, panel, SIDE):
             at = row * panel + column
@@ -83,17 +109,12 @@ def _split_weights(k: Kernel, packed: Buffer, first: Expr, planes: Buffer) -> No
             planes.store(at + _TILE, view(a & lows | b << eight, "int32"))
 
 
-def _multiply(k: Kernel, left: Buffer, x: Expr, right: Buffer, w: Expr, sums: Buffer) -> None:
-    for register in (_HIGH, _MIXED, _LOW):
-        amx.do("tilezero", register)
-    with k.loop(0, left.shape[2]) as step:
-        amx.load(_X_HIGH, left, x + step * 2 * _TILE, SIDE)
-        amx.load(_W_HIGH, right, w + step * 2 * _TILE, SIDE)
-        amx.do("tdpbssd", _HIGH, _X_HIGH, _W_HIGH)
-        amx.load(_W_LOW, right, w + (step * 2 + 1) * _TILE, SIDE)
-        amx.do("tdpbsud", _MIXED, _X_HIGH, _W_LOW)
-        amx.load(_X_LOW, left, x + (step * 2 + 1) * _TILE, SIDE)
-        amx.do("tdpbusd", _MIXED, _X_LOW, _W_HIGH)
-        amx.do("tdpbuud", _LOW, _X_LOW, _W_LOW)
-    for register in (_HIGH, _MIXED, _LOW):
-        amx.store(register, sums, register * _TILE, SIDE)
+def _step(left: Buffer, x: Expr, right: Buffer, w: Expr) -> None:
+    amx.load(_X_HIGH, left, x, SIDE)
+    amx.load(_W_HIGH, right, w, SIDE)
+    amx.do("tdpbssd", _HIGH, _X_HIGH, _W_HIGH)
+    amx.load(_W_LOW, right, w + _TILE, SIDE)
+    amx.do("tdpbsud", _MIXED, _X_HIGH, _W_LOW)
+    amx.load(_X_LOW, left, x + _TILE, SIDE)
+    amx.do("tdpbuud", _LOW, _X_LOW, _W_LOW)
+    amx.do("tdpbusd", _MIXED, _X_LOW, _W_HIGH)

@@ -22,7 +22,7 @@ SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
 _LINE_BITS = 512
 _AHEAD_LINES = 16  # the hardware's own prefetcher stops at each page
-_TO_L1, _TO_L2 = 3, 2  # LLVM's localities. The L2 cache keeps more misses in flight
+TO_L1, TO_L2 = 3, 2  # LLVM's localities. The L2 cache keeps more misses in flight
 
 
 def index(number: Expr) -> Expr:
@@ -87,7 +87,7 @@ class Buffer:
 
         What is `reused` is mostly in the L2 cache already.
         """
-        self.fetch(offset + _AHEAD_LINES * self._line, count, _TO_L1 if reused else _TO_L2)
+        self.fetch(offset + _AHEAD_LINES * self._line, count, TO_L1 if reused else TO_L2)
 
     def gather(self, start: Expr, size: Expr, done: Expr, count: int) -> None:
         """Fetches `count` more elements of a region that a later loop reads, as several streams."""
@@ -95,7 +95,7 @@ class Buffer:
             number = (done + line) // self._line
             self.fetch(start + number % STREAMS * (size // STREAMS) + number // STREAMS * self._line, 1)
 
-    def fetch(self, offset: Expr, count: int, locality: int = _TO_L2) -> None:
+    def fetch(self, offset: Expr, count: int, locality: int = TO_L2) -> None:
         read, level, data = (tirx.const(flag, "int32") for flag in (0, locality, 1))
         for line in range(0, count, self._line):
             address = tirx.address_of(self.load(offset + line))
