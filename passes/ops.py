@@ -26,6 +26,14 @@ _library.define("history(Tensor x, Tensor positions, str key, int[] lags) -> Ten
 _library.define("route(Tensor chosen, Tensor weights, int experts) -> Tensor")
 # One layer of the torch function `kind`, over x[steps, batch, width]. Returns outputs and last state.
 _library.define("recurrent(Tensor x, Tensor[] state, Tensor[] weights, str kind, bool biased) -> Tensor[]")
+# Stands in for aten.linear while tracing, and is in no program.
+_library.define("traced_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor")
+_library.impl("traced_linear", F.linear, "CPU")
+
+
+@torch.library.register_fake("qplan::traced_linear")
+def _traced_linear(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
 @torch.library.register_fake("qplan::causal_attention")
@@ -140,6 +148,7 @@ attention = torch.ops.qplan.attention.default
 history = torch.ops.qplan.history.default
 route = torch.ops.qplan.route.default
 recurrent = torch.ops.qplan.recurrent.default
+traced_linear = torch.ops.qplan.traced_linear.default
 
 # Plain functions rather than registered kernels, so that autograd sees through them.
 IMPLEMENTATIONS: dict[object, Callable[..., Tensor | list[Tensor]]] = {

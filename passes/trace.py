@@ -3,27 +3,29 @@
 import contextlib
 import operator
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, config
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from qplan.data.inputs import Axis, Input, axes_of
 from qplan.errors import QplanError
-from qplan.passes import canonical, decoder, lower
+from qplan.passes import canonical, decoder, lower, ops
 from qplan.passes.encoded import tracing
 from qplan.passes.model import Model
 from qplan.passes.program import Program, add_call, annotate, expression, identity, shape
+from qplan.passes.quick_linear import QuickLinears
 from qplan.passes.recurrent import WholeRecurrences
 from qplan.passes.refusals import NO_CACHE, explained
 
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
-_UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, operator.getitem}
+_UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, ops.traced_linear, operator.getitem}
 
 
 def trace(model: Model, max_context: int = 0) -> Program:
@@ -37,6 +39,7 @@ def trace(model: Model, max_context: int = 0) -> Program:
         if model.decoder
         else contextlib.nullcontext(model.module) as module,
         explained(model.place, module, lambda path: _shortened(path, prefixes), bool(model.decoder)),
+        _without_stack_traces(),
     ):
         exported = _functional(module if isinstance(module, ExportedProgram) else _export(module, inputs))
     _refuse_mutation(exported, model)
@@ -50,6 +53,16 @@ def trace(model: Model, max_context: int = 0) -> Program:
     names = ("logits",) if model.decoder else _output_names(exported)
     context = max_context if model.decoder else 0
     return Program(model.place, graph, tensors, inputs, names, axis_names, context, source=source)
+
+
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """No pass reads a node's, and they take a tenth of the tracing."""
+    before, config.do_not_emit_stack_traces = config.do_not_emit_stack_traces, True
+    try:
+        yield
+    finally:
+        config.do_not_emit_stack_traces = before
 
 
 def _export(module: torch.nn.Module, inputs: tuple[Input, ...]) -> ExportedProgram:
@@ -82,7 +95,7 @@ def _export_over(
         spec.name: {index: dims[dim.name] for index, dim in enumerate(spec.shape) if isinstance(dim, Axis)}
         for spec in inputs
     }
-    with torch.no_grad(), WholeRecurrences():
+    with torch.no_grad(), WholeRecurrences(), QuickLinears():
         if isinstance(module, torch.nn.Sequential) and len(inputs) == 1:
             return torch.export.export(module, (*examples.values(),), dynamic_shapes=(*dynamic.values(),))
         return torch.export.export(module, (), examples, dynamic_shapes=dynamic if axes else None)
@@ -145,7 +158,8 @@ def _copy_graph(
             copies[node] = result if isinstance(expression(result), sympy.Basic) else expression(result)
         elif node.op == "call_function" and result is not None:  # the rest are assertions
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = add_call(graph, node.target, args, kwargs, result, _scope(node, prefixes))
+            target = ops.aten.linear.default if node.target is ops.traced_linear else node.target
+            copies[node] = add_call(graph, target, args, kwargs, result, _scope(node, prefixes))
     returned = zip(exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True)
     outputs = [copies.get(node, node) for node, spec in returned if not spec.target and node is not None]
     if not outputs or not all(isinstance(output, Node) for output in outputs):

@@ -16,6 +16,9 @@ def recognise_linear(program: Program) -> None:
         bias: Any = None
         if node.target is aten.linear.default:
             x, weight, bias = given.values()
+            if _is_fusable(x, weight) and (bias is None or _fits(bias, shape(weight)[0])):
+                node.args, node.kwargs = (x, weight, bias), {}
+                continue
             matrix = new.call(aten.permute.default, weight, [1, 0]) if len(shape(weight)) == 2 else weight
         elif node.target is aten.addmm.default:
             bias, x, matrix, beta, alpha = given.values()
@@ -24,13 +27,24 @@ def recognise_linear(program: Program) -> None:
         else:
             x, matrix = given.values()
 
-        if is_constant(matrix) and len(shape(matrix)) == 2 and value(x).is_floating_point():
-            fused = bias if is_constant(bias) and shape(bias) == shape(matrix)[1:] else None
-            y = new.call(aten.linear.default, x, new.call(aten.permute.default, matrix, [1, 0]), fused)
+        if _is_fusable(x, matrix):
+            fused = bias if _fits(bias, shape(matrix)[1]) else None
+            weight = new.call(aten.permute.default, matrix, [1, 0])
+            y = new.call(aten.linear.default, x, weight, fused, result=value(node))
             bias = None if fused else bias
         else:
             y = new.call(aten.matmul.default, x, matrix)
-        new.finish(y if bias is None else new.call(aten.add.Tensor, y, bias))
+        if bias is not None:  # a bias that is a row does not make a vector a matrix
+            y = new.reshape(new.call(aten.add.Tensor, y, bias), value(node).shape)
+        new.finish(y)
+
+
+def _is_fusable(x: Any, matrix: Any) -> bool:
+    return is_constant(matrix) and len(shape(matrix)) == 2 and value(x).is_floating_point()
+
+
+def _fits(bias: Any, width: Any) -> bool:
+    return is_constant(bias) and shape(bias) == (width,)
 
 
 def unflatten_linear(program: Program) -> None:

@@ -45,7 +45,7 @@ def unify_spellings(program: Program) -> None:
         elif node.target in _CASTS:
             new.replace(aten._to_copy.default, source, dtype=value(node).dtype)
         elif node.target in _RESHAPES:
-            new.finish(new.reshape(source, value(node).shape))
+            new.replace(aten.reshape.default, source, list(value(node).shape))
         elif node.target in (aten.transpose.int, aten.t.default):
             order = list(range(len(shape(node))))
             a, b = node.args[1:] or (0, -1)

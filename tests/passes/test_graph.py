@@ -9,6 +9,7 @@ from harness import ZOO, planned
 from qplan.data.inputs import parse_inputs
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
+from qplan.passes.interpret import as_inputs, interpret
 from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
 from qplan.passes.model import Model
@@ -105,3 +106,21 @@ def test_state_between_calls_is_refused():
     module.register_buffer("calls", torch.zeros(1))
     with pytest.raises(QplanError, match="forward changes calls"):
         program_of(module, "x=float32[3]")
+
+
+@pytest.mark.parametrize("bias", [None, (3,), (1, 3), ()])
+@pytest.mark.parametrize("shape", ["4", "n:1..5,4", "2,n:1..5,4"])
+def test_the_stand_in_for_linear_leaves_no_trace(shape, bias):
+    weight, bias = torch.randn(3, 4), None if bias is None else torch.randn(bias)
+    net = function(lambda x: torch.nn.functional.linear(x, weight, bias))
+    program = program_of(net, f"x=float32[{shape}]")
+    assert [*program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)]
+    x = torch.randn([2 if ":" in size else int(size) for size in shape.split(",")])
+    torch.testing.assert_close(interpret(program, as_inputs(program, {"x": x.numpy()}))[0], net(x))
+    assert not torch.fx.config.do_not_emit_stack_traces
+
+
+@pytest.mark.parametrize("given", ["x=float32[2,5]", "x=int64[2,4]", "x=float32[2,n:2..5]"])
+def test_a_linear_layer_still_refuses_an_input_that_it_cannot_take(given):
+    with pytest.raises(QplanError):
+        program_of(torch.nn.Sequential(torch.nn.Linear(4, 3)), given)
