@@ -153,21 +153,18 @@ def save(graph: ir.Graph, path: Path, inline_bytes: int = weights.INLINE_BYTES) 
     model = ir.Model(graph, ir_version=_IR_VERSIONS[graph.opset_imports[""]], producer_name="qplan")
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
-    for name, weight in graph.initializers.items():
-        tensor = weight.const_value
-        assert tensor is not None
-        if tensor.nbytes > inline_bytes:
-            content = (
-                np.frombuffer(tensor.tobytes(), np.uint8) if tensor.dtype.bitwidth < 8 else tensor.numpy()
-            )
-            location = weights.store(content, path.parent)
-            weight.const_value = ir.ExternalTensor(
-                location,
-                0,
-                tensor.nbytes,
-                tensor.dtype,
-                shape=ir.Shape(tensor.shape.numpy()),
-                name=name,
-                base_dir=path.parent,
-            )
+    large = {
+        weight: tensor
+        for weight in graph.initializers.values()
+        if (tensor := weight.const_value) is not None and tensor.nbytes > inline_bytes
+    }
+    contents = (
+        np.frombuffer(tensor.tobytes(), np.uint8) if tensor.dtype.bitwidth < 8 else tensor.numpy()
+        for tensor in large.values()
+    )
+    for (weight, tensor), file in zip(large.items(), weights.store_all(contents, path.parent), strict=True):
+        shape, name = ir.Shape(tensor.shape.numpy()), str(weight.name)
+        weight.const_value = ir.ExternalTensor(
+            file, 0, tensor.nbytes, tensor.dtype, shape=shape, name=name, base_dir=path.parent
+        )
     ir.save(model, path)

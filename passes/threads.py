@@ -50,6 +50,18 @@ def in_order(function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iter
         yield pending.popleft().result()
 
 
+@contextlib.contextmanager
+def warming(remembering: Callable[[T], object], items: Iterable[T]) -> Iterator[None]:
+    """Meanwhile, fills a function's memory on another thread. Its later callers meet any error."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        for item in items:
+            pool.submit(remembering, item)
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     small = weight.ndim != 2 or x.numel() * len(weight) < _LEAST_TILED
     if (

@@ -21,9 +21,10 @@ from qplan.cache.job import Job
 from qplan.cache.stages import Stages
 from qplan.cache.tensors import Weights
 from qplan.data.plan import Stage
+from qplan.passes import threads
 from qplan.passes.hook import Hook
 from qplan.planning import Planned, decide
-from qplan.runtime.manifest import Manifest
+from qplan.runtime.manifest import File, Manifest
 
 
 def check_devices(planned: Planned) -> None:
@@ -71,13 +72,19 @@ class Assembly:
         contents = write.describe(
             planned.model, planned.program, planned.decision, planned.target, stages, folder
         )
-        result = {**planned.summary, **self._verify(planned, contents, stages, narrowed, folder)}
+        # Verification leaves a core idle for much of its time, and changes no file that exists by now.
+        listed = functools.cache(File.of)
+        with (
+            threads.warming(listed, write.files_in(folder)),
+            threads.warming(self.weights.of, planned.program.tensors.values()),
+        ):
+            result = {**planned.summary, **self._verify(planned, contents, stages, narrowed, folder)}
         result["build"] = provenance.record(self.job, planned.program, self.weights, stages, measured)
         if planned.draft:
             built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
             result["draft"], contents = summary.of_draft(built), drafting.named_in(contents)
         self.progress("writing the bundle")
-        sha256 = write.finish(contents, stages, summary.for_bundle(result), folder)
+        sha256 = write.finish(contents, stages, summary.for_bundle(result), folder, listed)
         cached.keep(sha256)
         return result, sha256
 

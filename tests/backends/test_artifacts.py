@@ -1,6 +1,7 @@
 """What each back end promises besides the right numbers."""
 
 import collections
+import weakref
 import xml.etree.ElementTree as ElementTree
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import zoo
 from harness import DEVICES, ZOO, assert_close, compile_to, eager
 
+from qplan.backends import weights
 from qplan.errors import MismatchError
 from qplan.runtime import Bundle
 from qplan.runtime.engines import Chunk
@@ -98,3 +100,19 @@ def test_tied_weights_are_stored_once(split, tmp_path):
 def test_a_hash_that_overflows_in_openvino_fails_verification(tmp_path):
     with pytest.raises(MismatchError):
         compile_to(tmp_path / "build", f"{ZOO}:Overflow", "ov", zoo.Overflow.inputs)
+
+
+def test_weights_are_stored_in_order_and_few_are_held_at_once(tmp_path):
+    held = []
+
+    def arrays():
+        for number in range(40):
+            held.append(weakref.ref(array := np.full(1000, number // 2)))
+            assert sum(each() is not None for each in held) <= 6
+            yield array
+
+    names = weights.store_all(arrays(), tmp_path)
+    assert [np.fromfile(tmp_path / name, int).tolist() for name in names] == [
+        [n // 2] * 1000 for n in range(40)
+    ]
+    assert len(set(names)) == 20

@@ -5,7 +5,7 @@ import hashlib
 import importlib.metadata
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Decision
 from qplan.data.target import PREFILL_CHUNK, Target, Workload
 from qplan.errors import QplanError
+from qplan.passes import threads
 from qplan.passes.canonical.lookups import index_limits
 from qplan.passes.model import Decoder, Model
 from qplan.passes.program import Program
@@ -88,7 +89,11 @@ def describe(
 
 
 def finish(
-    contents: manifest.Manifest, stages: Sequence[Emitted], record: Mapping[str, Any], folder: Path
+    contents: manifest.Manifest,
+    stages: Sequence[Emitted],
+    record: Mapping[str, Any],
+    folder: Path,
+    listed: Callable[[Path], manifest.File],
 ) -> dict[str, str]:
     """Adds the runner, and last the manifest. Returns each other file's SHA-256. `record` is for readers."""
     data = {
@@ -127,12 +132,17 @@ def finish(
     (folder / "report.html").write_text(report.as_page(data), encoding="utf-8")
     mode = (folder / "run.py").stat().st_mode
     (folder / "run.py").chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = files_in(folder)
     data["files"] = {
-        path.relative_to(folder).as_posix(): dataclasses.asdict(manifest.File.of(path)) for path in files
+        path.relative_to(folder).as_posix(): dataclasses.asdict(file)
+        for path, file in zip(files, threads.in_order(listed, files, len(files)), strict=True)
     }
     (folder / manifest.FILE).write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
     return {name: file["sha256"] for name, file in data["files"].items()}
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 def _needs(contents: manifest.Manifest, stages: Sequence[Emitted]) -> dict[str | None, set[str]]:

@@ -32,7 +32,9 @@ class Weights:
                 arrays.append(program.tensors[str(node.target)])
             if narrow := program.narrow.get(node):
                 arrays += [part for part in (narrow.codes, narrow.scales) if part is not None]
-        new = [array for array in arrays if id(array) not in self._known]
-        for array, found in zip(new, digests.each(lambda x: digests.of_bytes(bytes_of(x)), new), strict=True):
-            self._known[id(array)] = array, found
-        return digests.of_values([self._known[id(array)][1] for array in arrays])
+        return digests.of_values(digests.each(self.of, arrays))
+
+    def of(self, array: torch.Tensor | np.ndarray) -> str:
+        if id(array) not in self._known:
+            self._known[id(array)] = array, digests.of_bytes(bytes_of(array))
+        return self._known[id(array)][1]
