@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from qplan.errors import QplanError
 from qplan.passes.canonical.rewrite import Rewrite, calls
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
@@ -27,6 +28,11 @@ def recognise_linear(program: Program) -> None:
         else:
             x, matrix = given.values()
 
+        if value(x).dtype != value(matrix).dtype:  # tracing lets it pass
+            raise QplanError(
+                f"{program.where(node)} multiplies {value(x).dtype} by {value(matrix).dtype},"
+                " which PyTorch cannot; check the inputs' types"
+            )
         if _is_fusable(x, matrix):
             fused = bias if _fits(bias, shape(matrix)[1]) else None
             weight = new.call(aten.permute.default, matrix, [1, 0])
@@ -40,7 +46,8 @@ def recognise_linear(program: Program) -> None:
 
 
 def _is_fusable(x: Any, matrix: Any) -> bool:
-    return is_constant(matrix) and len(shape(matrix)) == 2 and value(x).is_floating_point()
+    floats = value(x).is_floating_point() and value(x).dtype == value(matrix).dtype
+    return floats and is_constant(matrix) and len(shape(matrix)) == 2
 
 
 def _fits(bias: Any, width: Any) -> bool:

@@ -120,7 +120,7 @@ def test_the_stand_in_for_linear_leaves_no_trace(shape, bias):
     assert not torch.fx.config.do_not_emit_stack_traces
 
 
-@pytest.mark.parametrize("given", ["x=float32[2,5]", "x=int64[2,4]", "x=float32[2,n:2..5]"])
+@pytest.mark.parametrize("given", ["x=float32[2,5]", "x=int64[2,4]", "x=float64[2,4]", "x=float32[2,n:2..5]"])
 def test_a_linear_layer_still_refuses_an_input_that_it_cannot_take(given):
     with pytest.raises(QplanError):
         program_of(torch.nn.Sequential(torch.nn.Linear(4, 3)), given)
