@@ -27,6 +27,7 @@ from qplan.backends.tvm.isa import Isa, host_isa, isa_for
 from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
 from qplan.backends.tvm.ordering import order_sizes
+from qplan.backends.tvm.overhead import reuse_views, trust_caches
 from qplan.backends.tvm.schedule import schedule_by_rule
 from qplan.data.stage import Artifact, StageGraph, StandIn
 from qplan.data.target import Device
@@ -129,6 +130,7 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
     target = tvm.target.Target(isa.target)
     with target:
         generic = relax.backend.cpu_generic.pipeline
+        plan_memory, *finalize = generic.finalize_passes(target)
         module = tvm.transform.Sequential(
             [
                 relax.transform.DeadCodeElimination(),
@@ -138,7 +140,10 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
                 *generic.dataflow_lower_passes(target),
                 relax.transform.DeadCodeElimination(),
                 schedule_by_rule(isa),
-                *generic.finalize_passes(target),
+                plan_memory,
+                reuse_views(),
+                *finalize,
+                trust_caches(),
                 order_sizes(),
             ]
         )(module)
