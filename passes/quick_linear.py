@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
 from qplan.passes import ops
@@ -21,6 +23,9 @@ class QuickLinears(TorchFunctionMode):
 
 def _is_plain(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     tensors = [x, weight] if bias is None else [x, weight, bias]
+    # Subclasses, `vmap` and derivatives have rules of their own for the real operator.
+    if any(type(each) is not FakeTensor or unpack_dual(each).tangent is not None for each in tensors):
+        return False
     sizes = (*x.shape[-1:], *weight.shape, *(() if bias is None else bias.shape))
     return (
         all(tensor.dtype == torch.float32 and tensor.layout == torch.strided for tensor in tensors)

@@ -108,16 +108,34 @@ def test_state_between_calls_is_refused():
         program_of(module, "x=float32[3]")
 
 
-@pytest.mark.parametrize("bias", [None, (3,), (1, 3), ()])
-@pytest.mark.parametrize("shape", ["4", "n:1..5,4", "2,n:1..5,4"])
-def test_the_stand_in_for_linear_leaves_no_trace(shape, bias):
-    weight, bias = torch.randn(3, 4), None if bias is None else torch.randn(bias)
-    net = function(lambda x: torch.nn.functional.linear(x, weight, bias))
+def assert_traced_as_it_runs(net, shape):
     program = program_of(net, f"x=float32[{shape}]")
     assert [*program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)]
     x = torch.randn([2 if ":" in size else int(size) for size in shape.split(",")])
     torch.testing.assert_close(interpret(program, as_inputs(program, {"x": x.numpy()}))[0], net(x))
+
+
+@pytest.mark.parametrize("bias", [None, (3,), (1, 3), ()])
+@pytest.mark.parametrize("shape", ["4", "n:1..5,4", "2,n:1..5,4"])
+def test_the_stand_in_for_linear_leaves_no_trace(shape, bias):
+    net = function(lambda x: torch.nn.functional.linear(x, net.weight, net.bias))
+    net.weight = torch.nn.Parameter(torch.randn(3, 4))
+    net.bias = None if bias is None else torch.nn.Parameter(torch.randn(bias))
+    assert_traced_as_it_runs(net, shape)
     assert not torch.fx.config.do_not_emit_stack_traces
+
+
+@pytest.mark.parametrize(
+    ("transform", "shape"),
+    [
+        (lambda f, x: torch.vmap(f)(x), "n:1..5,4"),
+        (lambda f, x: torch.func.jvp(f, (x,), (x * x,))[1], "2,4"),
+    ],
+)
+def test_a_linear_layer_is_traced_under_a_transform(transform, shape):
+    net = function(lambda x: transform(net.inner, x))
+    net.inner = torch.nn.Linear(4, 3)
+    assert_traced_as_it_runs(net, shape)
 
 
 @pytest.mark.parametrize("given", ["x=float32[2,5]", "x=int64[2,4]", "x=float64[2,4]", "x=float32[2,n:2..5]"])
