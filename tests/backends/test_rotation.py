@@ -171,3 +171,26 @@ def test_amx_counts_as_missing_where_linux_refuses_it(monkeypatch):
         )
         for flags in (tvm_library.cpu_flags(), cpu.flags.__wrapped__()):
             assert ("avx2" in flags, "amx_tile" in flags) == (True, status == 0)
+
+
+@pytest.mark.parametrize("kind", ["experts", "encoder-decoder"])
+def test_other_kinds_of_model_verify_with_rotated_weights(kind, hardware, tmp_path, monkeypatch):
+    import transformers
+
+    if kind == "experts":
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_local_experts": 3}
+        config = transformers.MixtralConfig(
+            vocab_size=zoo.VOCABULARY, num_attention_heads=2, num_key_value_heads=1, **sizes
+        )
+        module = transformers.MixtralForCausalLM(config)
+    else:
+        sizes = {"d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(vocab_size=zoo.VOCABULARY, decoder_start_token_id=0, **sizes)
+        module = transformers.T5ForConditionalGeneration(config)
+    zoo.randomised(module).save_pretrained(tmp_path / "model")
+    forms, emit = [], backends.emit
+    monkeypatch.setattr(backends, "emit", lambda g, *rest: forms.extend(g.narrow.values()) or emit(g, *rest))
+    target = hardware(max_context=32)
+    bundle = compile_to(tmp_path / "out", tmp_path / "model", "tvm", target=target, weights="int8")
+    assert sum(form.rotated for form in forms) >= 4
+    assert json.loads((bundle / "manifest.json").read_text())["quality"]["kl"] < 0.05
