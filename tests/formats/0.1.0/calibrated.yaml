@@ -39,15 +39,15 @@ calibration:  # written by `qplan calibrate`
       weights: "fp32"
       engine: "onnx 1.32.0, qplan 0.1.0"
       hardware: "ab5816c3eae5"
-      processor: "AMD EPYC, 2 CPUs"
+      processor: "Intel(R) Xeon(R) Processor, 2 CPUs"
       cpus: 2
-      condition: {load: 4.04, memory_used: 0.26}
-      prefill: {flops: 219 GFLOP/s, bandwidth: 14.74 GB/s, operator: 1.4 us, stage: 273 us, attention_cost: 0.806, cache_cost: 0.545, activation_cost: 2.676, unhidden: 0.278, margin: 0.916, gate: {crowding: 0.17, bias: -2.081, slope: 19.759, doubt: 10.0}}
-      decode: {flops: 206.5 GFLOP/s, bandwidth: 17.38 GB/s, operator: 1.41 us, stage: 32.5 us, attention_cost: 0.801, cache_cost: 0.518, activation_cost: 5.466, unhidden: 0.294, margin: 0.256, gate: {crowding: 2.072, bias: -2.469, slope: 20.887, doubt: 10.0}}
-      forward: {flops: 35.75 GFLOP/s, bandwidth: 5.499 GB/s, operator: 2.82 us, stage: 62 us, attention_cost: 0.99, cache_cost: 1.0, activation_cost: 1.014, unhidden: 0.301, margin: 0.587, gate: {crowding: 0.729, bias: -2.632, slope: 17.435, doubt: 4.584}}
-      convolution: {flops: 80.56 GFLOP/s, bandwidth: 8.869 GB/s, operator: 1.69 us, stage: 35.4 us, attention_cost: 1.0, cache_cost: 1.0, activation_cost: 0.834, unhidden: 0.288, margin: 2.019, gate: {crowding: 2.442, bias: -3.427, slope: 16.647, doubt: 5.22}}
+      condition: {load: 2.0, memory_used: 0.06}
+      prefill: {flops: 19.68 GFLOP/s, bandwidth: 2.412 GB/s, operator: 1.7 us, stage: 40.7 us, attention_cost: 0.613, cache_cost: 2.838, activation_cost: 0.936, unhidden: 0.136, margin: 1.427, gate: {crowding: 0.478, bias: -1.72, slope: 21.173, doubt: 6.825}}
+      decode: {flops: 24.72 GFLOP/s, bandwidth: 4.82 GB/s, operator: 1.23 us, stage: 25.9 us, attention_cost: 0.607, cache_cost: 4.966, activation_cost: 2.077, unhidden: 0.194, margin: 2.859, gate: {crowding: 0.686, bias: -1.815, slope: 20.124, doubt: 5.799}}
+      forward: {flops: 93.24 GFLOP/s, bandwidth: 12.47 GB/s, operator: 5.94 us, stage: 73.4 us, attention_cost: 0.973, cache_cost: 1.0, activation_cost: 0.691, unhidden: 0.278, margin: 2.265, gate: {crowding: 0.0, bias: -1.999, slope: 20.002, doubt: 1.46}}
+      convolution: {flops: 72.64 GFLOP/s, bandwidth: 8.521 GB/s, operator: 1.74 us, stage: 37.3 us, attention_cost: 1.0, cache_cost: 1.0, activation_cost: 0.857, unhidden: 0.29, margin: 1.683, gate: {crowding: 0.924, bias: -2.142, slope: 18.273, doubt: 1.62}}
       meter: "power1_input"
-      power: {idle: 6.931 W, floor: 6.978 W, full: 7.035 W}
+      power: {idle: 6.932 W, floor: 6.978 W, full: 7.052 W}
   links:
     - hosts: ["far"]
       addresses: ["board.invalid:7101"]
