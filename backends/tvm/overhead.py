@@ -43,7 +43,8 @@ def trust_caches() -> Any:
 
     def trust(module: Any, _: Any) -> Any:
         main = module["main"]
-        held = set(main.params[int(main.attrs["num_input"]) + 1 :])  # after the tokens' slots
+        inputs = int(main.attrs.get("num_input", len(main.params)))
+        held = set(main.params[inputs + 1 :])  # after the tokens' slots
 
         def is_check(call: Any) -> bool:
             named = isinstance(call, relax.Call) and isinstance(call.op, relax.ExternFunc)
