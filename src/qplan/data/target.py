@@ -54,6 +54,11 @@ class Device:
     digest: str = ""  # of what the target states of its hardware
     calibrations: tuple[Calibration, ...] = ()
     condition: Mapping[str, float] = field(default_factory=dict)  # the load, clock and so on to plan for
+    reserved_bytes: int = 0  # of its memory, for the operating system
+
+    @property
+    def usable_bytes(self) -> int:
+        return max(1, self.memory_bytes - self.reserved_bytes)
 
     def calibration(self, weights: Precision, activations: str = "fp32") -> Calibration | None:
         key = self.backend, weights, activations
@@ -74,6 +79,11 @@ class Pool:
     place: str = ""
     idle_power_w: float = 0.0  # of members that are one piece of silicon: drawn while none of them works
     cores: int | None = None  # that its CPU members share, as views of one processor
+    reserved_bytes: int = 0  # of its memory, for the operating system
+
+    @property
+    def usable_bytes(self) -> int | None:
+        return self.memory_bytes and max(1, self.memory_bytes - self.reserved_bytes)
 
 
 @dataclass(frozen=True)
