@@ -22,13 +22,14 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from qplan.backends.tvm import cuda
+from qplan.backends.tvm import cuda, externals
 from qplan.backends.tvm.isa import Isa, host_isa, isa_for
 from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
 from qplan.backends.tvm.ordering import order_sizes
 from qplan.backends.tvm.overhead import reuse_views, trust_caches
 from qplan.backends.tvm.schedule import schedule_by_rule
+from qplan.backends.tvm.sorting import own_top_k
 from qplan.data.stage import Artifact, StageGraph, StandIn
 from qplan.data.target import Device
 from qplan.errors import QplanError, first_line
@@ -135,6 +136,7 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
             [
                 relax.transform.DeadCodeElimination(),
                 relax.transform.DecomposeOpsForInference(),
+                own_top_k(isa),
                 *generic.library_dispatch_passes(target),
                 *generic.legalize_passes(target),
                 *generic.dataflow_lower_passes(target),
@@ -147,6 +149,7 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
                 order_sizes(),
             ]
         )(module)
+    externals.check(module)
     # Merging buffers would push the register tiles into memory, and LLVM finds common subexpressions itself.
     # The kernels size their own buffers, so compacting them changes nothing, at a third of the time.
     with tvm.transform.PassContext(

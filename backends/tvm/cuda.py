@@ -21,6 +21,7 @@ from tvm.relax import dpl
 from tvm.relax.backend.gpu_generic import gpu_3d_axis_1_cumsum
 from tvm.s_tir import dlight
 
+from qplan.backends.tvm import externals
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.ordering import order_sizes
 from qplan.data.target import Device
@@ -103,6 +104,7 @@ def build(module: Any, device: Device, isa: Isa) -> tuple[Any, bytes]:
                 order_sizes(),
             ]
         )(module)
+        externals.check(module)
         executable = relax.build(module, target, relax_pipeline=None)
     sources = [part.inspect_source("cuda") for part in _imported(executable.mod) if part.kind == "cuda"]
     return executable, _ptx("".join(sources), str(target.attrs["arch"]))

@@ -93,15 +93,15 @@ class Function:
 
         def collect(tensor: Any) -> Hashable:
             tensors.append(tensor)
-            return _static(tensor.ty)
+            return static_type(tensor.ty)
 
         def fill(kernel: Kernel, *buffers: Any) -> None:
             given = iter(buffers)
             write(kernel, *_map_tensors(arguments, lambda _: next(given)), next(given))
 
-        key = (write, _map_tensors(arguments, collect), _static(result))
+        key = (write, _map_tensors(arguments, collect), static_type(result))
         if key not in self._kernels:
-            types = [_static(item) for item in (*(tensor.ty for tensor in tensors), result)]
+            types = [static_type(item) for item in (*(tensor.ty for tensor in tensors), result)]
             self._kernels[key] = self.blocks.add_func(Kernel.build(self.isa, types, fill), write.__name__)
         return self.emit(relax.call_tir(self._kernels[key], tensors, result))
 
@@ -112,7 +112,7 @@ class Function:
         return self.parameters[-1]
 
 
-def _static(tensor: Any) -> tuple[str, tuple[int | None, ...]]:
+def static_type(tensor: Any) -> tuple[str, tuple[int | None, ...]]:
     return str(tensor.dtype), tuple(
         dim.value if isinstance(dim, tirx.IntImm) else None for dim in tensor.shape
     )
