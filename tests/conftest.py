@@ -25,6 +25,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("QPLAN_BUSY_SHARE", "1")  # the other test processes must not void probes and trials
         Store(default_folder()).set_limit(0)  # many tests patch the compiler, which no key can see
         patch.chdir(tmp_path_factory.mktemp("work"))
         yield

@@ -3,6 +3,7 @@
 import dataclasses
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from click.testing import CliRunner
 from torch.utils import _pytree as pytree
 
+from qplan.bundle import write
 from qplan.cli import main
 from qplan.compiler import compile_model, plan_model
 from qplan.data.inputs import parse_inputs
@@ -60,6 +62,19 @@ def compile_to(
 
 def planned(model, inputs=(), **options):
     return plan_model(source(model, inputs, **options), load_target(THREE_ENGINES))
+
+
+def plant(monkeypatch, file, code):
+    """Appends `code` to a file of the runtime in each new bundle. A patch would not reach its process."""
+    copy_runtime = write.copy_runtime
+
+    def faulty(folder):
+        name = copy_runtime(folder)
+        with (folder / "runtime" / file).open("a") as copy:
+            copy.write(textwrap.dedent(code))
+        return name
+
+    monkeypatch.setattr(write, "copy_runtime", faulty)
 
 
 def qplan(*arguments):

@@ -1,4 +1,4 @@
-"""From a plan to a bundle: quantise, emit each stage, verify, add the runner, and put it in place."""
+"""From a plan to a bundle: quantise, emit each stage, add the runner, verify, and put it in place."""
 
 import dataclasses
 import functools
@@ -14,8 +14,9 @@ from qplan.backends import backend_for
 from qplan.bundle import deployment, items, lossy, publish, write
 from qplan.bundle import draft as drafting
 from qplan.bundle.reference import reference_for
+from qplan.bundle.runner import Runner
 from qplan.bundle.stage import Emitted, write_stage
-from qplan.bundle.verify import running, verify
+from qplan.bundle.verify import verify
 from qplan.cache import quantised
 from qplan.cache.job import Job
 from qplan.cache.stages import Stages
@@ -68,23 +69,28 @@ class Assembly:
         """Also returns the SHA-256 of each file."""
         check_devices(planned)
         cached = Stages(self.job, self.weights, planned.program, planned.layers, folder)
-        stages = [self._emit(planned, stage, cached) for stage in planned.decision.stages]
-        contents = write.describe(
-            planned.model, planned.program, planned.decision, planned.target, stages, folder
-        )
-        # Verification leaves a core idle for much of its time, and changes no file that exists by now.
-        listed = functools.cache(File.of)
-        with (
-            threads.warming(listed, write.files_in(folder)),
-            threads.warming(self.weights.of, planned.program.tensors.values()),
-        ):
-            result = {**planned.summary, **self._verify(planned, contents, stages, narrowed, folder)}
-        result["build"] = provenance.record(self.job, planned.program, self.weights, stages, measured)
-        if planned.draft:
-            built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
-            result["draft"], contents = summary.of_draft(built), drafting.named_in(contents)
+        with Runner(planned.model.place) as runner:
+            stages = [self._emit(planned, stage, cached) for stage in planned.decision.stages]
+            contents = write.describe(
+                planned.model, planned.program, planned.decision, planned.target, stages, folder
+            )
+            drafted = {}
+            if planned.draft:
+                built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
+                drafted, contents = {"draft": summary.of_draft(built)}, drafting.named_in(contents)
+            write.add_runner(contents, stages, planned.summary, folder)
+            runner.start(folder, stages)
+            # Verification leaves a core idle for much of its time, and changes no file that exists by now.
+            listed = functools.cache(File.of)
+            with (
+                threads.warming(listed, write.files_in(folder)),
+                threads.warming(self.weights.of, planned.program.tensors.values()),
+            ):
+                verified = self._verify(planned, contents, stages, narrowed, folder, runner)
+        record = provenance.record(self.job, planned.program, self.weights, stages, measured)
+        result = {**planned.summary, **verified, "build": record, **drafted}
         self.progress("writing the bundle")
-        sha256 = write.finish(contents, stages, summary.for_bundle(result), folder, listed)
+        sha256 = write.finish(contents, summary.for_bundle(result), folder, listed)
         cached.keep(sha256)
         return result, sha256
 
@@ -110,6 +116,7 @@ class Assembly:
         stages: list[Emitted],
         narrowed: lossy.Narrowed | None,
         folder: Path,
+        runner: Runner,
     ) -> dict[str, Any]:
         """What the summary gains."""
         model, program, layers, target = planned.model, planned.program, planned.layers, planned.target
@@ -118,21 +125,20 @@ class Assembly:
         for standby, record in zip(planned.decision.standbys, planned.summary["standby"], strict=True):
             progress(f"verifying the standby {standby.name}")
             other = dataclasses.replace(contents, phases=deployment.phases_of(standby.plan))
-            with running(model, other, stages, folder) as pipeline:
+            with runner.running(other, stages) as pipeline:
                 reference = reference_for(model, program, layers, standby.plan, target)
                 done = verify(reference, other, pipeline, folder)
             standbys.append({**record, "verification": {"error": done.error, "tolerance": done.tolerance}})
-            del pipeline
         progress("verifying against PyTorch")
-        with running(model, contents, stages, folder) as pipeline:
+        with runner.running(contents, stages) as pipeline:
             reference = reference_for(model, program, layers, planned.decision.plan, target)
             done = verify(reference, contents, pipeline, folder, stages)
-        del pipeline
+            pipeline.check()
         gained = {"standby": standbys, "verification": dataclasses.asdict(done)}
         if narrowed:
             progress(f"measuring quality on {narrowed.samples.origin}")
-            with running(model, contents, [each.steady for each in stages], folder) as pipeline:
-                gained |= lossy.report(model, narrowed, pipeline, target)
+            with runner.running(contents, [each.steady for each in stages]) as pipeline:
+                gained |= lossy.report(model, narrowed, pipeline, target)  # type: ignore[arg-type]
         return gained
 
     def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> dict[str, Any]:

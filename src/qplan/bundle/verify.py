@@ -1,4 +1,4 @@
-"""Runs the emitted stages against their reference, through the runtime that the bundle will use."""
+"""Compares what a bundle computes with its reference, in each way that its runner steps a model."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -20,19 +20,18 @@ from qplan.bundle.reference import (
     rms_error,
     shapes,
 )
+from qplan.bundle.runner import Steps
 from qplan.bundle.stage import Emitted, Verified
-from qplan.errors import EngineError, MismatchError, QplanError, raise_if_exhausted
+from qplan.errors import MismatchError, QplanError
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
 from qplan.runtime import inputs
 from qplan.runtime.check import error_of, largest, save_known_answer, thinned
-from qplan.runtime.encoded.source import encode
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
-from qplan.runtime.errors import BundleError, WrongResultError
 from qplan.runtime.manifest import Decoder, Manifest
-from qplan.runtime.stepping.pipeline import DECODE, PREFILL, Pipeline
+from qplan.runtime.stepping.stepper import DECODE, PREFILL
 
 _TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
 _LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here
@@ -51,23 +50,8 @@ class Verification:
     stages: tuple[Verified, ...] = ()
 
 
-@contextlib.contextmanager
-def running(model: Model, contents: Manifest, stages: Sequence[Emitted], folder: Path) -> Iterator[Pipeline]:
-    """The emitted stages or their stand-ins, with the runtime's errors turned into the compiler's."""
-    contents = replace(contents, stages=[emitted.runnable for emitted in stages])
-    try:
-        yield Pipeline(folder, contents, slots=2 if contents.decoder else 1)
-    except WrongResultError as error:
-        raise MismatchError(
-            f"{model.place}: {str(error).partition(';')[0]}; no bundle was written"
-        ) from error
-    except BundleError as error:
-        raise_if_exhausted(error, model.place)
-        raise EngineError(f"{model.place}: {error}; try another back end for that device") from error
-
-
 def verify(
-    reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path, stages: Sequence[Emitted] = ()
+    reference: Reference, contents: Manifest, pipeline: Steps, folder: Path, stages: Sequence[Emitted] = ()
 ) -> Verification:
     """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`."""
     if contents.decoder:
@@ -78,7 +62,7 @@ def verify(
 
 
 def _verify_decoder(
-    reference: Reference, contents: Manifest, decoder: Decoder, pipeline: Pipeline, folder: Path
+    reference: Reference, contents: Manifest, decoder: Decoder, pipeline: Steps, folder: Path
 ) -> Verification:
     windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
     past_window = max((window + _PAST_WINDOW for window in windows if window <= _LONGEST_WINDOW), default=0)
@@ -94,7 +78,7 @@ def _verify_decoder(
         zip(given, outputs, strict=True), key=lambda pair: np.size(pair[0].get("source", 0))
     ):
         if contents.encoder:
-            encode(pipeline, 0, arrays["source"])
+            pipeline.encode(0, arrays["source"])
         source = f" for {shapes({contents.inputs[0].name: arrays['source']})}" if contents.encoder else ""
         parts += [
             (
@@ -131,7 +115,7 @@ def _sources(contents: Manifest) -> list[Arrays]:
     return [{"source": inputs.sample(contents, each, seed)[name]} for seed, each in enumerate(sizes)]
 
 
-def _steps(pipeline: Pipeline, ids: list[int], decoder: Decoder) -> Iterator[tuple[list[int], np.ndarray]]:
+def _steps(pipeline: Steps, ids: list[int], decoder: Decoder) -> Iterator[tuple[list[int], np.ndarray]]:
     """Steps through `ids` in each way that the runner does. Yields each step's positions and their logits."""
     last = len(ids) - 1
     singles = max(1, len(ids) - _SINGLE_TOKENS)
@@ -162,9 +146,7 @@ def _blaming(reference: Reference, cases: Sequence[Case]) -> Iterator[None]:
         raise
 
 
-def _verify_forward(
-    reference: Reference, contents: Manifest, pipeline: Pipeline, folder: Path
-) -> Verification:
+def _verify_forward(reference: Reference, contents: Manifest, pipeline: Steps, folder: Path) -> Verification:
     cases = list(_forward_cases(reference.model, reference.program, contents))
     expected, tolerances = reference.expect(cases)
     found = [{name: array.copy() for name, array in pipeline.forward(arrays).items()} for arrays, _ in cases]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qplan import __version__, report, runtime, templates
-from qplan.bundle import deployment, encoded, images
+from qplan.bundle import deployment, encoded, images, installed
 from qplan.bundle.stage import Emitted
 from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Decision
@@ -23,7 +23,6 @@ from qplan.passes.program import Program
 from qplan.runtime import manifest
 
 _NUMPY, _SERVING = "numpy>=2.2", ("starlette>=1.11.2", "uvicorn>=0.58", "prometheus-client>=0.27")
-_TEXT_FILES = ("run.py", "requirements.txt", "README.md")
 
 
 def interface(program: Program) -> manifest.Manifest:
@@ -88,21 +87,11 @@ def describe(
     return deployment.described(images.described(model, contents, folder), decision, target)
 
 
-def finish(
-    contents: manifest.Manifest,
-    stages: Sequence[Emitted],
-    record: Mapping[str, Any],
-    folder: Path,
-    listed: Callable[[Path], manifest.File],
-) -> dict[str, str]:
-    """Adds the runner, and last the manifest. Returns each other file's SHA-256. `record` is for readers."""
-    data = {
-        "format": manifest.FORMAT,
-        "version": manifest.VERSION,
-        "qplan": __version__,
-        **record,
-        **dataclasses.asdict(contents),
-    }
+def add_runner(
+    contents: manifest.Manifest, stages: Sequence[Emitted], record: Mapping[str, Any], folder: Path
+) -> None:
+    """Adds all that runs, as it will ship. Until `finish`, the manifest lists no files."""
+    data = _manifest(contents, record)
     needs = _needs(contents, stages)
     requirements = needs[None]
     requirements.update(_SERVING)
@@ -116,10 +105,7 @@ def finish(
     if contents.encoder and contents.encoder.audio:
         requirements.update(encoded.AUDIO_REQUIREMENTS)
     if contents.decoder and contents.decoder.draft:  # it may use another engine
-        lines = (
-            (folder / contents.decoder.draft / "requirements.txt").read_text(encoding="utf-8").splitlines()
-        )
-        requirements.update(line for line in lines if line and not line.startswith("#"))
+        requirements.update(installed.requirements_in(folder / contents.decoder.draft / "requirements.txt"))
     lists = {host: installable(own) for host, own in needs.items()}
     if len(lists) > 1:
         deployment.write_parts(lists, folder)
@@ -127,22 +113,49 @@ def finish(
     every = set[str]().union(*needs.values())
     whole = installable(every) if len(_runtime_builds(every)) < 2 else lists[None]
     extra = {"requirements": whole, "runtime_name": copy_runtime(folder)}
-    for name in _TEXT_FILES:
+    for name in ("run.py", "requirements.txt"):
         (folder / name).write_text(templates.render(name, **data, **extra), encoding="utf-8")
-    (folder / "report.html").write_text(report.as_page(data), encoding="utf-8")
     mode = (folder / "run.py").stat().st_mode
     (folder / "run.py").chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
+    _write_manifest(_manifest(contents, {}), folder)
+
+
+def finish(
+    contents: manifest.Manifest,
+    record: Mapping[str, Any],
+    folder: Path,
+    listed: Callable[[Path], manifest.File],
+) -> dict[str, str]:
+    """Adds `record` for readers, and lists the files in the manifest. Returns each listed file's SHA-256."""
+    data = _manifest(contents, record)
+    (folder / "README.md").write_text(templates.render("README.md", **data), encoding="utf-8")
+    (folder / "report.html").write_text(report.as_page(data), encoding="utf-8")
     files = files_in(folder)
     data["files"] = {
         path.relative_to(folder).as_posix(): dataclasses.asdict(file)
         for path, file in zip(files, threads.in_order(listed, files, len(files)), strict=True)
     }
-    (folder / manifest.FILE).write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    _write_manifest(data, folder)
     return {name: file["sha256"] for name, file in data["files"].items()}
 
 
 def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    """Those that the manifest lists."""
+    return sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / manifest.FILE)
+
+
+def _manifest(contents: manifest.Manifest, record: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "format": manifest.FORMAT,
+        "version": manifest.VERSION,
+        "qplan": __version__,
+        **record,
+        **dataclasses.asdict(contents),
+    }
+
+
+def _write_manifest(data: Mapping[str, Any], folder: Path) -> None:
+    (folder / manifest.FILE).write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _needs(contents: manifest.Manifest, stages: Sequence[Emitted]) -> dict[str | None, set[str]]:

@@ -136,12 +136,11 @@ class Bundle:
             return self.pipeline.forward(conformed)
         if self.manifest.encoder:
             from .encoded import scoring
-            from .encoded.source import encode
 
             pairs, rows = scoring.pairs(self.manifest, given), []
             self._take_over()
             for source, answer in pairs:
-                encode(self.pipeline, 0, source)
+                self.pipeline.encode(0, source)
                 rows.append(self.pipeline.prefill(0, answer, every_row=True))
             return {"logits": np.stack(rows)}
         ids = np.asarray(given.pop("input_ids", ()))

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from .bundle import Bundle
-from .encoded.source import encode
 from .engines import Chunk
 from .errors import WrongResultError
 from .hosts.parts import HOSTS, files_for
@@ -67,20 +66,20 @@ def check(bundle: Bundle) -> Iterator[str]:
         from .supervision.start import each_plan
 
         for name, pipeline in each_plan(bundle.pipeline):
-            yield from (f"{name}: {line}" for line in _check_plan(bundle, pipeline))
+            yield from (f"{name}: {line}" for line in check_plan(bundle, pipeline))
     else:
-        yield from _check_plan(bundle, bundle.pipeline)
+        yield from check_plan(bundle, bundle.pipeline)
     if manifest.decoder and manifest.decoder.draft:
         yield from (f"draft: {line}" for line in check(Bundle(folder / manifest.decoder.draft)))
 
 
-def _check_plan(bundle: Bundle, pipeline: Stepper) -> Iterator[str]:
+def check_plan(bundle: Bundle, pipeline: Stepper) -> Iterator[str]:
     for engine in pipeline.engines:
         yield f"{engine.stage.place} loads"
     with np.load(bundle.folder / KNOWN_ANSWER) as known:
         inputs = {name[3:]: known[name] for name in known if name.startswith("in.")}
         if bundle.manifest.encoder:
-            encode(pipeline, 0, inputs["source"])
+            pipeline.encode(0, inputs["source"])
         if bundle.manifest.decoder:
             *prompt, last = inputs["ids"].tolist()
             rows = [

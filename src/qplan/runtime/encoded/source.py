@@ -1,4 +1,4 @@
-"""A request's source: checking it, and running the encoder on it."""
+"""A request's source: checking it, and putting it into a slot."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from .. import inputs
-from ..errors import BundleError, not_finite
+from ..errors import BundleError
 from ..inputs import Speech
 from ..manifest import Manifest
 from ..stepping.pipeline import check_ids
-from ..stepping.stepper import DECODE, ENCODE, Stepper
+from ..stepping.stepper import Stepper
 from . import audio
 from .opening import DETECTED, opening
 
@@ -48,7 +48,7 @@ class Source:
 
     def load(self, pipeline: Stepper, slot: int) -> int:
         """Returns how many tokens of the opening are in the slot. Detecting its language changes that."""
-        encode(pipeline, slot, self.array)
+        pipeline.encode(slot, self.array)
         if not self.languages:
             return 0
         check_ids(self.languages, pipeline.vocabulary)
@@ -58,16 +58,7 @@ class Source:
 
 
 def encode(pipeline: Stepper, slot: int, array: np.ndarray) -> None:
-    """Empties the slot, and leaves the encoder's results with the stages that attend to them."""
-    pipeline.free(slot)
-    live = {"in.source": array}
-    for engine in pipeline.routes[ENCODE]:
-        results = engine.step(live)
-        if not all(result.max(initial=0) < np.inf for result in results.values()):
-            raise not_finite(engine.stage.place)
-        live |= results
-    for engine in pipeline.routes[DECODE]:
-        engine.remember(slot, live)
+    pipeline.encode(slot, array)
 
 
 def reads_text(manifest: Manifest) -> bool:

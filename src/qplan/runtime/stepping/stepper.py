@@ -10,7 +10,7 @@ import numpy as np
 
 from ..engines import Chunk, Engine
 from ..engines.base import Arrays
-from ..errors import BundleError
+from ..errors import BundleError, not_finite
 from ..manifest import Manifest
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..generation.answer import Answer
 
 PREFILL, DECODE = "prefill", "decode"
-ENCODE = "encode"  # an encoder-decoder's first phase, which `encoded.source.encode` runs
+ENCODE = "encode"  # an encoder-decoder's first phase, which `Stepper.encode` runs
 # For each chunk, the answer that will take its rows, or None if nothing will. A head on another host then
 # chooses the tokens itself, and each row is a `Choice` in place of logits. `Answer.take` accepts either.
 Takers = Sequence["Answer | None"] | None
@@ -91,6 +91,18 @@ class Stepper(ABC):
     @abstractmethod
     def close(self) -> None:
         """Lets go of any workers, so that another runner may use them."""
+
+    def encode(self, slot: int, source: np.ndarray) -> None:
+        """Empties the slot, and leaves the encoder's results with the stages that attend to them."""
+        self.free(slot)
+        live = {"in.source": source}
+        for engine in self.routes[ENCODE]:
+            results = engine.step(live)
+            if not all(result.max(initial=0) < np.inf for result in results.values()):
+                raise not_finite(engine.stage.place)
+            live |= results
+        for engine in self.routes[DECODE]:
+            engine.remember(slot, live)
 
     def prefill(
         self, slot: int, ids: Sequence[int], position: int = 0, every_row: bool = False, takers: Takers = None

@@ -1,0 +1,120 @@
+"""The program of the process that runs a bundle for the compiler. `runner.py` starts it, and calls it.
+
+It starts with only the standard library on its path, so it imports nothing of qplan. Each call and each
+reply is a pickle of built-in types and numpy arrays.
+"""
+
+import dataclasses
+import gc
+import importlib
+import importlib.machinery
+import json
+import os
+import pickle
+import runpy
+import signal
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+
+class Installed:
+    """An import finder for the packages that the compiler has allowed, and for no others."""
+
+    def __init__(self) -> None:
+        self.packages: dict[str, Mapping[str, str]] = {}  # each one's modules, with their folders
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        folders = {modules[name] for modules in self.packages.values() if name in modules}
+        return importlib.machinery.PathFinder.find_spec(name, sorted(folders))
+
+    def find_distributions(self, context: Any) -> Iterator[Any]:
+        """Some engines look for their own libraries through `importlib.metadata`."""
+        folders = {folder for modules in self.packages.values() for folder in modules.values()}
+        within = type(context)(name=context.name, path=sorted(folders))
+        found = importlib.machinery.PathFinder.find_distributions(within)
+        return (each for each in found if each.name in self.packages)
+
+
+class Device:
+    """Each public method is a call that the compiler can make."""
+
+    def __init__(self) -> None:
+        self._installed = Installed()
+        self._run_py: dict[str, Any] = {}
+        self._bundle: Any = None
+        sys.meta_path.append(self._installed)
+
+    def install(self, packages: dict[str, Mapping[str, str]]) -> None:
+        """numpy is the slowest import that every bundle has."""
+        self._installed.packages = packages
+        importlib.import_module("numpy")
+
+    def start(self, run_py: str) -> None:
+        self._run_py = runpy.run_path(run_py)
+
+    def open(self, slots: int, phases: dict[str, list[str]], changes: str) -> None:
+        """One plan, with every host's stages in this process. `changes`, in JSON, are to stages' fields."""
+        bundle, changed = self._run_py["load"](slots), json.loads(changes)
+        stages = [
+            dataclasses.replace(stage, **changed.get(stage.name, {})) for stage in bundle.manifest.stages
+        ]
+        bundle.manifest = dataclasses.replace(bundle.manifest, stages=stages, phases=phases, deployment=None)
+        self._bundle = bundle
+
+    def unload(self) -> None:
+        if self._bundle:
+            self._bundle.close()
+        gc.collect()
+
+    def forward(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: array.copy() for name, array in self._bundle.pipeline.forward(inputs).items()}
+
+    def step(self, ids: list[int], chunks: Sequence[tuple[int, ...]], phase: str | None) -> Any:
+        chunk = self._module("engines").Chunk
+        return self._bundle.pipeline.step(ids, [chunk(*each) for each in chunks], phase).copy()
+
+    def encode(self, slot: int, source: Any) -> None:
+        self._bundle.pipeline.encode(slot, source)
+
+    def fork(self, source: int, target: int) -> None:
+        self._bundle.pipeline.fork(source, target)
+
+    def free(self, slot: int) -> None:
+        self._bundle.pipeline.free(slot)
+
+    def check(self) -> None:
+        """The known answer, as `run.py check` judges it."""
+        list(self._module("check").check_plan(self._bundle, self._bundle.pipeline))
+
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(f".{name}", self._run_py["runtime"].__name__)
+
+
+def _described(error: BaseException) -> tuple[str, str, str | None]:
+    """Its type, its text with its causes' on further lines, and the module that it lacked."""
+    chain = [error]
+    while cause := chain[-1].__cause__:
+        chain.append(cause)
+    lacking = next((each.name for each in chain if isinstance(each, ModuleNotFoundError)), None)
+    kind = "MemoryError" if any(isinstance(each, MemoryError) for each in chain) else type(error).__name__
+    return kind, "\n".join(" ".join(str(each).split()) for each in chain), lacking
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the compiler gets it too, and ends this process
+    calls, replies, device = sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), Device()
+    os.dup2(2, 1)  # an engine may print
+    while calls.peek(1):
+        name, arguments = pickle.load(calls)
+        try:
+            reply = getattr(device, name)(*arguments), None
+        except Exception as error:
+            reply = None, _described(error)
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+        del reply
+
+
+if __name__ == "__main__":
+    main()
