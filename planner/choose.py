@@ -1,13 +1,11 @@
 """The planner from top to bottom: tables, search, check."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 from qplan.data.plan import Alternative, Decision, Plan, Prediction, Search, Stage
 from qplan.data.profile import Profile
 from qplan.data.target import Objective, Target
-from qplan.errors import NoPlanError
 from qplan.planner import reasons
 from qplan.planner.constants import CONSTANTS, Constants
 from qplan.planner.cost.intervals import remarks
@@ -19,6 +17,7 @@ from qplan.planner.search.archive import Archive, Goal
 from qplan.planner.search.exact import check_size, exact
 from qplan.planner.search.front import Candidate
 from qplan.planner.search.greedy import greedy
+from qplan.planner.search.margin import Margin
 from qplan.planner.search.pgsam import pgsam
 from qplan.planner.search.pins import pins_of
 from qplan.planner.search.space import Space
@@ -40,15 +39,24 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
     if search.method == "exact":
         exact(space, archive)
 
+    margin = None
+    if archive.goal.cautious and search.method != "greedy" and not all(space.pins):
+        margin = Margin(space, archive)
+        margin.refine()
+
     predictor, rejected = archive.predictor, []
-    for chosen in archive.ranked(archive.goal.weights):
-        if not (best := _weighed(predictor, chosen.layout)).missed:
+    for leader in archive.ranked(archive.goal.weights):
+        if not (weighed := _weighed(predictor, leader.layout)).missed:
             break
-        rejected.append(best)
+        rejected.append(weighed)
     else:
-        raise NoPlanError(reasons.refusal(archive.nearest_miss().layout, predictor, search))
+        raise reasons.refusal(archive.nearest_miss().layout, predictor, search)
+    worthy = margin.ranked() if margin else []
+    chosen = next((plan for plan in worthy if not _weighed(predictor, plan.layout).missed), leader)
+    best = _weighed(predictor, chosen.layout)
 
     notes = [
+        *reasons.passed_over(leader, chosen, margin),
         *reasons.cautions(best.prediction, predictor),
         *remarks(best.prediction, profile, target, len(best.plan.stages) > 1),
         *misspelt(profile, target),
@@ -64,7 +72,7 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
         },
         notes=tuple(notes),
         memory=predictor.footprints(chosen.layout),
-        unused=dict(reasons.unused(chosen, archive, space, search)),
+        unused=dict(reasons.unused(chosen, archive, space, search, margin)),
         front=tuple(_weighed(predictor, plan.layout) for plan in _sampled_front(archive, chosen)),
         rejected=tuple(rejected[:_REJECTED_SHOWN]),
         search_s=time.perf_counter() - started,
@@ -94,7 +102,8 @@ def pose(
 def _goal(objective: Objective, sharing: bool) -> Goal:
     if sharing:  # energy and latency alone would leave all but one device a single layer
         return Goal(replace(objective, utilization=1.0))
-    return Goal(objective, efficient_only=objective.name is not None)  # the user's weights are taken as given
+    # The user's weights are taken as given, and an objective that names one figure takes any gain in it.
+    return Goal(objective, efficient_only=objective.name is not None, cautious=objective.name == "balanced")
 
 
 def _weighed(predictor: Predictor, layout: Layout) -> Alternative:
@@ -121,8 +130,9 @@ def _alone(predictor: Predictor, device: str) -> Prediction | None:
     return predictor.predict((placement,))[0] if runs else None
 
 
-def _sampled_front(archive: Archive, chosen: Candidate) -> Iterator[Candidate]:
-    """Fastest first, with both ends and the chosen plan."""
+def _sampled_front(archive: Archive, chosen: Candidate) -> list[Candidate]:
+    """Fastest first, with both ends and the chosen plan, which may lie just behind it."""
     front = archive.efficient.plans[::-1]
     kept = {round(i * (len(front) - 1) / (_FRONT_SHOWN - 1)) for i in range(_FRONT_SHOWN)}
-    return (plan for i, plan in enumerate(front) if i in kept or plan is chosen)
+    shown = {chosen, *(plan for i, plan in enumerate(front) if i in kept)}
+    return sorted(shown, key=lambda plan: (plan.time_s, plan))

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from qplan.data.plan import Footprint, Prediction, Search
 from qplan.data.profile import Profile
+from qplan.data.reserve import memory_for
 from qplan.data.target import Target
 from qplan.data.units import format_bytes
-from qplan.errors import NoPlanError, QplanError
+from qplan.errors import NoPlanError, NoRoomError, QplanError
 from qplan.planner.cost.energy import thermal_yield
 from qplan.planner.cost.limits import Miss, misses
 from qplan.planner.cost.memory import MemoryModel
@@ -17,10 +18,10 @@ from qplan.planner.cost.topology import crowded
 from qplan.planner.placement import Layout, describe, devices_in, routes_of
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.front import Candidate
+from qplan.planner.search.margin import LARGE_LOSS, MODEL_ERROR, Margin
 from qplan.planner.search.pins import Pin
 from qplan.planner.search.space import Space
 
-_FEWER_BITS = {"fp32": "int8", "fp16": "int8", "int8": "int4"}
 _WARM_PHI = 0.9
 
 
@@ -46,7 +47,7 @@ def check_support(profile: Profile, target: Target, pins: Sequence[Pin | None]) 
                 )
 
 
-def refusal(nearest: Layout, predictor: Predictor, search: Search) -> str:
+def refusal(nearest: Layout, predictor: Predictor, search: Search) -> NoPlanError:
     """One line for each thing that the nearest plan misses, with the value that would let it pass."""
     target, (prediction, _) = predictor.target, predictor.predict(nearest)
     shortfalls, others = list(_shortfalls(nearest, predictor)), []
@@ -61,22 +62,21 @@ def refusal(nearest: Layout, predictor: Predictor, search: Search) -> str:
         missed - {"energy"} or (shortfalls and predictor.profile.decoder)
     ):
         others.append("lower workload.concurrency")
-    if shortfalls and (fewer := _FEWER_BITS.get(target.workload.weights)):
-        others.append(f"try --weights {fewer}")
     if search.method == "greedy":
         others.append("use --search pgsam, which tries more than one plan")
     others.append(f"change or drop {options}" if (options := _pin_options(search)) else "add a device")
-    return "\n".join(
-        [
-            *shortfalls,
-            *_unrunnable(nearest, predictor),
-            *_missed_limits(prediction, target),
-            f"No plan passes; the nearest is {describe(nearest)}. You could also {', or '.join(others)}.",
-        ]
-    )
+    lines = [
+        *shortfalls,
+        *_unrunnable(nearest, predictor),
+        *_missed_limits(prediction, target),
+        f"No plan passes; the nearest is {describe(nearest)}. You could also {', or '.join(others)}.",
+    ]
+    return (NoRoomError if shortfalls else NoPlanError)("\n".join(lines))
 
 
-def unused(chosen: Candidate, archive: Archive, space: Space, search: Search) -> Iterator[tuple[str, str]]:
+def unused(
+    chosen: Candidate, archive: Archive, space: Space, search: Search, margin: Margin | None
+) -> Iterator[tuple[str, str]]:
     profile, target = archive.predictor.profile, archive.predictor.target
     rivals: dict[str, list[Candidate]] = {name: [] for name in target.devices}
     for plan in archive.seen.values():
@@ -92,9 +92,20 @@ def unused(chosen: Candidate, archive: Archive, space: Space, search: Search) ->
         elif search.method == "greedy":
             yield name, "the greedy rule placed every layer on devices that it ranks higher"
         else:
-            reason = _against(chosen, rivals[name], archive)
+            reason = _against(chosen, rivals[name], archive, margin)
             lacks = lacking(device, profile)
             yield name, f"it lacks {', '.join(lacks)}, and {reason}" if lacks else reason
+
+
+def passed_over(leader: Candidate, chosen: Candidate, margin: Margin | None) -> Iterator[str]:
+    """Why the plan that the weights rank first is not chosen, unless an unused device's reason says."""
+    if leader is chosen or not devices_in(leader.layout) <= devices_in(chosen.layout):
+        return
+    if objection := _objection(leader, chosen, margin):
+        yield (
+            f"objective: its weights alone would choose {describe(leader.layout)}, which"
+            f" {_compared(leader, chosen, 'latency')}{objection}"
+        )
 
 
 def cautions(prediction: Prediction, predictor: Predictor) -> Iterator[str]:
@@ -120,7 +131,7 @@ def _pin_options(search: Search) -> str:
     return " or ".join(option for option, text in texts.items() if text)
 
 
-def _against(chosen: Candidate, rivals: list[Candidate], archive: Archive) -> str:
+def _against(chosen: Candidate, rivals: list[Candidate], archive: Archive, margin: Margin | None) -> str:
     if not (fitting := [plan for plan in rivals if not plan.overflow]):
         return "no plan found with it fits in memory"
     if not (passing := [plan for plan in fitting if not plan.excess]):
@@ -128,12 +139,28 @@ def _against(chosen: Candidate, rivals: list[Candidate], archive: Archive) -> st
     best = min(passing, key=lambda plan: archive.distance(plan, archive.goal.guide))
     time, energy = best.time_s / chosen.time_s - 1, best.energy_j / chosen.energy_j - 1
     measure = "time between requests" if archive.goal.weights.name == "throughput" else "latency"
-    verdict = f"is predicted at {time:+.1%} {measure} and {energy:+.1%} energy"
+    verdict = _compared(best, chosen, measure)
     if max(abs(time), abs(energy)) < 0.0005:
         verdict = "is no better"
     elif min(time, energy) < 0:
-        verdict += ", which the objective ranks lower"
+        verdict += _objection(best, chosen, margin) or ", which the objective ranks lower"
     return f"the best plan with it ({describe(best.layout)}) {verdict}"
+
+
+def _compared(plan: Candidate, chosen: Candidate, measure: str) -> str:
+    time, energy = plan.time_s / chosen.time_s - 1, plan.energy_j / chosen.energy_j - 1
+    return f"is predicted at {time:+.1%} {measure} and {energy:+.1%} energy (idle devices and links included)"
+
+
+def _objection(plan: Candidate, chosen: Candidate, margin: Margin | None) -> str | None:
+    """The end of a sentence that has compared the two."""
+    if not margin or not (found := margin.objection(plan, chosen)):
+        return None
+    over = "" if found.rival is chosen else f" on {describe(found.rival.layout)}"
+    if found.needed > MODEL_ERROR:
+        return f"; the objective gives that much time only for a saving of {found.needed:.0%}{over}"
+    price = "another device" if found.price == "device" else f"over {LARGE_LOSS:.0%} more time"
+    return f"; a gain of under {found.needed:.0%}{over} is within the model's error, and does not buy {price}"
 
 
 def _shortfalls(nearest: Layout, predictor: Predictor) -> Iterator[str]:
@@ -146,9 +173,13 @@ def _shortfalls(nearest: Layout, predictor: Predictor) -> Iterator[str]:
                 f"{part.replace('_', ' ')} {format_bytes(size)}" for part, size in sizes if size
             )
             needed = format_bytes(used, up=True)
+            whole = format_bytes(memory_for(used, budget.capacity_bytes, budget.reserved_bytes), up=True)
+            room = format_bytes(budget.capacity_bytes)
+            if budget.reserved_bytes:
+                room = f"the {room} that its reserved_memory of {format_bytes(budget.reserved_bytes)} leaves"
             yield (
-                f"{budget.place}: the nearest plan needs {needed} of {format_bytes(budget.capacity_bytes)} "
-                f"({parts}), {short:,} bytes too many; raise memory to {needed}"
+                f"{budget.place}: the nearest plan needs {needed} of {room} "
+                f"({parts}), {short:,} bytes too many; raise memory to {whole}"
             )
 
 

@@ -8,7 +8,7 @@ from qplan.data.plan import Decision, Plan, Search, Stage, Standby
 from qplan.data.profile import Profile
 from qplan.data.target import Limits, Target
 from qplan.data.units import format_bytes, format_seconds
-from qplan.errors import NoPlanError, QplanError
+from qplan.errors import NoPlanError, NoRoomError, QplanError
 from qplan.planner.choose import choose_plan
 from qplan.planner.cost.limits import misses
 from qplan.planner.cost.memory import MemoryModel, resident_bytes
@@ -71,17 +71,17 @@ class _Reserve:
         if known := next((plan for plan in plans if lost.isdisjoint(_devices(plan))), None):
             return known
         without = tuple(name for name in self._target.devices if name in lost)
-        problem = "no other device is left"
+        problem, no_room = "no other device is left", False
         if len(plans) >= MOST_PLANS:
             problem = f"a bundle holds at most {MOST_PLANS} plans"
         for target, search in self._attempts(lost, plans) if len(plans) < MOST_PLANS else ():
             try:
                 found = choose_plan(self._profile, target, search)
             except QplanError as error:
-                problem = str(error)
+                problem, no_room = str(error), isinstance(error, NoRoomError)
                 continue
             if short := self._shortfall([*plans, found.plan]):
-                problem = short
+                problem, no_room = short, True
                 continue
             # A device that is hot, or cut off, still idles.
             idle_w = sum(self._target.devices[name].idle_power_w for name in lost)
@@ -89,7 +89,7 @@ class _Reserve:
             missed = tuple(map(str, misses(prediction, self._target.limits)))
             self.standbys.append(Standby(without, found.plan, prediction, missed))
             return found.plan
-        raise NoPlanError(
+        raise (NoRoomError if no_room else NoPlanError)(
             f"{self._target.place('survive_failures')}: the loss of {' and '.join(without)} cannot be"
             f" survived: {problem}"
         )
@@ -148,7 +148,7 @@ class _Reserve:
             if used > budget.capacity_bytes:
                 return (
                     f"{budget.place}: with the standby stages it needs {format_bytes(used)} of"
-                    f" {format_bytes(budget.capacity_bytes)}; try --weights int8, or add a device"
+                    f" {format_bytes(budget.capacity_bytes)}; add a device"
                 )
         return None
 

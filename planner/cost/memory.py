@@ -19,8 +19,9 @@ from qplan.planner.placement import Route
 class Budget:
     """One memory: a device's own, or a pool's."""
 
-    capacity_bytes: int
+    capacity_bytes: int  # less what is reserved
     place: str
+    reserved_bytes: int = 0
 
 
 class _Tables:
@@ -206,13 +207,15 @@ def resident_bytes(device: Device, profile: Profile) -> int:
 def _budgets(target: Target) -> dict[str, tuple[Budget, ...]]:
     """The memories that each device draws on. Its own counts only where it is tighter than its pool's."""
     pools = {
-        name: Budget(pool.memory_bytes, pool.place or target.place(f"pools.{name}"))
+        name: Budget(pool.usable_bytes, pool.place or target.place(f"pools.{name}"), pool.reserved_bytes)
         for name, pool in target.pools.items()
-        if pool.memory_bytes is not None
+        if pool.usable_bytes is not None
     }
     budgets: dict[str, tuple[Budget, ...]] = {}
     for name, device in target.devices.items():
-        own = Budget(device.memory_bytes, device.place or target.place(f"devices.{name}"))
+        own = Budget(
+            device.usable_bytes, device.place or target.place(f"devices.{name}"), device.reserved_bytes
+        )
         if device.pool not in pools:
             budgets[name] = (own,)
         else:

@@ -23,6 +23,7 @@ class Goal:
 
     weights: Objective
     efficient_only: bool = False  # pass over any plan that another beats on both energy and time
+    cautious: bool = False  # a gain must pass the model's error to buy a device or much time
 
     @property
     def three_way(self) -> bool:
@@ -96,21 +97,25 @@ class Archive:
         distance = ops.max(-0.9, self.distance(plan, weights, ops)) if self.admissions else 0.0
         return ops.log1p(distance) + ops.log1p(_PENALTY * (plan.overflow + plan.excess))
 
-    def ranked(self, weights: Objective) -> list[Candidate]:
-        """The front, best first, whether or not a plan meets the limits."""
-        return sorted(self.front, key=self._order(weights))
+    def ranked(self, weights: Objective, among: Sequence[Candidate] | None = None) -> list[Candidate]:
+        """The front, best first, whether or not a plan meets the limits; or these passing plans alone."""
+        if among is not None:
+            return sorted(among, key=self._order(weights, among))
+        return sorted(self.front, key=self._order(weights, self.passing.plans))
 
     def leader(self, weights: Objective) -> Candidate:
         """The best plan that passes, or else the nearest miss."""
         if not (passing := self._kept[1].plans):
             return self.nearest_miss()
-        return min(passing, key=self._order(weights))
+        return min(passing, key=self._order(weights, self.passing.plans))
 
-    def _order(self, weights: Objective) -> Callable[[Candidate], tuple[bool, float, Candidate]]:
+    def _order(
+        self, weights: Objective, passing: Sequence[Candidate]
+    ) -> Callable[[Candidate], tuple[bool, float, Candidate]]:
         """Unless the user gave the weights, a split must earn its place in energy and time alone."""
         if not (weights.utilization and self.goal.efficient_only):
             return lambda plan: (False, self.distance(plan, weights), plan)
-        guide, alone = self.goal.guide, (p for p in self.passing.plans if len(devices_in(p.layout)) == 1)
+        guide, alone = self.goal.guide, (p for p in passing if len(devices_in(p.layout)) == 1)
         bar = min((self.distance(plan, guide) for plan in alone), default=math.inf)
         return lambda plan: (self.distance(plan, guide) > bar, self.distance(plan, weights), plan)
 

@@ -9,7 +9,7 @@ from qplan.planner.cost.arithmetic import MANY
 from qplan.planner.cost.predictor import Estimate
 from qplan.planner.placement import Layout, Route, Shape, joined
 from qplan.planner.search.archive import Archive
-from qplan.planner.search.front import SAME, Candidate, is_new
+from qplan.planner.search.front import SAME, Candidate, Staircase, is_new
 
 Rows = NDArray[np.intp]
 
@@ -43,18 +43,25 @@ def offer(archive: Archive, shape: Shape, rows: Rows) -> Estimate:
     energy_j, time_s, idle, overflow, excess = archive.predictor.estimate(routes_in(shape, rows), MANY)
     found = Estimate(energy_j, time_s, idle, overflow, excess + np.zeros(len(rows)))
     for front, allowed in ((archive.passing, SAME), (archive.efficient, np.inf)):
-        new = np.flatnonzero(
-            (overflow == 0) & (excess <= allowed) & is_new(front.corners(), energy_j, time_s)
-        )
-        if len(new):
-            new = new[np.lexsort((time_s[new], energy_j[new]))]
-            fastest_before_s = np.minimum.accumulate(np.concatenate(([np.inf], time_s[new[:-1]])))
-            for index in new[time_s[new] < fastest_before_s * (1 - SAME)]:
-                take(archive, shape, rows, found, index)
+        for index in extending(front, found, allowed):
+            take(archive, shape, rows, found, index)
     if archive.goal.three_way and len(passing := np.flatnonzero((overflow == 0) & (excess == 0))):
         for index in passing[archive.surface.sample_of_new(np.stack(found[:3])[:, passing])]:
             take(archive, shape, rows, found, index)
     return found
+
+
+def extending(front: Staircase, found: Estimate, allowed_excess: float) -> Rows:
+    """The indices of the plans that fit, and that neither `front` nor another of them dominates."""
+    energy_j, time_s, _, overflow, excess = found
+    new = np.flatnonzero(
+        (overflow == 0) & (excess <= allowed_excess) & is_new(front.corners(), energy_j, time_s)
+    )
+    if not len(new):
+        return new
+    new = new[np.lexsort((time_s[new], energy_j[new]))]
+    fastest_before_s = np.minimum.accumulate(np.concatenate(([np.inf], time_s[new[:-1]])))
+    return new[time_s[new] < fastest_before_s * (1 - SAME)]
 
 
 def take(archive: Archive, shape: Shape, rows: Rows, found: Estimate, index: np.intp) -> Candidate:

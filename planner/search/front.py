@@ -43,6 +43,11 @@ class Staircase:
         self._times[first + 1 : last + 1] = [new.time_s]
         return True
 
+    def fastest_within(self, energy_j: float) -> Candidate | None:
+        """Of the plans that take less energy than this."""
+        count = bisect_left(self._energies, energy_j)
+        return self.plans[count - 1] if count else None
+
     @property
     def least_underutilization(self) -> float:
         return min([plan.underutilization for plan in self.plans])

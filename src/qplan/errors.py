@@ -30,6 +30,10 @@ class NoPlanError(QplanError):
     exit_status = 3
 
 
+class NoRoomError(NoPlanError):
+    """No plan fits in memory, whatever the limits."""
+
+
 class MismatchError(QplanError):
     """The emitted stages do not compute what the model does."""
 

@@ -5,6 +5,7 @@ import pytest
 
 from qplan.data.plan import Search
 from qplan.data.profile import CacheCost, Profile
+from qplan.data.reserve import reserve_of
 from qplan.data.target import OBJECTIVES, Limits, Link, Pool, Workload
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
@@ -113,3 +114,14 @@ def test_utilisation_alone_does_not_split_a_model_unless_the_user_weighs_it():
     assert placement_of(choose_plan(UNIFORM, target(*devices))) == (("a", 30),)
     asked = replace(OBJECTIVES["balanced"], name=None)
     assert len(placement_of(choose_plan(UNIFORM, target(*devices, objective=asked)))) > 1
+
+
+@pytest.mark.parametrize("memory", [GIB, 1.7 * GIB, 2.4 * GIB])
+def test_the_reserve_is_kept_free_and_the_cure_allows_for_it(memory):
+    def board(size):
+        return target(device("a", memory=size, reserved_bytes=reserve_of(GIB / 2, size)))
+
+    profile = Profile((dense("block", 1.9 * GIB),), decoder=False)
+    message = refusal(profile, board(memory))
+    assert "that its reserved_memory of" in message
+    assert choose_plan(profile, board(SIZE.parse(re.search(r"raise memory to (.*)", message)[1])))
