@@ -123,3 +123,42 @@ devices:
     cpu, gpu = target.devices.values()
     assert target.pools["supply"].memory_bytes is None
     assert (cpu.tdp_w, cpu.bandwidth_bytes_s, gpu.bandwidth_bytes_s) == (6, 38.4e9, 935.8e9)
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_leaves_room_for_the_system_and_says_so(load, name):
+    target = load(f"devices: {{it: {{preset: {name}}}}}")
+    device = target.devices["it"]
+    assert 0.75 * device.memory_bytes <= device.usable_bytes <= device.memory_bytes - GIB // 2
+    assert "state reserved_memory" in " ".join(target.notes)
+
+
+@pytest.mark.parametrize(
+    ("stated", "usable"),
+    [
+        ("memory: 4 GiB", 3.5),
+        ("memory: 1 GiB", 0.75),
+        ("reserved_memory: 0", 8),
+        ("reserved_memory: 3 GiB", 5),
+    ],
+)
+def test_the_system_takes_its_room_once_from_the_memory_that_the_board_has(load, stated, usable):
+    cpu = f"cpu: {{preset: raspberry-pi-5, {stated}}}"
+    assert load(f"devices: {{{cpu}}}").devices["cpu"].usable_bytes == usable * GIB
+    target = load(f"devices: {{gpu: {{preset: raspberry-pi-5, memory: 0.5 GiB}}, {cpu}}}")
+    (pool,), (gpu, cpu) = target.pools.values(), target.devices.values()
+    assert (pool.usable_bytes, cpu.usable_bytes, gpu.usable_bytes) == (usable * GIB, usable * GIB, GIB / 2)
+
+
+def test_a_reserve_must_leave_some_memory(load):
+    with pytest.raises(QplanError, match=r"devices\.a\.reserved_memory: 8 GiB leaves nothing"):
+        load("devices: {a: {preset: raspberry-pi-5, reserved_memory: 8 GiB}}")
+    with pytest.raises(QplanError, match=r"devices\.cpu\.reserved_memory: 9 GiB leaves nothing"):
+        load(
+            "devices: {gpu: {preset: raspberry-pi-5}, cpu: {preset: raspberry-pi-5, reserved_memory: 9 GiB}}"
+        )
+    with pytest.raises(QplanError, match=r"pools\.p\.reserved_memory: it is a part of `memory`"):
+        load(
+            "pools: {p: {reserved_memory: 1 GiB}}\n"
+            "devices: {a: {preset: rtx-3090, pool: p}, b: {preset: intel-n100, pool: p}}"
+        )

@@ -11,7 +11,7 @@ from qplan.target.catalogue.apply import apply_presets
 from qplan.target.devices import DEFAULT_IDLE_SHARE, Entry, complete
 from qplan.target.document import Source, read_document
 from qplan.target.machine import this_machine
-from qplan.target.references import check_references
+from qplan.target.references import check_references, checked_reserve
 from qplan.target.schema import NAMED, PoolSpec, TargetSpec, validate
 
 THIS_MACHINE = "this machine"  # the space keeps it apart from any pool that a file can name
@@ -64,6 +64,8 @@ def _hardware(
     devices, notes = {}, filled.notes + notes
     for entry in entries:
         device, assumed = complete(entry, machine if entry.is_this_machine else None)
+        reserved = checked_reserve(entry.spec, device.memory_bytes, source, "devices", entry.name)
+        device = replace(device, reserved_bytes=reserved)
         devices[entry.name], stale = calibrated(device, entry, spec.calibration, source)
         notes += assumed + stale
     pools = {
@@ -74,6 +76,7 @@ def _hardware(
             source.place("pools", name) if name in spec.pools else f"{source.place('devices')} ({name})",
             filled.idle_power_w.get(name, 0.0),
             filled.cores.get(name),
+            checked_reserve(pool, pool.memory, source, "pools", name),
         )
         for name, pool in filled.pools.items()
     }

@@ -1,9 +1,10 @@
-"""Checks that the names in a target file are distinct, and refer to things that it declares."""
+"""Checks that a target file's names are distinct and declared, and that its keys agree with each other."""
 
 from collections.abc import Collection
 
+from qplan.data.units import format_bytes
 from qplan.target.document import Source
-from qplan.target.schema import TargetSpec
+from qplan.target.schema import DeviceSpec, PoolSpec, TargetSpec
 from qplan.target.values import suggest
 
 
@@ -18,6 +19,21 @@ def check_references(spec: TargetSpec, source: Source) -> None:
             ("survive_failures",),
             f"losing {spec.survive_failures} of {len(spec.devices)} leaves no device; lower it, or add one",
         )
+
+
+def checked_reserve(
+    spec: DeviceSpec | PoolSpec, memory_bytes: float | None, source: Source, *key: str
+) -> int:
+    """Its `reserved_memory` in bytes, which must leave some of the memory."""
+    reserved = round(spec.reserved_memory or 0)
+    if reserved and not memory_bytes:
+        raise source.error((*key, "reserved_memory"), "it is a part of `memory`; state that too, or drop it")
+    if memory_bytes and reserved >= memory_bytes:
+        raise source.error(
+            (*key, "reserved_memory"),
+            f"{format_bytes(reserved)} leaves nothing of the memory, {format_bytes(memory_bytes)}; lower it",
+        )
+    return reserved
 
 
 def _check_distinct(spec: TargetSpec, source: Source) -> None:

@@ -55,6 +55,7 @@ class DeviceSpec(_Section):
     peak_flops: values.PeakRates | None = None
     bandwidth: values.MemoryRate | None = None
     memory: values.Bytes | None = None
+    reserved_memory: values.BytesOrZero | None = None
     pool: values.Name | None = None
     tdp: values.Watts | None = None
     idle_power: Annotated[float, BeforeValidator(quantities.POWER.parse)] | None = None
@@ -75,6 +76,7 @@ class DeviceSpec(_Section):
 
 class PoolSpec(_Section):
     memory: values.Bytes | None = None
+    reserved_memory: values.BytesOrZero | None = None
     bandwidth: values.MemoryRate | None = None
     power: values.Watts | None = None
 

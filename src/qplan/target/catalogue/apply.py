@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from qplan.data.reserve import reserve_of
+from qplan.data.units import format_bytes
 from qplan.target.catalogue import Preset, choose
-from qplan.target.document import Source
+from qplan.target.document import Key, Source
+from qplan.target.references import checked_reserve
 from qplan.target.schema import DeviceSpec, PoolSpec, TargetSpec
 from qplan.target.values import kind_of
 
@@ -41,6 +44,10 @@ def apply_presets(spec: TargetSpec, source: Source) -> Hardware:
     inherited: dict[str, set[str]] = defaultdict(set)
     for pool, members in _chips(spec, chosen):
         inherited |= _share(hardware, spec, pool, {name: chosen[name] for name in members})
+        _reserve(hardware, spec, source, members, chosen[members[0]])
+    for name, preset in chosen.items():
+        if not preset.chip.figures:  # a card, with a memory of its own
+            _reserve(hardware, spec, source, [name], preset)
     hardware.notes[:0] = [_note(name, p, spec.devices[name], inherited[name]) for name, p in chosen.items()]
     return hardware
 
@@ -127,8 +134,34 @@ def _share(
     return inherited
 
 
+def _reserve(
+    hardware: Hardware, spec: TargetSpec, source: Source, members: list[str], preset: Preset
+) -> None:
+    """Leaves room for the operating system, once, in the memory that these parts of one chip have."""
+    devices = {name: hardware.devices[name] for name in members}
+    name = devices[members[0]].pool
+    ours = name and all(other in devices for other, each in hardware.devices.items() if each.pool == name)
+    pool = hardware.pools[name] if name and ours else PoolSpec()
+    memory = pool.memory or max(device.memory or 0 for device in devices.values())
+    stated: dict[Key, DeviceSpec | PoolSpec] = {("pools", name or ""): pool}
+    stated |= {("devices", member): spec.devices[member] for member in members}
+    key = next((key for key, each in stated.items() if each.reserved_memory is not None), None)
+    reserved = checked_reserve(stated[key], memory, source, *key) if key else None
+    if reserved is None:
+        reserved = reserve_of(preset.spec.reserved_memory or 0, memory)
+        hardware.notes.append(
+            f"devices.{members[0]}: assumed that the system takes {format_bytes(reserved)} of the"
+            f" {format_bytes(memory)}; state reserved_memory to change that"
+        )
+    if name and pool.memory:
+        hardware.pools[name] = pool.model_copy(update={"reserved_memory": reserved})
+    for member, device in devices.items():  # a part with a smaller share may use all of that
+        own = max(0, reserved - max(0, memory - (device.memory or memory)))
+        hardware.devices[member] = device.model_copy(update={"reserved_memory": own})
+
+
 def _note(name: str, preset: Preset, stated: DeviceSpec, inherited: set[str]) -> str:
-    replaced = {*stated.model_fields_set, *(stated.peak_flops or ()), *inherited}
+    replaced = {*stated.model_fields_set, *(stated.peak_flops or ()), *inherited, "reserved_memory"}
     rates = [key for key, rate in preset.rates.items() if rate.estimate and key not in replaced]
     estimates = [f"peak_flops ({', '.join(rates)})"] if rates else []
     estimates += [key for key, figure in preset.figures.items() if figure.estimate and key not in replaced]

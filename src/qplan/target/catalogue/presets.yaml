@@ -57,6 +57,13 @@ sources:
 
 x-cuda: &cuda {onnx: CUDAExecutionProvider, tvm: cuda}
 x-phone: &phone a bundle needs Python and the engines' wheels, which Android lacks
+x-reserves:
+  - &headless {value: 512 MiB, estimate: "a guess for the firmware, and Linux with no desktop"}
+  - &jetpack {value: 1.5 GiB, estimate: "a guess for the firmware's carve-outs, JetPack's Linux and CUDA"}
+  - &light-desktop {value: 2 GiB, estimate: "a guess for a light desktop"}
+  - &desktop {value: 4 GiB, estimate: "a guess for a desktop and a few programs"}
+  - &android {value: 2 GiB, estimate: "a guess for Android, with other apps closed"}
+  - &card {value: 512 MiB, estimate: "a guess for the driver and a display"}
 
 chips:
   core-ultra-9-285hx:
@@ -64,6 +71,7 @@ chips:
     arch: x86-64-v3-vnni
     figures:
       memory: {value: 64 GiB, estimate: "a usual fitting; state yours"}
+      reserved_memory: *desktop
       bandwidth: {value: 102.4 GB/s, estimate: "DDR5-6400 × 16 bytes"}
       power: {value: 55 W, estimate: "the base power of the HX series; many laptops allow more"}
       idle_power: {value: 5 W, estimate: "a guess for the package"}
@@ -104,6 +112,7 @@ chips:
     arch: x86-64-v3-vnni
     figures:
       memory: {value: 16 GiB, estimate: "a usual fitting; state yours"}
+      reserved_memory: *light-desktop
       bandwidth: {value: 38.4 GB/s, estimate: "one channel of DDR5-4800 [n100] × 8 bytes"}
       power: {value: 6 W, source: n100}
       idle_power: {value: 1.5 W, estimate: "a guess for the package; a whole mini PC draws several times that"}
@@ -131,6 +140,7 @@ chips:
     arch: aarch64-v8.2-dotprod
     figures:
       memory: {value: 16 GiB, source: x-elite}
+      reserved_memory: *desktop
       bandwidth: {value: 135 GB/s, estimate: "LPDDR5X-8448 [x-elite] × 16 bytes"}
       power: {value: 45 W, estimate: "a guess: each laptop's maker sets it"}
       idle_power: {value: 2 W, estimate: "a guess for the package"}
@@ -181,6 +191,7 @@ chips:
           int4: fp16
         figures:
           memory: {value: 24 GiB, source: gpu-info}
+          reserved_memory: *card
           bandwidth: {value: 896 GB/s, source: gpu-info}
           tdp: {value: 175 W, estimate: "the most that laptops allow; at 95 W, fp32 is 31.8 TFLOP/s [gpu-info]"}
           idle_power: {value: 8 W, estimate: "a guess, awake with a model loaded"}
@@ -199,6 +210,7 @@ chips:
           int4: fp16
         figures:
           memory: {value: 48 GiB, source: gpu-info}
+          reserved_memory: *card
           bandwidth: {value: 1344 GB/s, source: gpu-info}
           tdp: {value: 300 W, source: gpu-info}
           idle_power: {value: 20 W, estimate: "a guess, awake with a model loaded"}
@@ -217,6 +229,7 @@ chips:
           int4: fp16
         figures:
           memory: {value: 24 GiB, source: gpu-info}
+          reserved_memory: *card
           bandwidth: {value: 935.8 GB/s, source: gpu-info}
           tdp: {value: 350 W, source: gpu-info}
           idle_power: {value: 25 W, estimate: "a guess, awake with a model loaded"}
@@ -227,6 +240,7 @@ chips:
     arch: aarch64-v8
     figures:
       memory: {value: 4 GiB, source: jetsons}
+      reserved_memory: *jetpack
       bandwidth: {value: 25.6 GB/s, source: jetsons}
       power: {value: 10 W, source: nano-power}
       idle_power: {value: 1.5 W, estimate: "a guess for the module"}
@@ -257,6 +271,7 @@ chips:
     arch: aarch64-v8.2-dotprod
     figures:
       memory: {value: 8 GiB, source: jetsons}
+      reserved_memory: *jetpack
       bandwidth: {value: 102 GB/s, source: jetsons}
       power: {value: 25 W, source: orin-nano}
       idle_power: {value: 4.5 W, estimate: "a guess for the module"}
@@ -286,6 +301,7 @@ chips:
     arch: aarch64-v8.2-dotprod
     figures:
       memory: {value: 64 GiB, source: jetsons}
+      reserved_memory: *jetpack
       bandwidth: {value: 204.8 GB/s, source: jetsons}
       power: {value: 60 W, source: agx-orin}
       idle_power: {value: 8 W, estimate: "a guess for the module"}
@@ -326,6 +342,7 @@ chips:
     arch: aarch64-v8.2-dotprod
     figures:
       memory: {value: 8 GiB, source: pi-5}
+      reserved_memory: *headless
       bandwidth: {value: 17 GB/s, source: bcm2712}
       power: {value: 13.8 W, source: sbc-reviews}
       idle_power: {value: 2.8 W, source: sbc-reviews}
@@ -356,6 +373,7 @@ chips:
     arch: aarch64-v8.2-dotprod
     figures:
       memory: {value: 16 GiB, source: orange-pi}
+      reserved_memory: *headless
       bandwidth: {value: 38.4 GB/s, estimate: "LPDDR5 [orange-pi] at 4800 MT/s × 8 bytes"}
       power: {value: 11.5 W, estimate: "as the Orange Pi 5, with the same chip, under HPL [sbc-reviews]"}
       idle_power: {value: 1 W, estimate: "as the Orange Pi 5 [sbc-reviews]"}
@@ -397,6 +415,7 @@ chips:
     arch: aarch64-v8.2-dotprod
     figures: &pixel
       memory: {value: 8 GiB, source: tensor-g3}
+      reserved_memory: *android
       bandwidth: {value: 68 GB/s, estimate: "LPDDR5X-8533 × 8 bytes"}
       power: {value: 5 W, estimate: "a guess at what a phone can shed"}
       idle_power: {value: 0.5 W, estimate: "a guess, awake with the screen off"}

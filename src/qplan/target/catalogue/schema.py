@@ -41,14 +41,18 @@ class Part(_Record):
     lacks: tuple[str, ...] = ()
     plan_only: str | None = None
     peak_flops: dict[Precision, Figure | Precision]
-    figures: dict[Literal["memory", "bandwidth", "tdp", "idle_power", "max_temperature"], Figure] = {}
+    figures: dict[
+        Literal["memory", "reserved_memory", "bandwidth", "tdp", "idle_power", "max_temperature"], Figure
+    ] = {}
 
 
 class Chip(_Record):
     title: str
     arch: str | None = None
     # Its parts share these. A card of its own has none.
-    figures: dict[Literal["memory", "bandwidth", "power", "idle_power", "max_temperature"], Figure] = {}
+    figures: dict[
+        Literal["memory", "reserved_memory", "bandwidth", "power", "idle_power", "max_temperature"], Figure
+    ] = {}
     parts: dict[str, Part]
 
 
