@@ -14,7 +14,7 @@ from qplan.data.weights import BITS
 from qplan.passes.holding import held_on, is_convolutional
 from qplan.passes.model import Model
 from qplan.passes.program import Program
-from qplan.planner.cost.support import calibration_of, head_of
+from qplan.planner.cost.support import calibration_of, head_of, idle_w
 from qplan.target.calibration import engine_of
 from qplan.target.conditions import threads_of, whole_gate
 
@@ -61,7 +61,8 @@ def summarise(
             key: limit for key, limit in dataclasses.asdict(target.limits).items() if limit is not None
         },
         "devices": {name: _device(device, workload.weights) for name, device in target.devices.items()},
-        "pools": {name: {"memory_bytes": pool.memory_bytes} for name, pool in target.pools.items()},
+        "pools": {name: {"memory_bytes": pool.usable_bytes} for name, pool in target.pools.items()},
+        "idle_power_w": {name: idle_w(device, target) for name, device in target.devices.items()},
         "plan": _plan(decision.plan, target),
         "prediction": dataclasses.asdict(decision.prediction),
         "predictor": _predictor(profile, target, decision),
@@ -144,13 +145,16 @@ def _device(device: Device, weights: Precision) -> dict[str, Any]:
         "kind",
         "preset",
         "bandwidth_bytes_s",
-        "memory_bytes",
         "pool",
         "max_temperature_c",
         "static_shapes",
         "thermal_resistance_c_w",
     )
-    return {"peak_flops": device.peak_flops.get(weights), **{key: getattr(device, key) for key in keys}}
+    return {
+        "peak_flops": device.peak_flops.get(weights),
+        "memory_bytes": device.usable_bytes,
+        **{key: getattr(device, key) for key in keys},
+    }
 
 
 def _plan(plan: Plan, target: Target) -> dict[str, list[dict[str, Any]]]:

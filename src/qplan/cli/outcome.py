@@ -87,6 +87,8 @@ def _prediction(summary: _Data) -> Iterator[str]:
         f" (~{format_joules(prediction['energy_above_idle_j'])} above idle),"
         f" power ~{format_watts(prediction['power_w'])}"
     )
+    if len(summary["devices"]) > 1:
+        yield "    with the idle power of every device in the target, used or not, and the links"
     yield f"  memory {_sizes(prediction['memory_bytes'], '~')}"
     if draft := summary.get("draft"):
         sizes = _sizes(draft["prediction"]["memory_bytes"], "~")

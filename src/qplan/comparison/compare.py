@@ -3,11 +3,13 @@
 import dataclasses
 import difflib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from qplan.comparison.changes import Change, Difference, DiffResult, Move
 from qplan.comparison.thresholds import Threshold
+from qplan.data.units import format_watts
 from qplan.errors import QplanError
 from qplan.report.record import Phase, Record
 
@@ -51,6 +53,12 @@ def compare(
     failures = [each.name for each in changes if each.failed]
     failures += [name for name, n in counts.items() if name in thresholds and n > thresholds[name].amount]
     notes = [note for name, note in _INCOMPARABLE.items() if unlike[name]]
+    idle_w = before.prediction.idle_power_w, after.prediction.idle_power_w
+    if not math.isclose(*idle_w, rel_tol=0.01, abs_tol=1e-6):
+        notes.append(
+            "energy and power include the idle power of every device in the target, used or not,"
+            f" which went from {format_watts(idle_w[0])} to {format_watts(idle_w[1])}"
+        )
     if any(_is_lossy(side) and not side.quality for side in (before, after)):
         notes.append("quality is not judged: only `compile` measures it, and a lossy side is only a plan")
     elif bool(before.quality) != bool(after.quality):

@@ -18,6 +18,7 @@ from qplan.report.document import Keyed, Plot, Scale
 _WIDTHS_PX = (200, 640)  # the narrowest and widest that the style sheet lets a plot be
 _MARGIN = 0.07  # of an axis, at each end
 _LEAST_DECADES = 0.2  # so that ticks differ within three figures
+_STEPS = (5, 2, 1, 4, 3, 8, 15)  # between ticks, the roundest first
 _CHARACTER_PX, _LINE_PX, _LABEL_CELLS = 6.7, 15, 14
 _RADIUS_PX = {"ring": 11}
 _MARK_PX = 6
@@ -106,7 +107,7 @@ def ticks(scale: Scale, apart: float) -> list[Tick]:
         for digits in ((1, 3), (1, 5), (2, 5), (1, 2, 5))
     ]
     if high - low < 1:
-        for step in (each * 10.0 ** (power - 1) for power in reversed(powers) for each in (5, 2, 1, 4, 3)):
+        for step in (each * 10.0 ** (power - 1) for power in reversed(powers) for each in _STEPS):
             families.append([step * count for count in range(1, 100)] if 99 * step > 10**high else [])
     found = [
         [Tick(at, scale.format(value)) for value in family if 0.03 <= (at := share(scale, value)) <= 0.97]

@@ -46,6 +46,16 @@ class Prediction(_Part):
     requests_per_s: Positive | None
     temperature_c: dict[str, float]
 
+    @property
+    def period_s(self) -> float:
+        """The time that one request is charged idle power for."""
+        return 1 / self.requests_per_s if self.requests_per_s else self.latency_s
+
+    @property
+    def idle_power_w(self) -> float:
+        """Of the whole target."""
+        return max(0.0, self.energy_j - self.energy_above_idle_j) / self.period_s
+
 
 class Alternative(_Part):
     plan: Plan
@@ -180,6 +190,7 @@ class Record(_Part):
     limits: dict[str, Amount]
     devices: dict[str, Device]
     pools: dict[str, Pool]
+    idle_power_w: dict[str, Amount] = {}  # of each device, with that of the chip that it is a part of
     plan: Plan
     prediction: Prediction
     single_device: dict[str, Prediction | None]

@@ -43,6 +43,10 @@ def screen(
     for source in sources:
         found += _planned(source, precisions, target, scores, progress, notes)
     candidates = short_list(found, cost, scores.higher_is_better)
+    if len(target.devices) > 1:
+        notes.append(
+            "energy includes the idle power of every device in the target, used or not, and the links"
+        )
     if any(each.score is None and each.prediction for each in candidates):
         notes.append("a candidate with no score is kept, as nothing is known of its quality; give --scores")
     if len({each.prediction.basis for each in candidates if each.prediction}) > 1:

@@ -32,6 +32,8 @@ _REJECTED = Keyed("over a limit", "alarm", "cross")
 def front(record: Record) -> Section:
     head = ["plan", _time_name(record), "energy"]
     blocks: list[Block] = [Row([_plot(record), Table(head, list(_rivals(record)))])]
+    if len(record.devices) > 1:
+        blocks.append(Paragraph([f"Each energy includes {words.ENERGY_INCLUDES}."], "aside"))
     if len(record.front) > 1:
         rows = [
             _row(
@@ -122,6 +124,8 @@ def _plot(record: Record) -> Plot:
     passing = points([each for each in record.front if not each.missed], _EFFICIENT)
     over = points([each for each in record.front if each.missed], _REJECTED)
     corners = sorted((each.x, each.y) for each in (*passing, *over))
+    # The chosen plan may lie just behind the front.
+    corners = [(x, y) for x, y in corners if not any(a < x and b < y for a, b in corners)]
     over += points([each for each in record.rejected if each not in record.front], _REJECTED)
     singles = [
         point(alone, _alone(record, name), f"{name} alone", name)

@@ -17,7 +17,7 @@ from qplan.report.document import (
     joined,
     predicted,
 )
-from qplan.report.record import Record
+from qplan.report.record import Prediction, Record
 from qplan.report.sections import words
 
 
@@ -81,7 +81,26 @@ def _against_one_device(record: Record) -> list[Piece]:
     text += [f"a request{' under load' * bool(ours.requests_per_s)} takes ", *joined(changes, " and ")]
     if ours.requests_per_s and (theirs := alone[name].requests_per_s):
         text += [", with ", *words.change(ours.requests_per_s, theirs, "throughput")]
-    return [*text, "."]
+    return [*text, ".", *_what_energy_includes(record, name, alone[name])]
+
+
+def _what_energy_includes(record: Record, name: str, alone: Prediction) -> list[Piece]:
+    """Idle devices count against one device alone, which flatters a plan that puts them to work."""
+    text: list[Piece] = [f" Both energies include {words.ENERGY_INCLUDES}."]
+    if (own_w := record.idle_power_w.get(name)) is None or own_w > 0.99 * alone.idle_power_w:
+        return text
+    if (bare_j := alone.energy_above_idle_j + own_w * alone.period_s) <= 0:
+        return text
+    return [
+        *text,
+        " Without the others' idle power, as if they were switched off, ",
+        words.device(record, name),
+        " takes ",
+        predicted(format_joules(bare_j)),
+        "; against that, this plan takes ",
+        *words.change(record.prediction.energy_j, bare_j, "energy"),
+        ".",
+    ]
 
 
 def _tiles(record: Record) -> Iterator[Tile]:

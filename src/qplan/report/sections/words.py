@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from qplan.report.document import Code, Figure, Keyed, Piece, counted, joined, predicted
 from qplan.report.record import Plan, Record, Stage
 
+ENERGY_INCLUDES = (
+    "the idle power of every device in the target, used or not, and the links while they transfer"
+)
 _COLOURS = 8
 _PREFIXES = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
 
