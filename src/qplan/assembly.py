@@ -87,10 +87,11 @@ class Assembly:
                 threads.warming(self.weights.of, planned.program.tensors.values()),
             ):
                 verified = self._verify(planned, contents, stages, narrowed, folder, runner)
-        record = provenance.record(self.job, planned.program, self.weights, stages, measured)
-        result = {**planned.summary, **verified, "build": record, **drafted}
-        self.progress("writing the bundle")
-        sha256 = write.finish(contents, summary.for_bundle(result), folder, listed)
+            record = provenance.record(self.job, planned.program, self.weights, stages, measured)
+            result = {**planned.summary, **verified, "build": record, **drafted}
+            self.progress("writing the bundle")
+            sha256 = write.finish(contents, summary.for_bundle(result), folder, listed)
+            runner.confirm()
         cached.keep(sha256)
         return result, sha256
 

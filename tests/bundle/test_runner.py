@@ -11,7 +11,7 @@ import torch
 from harness import plant
 
 from qplan import backends
-from qplan.bundle import installed
+from qplan.bundle import installed, write
 from qplan.errors import EngineError, MismatchError, QplanError
 
 ENGINE = "engines/onnx_runtime.py"
@@ -71,10 +71,7 @@ def test_a_function_that_only_the_compiler_of_tvm_has_is_out_of_reach(build, mon
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (
-            "ctypes.string_at(0)",
-            r"crashed in stage ort\.0-1 \(onnx on \w+\) \(signal 11, Segmentation fault\)",
-        ),
+        ("ctypes.string_at(0)", r"in stage ort.0-1 .* crashed \(signal 11, Segmentation fault\)"),
         ("print('no such kernel', flush=True); os._exit(7)", r"\(exit status 7\): no such kernel; try"),
     ],
 )
@@ -89,6 +86,22 @@ def test_a_lack_of_memory_is_not_held_against_the_engine(fault, build, monkeypat
     at_each_pass(monkeypatch, fault)
     with pytest.raises(QplanError, match=r"memory.*free some") as raised:
         build()
+    assert not isinstance(raised.value, EngineError)
+
+
+def test_a_stage_that_fails_is_held_against_its_own_device(decoder_folder, compile_once, monkeypatch):
+    at_each_pass(monkeypatch, "raise RuntimeError('no such kernel.')")
+    with pytest.raises(EngineError, match=r"no such kernel; try another back end for ort$") as raised:
+        compile_once(decoder_folder("mpt"), "ov,ort")
+    assert (raised.value.device, raised.value.backend) == ("ort", "onnx")
+
+
+def test_a_tokenizer_that_the_requirements_lack_is_no_fault_of_an_engine(
+    decoder_folder, compile_once, monkeypatch
+):
+    monkeypatch.setattr(write, "installable", lambda lines: [line for line in lines if "token" not in line])
+    with pytest.raises(QplanError, match=r"imports tokenizers, .*; no bundle was written$") as raised:
+        compile_once(decoder_folder("llama"), "ort")
     assert not isinstance(raised.value, EngineError)
 
 

@@ -46,7 +46,8 @@ def test_a_fault_in_any_kind_of_step_is_caught(fault, reference, decoder_bundle,
 def test_a_fork_that_copies_nothing_is_caught(reference, decoder_bundle, tmp_path):
     bundle = Bundle(decoder_bundle("llama", "ort", "fp32"), slots=2)
     bundle.pipeline.engines[0]._copy = lambda *_: None
-    with pytest.raises(MismatchError, match="compiled stages differ"):
+    # The traced graph is right, so nothing in the model is suggested as the cause.
+    with pytest.raises(MismatchError, match=r"compiled stages differ .*; try another back end$"):
         verify(reference("fp32"), bundle.manifest, bundle.pipeline, tmp_path)
 
 

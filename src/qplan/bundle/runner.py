@@ -16,7 +16,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -26,13 +26,14 @@ from qplan.errors import EngineError, MismatchError, QplanError, raise_if_exhaus
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.hosts.parts import HOSTS
-from qplan.runtime.manifest import Manifest
+from qplan.runtime.manifest import Manifest, Stage
 
 _PROGRAM = Path(__file__).with_name("runner_process.py")
 # No site-packages, no script's folder on the path, and no bytecode written into the bundle.
 _FLAGS = ("-S", "-P", "-B")
 _KEPT_LINES = 20  # of its standard error
-_RUNTIME_ERRORS = ("BundleError", "StageError")
+_RUNTIME_ERRORS = ("BundleError", "StageError")  # whose text stands by itself
+_WITHOUT_ENGINES = ("install", "start", "open", "confirm")  # calls that would fail on any back end alike
 
 
 class Steps(Protocol):
@@ -56,7 +57,9 @@ class Runner:
     """The process. Make it early: it starts while the compiler goes on. It ends with the `with` block."""
 
     def __init__(self, place: str) -> None:
-        self._place, self._unanswered, self._running = place, 0, "its runner"
+        self._place = place
+        self._stages: list[Stage] = []  # that it runs now
+        self._unanswered: deque[str] = deque()  # the names of calls
         self._errors: deque[bytes] = deque(maxlen=_KEPT_LINES)
         environment = {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}
         environment["XDG_CACHE_HOME"] = os.devnull  # or OpenVINO would keep a copy of the weights there
@@ -109,10 +112,14 @@ class Runner:
         }
         routes = {phase: list(names) for phase, names in contents.phases.items()}
         used = dict.fromkeys(name for names in routes.values() for name in names)
-        self._running = " and ".join(runnable[name].place for name in used)
+        self._stages = [runnable[name] for name in used]
         self._send("open", 2 if contents.decoder else 1, routes, json.dumps(changes))
         yield (loaded := Loaded(self, routes))
         loaded.unload()
+
+    def confirm(self) -> None:
+        """Raises unless the finished bundle opens: its manifest, its files and its tokenizer."""
+        self.call("confirm")
 
     def call(self, name: str, *arguments: object) -> Any:
         """Waits for the result. Raises the compiler's error for this call, or for an earlier one."""
@@ -124,7 +131,7 @@ class Runner:
         self._send("install", {each.name: each.modules for each in installed.packages_for(requirements)})
 
     def _send(self, name: str, *arguments: object) -> None:
-        self._unanswered += 1
+        self._unanswered.append(name)
         with contextlib.suppress(BrokenPipeError):  # the missing reply will show that it has died
             pickle.dump((name, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
@@ -132,13 +139,13 @@ class Runner:
     def _wait(self) -> Any:
         result = None
         while self._unanswered:
-            self._unanswered -= 1
+            name = self._unanswered.popleft()
             try:
                 result, failure = pickle.load(self._process.stdout)
             except (EOFError, pickle.UnpicklingError):
-                self._raise_for_crash()
+                raise self._error(name, self._crash()) from None
             if failure:
-                self._raise_for(*failure)
+                raise self._error(name, self._fault(*failure))
         return result
 
     def _listen(self) -> None:
@@ -146,33 +153,39 @@ class Runner:
             if line.strip():
                 self._errors.append(line)
 
-    def _raise_for(self, kind: str, texts: str, lacking: str | None) -> NoReturn:
+    def _error(self, call: str, cause: str) -> QplanError:
+        """An engine's error names its device where it can, so that `auto` gives up only that engine."""
+        if call in _WITHOUT_ENGINES:
+            return QplanError(f"{self._place}: {cause}; no bundle was written")
+        if stage := next((each for each in self._stages if cause.startswith(each.place)), None):
+            cure = f"try another back end for {stage.device}"
+            return EngineError(f"{self._place}: {cause}; {cure}", stage.device, stage.backend)
+        places = " or ".join(stage.place for stage in self._stages)
+        return EngineError(f"{self._place}: in {places}, {cause}; try another back end")
+
+    def _fault(self, kind: str, texts: str, lacking: str | None) -> str:
+        """What an exception in the process says. Raises if it is a wrong result, or a lack of memory."""
         raise_if_exhausted(MemoryError() if kind == "MemoryError" else RuntimeError(texts), self._place)
-        text = texts.partition("\n")[0]
+        text = texts.partition("\n")[0].rstrip(".")
         if kind == "WrongResultError":
             raise MismatchError(f"{self._place}: {text.partition(';')[0]}; no bundle was written")
         if lacking:
-            text = f"the bundle imports {lacking}, which its requirements.txt does not install"
-        elif kind not in _RUNTIME_ERRORS:
-            text = f"the bundle's run.py fails in {self._running} with {kind}: {text[:300]}"
-        raise EngineError(f"{self._place}: {text}; try another back end for that device")
+            return f"the bundle imports {lacking}, which its requirements.txt does not install"
+        return text if kind in _RUNTIME_ERRORS else f"the bundle's run.py fails with {kind}: {text[:300]}"
 
-    def _raise_for_crash(self) -> NoReturn:
+    def _crash(self) -> str:
+        """How the process ended. Raises if it was for lack of memory, which says nothing of an engine."""
         status = self._process.wait()
         self._listener.join()
         lines = [line.decode(errors="replace").strip() for line in self._errors]
         raise_if_exhausted(RuntimeError(*lines), self._place)
-        if status == -signal.SIGKILL:  # which says nothing of the engine
+        if status == -signal.SIGKILL:
             raise QplanError(
                 f"{self._place}: the process that verifies the bundle was killed, as happens when this"
                 " machine runs out of memory; free some, and compile again"
             )
         how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-        last = f": {lines[-1][:300]}" if lines else ""
-        raise EngineError(
-            f"{self._place}: the bundle's run.py crashed in {self._running} ({how}){last};"
-            " try another back end for that device"
-        )
+        return f"the bundle's run.py crashed ({how})" + (f": {lines[-1][:300]}" if lines else "")
 
 
 @dataclasses.dataclass(frozen=True)

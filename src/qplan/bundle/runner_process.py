@@ -87,6 +87,11 @@ class Device:
         """The known answer, as `run.py check` judges it."""
         list(self._module("check").check_plan(self._bundle, self._bundle.pipeline))
 
+    def confirm(self) -> None:
+        bundle = self._run_py["load"]()
+        if bundle.manifest.decoder and bundle.tokenizer:
+            bundle.tokenizer.encode("")
+
     def _module(self, name: str) -> Any:
         return importlib.import_module(f".{name}", self._run_py["runtime"].__name__)
 

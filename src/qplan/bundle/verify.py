@@ -139,10 +139,12 @@ def _blaming(reference: Reference, cases: Sequence[Case]) -> Iterator[None]:
     """A mismatch is the engines' only if the traced graph is right. A lossy one has been checked already."""
     try:
         yield
-    except MismatchError:
-        if not reference.lossy:
-            with contextlib.suppress(RuntimeError, IndexError):  # then there is no telling
+    except MismatchError as error:
+        try:
+            if not reference.lossy:
                 reference.check_graph(cases)
+        except (RuntimeError, IndexError):  # there is no telling, so the model may be the cause
+            raise MismatchError(f"{error}, and check that forward keeps no state between calls") from None
         raise
 
 
@@ -229,7 +231,9 @@ def _compare(
         how = f"in root mean square {how}"
     else:
         return error
+    # A cause in the model that changes values shows in its traced graph too, which `_blaming` asks.
+    hint = f", and {cure}" if found.shape != expected.shape else ""
     raise MismatchError(
         f"{reference.model.place}: the compiled stages differ from {reference.name} in {what} {how},"
-        f" so no bundle was written; try another back end, and {cure}"
+        f" so no bundle was written; try another back end{hint}"
     )
