@@ -167,6 +167,16 @@ ON_ONE_ENGINE = {
     "mpt": Family(
         "Mpt", "ALiBi from a table", {"d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": POSITIONS}
     ),
+    "qwen3_moe": _family(
+        "Qwen3Moe",
+        "normalised queries and keys, renormalised routing",
+        head_dim=16,
+        num_experts=8,
+        moe_intermediate_size=8,
+        norm_topk_prob=True,
+        **_ONE_BLOCK,
+        **_EXPERTS,
+    ),
 }
 
 # `features` is the part of the refusal that names the module and the cause.

@@ -1,6 +1,8 @@
 """Compiles, runs and compares: what the tests share."""
 
 import dataclasses
+import inspect
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -86,6 +88,22 @@ def qplan(*arguments):
 def run_py(bundle, *arguments, python=sys.executable):
     command = [python, bundle / "run.py", *arguments]
     return subprocess.run([str(part) for part in command], capture_output=True, text=True, timeout=300)
+
+
+def run_apart(bundle, function, *arguments):
+    """Calls `function(run, *arguments)` in a new process, where `run` is the bundle's run.py.
+
+    Only the function's own source goes there, and only built-in types and arrays go either way.
+    """
+    code = (
+        f"import pickle, sys, run\n{textwrap.dedent(inspect.getsource(function))}"
+        f"pickle.dump({function.__name__}(run, *pickle.load(sys.stdin.buffer)), sys.stdout.buffer)\n"
+        "assert not sys.modules.keys() & {'qplan', 'torch', 'tvm'}"
+    )
+    command, given = [sys.executable, "-B", "-c", code], pickle.dumps(arguments)
+    done = subprocess.run(command, cwd=bundle, input=given, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    return pickle.loads(done.stdout)
 
 
 def refusal(result, status=2):

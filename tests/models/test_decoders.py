@@ -9,7 +9,7 @@ import pytest
 import torch
 import zoo
 from families import ON_ENGINES, ON_ONE_ENGINE, REFUSED, SWITCH, WINDOW
-from harness import DEVICES, ROOT, assert_close, planned
+from harness import DEVICES, ROOT, assert_close, planned, run_apart
 from sequences import Sequences, tokens
 
 from qplan.errors import QplanError
@@ -20,16 +20,19 @@ from qplan.runtime import Bundle, BundleError
 WAYS = [*DEVICES.values(), "ort:2,tvm:1,ov"]
 
 
+def generate_each(run, prompts, count):
+    model, options = run.load(), {"max_new_tokens": count, "ignore_eos": True, "keep_logits": True}
+    return [(found.ids, found.logits) for found in (model.generate(each, **options) for each in prompts)]
+
+
 def assert_generates(folder, module, prompts=(1, WINDOW - 1, WINDOW, WINDOW + 1, 40), count=9):
     """Every step's logits, against those of PyTorch on the whole text."""
-    bundle = Bundle(folder)
-    for length in prompts:
-        prompt = np.random.default_rng(length).integers(2, zoo.VOCABULARY, length).tolist()
-        found = bundle.generate(prompt, max_new_tokens=count, ignore_eos=True, keep_logits=True)
+    given = [np.random.default_rng(size).integers(2, zoo.VOCABULARY, size).tolist() for size in prompts]
+    for prompt, (ids, logits) in zip(given, run_apart(folder, generate_each, given, count), strict=True):
         with torch.no_grad():
-            expected = module(torch.tensor([prompt + found.ids[:-1]]), use_cache=False).logits
-        assert len(found.ids) == count
-        assert_close(found.logits, expected[0, length - 1 :].numpy())
+            expected = module(torch.tensor([prompt + ids[:-1]]), use_cache=False).logits
+        assert len(ids) == count
+        assert_close(logits, expected[0, len(prompt) - 1 :].numpy())
 
 
 @pytest.mark.parametrize("name", ON_ENGINES)
@@ -42,6 +45,10 @@ def test_a_family_matches_on_each_back_end_and_split(name, decoder_bundle):
 @pytest.mark.parametrize("name", ON_ONE_ENGINE)
 def test_other_families_match_unaided(name, decoder_bundle):
     assert_generates(decoder_bundle(name, "ort"), zoo.decoder(name))
+
+
+def test_another_mixture_of_experts_matches_on_tvm(decoder_bundle):
+    assert_generates(decoder_bundle("qwen3_moe", "tvm"), zoo.decoder("qwen3_moe"))
 
 
 @pytest.mark.parametrize("name", REFUSED)

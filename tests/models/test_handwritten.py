@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from handwritten import BLOCK, WIDTH, Fused, Gpt
-from harness import ROOT, assert_close, qplan, refusal
+from harness import ROOT, assert_close, qplan, refusal, run_apart
 from torch import nn
 
 from qplan.data.inputs import parse_inputs
@@ -20,6 +20,11 @@ from qplan.runtime import Bundle
 FILE = ROOT / "tests/handwritten.py"
 
 
+def generate_all(run, prompts):
+    answers = run.load().generate_batch(prompts, max_new_tokens=99, keep_logits=True)
+    return [(each.finish, each.ids, each.logits) for each in answers]
+
+
 @pytest.mark.parametrize(
     ("name", "caches"),
     [
@@ -30,17 +35,17 @@ FILE = ROOT / "tests/handwritten.py"
 )
 def test_it_generates_from_a_cache_to_the_end_of_its_block(name, caches, compile_once):
     split = "ort:2,tvm:1,ov" if name == "spelled" else "ort:2,ov"  # TVM is slow to build
-    bundle = Bundle(compile_once(f"{FILE}:{name}", split, task="generate"))
-    assert [(c.kv_heads, c.window) for stage in bundle.manifest.stages for c in stage.caches] == caches
+    folder = compile_once(f"{FILE}:{name}", split, task="generate")
+    assert [
+        (c.kv_heads, c.window) for stage in Bundle(folder).manifest.stages for c in stage.caches
+    ] == caches
     prompts, module = [[5, 6, 7], [9] * 40], getattr(handwritten, name)()
-    for prompt, found in zip(
-        prompts, bundle.generate_batch(prompts, max_new_tokens=99, keep_logits=True), strict=True
-    ):
-        assert (found.finish, len(prompt) + len(found.ids)) == ("context", BLOCK + 1)
+    for prompt, (finish, ids, found) in zip(prompts, run_apart(folder, generate_all, prompts), strict=True):
+        assert (finish, len(prompt) + len(ids)) == ("context", BLOCK + 1)
         with torch.no_grad():
-            results = [module(torch.tensor([prompt + found.ids[:count]])) for count in range(len(found.ids))]
+            results = [module(torch.tensor([prompt + ids[:count]])) for count in range(len(ids))]
         logits = [r["logits"] if isinstance(r, dict) else r[0] for r in results]
-        assert_close(found.logits, np.stack([rows.reshape(-1, rows.shape[-1])[-1] for rows in logits]))
+        assert_close(found, np.stack([rows.reshape(-1, rows.shape[-1])[-1] for rows in logits]))
 
 
 def mixer(forward, **modules):

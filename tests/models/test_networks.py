@@ -6,13 +6,17 @@ import networks
 import numpy as np
 import pytest
 import zoo
-from harness import DEVICES, ROOT, ZOO, assert_close, compile_to, eager
+from harness import DEVICES, ROOT, ZOO, assert_close, compile_to, eager, run_apart
 
 from qplan.errors import QplanError
 from qplan.runtime import Bundle, inputs
 
 FILE = ROOT / "tests/networks.py"
 NAMES = ["AnySize", "Pools", "Recurrent", "Unrolled", "Denoiser", "Messages", "vit", "speech"]
+
+
+def infer_each(run, cases):
+    return list(run.load().infer_many(cases))
 
 
 @pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
@@ -23,13 +27,15 @@ def test_it_matches_at_every_size(name, device, compile_once):
         with pytest.raises(QplanError, match=r"LSTM, from .* in lstm .* onnx or openvino"):
             compile_once(f"{FILE}:{name}", device, build.inputs)
         return
-    bundle, module = Bundle(compile_once(f"{FILE}:{name}", device, build.inputs)), build()
+    folder, module, cases = compile_once(f"{FILE}:{name}", device, build.inputs), build(), []
+    manifest = Bundle(folder).manifest
     for extra in (0, 1, 6, 13):
-        sizes = {axis: min(span.low + extra, span.high) for axis, span in bundle.manifest.axes.items()}
-        arrays = inputs.sample(bundle.manifest, sizes, seed=100 + extra)
+        sizes = {axis: min(span.low + extra, span.high) for axis, span in manifest.axes.items()}
+        cases.append(arrays := inputs.sample(manifest, sizes, seed=100 + extra))
         if "edges" in arrays:
             arrays["edges"] = np.random.default_rng(0).integers(0, sizes["count"], arrays["edges"].shape)
-        for found, expected in zip(bundle.infer(arrays).values(), eager(module, **arrays), strict=True):
+    for arrays, outputs in zip(cases, run_apart(folder, infer_each, cases), strict=True):
+        for found, expected in zip(outputs.values(), eager(module, **arrays), strict=True):
             assert_close(found, expected)
 
 

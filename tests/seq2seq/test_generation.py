@@ -7,7 +7,7 @@ import pytest
 import soundfile
 import torch
 from encoder_decoders import EOS, LANGUAGES, POSITIONS, RATE, START, VOCABULARY, build, extractor, sound
-from harness import DEVICES, assert_close
+from harness import DEVICES, assert_close, run_apart
 
 from qplan.runtime import Bundle, BundleError, Sampling, Speech
 from qplan.runtime.check import check
@@ -28,21 +28,24 @@ def arrays_for(prompt):
     return {"input_ids": torch.tensor([prompt])}
 
 
-def assert_every_step(bundle, module, prompts, count):
+def answer_together(run, sources, count):
     """In one batch, so that each answer must find its own source."""
-    answers = [
-        bundle.answers(prompt, max_new_tokens=count, ignore_eos=True, keep_logits=True)[0]
-        for prompt in prompts
-    ]
+    bundle, options = run.load(), {"max_new_tokens": count, "ignore_eos": True, "keep_logits": True}
+    prompts = [each if isinstance(each, list) else run.Speech(each) for each in sources]
+    answers = [bundle.answers(prompt, **options)[0] for prompt in prompts]
     batch = bundle.batch(len(answers))
     batch.add(answers)
     while batch:
         batch.step()
-    for prompt, answer in zip(prompts, answers, strict=True):
-        ids = torch.tensor([[*answer.request.prompt, *answer.ids[:-1]]])
+    return [([*each.request.prompt, *each.ids[:-1]], each.completion([]).logits) for each in answers]
+
+
+def assert_every_step(folder, module, prompts, count):
+    sources = [each.sound if isinstance(each, Speech) else each for each in prompts]
+    for prompt, (ids, found) in zip(prompts, run_apart(folder, answer_together, sources, count), strict=True):
         with torch.no_grad():
-            expected = module(**arrays_for(prompt), decoder_input_ids=ids).logits
-        assert_close(answer.completion([]).logits, expected[0, -count:].numpy(), 2e-4)
+            expected = module(**arrays_for(prompt), decoder_input_ids=torch.tensor([ids])).logits
+        assert_close(found, expected[0, -count:].numpy(), 2e-4)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -50,11 +53,11 @@ def assert_every_step(bundle, module, prompts, count):
 def test_every_step_matches_on_each_back_end_and_split(name, way, pair_bundle):
     """Sources and answers pass the 32 tokens at which T5's buckets end."""
     prompts = [text(1), text(70), text(9)] if name == "t5" else [Speech(sound(1)), Speech(sound(0.3, 1))]
-    assert_every_step(Bundle(pair_bundle(name, way)), build(name), prompts, 40)
+    assert_every_step(pair_bundle(name, way), build(name), prompts, 40)
 
 
 def test_bart_matches_unaided(pair_bundle):
-    assert_every_step(Bundle(pair_bundle("bart")), build("bart"), [text(3), text(POSITIONS)], 12)
+    assert_every_step(pair_bundle("bart"), build("bart"), [text(3), text(POSITIONS)], 12)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart"])
@@ -133,7 +136,7 @@ def test_a_source_of_one_size_runs_on_static_shapes(pair_folder, compile_once, t
     figures = "peak_flops: 1 TFLOPS, bandwidth: 10 GB/s, memory: 4 GiB, static_shapes: true"
     target.write_text(f"devices:\n  npu: {{backend: openvino, kind: npu, runs_on: CPU, {figures}}}")
     bundle = Bundle(compile_once(pair_folder("whisper"), "npu", target=target))
-    assert_every_step(bundle, build("whisper"), [Speech(sound(1)), Speech(sound(0.3, 1))], 12)
+    assert_every_step(bundle.folder, build("whisper"), [Speech(sound(1)), Speech(sound(0.3, 1))], 12)
 
 
 def test_a_recording_calibrates_a_speech_model(pair_folder, compile_once, tmp_path):
