@@ -9,7 +9,7 @@ import numpy as np
 from tvm import tirx
 from tvm.script.ir_builder import tirx as T
 
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, index, view
+from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, index, view
 from qplan.backends.tvm.kernels.norm import ROWS_WORTH_THREADS
 
 
@@ -69,8 +69,7 @@ def _ordered(k: Kernel, value: Expr) -> Expr:
     if not (dtype := str(value.ty.dtype)).startswith("float"):
         return value
     integer = dtype.replace("float", "int")
-    bits = k.let(view(value, integer))
-    nan = tirx.const(int(np.array(np.inf, dtype).view(integer)) + 1, integer)  # the least of them
-    magnitude = k.let(bits & tirx.const(np.iinfo(integer).max, integer))
+    bits, infinity = k.let(cast(view(value, integer), "int64")), int(np.array(np.inf, dtype).view(integer))
+    magnitude = k.let(bits & index(np.iinfo(integer).max))
     signed = tirx.Select(bits < 0, -magnitude, magnitude)
-    return k.let(tirx.min(tirx.Select(magnitude < nan, signed, magnitude), nan))
+    return k.let(tirx.Select(magnitude > index(infinity), index(infinity + 1), signed))
