@@ -7,12 +7,6 @@ A library that this machine cannot run gets a twin that it can: the same kernels
 with the device's integer instructions spelt out. The twin is what `compile` verifies.
 """
 
-import hashlib
-import os
-import platform
-import shutil
-import subprocess
-import tempfile
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +16,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from qplan.backends.tvm import cuda, externals
+from qplan.backends.tvm import cuda, externals, linking
 from qplan.backends.tvm.isa import Isa, host_isa, isa_for
 from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
@@ -41,13 +35,8 @@ _REQUIREMENTS = (f"apache-tvm=={tvm.__version__}", f"apache-tvm-ffi~={tvm_ffi.__
 def check(device: Device) -> None:
     if device.runs_on != "llvm":
         cuda.check(device)
-    for isa in _builds(device):
-        if _linker(isa) is None:
-            package = "gcc" if isa.machine == platform.machine() else f"gcc-{isa.machine}-linux-gnu"
-            raise QplanError(
-                f"{device.place}: TVM needs a C compiler for {isa.machine} to link its library;"
-                f" install gcc (apt install {package.replace('_', '-')})"
-            )
+    isa_for(device)
+    linking.check(device)
 
 
 def attends(stage: StageGraph, device: Device) -> bool:
@@ -70,7 +59,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     caches = [cache_buffers(cache, stage, isa) for cache in stage.caches]
     options = {"libraries": libraries, "weights": weights, "caches": caches}
     twin = StandIn("twin", "llvm", {"twin": True}, builds[-1].cpu) if builds[1:] else None
-    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, builds[0].name, _tools(builds))
+    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, builds[0].name, _tools())
 
 
 def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
@@ -85,26 +74,16 @@ def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
         twin = StandIn("twin", "llvm", ran_on=host.cpu)
     options = {"engine": "cuda", "gpu": cuda.index_of(device), "libraries": libraries, "weights": weights}
     built_for = f"cuda {cuda.target_of(device).attrs['arch']}"
-    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, built_for, _tools([isa]))
+    return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, built_for, _tools())
 
 
 def _link(executable: tvm.runtime.Executable, isa: Isa, folder: Path, name: str) -> dict[str, Any]:
-    """Named by its content too: a process that has loaded one library takes any at that path for the same."""
-    path = folder / f"{name}.so"
-    with tempfile.TemporaryDirectory(dir=folder) as objects:  # a killed build leaves none elsewhere
-        executable.export_library(str(path), cc=_linker(isa), workspace_dir=objects)
-    path = path.rename(folder / f"{name}.{hashlib.sha256(path.read_bytes()).hexdigest()[:12]}.so")
-    return {"file": path.name, "machine": isa.machine, "cpu_flags": list(isa.flags)}
+    file = linking.link(executable, folder, name)
+    return {"file": file, "machine": isa.machine, "cpu_flags": list(isa.flags)}
 
 
-def _tools(builds: Sequence[Isa]) -> dict[str, str]:
-    found = {"apache-tvm": str(tvm.__version__)}
-    for isa in builds:
-        told = subprocess.run(
-            [str(_linker(isa)), "--version"], capture_output=True, text=True, errors="replace"
-        )
-        found[f"cc {isa.machine}"] = told.stdout.partition("\n")[0]
-    return found
+def _tools() -> dict[str, str]:
+    return {"apache-tvm": str(tvm.__version__), **linking.tools()}
 
 
 def _builds(device: Device, tiled: bool = False) -> list[Isa]:
@@ -157,9 +136,3 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
         disabled_pass=["s_tir.CompactBufferAllocation"],
     ):
         return relax.build(module, target, relax_pipeline=None)
-
-
-def _linker(isa: Isa) -> str | None:
-    native = isa.machine == platform.machine()
-    names = (os.environ.get("CC", "gcc"), "clang", "cc") if native else (f"{isa.machine}-linux-gnu-gcc",)
-    return next(filter(None, map(shutil.which, names)), None)

@@ -4,13 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import DEVICES, assert_close, compile_to, eager
+from harness import DEVICES, assert_close, compile_to, eager, plant
 from sequences import Sequences, model, tokens
 
 from qplan.data.plan import Search
 from qplan.errors import MismatchError
 from qplan.runtime import Bundle
-from qplan.runtime.engines import Engine
 
 OTHERS = [
     ("gemma2", "ort:2,ov", "ov:3,ort"),
@@ -42,11 +41,10 @@ def test_a_static_stage_has_graphs_only_for_the_phases_that_it_serves(built):
 
 
 def test_verification_catches_a_wrong_hand_over(hardware, decoder_folder, tmp_path, monkeypatch):
-    sound = Engine.export_state
-
-    def swapped(engine, slot):
-        return {key: pair[::-1] for key, pair in sound(engine, slot).items()}
-
-    monkeypatch.setattr(Engine, "export_state", swapped)
+    swapped = """
+        sound = Engine.export_state
+        Engine.export_state = lambda *given: {key: pair[::-1] for key, pair in sound(*given).items()}
+    """
+    plant(monkeypatch, "engines/base.py", swapped)
     with pytest.raises(MismatchError, match="compiled stages differ"):
         compile_to(tmp_path, decoder_folder("gpt2"), Search(prefill="ort", decode="ov"), target=hardware())

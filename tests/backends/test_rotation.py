@@ -3,7 +3,6 @@
 import ctypes
 import json
 import platform
-import shutil
 import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
@@ -84,8 +83,6 @@ def products(device, folder):
 
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_rotated_products_are_exact_at_every_height(isa, hardware, tmp_path):
-    if isa.machine != platform.machine() and not shutil.which(f"{isa.machine}-linux-gnu-gcc"):
-        pytest.skip(f"no linker for {isa.machine}")
     device = target_with(hardware(d={"backend": "tvm", "arch": isa.name})).devices["d"]
     artifact, engine = products(device, tmp_path)
     x = exact_inputs(301)  # two blocks of AMX's tiles, and a last tile that is short

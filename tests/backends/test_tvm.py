@@ -5,6 +5,8 @@ import json
 import platform
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -83,8 +85,6 @@ def opened(graph, tmp_path, **device):
 
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
-    if isa.machine != platform.machine() and not shutil.which(f"{isa.machine}-linux-gnu-gcc"):
-        pytest.skip(f"no linker for {isa.machine}")
     random = np.random.default_rng(0)
     weights = [extreme_weight(precision, random) for precision in ("fp16", "int8", "int4")]
     artifact, engine = opened(products_stage(weights), tmp_path, arch=isa.name)
@@ -115,7 +115,9 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
         "dotprod": "sdot",
         "portable": "mla",
     }
-    objdump = shutil.which(f"{isa.machine}-linux-gnu-objdump") or "objdump"
+    objdump = "objdump" if isa.machine == platform.machine() else f"{isa.machine}-linux-gnu-objdump"
+    if not shutil.which(objdump):
+        pytest.skip(f"the sums are right, but {objdump} is not there to show the instructions")
     assert instruction[isa.integers] in subprocess.check_output(
         [objdump, "-d", tmp_path / artifact.file], text=True
     )
@@ -213,12 +215,32 @@ def test_code_for_another_cpu_is_refused_before_it_is_loaded(decoder_bundle):
             open_engine(dataclasses.replace(stage, options=options), folder, 1, 8)
 
 
-@pytest.mark.parametrize(("arch", "cure"), [("aarch64", "install gcc"), ("riscv64", "aarch64-v8.2-dotprod")])
+@pytest.mark.parametrize(
+    ("arch", "cure"), [("aarch64", "install ziglang"), ("riscv64", "aarch64-v8.2-dotprod")]
+)
 def test_a_missing_linker_or_architecture_is_named(arch, cure, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(QplanError, match=cure):
         compile_to(tmp_path / "build", f"{ZOO}:Mlp", None, zoo.Mlp.inputs, target(tmp_path, arch=arch))
+
+
+@pytest.mark.parametrize("arch", ["x86-64", "aarch64"])
+def test_linking_needs_no_program_home_or_glibc_and_repeats_in_any_folder(arch, tmp_path, monkeypatch):
+    for name in ("PATH", "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "absent"))
+    monkeypatch.chdir(tmp_path)
+    device, libraries = target_with(target(tmp_path, arch=arch)).devices["d"], set()
+    for folder in map(Path, ("plain", "@like an option")):
+        node = ir.node("Exp", [ir.val("x", ir.DataType.FLOAT, [3])])
+        node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape([3])
+        folder.mkdir()
+        artifact = tvm.emit(
+            StageGraph("s", ir.Graph(node.inputs, node.outputs, nodes=[node])), device, folder
+        )
+        libraries.add((folder / artifact.file).read_bytes())
+    (library,) = libraries
+    assert b"expf" in library and b"GLIBC" not in library
+    assert not (tmp_path / "absent").exists()
 
 
 @pytest.mark.skipif(not (ARM_ROOT / "installed.toml").exists(), reason="run scripts/setup-arm")
