@@ -1,10 +1,11 @@
 """Every figure that the planner assumes. They are estimates unless a comment gives a source."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from qplan.data.rates import Rates
-from qplan.data.target import Backend, Device
+from qplan.data.target import Backend, Device, Precision
 
 _MIB = 2**20
 
@@ -38,6 +39,27 @@ ACCELERATOR_MEMORY: Mapping[Backend, Memory] = {
     "openvino": Memory(200 * _MIB),
     "tvm": Memory(80 * _MIB),
 }
+
+
+class Kernels(NamedTuple):
+    """An engine's matmuls on a CPU, for weights of one precision."""
+
+    gain_share: float  # that it realises, of what the CPU's rate at this precision gains over fp32
+    bandwidth_share: float  # of the bandwidth that it reaches at fp32
+
+
+# On a CPU, at fp32. Fitted, with the next, to engine trials on a Zen 5.
+CPU_ENGINES: Mapping[Backend, Rates] = {
+    "onnx": Rates(0.8, 0.85, 2e-6, 50e-6),
+    "openvino": Rates(0.8, 0.85, 2e-6, 100e-6),
+    "tvm": Rates(0.7, 0.85, 2e-6, 50e-6),
+}
+CPU_KERNELS: Mapping[Backend, Mapping[Precision, Kernels]] = {
+    "onnx": {"fp16": Kernels(0.0, 1.0), "int8": Kernels(0.3, 1.0), "int4": Kernels(0.3, 1.0)},
+    "openvino": {"fp16": Kernels(0.0, 1.0), "int8": Kernels(0.3, 1.0), "int4": Kernels(0.3, 1.0)},
+    "tvm": {"fp16": Kernels(0.8, 1.0), "int8": Kernels(0.8, 1.0), "int4": Kernels(0.8, 1.0)},
+}
+# On an iGPU or an NPU.
 ENGINES: Mapping[Backend, Rates] = {
     "onnx": Rates(0.8, 0.85, 2e-6, 50e-6),
     "openvino": Rates(0.8, 0.85, 2e-6, 100e-6),
@@ -69,11 +91,27 @@ class Constants:
     link_power_w: float = 1.0  # while a transfer is under way
     state_bytes_s: float = 2e9  # at which an engine exports a cache, or imports one
     turn_s: float = 300e-6  # for a stage's threads to take shared cores over; fitted to splits on two cores
+    # The runner's own time around a pass, which a trial leaves out: to draw a token, or to check the inputs.
+    token_s: float = 100e-6
+    infer_s: float = 10e-6
+    cpu_engines: Mapping[Backend, Rates] = field(default_factory=lambda: CPU_ENGINES)
     engines: Mapping[Backend, Rates] = field(default_factory=lambda: ENGINES)
     gpu: Rates = GPU
 
-    def rates_of(self, device: Device) -> Rates:
-        return self.gpu if device.kind == "gpu" else self.engines[device.backend]
+    def rates_of(self, device: Device, weights: Precision = "fp32", in_floats: bool = False) -> Rates:
+        """As shares of its peak at `weights`. `in_floats`: the engine widens them, as for convolutions."""
+        if device.kind != "cpu":
+            return self.gpu if device.kind == "gpu" else self.engines[device.backend]
+        rates, peak = self.cpu_engines[device.backend], device.peak_flops[weights]
+        kernels = CPU_KERNELS[device.backend].get(weights, Kernels(0.0, 1.0))
+        gain = max(1.0, peak / device.peak_flops.get("fp32", peak))
+        speed_up = 1.0 if in_floats else 1 + kernels.gain_share * (gain - 1)
+        return replace(
+            rates,
+            compute_efficiency=rates.compute_efficiency * speed_up / gain,
+            bandwidth_efficiency=rates.bandwidth_efficiency * kernels.bandwidth_share,
+            attention_cost=rates.attention_cost * speed_up,  # it has no weights, so it gains nothing
+        )
 
 
 CONSTANTS = Constants()

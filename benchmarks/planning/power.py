@@ -15,7 +15,7 @@ from benchmarks.planning import models
 from benchmarks.planning.tables import rows_of, show
 
 from qplan.data.profile import Profile
-from qplan.data.target import Workload
+from qplan.data.target import Target, Workload
 from qplan.planner.constants import CONSTANTS
 from qplan.planner.cost.roofline import phase_table
 
@@ -32,7 +32,7 @@ def shares(row: Mapping[str, str], base: Profile, *constants: np.ndarray) -> lis
     """Of the TDP, by the planner's own tables, for each choice of the constants."""
     gpu, size = _GPUS[row["device"]], 2e9 * float(row["params_b"]) / models.weight_bytes(base)
     workload = Workload(1, round(float(row["avg_output_len"])), weights="fp16")
-    given, found = ("decode", models.scaled(base, size, size), [gpu], workload), []
+    given, found = ("decode", models.scaled(base, size, size), [gpu], Target({}, workload=workload)), []
     for each in constants:
         tried = replace(CONSTANTS, **dict(zip(_FITTED, each, strict=True)))
         work = phase_table(*given, tried, float(row["avg_batch"])).work[gpu.name]

@@ -7,6 +7,7 @@ from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
 from qplan.data.timed import FAMILY_OF, head_names
 from qplan.planner.cost.arithmetic import Number
+from qplan.planner.cost.basis import ground_of
 from qplan.planner.cost.steady import Timing
 from qplan.planner.cost.support import calibration_of, head_of
 from qplan.planner.placement import Route
@@ -21,9 +22,6 @@ class Intervals:
             {n: h.stretch for n, d in target.devices.items() if (h := head_of(d, profile, phase, workload))}
             for phase in profile.phases
         ]
-
-    def covers(self, routes: Sequence[Route]) -> bool:
-        return all(stage[0] in own for i, own in enumerate(self._stretches) for stage in routes[-i])
 
     def ends(self, routes: Sequence[Route], timing: Timing, sign: int = 1) -> dict[str, Number]:
         """Of the 90% interval, by `Timing`'s field: the upper ends, or with a `sign` of -1 the lower."""
@@ -68,9 +66,11 @@ def _basis(device: Device, profile: Profile, target: Target) -> str:
     heads = {phase: head for phase in profile.phases if (head := head_of(device, profile, phase, workload))}
     if not (found := calibration_of(device, "decode", workload)) or profile.phases[-1] not in heads:
         family = FAMILY_OF[head_names(profile)[profile.phases[-1]]]
+        tried = ground_of(device, profile, profile.phases[-1], target) == "trial"
         return (
             f"{device.backend} at {workload.weights} is not calibrated for {family}, so its times rest on the"
-            f" data sheet, {'ignore its condition, ' * bool(stated)}and have no interval;"
+            f" {'engine trial' if tried else 'data sheet'},"
+            f" {'ignore its condition, ' * bool(stated)}and have no interval;"
             f" run `qplan calibrate --weights {workload.weights} --models {family}`"
         )
     text = (

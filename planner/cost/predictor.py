@@ -8,7 +8,7 @@ from qplan.data.plan import Footprint, Prediction
 from qplan.data.profile import Profile
 from qplan.data.target import Target
 from qplan.planner.constants import CONSTANTS, Constants
-from qplan.planner.cost import limits, overlap, support
+from qplan.planner.cost import basis, limits, overlap, support
 from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.energy import cpq_penalty
 from qplan.planner.cost.intervals import Intervals
@@ -86,6 +86,7 @@ class Predictor:
         timing, warmed_c = min(outcomes, key=lambda outcome: outcome[0].period_s)
         footprints = self.footprints(layout)
         lower, upper = (self._intervals.ends(routes, timing, sign) for sign in (-1, 1))
+        rests_on = basis.grounds(routes, self.profile, self.target)
         prediction = Prediction(
             first_token_s=timing.first_token_s if decoder else None,
             per_token_s=timing.per_token_s if decoder else None,
@@ -94,7 +95,8 @@ class Predictor:
             energy_above_idle_j=timing.energy_j - self.idle_w * timing.period_s,
             power_w=timing.power_w,
             memory_bytes={device: sum(footprint) for device, footprint in footprints.items()},
-            basis="calibrated" if self._intervals.covers(routes) else "datasheet",
+            basis=basis.basis_of(rests_on),
+            rests_on=rests_on,
             interval={field: (lower[field], upper[field]) for field in upper},
             handover_s=timing.handover_s,
             requests_per_s=1 / timing.period_s if self._overlapped else None,

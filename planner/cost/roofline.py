@@ -8,7 +8,8 @@ import numpy as np
 
 from qplan.data.plan import LayerScore
 from qplan.data.profile import Layer, Profile, Scaled
-from qplan.data.target import Device, Workload
+from qplan.data.target import Device, Target
+from qplan.data.timed import head_names
 from qplan.planner.constants import Constants
 from qplan.planner.cost.arithmetic import Array, prefix_sums
 from qplan.planner.cost.energy import dasi, gpu_power_w, nominal_power_w
@@ -60,10 +61,11 @@ def phase_table(
     phase: str,
     profile: Profile,
     devices: Sequence[Device],
-    workload: Workload,
+    target: Target,
     constants: Constants,
     batch: float = 1,
 ) -> PhaseTable:
+    workload = target.workload
     known: dict[tuple[int, Passes, bool], Load] = {}
 
     def load_for(layers: Sequence[Layer], passes: Passes, static: bool) -> Load:
@@ -72,6 +74,10 @@ def phase_table(
         return known[key]
 
     layers, dynamic = profile.layers, passes_of(phase, workload, batch, profile.encoding)
+    alone, convolves = (
+        passes_of(phase, workload, 1, profile.encoding),
+        "convolution" in head_names(profile).values(),
+    )
     work, saturation = {}, {}
     for device in (each.in_phase(phase) for each in devices):
         static = device.static_shapes and profile.decoder
@@ -79,7 +85,14 @@ def phase_table(
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
         head, peak = head_of(device, profile, phase, workload), device.peak_flops[workload.weights]
-        rates, slowdown = (head.rates, head.slowdown) if head else (constants.rates_of(device), 1.0)
+        assumed = constants.rates_of(device, workload.weights, convolves and workload.activations == "fp32")
+        rates, slowdown = (head.rates, head.slowdown) if head else (assumed, 1.0)
+        if not head and (tried := target.trials.get((device.name, device.backend))):
+            # The trial gives one request's time in the whole model. The formula shares it among layers.
+            one = load_for(profile.layers_on(device.name, phase), alone, False)
+            by_pass = layer_seconds(one, rates, peak, device.bandwidth_bytes_s).sum(axis=1) + rates.stage_s
+            runner_s = one.counts.sum() * (constants.token_s if profile.decoder else constants.infer_s)
+            slowdown = float((tried[phase] + runner_s) / (one.counts @ by_pass))
         ridge = peak / device.bandwidth_bytes_s
         busy_s = slowdown * layer_seconds(load, rates, peak, device.bandwidth_bytes_s)
         floor_w, calibration = (

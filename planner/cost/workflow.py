@@ -45,7 +45,7 @@ class Workflow:
     def tables(self, batch: float = 1) -> list[PhaseTable]:
         """By phase, where each decode pass takes `batch` sequences."""
         if batch not in self._tables:
-            given = self._profile, self._devices, self._target.workload, self._constants
+            given = self._profile, self._devices, self._target, self._constants
             self._tables[batch] = (
                 [phase_table(phase, *given) for phase in self._profile.phases]
                 if batch == 1

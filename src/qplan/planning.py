@@ -1,6 +1,6 @@
 """From a traced model to a plan, on a target whose engines are settled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Node
@@ -53,7 +53,8 @@ class Planned(Traced):
 
 def decide(traced: Traced, target: Target) -> Planned:
     model, program, layers = traced.model, traced.program, traced.layers
-    draft = decide(traced.draft, drafting.target_for(target)) if traced.draft else None
+    # The trials are of the main model.
+    draft = decide(traced.draft, drafting.target_for(replace(target, trials={}))) if traced.draft else None
     if model.encoder:
         costs = encoded_costs.profile_on(program, layers, target, encoded.opening_passes(model))
     else:

@@ -1,22 +1,24 @@
 """`backend: auto` from the command line. Where the winner matters, the timings are made up."""
 
+import itertools
 import json
 import shutil
+import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import zoo
-from harness import ZOO, qplan, refusal, source
+from harness import ZOO, plant, qplan, refusal, source
 
 from qplan.auto import selection, trial
 from qplan.backends import onnx_runtime, openvino_ir, tvm
 from qplan.compiler import compile_model, plan_model
 from qplan.data.request import Options
-from qplan.planner.constants import PROCESS_BYTES, TOKENIZER_BYTES
+from qplan.planner.constants import CONSTANTS, PROCESS_BYTES, TOKENIZER_BYTES
 from qplan.runtime import Bundle
-from qplan.runtime.engines.openvino_compiled import Request
-from qplan.target import load_target, system
+from qplan.target import contention, load_target, machine, system
 
 MLP = [f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0]]
 FORWARD = {"onnx": {"forward": 2.0}, "openvino": {"forward": 1.0}, "tvm": {"forward": 3.0}}
@@ -71,8 +73,9 @@ def break_emit(monkeypatch, backend, message=None):
 def test_a_real_trial_of_some_layers_is_kept_and_gives_the_same_bundle_again(decoder_folder, monkeypatch):
     monkeypatch.setattr(system, "last_level_cache_bytes", lambda: 1)
     first = qplan("compile", decoder_folder("llama"))
-    assert "timing onnx, openvino, tvm on 3 layers" in first.stderr
-    assert "measured on cpu, over 3 layers and scaled to 6" in first.stdout
+    assert "timing onnx, openvino, tvm on 2 layers" in first.stderr
+    assert "the times rest on the engine trial of this model (cpu)" in first.stdout
+    assert "measured on cpu, over 2 layers and scaled to 6" in first.stdout
     kept = Path("qplan.lock").read_text()
     (entry,) = json.loads(kept)["entries"]
     assert entry["measured"].keys() == {"onnx", "openvino", "tvm"}
@@ -99,7 +102,11 @@ def test_each_phase_gets_its_engine_and_plan_follows_the_lock(decoder_folder, tr
     Path("config").mkdir()
     shutil.copy(decoder_folder("llama") / "config.json", "config")
     before = run("plan", "config")
-    assert "unmeasured" in before["notes"][-1]
+    assert "backend auto is tvm, unmeasured" in before["notes"][-1]
+    assert (before["prediction"]["basis"], before["prediction"]["rests_on"]) == (
+        "datasheet",
+        {"cpu": "probe"},
+    )
     assert not before["trials"] and not Path("qplan.lock").exists()
 
     compiled, after = run("compile", decoder_folder("llama")), run("plan", "config")
@@ -124,15 +131,63 @@ def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(
     one_process = PROCESS_BYTES + zoo.VOCABULARY * TOKENIZER_BYTES
     both = sum(prediction["memory_bytes"]["cpu"] for prediction in alone) - one_process
     assert pair["memory_bytes"]["cpu"] == both
-    assert pair["per_token_s"] == pytest.approx(alone[0]["per_token_s"] + 0.007 / 63, rel=0.01)
+    assert pair["first_token_s"] == pytest.approx(1.0 + CONSTANTS.token_s)
+    assert pair["per_token_s"] == pytest.approx(0.01 + CONSTANTS.token_s + 0.007 / 63)
 
-    for text in (
-        f"devices: {{cpu: {{memory: {both - 1}}}}}",
-        f"devices: {{cpu: {{}}}}\nlimits: {{latency: {pair['latency_s'] - 0.003} s}}",
-    ):
-        summary = plan_model(model, target(text), options=locked).summary
-        assert engines(summary) == ["onnx", "onnx"]
-        assert "openvino then onnx measured faster" in summary["notes"][-1]
+    summary = plan_model(model, target(f"devices: {{cpu: {{memory: {both - 1}}}}}"), options=locked).summary
+    assert engines(summary) == ["onnx", "onnx"]
+    assert "openvino then onnx measured faster" in summary["notes"][-1]
+
+    tight = f"devices: {{cpu: {{}}}}\nlimits: {{per_token: {pair['per_token_s'] - 50e-6} s}}"
+    assert engines(plan_model(model, target(tight), options=locked).summary) == ["onnx", "onnx"]
+    # No single engine meets this one.
+    tight = f"devices: {{cpu: {{}}}}\nlimits: {{latency: {pair['latency_s'] + 0.1} s}}"
+    assert engines(plan_model(model, target(tight), options=locked).summary) == ["openvino", "onnx"]
+
+
+def test_limits_are_judged_on_the_trial(trials, monkeypatch):
+    Path("slow.yaml").write_text("devices: {cpu: {}}\nlimits: {latency: 0.5 s}")
+    assert run("plan", *MLP, "--target", "slow.yaml")["prediction"]["latency_s"] < 0.5
+    assert "predicted at 1.01 s" in refusal(qplan("compile", *MLP, "--target", "slow.yaml"), status=3)
+
+    Path("fast.yaml").write_text("devices: {cpu: {peak_flops: 1 MFLOP/s}}\nlimits: {latency: 100 us}")
+    monkeypatch.setitem(FORWARD, "tvm", {"forward": 50e-6})
+    refusal(qplan("plan", *MLP, "--target", "fast.yaml"), status=3)
+    # Quantising is slow, so a plan that is far over a limit does not wait for it.
+    refusal(qplan("compile", *MLP, "--target", "fast.yaml", "--weights", "int8"), status=3)
+    assert len(trials) == 1
+    summary = run("compile", *MLP, "--target", "fast.yaml")
+    assert (engines(summary), summary["limits"]) == (["tvm"], {"latency_s": pytest.approx(100e-6)})
+    assert summary["prediction"]["latency_s"] == pytest.approx(50e-6 + CONSTANTS.infer_s)
+
+
+@pytest.mark.parametrize("calm_looks", [0, 2], ids=["before", "meanwhile"])
+def test_a_busy_machine_compiles_and_keeps_nothing(monkeypatch, calm_looks):
+    busy = replace(machine.this_machine()[0], busy=True)
+    answers = itertools.chain([False] * calm_looks, itertools.repeat(True))
+    monkeypatch.setattr(machine, "this_machine", lambda refresh: (busy, []))
+    monkeypatch.setattr(contention.Watch, "was_busy", lambda _: next(answers))
+    break_emit(monkeypatch, tvm)  # only to save time
+    summary = run("compile", *MLP)
+    assert (engines(summary), summary["trials"]) == (["onnx"], {})
+    assert summary["prediction"]["rests_on"] == {"cpu": "busy probe"}
+    assert "too busy to time the engines" in summary["notes"][-1]
+    assert not Path("qplan.lock").exists()
+
+    Path("edge.yaml").write_text("devices: {cpu: {}}\nlimits: {latency: 1 ns}")
+    assert "too busy" in refusal(qplan("compile", *MLP, "--target", "edge.yaml"), status=3)
+
+
+def test_large_samples_are_loaded_one_engine_at_a_time(monkeypatch):
+    def open_engine(stage, *arguments):
+        assert not opened, "the engine before is still in memory"
+        opened.add(engine := real(stage, *arguments))
+        return engine
+
+    opened, real = weakref.WeakSet(), trial.open_engine
+    monkeypatch.setattr(trial, "open_engine", open_engine)
+    monkeypatch.setattr(trial, "_TOGETHER_BYTES", 0)
+    assert list(run("compile", *MLP)["trials"]["cpu"]["engines"]) == ["onnx", "openvino", "tvm"]
 
 
 def test_only_what_a_result_depends_on_measures_again(trials):
@@ -152,13 +207,15 @@ def test_only_what_a_result_depends_on_measures_again(trials):
     assert len(json.loads(Path("qplan.lock").read_text())["entries"]) == 3
 
 
-@pytest.mark.parametrize("fault", ["emit", "wrong result"])
+@pytest.mark.parametrize("fault", ["emit", "wrong result", "crash"])
 def test_an_engine_that_fails_on_the_whole_model_is_passed_over_from_then_on(trials, monkeypatch, fault):
     if fault == "emit":
         break_emit(monkeypatch, openvino_ir)
     else:
-        infer = Request.infer
-        monkeypatch.setattr(Request, "infer", lambda *a: {name: 2 * y for name, y in infer(*a).items()})
+        wrong = "{name: 2 * y for name, y in infer(*a).items()}"
+        result = wrong if fault == "wrong result" else "__import__('os').abort()"
+        code = f"infer = Request.infer; Request.infer = lambda *a: {result}"
+        plant(monkeypatch, "engines/openvino_compiled.py", code)
     compiled, planned = run("compile", *MLP), run("plan", *MLP)
     assert engines(compiled) == engines(planned) == ["onnx"]
     assert "passed over openvino" in compiled["notes"][-1]
@@ -219,4 +276,5 @@ def test_engines_that_cannot_hold_the_cache_are_skipped(decoder_folder):
 def test_a_draft_takes_the_decode_engine(decoder_folder, trials):
     summary = run("compile", decoder_folder("llama"), "--draft", decoder_folder("gpt2"))
     assert (engines(summary), engines(summary["draft"])) == (["openvino", "onnx"], ["onnx", "onnx"])
+    assert (summary["prediction"]["basis"], summary["draft"]["prediction"]["basis"]) == ("trial", "datasheet")
     assert len(trials) == 1

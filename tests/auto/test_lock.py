@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.auto import lock
-from qplan.data.machine import Machine, Rates
+from qplan.data.machine import Gains, Machine, Rates
 from qplan.errors import QplanError
+from qplan.target import machine
 
 
 def entry(graph="a", seconds=1.0, failed=None):
@@ -25,7 +26,7 @@ def holding(*entries):
     return lock.Lock(entries=list(entries))
 
 
-Z80 = lock.Probed.of(Machine("Z80", "z", 1, 2**16, Rates(4e6, 1e6), Rates(4e6, 1e6)))
+Z80 = lock.Probed.of(Machine("Z80", "z", 1, 2**16, Rates(4e6, 1e6), Rates(4e6, 1e6), Gains(1.0, 2.0, 3.0)))
 VALID = lock.render(lock.Lock(machines=[Z80], entries=[entry()]))
 entries = st.builds(entry, st.text(), st.floats(0, 1e9), st.dictionaries(st.just("tvm"), st.text()))
 json_values = st.recursive(
@@ -75,7 +76,7 @@ def test_any_value_anywhere_is_read_or_refused(data, replacement):
         (b"[" * 100_000, "not valid JSON"),
         (VALID[:-20], "not valid JSON at line"),
         (b'{"lockfileVersion": 3}', "not a qplan lock file"),
-        (VALID.replace(b'"version": 1', b'"version": 2'), "version 2, .* upgrade qplan"),
+        (VALID.replace(b'"version": 2', b'"version": 3'), "version 3, .* upgrade qplan"),
         (
             VALID.replace(b'"seconds": 1.0', b'"seconds": NaN'),
             "entries.0.measured.onnx.phases.forward.seconds",
@@ -90,6 +91,20 @@ def test_a_file_that_cannot_be_read_is_not_overwritten(tmp_path, content, messag
     with pytest.raises(QplanError, match=message):
         lock.update(path, holding(entry()))
     assert path.read_bytes() == content
+
+
+def test_a_machine_is_recalled_with_its_gains_or_from_version_1_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "identity", lambda: Z80.identity)
+    (path := tmp_path / "qplan.lock").write_bytes(VALID)
+    assert lock.this_machine(path, False)[0].gains == Gains(1.0, 2.0, 3.0)
+
+    old = {**json.loads(VALID), "version": 1}
+    del old["machines"][0]["gains"]
+    path.write_text(text := json.dumps(old))
+    found, _ = lock.this_machine(path, False)
+    assert (found.rates, found.gains) == (Rates(4e6, 1e6), None)
+    assert "reused" in lock.keep(path, lock.Lock(machines=[lock.Probed.of(found)], entries=[entry()]))[0]
+    assert path.read_text() == text
 
 
 def test_only_a_plain_file_is_a_lock_file(tmp_path):

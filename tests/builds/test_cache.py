@@ -182,6 +182,7 @@ def test_the_lock_file_overrules_the_cache_and_is_written_from_it(monkeypatch):
     seconds, options = [3.0, 1.0], {"target": None, "split": None}
     monkeypatch.setattr(selection, "run_trial", run_trial)
     monkeypatch.setattr(machine, "_measure", lambda *_: (len(seconds) * 1e10,) * 4)
+    monkeypatch.setattr(machine, "_measure_peaks", lambda _: {})
     build(options)
     first, kept = hashes("build"), Path("qplan.lock").read_text()
     Path("qplan.lock").unlink()

@@ -10,7 +10,7 @@ from qplan.data.profile import Profile, Step
 from qplan.data.target import OBJECTIVES, Limits, Link, Pool, Workload
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
-from qplan.planner.constants import CONSTANTS, ENGINES
+from qplan.planner.constants import CONSTANTS, CPU_ENGINES
 from qplan.planner.cost.energy import thermal_yield
 
 from .problems import MIB, decoder, dense, device, placement_of, target
@@ -93,7 +93,7 @@ def test_two_devices_that_would_each_run_hot_share_the_work():
 
 
 def test_a_static_device_is_costed_in_steps_over_its_whole_context():
-    model, engine = decoder(2), ENGINES["onnx"]
+    model, engine = decoder(2), CPU_ENGINES["onnx"]
 
     def planned(prompt, search=Search("npu")):
         devices = device("npu", static_shapes=True, chunk=8), device("cpu")

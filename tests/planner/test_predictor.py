@@ -4,14 +4,14 @@ from pytest import approx
 
 from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
-from qplan.planner.constants import CONSTANTS, ENGINES, NETWORK_BYTES_S, PROCESS_BYTES, TOKENIZER_BYTES
+from qplan.planner.constants import CONSTANTS, CPU_ENGINES, NETWORK_BYTES_S, PROCESS_BYTES, TOKENIZER_BYTES
 from qplan.planner.cost.memory import resident_bytes
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.topology import Topology
 
 from .problems import GIB, MIB, decoder, dense, device, target
 
-ENGINE = ENGINES["onnx"]
+ENGINE = CPU_ENGINES["onnx"]
 
 
 def predict(profile, hardware, **layers):

@@ -1,5 +1,6 @@
 import pytest
 
+from qplan import cpu
 from qplan.target import load_target, machine, system
 
 
@@ -13,11 +14,14 @@ def measurements(monkeypatch):
     """A machine of 8 CPUs and 16 GiB, 1% faster each time that it is measured. Lists those times."""
     calls = []
 
-    def measure(cpus, buffer_bytes):
+    def measure(cpus, buffer_bytes, busy):
         calls.append(cpus)
         return 396e9 + 4e9 * len(calls), 30e9, 60e9, 12e9
 
     monkeypatch.setattr(machine, "_measure", measure)
+    peaks = {"fp32": (300e9, 50e9), "fp16": (800e9, 100e9), "int8": (1200e9, 150e9), "int4": (2000e9, 250e9)}
+    monkeypatch.setattr(machine, "_measure_peaks", lambda cpus: peaks)
+    monkeypatch.setattr(cpu, "flags", lambda: frozenset({"sse2", "avx2"}))
     monkeypatch.setattr(system, "usable_cpus", lambda: 8)
     monkeypatch.setattr(system, "usable_memory_bytes", lambda: 16 * 2**30)
     return calls

@@ -30,7 +30,7 @@ class Prediction:
     energy_j: float
     power_w: float
     memory_bytes: Mapping[str, int]  # by device
-    basis: Literal["datasheet", "calibrated"]
+    basis: Literal["datasheet", "trial", "calibrated"]
     interval: Mapping[str, tuple[float, float]]  # 90%, by a field's name; only from calibrated devices
 
 

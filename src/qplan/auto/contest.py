@@ -29,6 +29,8 @@ class Contest:
     measured: dict[Backend, Measured] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # why, by the name of a Choice
     failed_earlier: frozenset[str] = frozenset()  # those that the lock file gave
+    generates: bool = False  # the model is a decoder with no encoder
+    disturbed: bool = False  # other processes voided its trial
 
     @classmethod
     def open(cls, device: Device, graph: str, workload: Workload, program: Program) -> Self:
@@ -52,7 +54,7 @@ class Contest:
             engines=versions,
             qplan=__version__,
         )
-        return cls(device, key, unusable)
+        return cls(device, key, unusable, generates=decoder and not program.source)
 
     @property
     def entry(self) -> Entry:
@@ -66,11 +68,20 @@ class Contest:
         cause = reason.partition(";")[0].partition(", so no bundle")[0]
         self.failed[name] = _FOLDERS.sub("", cause)
 
+    def is_like(self, other: "Contest") -> bool:
+        """Whether what is learned of one holds for the other. They then share an entry in the lock file."""
+        return (self.key, self.device.timed) == (other.key, other.device.timed)
+
+    @property
+    def by_rule(self) -> list[Backend]:
+        """The usable engines, with TVM first for a decoder and last for any other model."""
+        usable = sorted(self.key.engines, key=lambda backend: (backend == "tvm") != self.generates)
+        return usable or [self.device.backend]  # whose check then gives the error
+
     def choices(self) -> list[Choice]:
-        """Best first. With no figures, that is the order of the device's engines."""
+        """Best first. With no figures, a fixed rule ranks them."""
         if not self.measured:
-            usable = list(self.key.engines) or [self.device.backend]  # whose check then gives the error
-            return [Choice(backend) for backend in usable if backend not in self.failed]
+            return [Choice(backend) for backend in self.by_rule if backend not in self.failed]
         timings = {name: figures.timing for name, figures in self.measured.items() if name not in self.failed}
         return [choice for choice in ranked(timings, self._decoded_tokens) if choice.name not in self.failed]
 

@@ -10,19 +10,20 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from qplan.auto.rule import Figure, Timing
-from qplan.data.machine import Machine, Rates
+from qplan.data.machine import Gains, Machine, Rates
 from qplan.data.target import Backend, Precision
 from qplan.errors import QplanError
 from qplan.target import machine
 from qplan.turns import in_turn
 
 FORMAT = "qplan-lock"
-VERSION = 1
+VERSION = 2  # 1 had no `gains`
 _LARGEST_BYTES = 16 * 2**20  # some ten thousand entries
 _MEMORY_SPREAD = 0.05  # machines of one make report slightly different totals
 
 _Seconds = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 _Rate = Annotated[float, Field(ge=1, le=1e24, allow_inf_nan=False)]
+_Gain = Annotated[float, Field(ge=1e-3, le=1e3, allow_inf_nan=False)]
 
 
 class _Record(BaseModel):
@@ -61,6 +62,11 @@ class Measured(_Record):
         phases: dict[str, Figure] = {name: Figure(f.seconds, f.noise_s) for name, f in self.phases.items()}
         return Timing(phases, self.export_s, self.import_s)
 
+    @property
+    def medians_s(self) -> dict[str, float]:
+        """By phase. A prediction is of a usual run, as `run.py bench` reports it, and not of the fastest."""
+        return {name: figure.seconds + figure.noise_s for name, figure in self.phases.items()}
+
 
 class Entry(_Record):
     key: Key
@@ -79,6 +85,12 @@ class Entry(_Record):
         return self
 
 
+class _Gains(_Record):
+    fp16: _Gain
+    int8: _Gain
+    int4: _Gain
+
+
 class Probed(_Record):
     """A machine's figures, which a target takes where it states none."""
 
@@ -90,6 +102,7 @@ class Probed(_Record):
     bytes_s: _Rate
     thread_flops: _Rate
     thread_bytes_s: _Rate
+    gains: _Gains | None = None  # over `flops`, where they were measured
 
     @classmethod
     def of(cls, found: Machine) -> Self:
@@ -102,6 +115,7 @@ class Probed(_Record):
             bytes_s=found.rates.bytes_s,
             thread_flops=found.thread_rates.flops,
             thread_bytes_s=found.thread_rates.bytes_s,
+            gains=_Gains(**vars(found.gains)) if found.gains else None,
         )
 
     @property
@@ -137,7 +151,7 @@ def this_machine(path: Path | None, remeasure: bool) -> tuple[Machine, list[str]
     if remeasure or (found := next((each for each in known if each.is_of(identity)), None)) is None:
         return machine.this_machine(refresh=remeasure)
     rates = Rates(found.flops, found.bytes_s), Rates(found.thread_flops, found.thread_bytes_s)
-    return Machine(*found.identity, *rates), []
+    return Machine(*found.identity, *rates, Gains(**dict(found.gains)) if found.gains else None), []
 
 
 def parse(content: bytes, place: str) -> Lock:
@@ -151,9 +165,9 @@ def parse(content: bytes, place: str) -> Lock:
         raise damaged(f"the lock file is not valid JSON{where}") from error
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise damaged("it is not a qplan lock file")
-    if type(version := data.get("version")) is int and version != VERSION:
+    if type(version := data.get("version")) is int and not 1 <= version <= VERSION:
         raise QplanError(
-            f"{place}: the lock file has version {version}, and this qplan reads version {VERSION};"
+            f"{place}: the lock file has version {version}, and this qplan reads version {VERSION} or lower;"
             " upgrade qplan, or name another file with --lock"
         )
     try:

@@ -2,8 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from qplan.passes.program import Program, expression, size_at, value
 
 _LONGEST_BLOCK = 16  # layers: several transformer blocks, where their windows differ
 _NEGLIGIBLE = 0.02  # of the model's FLOPs, and of its bytes
-_CACHE_MULTIPLE = 1.5  # the weights of one trial step, over the last-level cache
+_STOOD_FOR = 0.25  # of both, the most that a large layer can have and yet be left out
+_CACHE_MULTIPLE = 3.0  # the weights of one trial step, over the last-level cache, which keeps part of them
+_MOST_CACHE_BYTES = 128 * 2**20  # a larger one is a server's, of which a process gets only a part
 _LEAST_SAVING = 0.25  # of the repeated layers; for less, the whole model is tried as it is
 
 
@@ -27,6 +29,10 @@ class Piece:
     start: int
     stop: int
     scale: float = 1.0
+    time_scales: Mapping[str, float] = field(default_factory=dict)  # by phase, where that is known better
+
+    def scale_in(self, phase: str) -> float:
+        return self.time_scales.get(phase, self.scale)
 
 
 def pieces(
@@ -43,20 +49,40 @@ def pieces(
         )
         return [*first, *(Piece(edge + each.start, edge + each.stop, each.scale) for each in second)]
     start, stop, period = _repeats(signatures)
-    least_bytes = max(cache_bytes, _CACHE_MULTIPLE * cache_bytes - _weight_bytes(layers[stop:]))
+    cache_bytes, whole = min(cache_bytes, _MOST_CACHE_BYTES), _cost(layers)
+
+    def is_tried(part: Sequence[Layer]) -> bool:
+        """The head of a large model is one more matmul, which would take most of the trial's memory."""
+        cost, large = _cost(part), _weight_bytes(part) > _CACHE_MULTIPLE * cache_bytes
+        least = _STOOD_FOR if large else _NEGLIGIBLE
+        return cost.flops > least * whole.flops or cost.bytes > least * whole.bytes
+
+    before, after = ([Piece(a, b)] * is_tried(layers[a:b]) for a, b in ((0, start), (stop, len(layers))))
+    least_bytes = max(cache_bytes, _CACHE_MULTIPLE * cache_bytes - _weight_bytes(layers[stop:]) * len(after))
     ends = range(start + period, stop, period)
     end = next((end for end in ends if _weight_bytes(layers[start:end]) >= least_bytes), stop)
     if stop - end <= _LEAST_SAVING * (stop - start):
         return [Piece(0, len(layers))]
-    whole = _cost(layers)
+    return [*before, Piece(start, end, (stop - start) / (end - start)), *after]
 
-    def counts(piece: Piece) -> bool:
-        cost = _cost(layers[piece.start : piece.stop])
-        return cost.flops > _NEGLIGIBLE * whole.flops or cost.bytes > _NEGLIGIBLE * whole.bytes
 
-    before, after = Piece(0, start), Piece(stop, len(layers))
-    blocks = Piece(start, end, (stop - start) / (end - start))
-    return [piece for piece in (before, blocks, after) if piece is blocks or counts(piece)]
+def weighed(tried: Sequence[Piece], seconds: Mapping[str, Sequence[float]], edge: int = 0) -> list[Piece]:
+    """Has the blocks stand for every untried layer, by the layers' modelled `seconds` in each phase.
+
+    A count of blocks would not do: some keep more bits than others, and the first ones most often.
+    """
+
+    def scale(blocks: Piece, own: Sequence[float]) -> float:
+        side = range(edge) if blocks.start < edge else range(edge, len(own))
+        left_out = sum(own[i] for i in side if not any(each.start <= i < each.stop for each in tried))
+        return 1 + left_out / total if (total := sum(own[blocks.start : blocks.stop])) else blocks.scale
+
+    return [
+        replace(each, time_scales={phase: scale(each, own) for phase, own in seconds.items()})
+        if each.scale > 1
+        else each
+        for each in tried
+    ]
 
 
 def signatures(program: Program, layers: Iterable[LayerNodes]) -> list[str]:

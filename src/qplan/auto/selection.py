@@ -1,5 +1,7 @@
 """Settles the engines of a target's `auto` devices, for one model."""
 
+import contextlib
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +13,7 @@ from torch.fx import Node
 from qplan.auto import lock, sample
 from qplan.auto.contest import Contest
 from qplan.auto.rule import Choice
-from qplan.auto.trial import run_trial
+from qplan.auto.trial import BusyError, run_trial
 from qplan.data.plan import Search
 from qplan.data.target import Limits, Target
 from qplan.data.weights import CODES
@@ -20,18 +22,26 @@ from qplan.planning import Planned, Traced, decide
 from qplan.target import system
 
 T = TypeVar("T")
+_WHEN_QUIET = "compile with --remeasure when it is quiet"
+# Quantising is slow, and comes before the trial. A plan that takes this many times a limit is refused first.
+_HOPELESS = 3.0
+_TRIED = ("latency_s", "first_token_s", "per_token_s", "energy_j")  # the limits that a trial bears on
 
 
 class Selection:
-    """Plans with whatever is known of the engines. It reads the `lock_file`, and writes nothing."""
+    """Plans with whatever is known of the engines. It reads the `lock_file`, and writes nothing.
+
+    A compile says whether to `remeasure`, and calls `measure` before it builds. A plan does neither.
+    """
 
     def __init__(
-        self, traced: Traced, target: Target, lock_file: Path | None, remeasure: bool = False
+        self, traced: Traced, target: Target, lock_file: Path | None, remeasure: bool | None = None
     ) -> None:
-        self._target = target
+        self._target, self._will_measure = target, remeasure is not None
         devices = [device for device in target.devices.values() if device.engines]
-        known = lock.read(lock_file if devices else None)
-        models = filter(None, (traced, traced.draft)) if devices else ()
+        timed = any(device.timed for device in devices)
+        known = lock.read(lock_file if timed else None)
+        models = filter(None, (traced, traced.draft)) if timed else ()
         graph = "+".join(sample.graph_digest(each.program, each.layers) for each in models)
         self._contests = {
             device.name: Contest.open(device, graph, target.workload, traced.program) for device in devices
@@ -42,18 +52,32 @@ class Selection:
                 contest.failed_earlier = frozenset(contest.failed)
 
     def settle(self, traced: Traced) -> Planned:
-        """The plan on the fastest engines with which it fits in memory and meets the limits."""
+        """The plan on the fastest engines with which it fits in memory and meets the limits.
+
+        While a trial is still to come, a plan that misses a limit may stand, for `measure` to judge.
+        """
+        try:
+            return self._settle(traced, self._target.limits)
+        except NoPlanError as refusal:
+            if self._will_measure and self._waiting and self._lenient != self._target.limits:
+                with contextlib.suppress(NoPlanError):
+                    return self._settle(traced, self._lenient)
+            if any(contest.disturbed for contest in self._contests.values()):
+                refusal.args = (f"{refusal}\nthis machine was too busy to time its engines; {_WHEN_QUIET}",)
+            raise
+
+    def _settle(self, traced: Traced, limits: Limits) -> Planned:
         ranking = {name: self._ranked(traced, contest) for name, contest in self._contests.items()}
         if traced.program.source:  # it hands no cache over, so one engine serves both phases
             ranking = {
                 name: [each for each in choices if not each.prefill] for name, choices in ranking.items()
             }
-        choices, planned = self._one_engine_each(traced, ranking)
+        choices, planned = self._first_to_pass(traced, ranking, limits)
         used = self._used(planned)
         for name in used:
             for pair in (choice for choice in ranking[name] if choice.prefill):
                 try:
-                    paired = decide(traced, self._with({**choices, name: pair}))
+                    paired = decide(traced, self._with({**choices, name: pair}, limits))
                 except NoPlanError:
                     continue
                 # The second copy must not push layers to another device.
@@ -79,38 +103,49 @@ class Selection:
         """
         if not self._contests or self._target.workload.weights not in CODES:
             return planned.rotating()
-        decoder, favourites = planned.program.decoder and not planned.program.source, {}
-        for name, contest in self._contests.items():
-            engines = sorted(contest.key.engines, key=lambda engine: (engine == "tvm") != decoder)
-            favourites[name] = Choice(engines[0] if engines else contest.device.backend)
+        favourites = {
+            name: Choice(contest.by_rule[0] if contest.device.timed else planned.target.devices[name].backend)
+            for name, contest in self._contests.items()
+        }
         try:
-            return decide(planned, replace(self._with(favourites), limits=Limits())).rotating()
+            return decide(planned, replace(self._with(favourites, Limits()), trials={})).rotating()
         except NoPlanError:  # only other engines fit
             return frozenset()
 
     def measure(self, planned: Planned, progress: Callable[[str], None]) -> Planned:
         """Runs the trials that the lock file lacks, and plans again. A plan with no `auto` device stays."""
-        waiting = [contest for contest in self._contests.values() if not contest.measured]
-        if not waiting or not self._used(planned):
+        doubted = planned.target.limits != self._target.limits
+        used = any(self._contests[name].device.timed for name in self._used(planned))
+        self._will_measure = False
+        if not (waiting := self._waiting) or not (used or doubted):
             return planned
-        program, layers = planned.program, planned.layers
-        signatures = sample.signatures(program, layers)
-        edge = sum(layer.encodes for layer in layers)
-        pieces = sample.pieces(signatures, planned.costs.layers, system.last_level_cache_bytes(), edge)
         for contest in waiting:
-            if contest.measured:  # with an earlier device, which has the same key
-                continue
-            contest.layers_tried = sum(piece.stop - piece.start for piece in pieces)
-            engines, name = contest.key.engines, contest.device.name
-            progress(f"timing {', '.join(engines)} on {contest.layers_tried} layers for {name}")
-            candidates = [contest.device.through(backend) for backend in engines]
-            contest.measured, failed = run_trial(program, layers, pieces, candidates, self._target.workload)
-            # If none runs its sample, the whole model shows which can, or gives the error.
-            if contest.measured:
-                for backend, reason in failed.items():
-                    self._fail(contest, backend, reason)
-                self._recall([contest.entry])
+            if not (contest.measured or contest.disturbed):  # as it may be with an earlier, like device
+                self._try(contest, planned, progress)
         return self.settle(planned)
+
+    def _try(self, contest: Contest, planned: Planned, progress: Callable[[str], None]) -> None:
+        program, layers, name = planned.program, planned.layers, contest.device.name
+        edge, cache_bytes = sum(layer.encodes for layer in layers), system.last_level_cache_bytes()
+        pieces = sample.pieces(sample.signatures(program, layers), planned.costs.layers, cache_bytes, edge)
+        scores = planned.decision.scores
+        seconds = {phase: [each.seconds.get(name, 0.0) for each in own] for phase, own in scores.items()}
+        contest.layers_tried = sum(piece.stop - piece.start for piece in pieces)
+        progress(f"timing {', '.join(contest.key.engines)} on {contest.layers_tried} layers for {name}")
+        candidates = [contest.device.through(backend) for backend in contest.key.engines]
+        try:
+            contest.measured, failed = run_trial(
+                program, layers, sample.weighed(pieces, seconds, edge), candidates, self._target.workload
+            )
+        except BusyError:
+            for other in filter(contest.is_like, self._contests.values()):
+                other.disturbed = True
+            return
+        # If none runs its sample, the whole model shows which can, or gives the error.
+        if contest.measured:
+            for backend, reason in failed.items():
+                self._fail(contest, backend, reason)
+            self._recall([contest.entry])
 
     def build(self, planned: Planned, attempt: Callable[[Planned], T]) -> T:
         """Passes over an engine that fails on the whole model. If all do, raises what the first one did."""
@@ -139,10 +174,21 @@ class Selection:
 
     @property
     def measured(self) -> lock.Lock:
-        """Every measurement that the plan rests on."""
+        """Every measurement that the plan rests on, but for a busy machine's."""
         entries = {c.key.model_dump_json(): c.entry for c in self._contests.values() if c.measured}
         machine = self._target.machine
-        return lock.Lock(machines=[lock.Probed.of(machine)] if machine else [], entries=[*entries.values()])
+        machines = [lock.Probed.of(machine)] if machine and not machine.busy else []
+        return lock.Lock(machines=machines, entries=[*entries.values()])
+
+    @property
+    def _lenient(self) -> Limits:
+        limits, slow = self._target.limits, self._target.workload.weights in CODES
+        stated = {key: limit for key in _TRIED if (limit := getattr(limits, key))}
+        return replace(limits, **{key: _HOPELESS * limit if slow else None for key, limit in stated.items()})
+
+    @property
+    def _waiting(self) -> list[Contest]:
+        return [c for c in self._contests.values() if c.device.timed and not (c.measured or c.disturbed)]
 
     def _ranked(self, traced: Traced, contest: Contest) -> list[Choice]:
         """Until the model itself has been timed, a calibration of every engine ranks them."""
@@ -150,29 +196,29 @@ class Selection:
         return sorted(choices, key=seconds.__getitem__) if seconds else choices
 
     def _calibrated_s(self, traced: Traced, contest: Contest) -> dict[Choice, float]:
-        """Each engine's latency. Empty unless all are calibrated for this kind of model."""
+        """Each engine's latency. Empty unless all are calibrated for this kind of model.
+
+        Where no trial can run, one is enough: the others come last, as their times are only assumed.
+        """
         workload, found = self._target.workload, {}
         for choice in () if contest.measured else contest.choices():
             device = replace(contest.device_for(choice), memory_bytes=2**60, pool=None)
-            if traced.program.source or not device.calibration(workload.weights, workload.activations):
-                return {}
-            alone = Target({device.name: device}, workload=workload)
-            prediction = decide(replace(traced, search=Search(), draft=None), alone).decision.prediction
-            if prediction.basis != "calibrated":
-                return {}
-            found[choice] = prediction.latency_s
-        return found
+            found[choice] = math.inf
+            if not traced.program.source and device.calibration(workload.weights, workload.activations):
+                alone = Target({device.name: device}, workload=workload)
+                prediction = decide(replace(traced, search=Search(), draft=None), alone).decision.prediction
+                found[choice] = prediction.latency_s if prediction.basis == "calibrated" else math.inf
+        enough = all if contest.device.timed else any
+        return found if enough(map(math.isfinite, found.values())) else {}
 
     def _fail(self, contest: Contest, name: str, reason: str) -> None:
-        """For every device with that key: they share one entry in the lock file."""
-        for other in self._contests.values():
-            if other.key == contest.key:
-                other.fail(name, reason.removeprefix(f"{contest.device.place}: "))
+        for other in filter(contest.is_like, self._contests.values()):
+            other.fail(name, reason.removeprefix(f"{contest.device.place}: "))
 
     def _recall(self, entries: list[lock.Entry]) -> None:
         for contest in self._contests.values():
             for entry in entries:
-                if entry.key == contest.key:
+                if entry.key == contest.key and contest.device.timed:
                     contest.recall(entry)
 
     def _used(self, planned: Planned) -> list[str]:
@@ -188,31 +234,46 @@ class Selection:
             name: Choice(d.backend, d.prefill.backend if d.prefill else None).name for name, d in used.items()
         }
 
-    def _one_engine_each(
-        self, traced: Traced, ranking: Mapping[str, list[Choice]]
+    def _first_to_pass(
+        self, traced: Traced, ranking: Mapping[str, list[Choice]], limits: Limits
     ) -> tuple[dict[str, Choice], Planned]:
+        """One engine for each device, best first; then the pairs, which may meet a limit that none does."""
         singles = {name: [c for c in choices if not c.prefill] for name, choices in ranking.items()}
-        refusals = []
-        for rank in range(max(map(len, singles.values()), default=1)):
-            choices = {name: own[min(rank, len(own) - 1)] for name, own in singles.items()}
+        tries = [
+            {name: own[min(rank, len(own) - 1)] for name, own in singles.items()}
+            for rank in range(max(map(len, singles.values()), default=1))
+        ]
+        fastest, refusals = {name: own[0] for name, own in ranking.items()}, []
+        for choices in tries if fastest in tries else [*tries, fastest]:
             try:
-                return choices, decide(traced, self._with(choices))
+                return choices, decide(traced, self._with(choices, limits))
             except QplanError as error:
                 refusals.append(error)
         raise refusals[0]
 
-    def _with(self, choices: Mapping[str, Choice]) -> Target:
+    def _with(self, choices: Mapping[str, Choice], limits: Limits) -> Target:
         devices = {name: self._contests[name].device_for(choice) for name, choice in choices.items()}
-        return replace(self._target, devices={**self._target.devices, **devices})
+        trials = {
+            (name, backend): figures.medians_s
+            for name, contest in self._contests.items()
+            for backend, figures in contest.measured.items()
+        }
+        return replace(
+            self._target, devices={**self._target.devices, **devices}, limits=limits, trials=trials
+        )
 
     def _notes(self, traced: Traced, name: str, choice: Choice, ranking: list[Choice]) -> Iterator[str]:
         contest, start = self._contests[name], f"devices.{name}: backend auto"
-        if contest.layers_tried and not contest.measured:
-            yield f"{start} is {choice.name}, unmeasured: no engine ran the trial"
-        elif choice == ranking[0] and self._calibrated_s(traced, contest):
+        calibrated_s = self._calibrated_s(traced, contest)
+        if choice == ranking[0] and math.inf in calibrated_s.values():
+            others = ", ".join(each.name for each, seconds in calibrated_s.items() if seconds == math.inf)
+            yield f"{start} is {choice.name}, which is calibrated; run `qplan calibrate` to compare {others}"
+        elif choice == ranking[0] and calibrated_s:
             yield f"{start} is {choice.name}, which its calibration predicts to be fastest"
         elif not contest.measured:
-            yield f"{start} is {choice.name}, unmeasured; `qplan compile` times each engine on the model"
+            yield f"{start} is {choice.name}, {_unmeasured(contest)}"
+            if choice != ranking[0]:
+                yield f"{start} passed over {ranking[0].name}: it is predicted not to fit or meet the limits"
         elif choice == ranking[0] and (faster := contest.faster_but_failed()):
             yield f"{start} is {choice.name}; {faster.name} measured faster, but failed to build"
         elif choice == ranking[0]:
@@ -226,3 +287,13 @@ class Selection:
             yield f"{start} skipped {engine}: {reason}"
         for engine, reason in contest.failed.items():
             yield f"{start} passed over {engine}: {reason}"
+
+
+def _unmeasured(contest: Contest) -> str:
+    if not contest.device.timed:
+        return "by a fixed rule; `qplan calibrate` compares the engines on the device"
+    if contest.disturbed:
+        return f"unmeasured: this machine was too busy to time the engines; {_WHEN_QUIET}"
+    if contest.layers_tried:
+        return "unmeasured: no engine ran the trial"
+    return "unmeasured; `qplan compile` times each engine on the model"

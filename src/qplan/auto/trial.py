@@ -1,10 +1,10 @@
 """Times each engine on a model's own layers and weights, through the back end and engine that bundles use."""
 
 import contextlib
+import gc
 import statistics
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,26 +20,40 @@ from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
 from qplan.errors import EngineError, QplanError, raise_if_exhausted
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program, shape, size_at, value
+from qplan.runtime import manifest
 from qplan.runtime.engines import Chunk, Engine, State, open_engine
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
 from qplan.scratch import scratch_folder
+from qplan.target import contention, system
 
 _ROUNDS = (3, 7)  # the least and the most, after one that warms up
-_BUDGET_S = 3.0  # rounds beyond the least end here
+_TURNS_S = 1.0  # for each engine; rounds beyond the least end here
+_TOGETHER_BYTES = 512 * 2**20  # of all engines' files, which they may hold twice over
 _DECODE_STEPS = 8  # in a round, after one that wakes the threads
 _LEAST_TURN_S = 0.01  # a shorter forward pass is repeated
 
 Round = dict[str, float]  # seconds for the whole model, by phase, "export" and "import"
 
 
+class BusyError(Exception):
+    """Other processes had the cores, so a trial would say nothing of the engines."""
+
+
 @dataclass(frozen=True)
-class _Loaded:
-    engine: Engine
-    scale: float
+class _Sample:
+    """One piece, emitted for one engine."""
+
+    stage: manifest.Stage
+    piece: Piece
     inputs: Mapping[int, Arrays]  # by the number of tokens
-    state: State
     encodes: bool
+
+
+@dataclass(frozen=True)
+class _Loaded(_Sample):
+    engine: Engine
+    state: State
 
 
 def run_trial(
@@ -49,35 +63,64 @@ def run_trial(
     candidates: Sequence[Device],
     workload: Workload,
 ) -> tuple[dict[Backend, Measured], dict[str, str]]:
-    """Each candidate's figures, or why it has none. They take turns, so that other load slows all alike."""
-    loaded: dict[Backend, list[_Loaded]] = {}
-    rounds: defaultdict[Backend, list[Round]] = defaultdict(list)
+    """Each candidate's figures, or why it has none. Raises `BusyError` if other processes disturb it."""
+    threads = max((device.threads or system.usable_cpus() for device in candidates), default=1)
+    if not contention.falls_quiet(threads):
+        raise BusyError
+    samples: dict[Backend, list[_Sample]] = {}
+    rounds: dict[Backend, list[Round]] = {}
     failed: dict[str, str] = {}
     with _folder() as folder:
         for device in candidates:
-            try:
-                loaded[device.backend] = [
-                    _load(program, layers, piece, device, workload, folder) for piece in pieces
+            with _noting(failed, device.backend, device.place):
+                samples[device.backend] = [
+                    _emit(program, layers, p, device, workload, folder) for p in pieces
                 ]
-            except (EngineError, BundleError) as error:
-                raise_if_exhausted(error, device.place)
-                failed[device.backend] = str(error)
+        # Engines take turns, so that a slow spell falls on all alike, unless that would take too much memory.
+        small = sum(path.stat().st_size for path in folder.rglob("*")) <= _TOGETHER_BYTES
+        for group in [samples] if small else [{name: own} for name, own in samples.items()]:
+            rounds |= _time(program, group, workload, folder, threads, failed)
+            gc.collect()  # an engine may be part of a cycle
+    return {backend: summarise(own) for backend, own in rounds.items()}, failed
 
-        deadline = float("inf")
-        for count in range(_ROUNDS[1] + 1):
-            for backend, stages in list(loaded.items()):
-                try:
-                    timed = _encoded_turn if program.source else _decoder_turn
-                    turn = timed(stages, workload) if program.decoder else _forward_turn(stages)
-                    rounds[backend].append(turn)
-                except BundleError as error:
-                    raise_if_exhausted(error, program.place)
-                    failed[backend] = str(error)
-                    del loaded[backend]
-            deadline = min(deadline, time.perf_counter() + _BUDGET_S)
-            if count >= _ROUNDS[0] and time.perf_counter() > deadline:
-                break
-    return {backend: summarise(rounds[backend][1:]) for backend in loaded}, failed
+
+def _time(
+    program: Program,
+    samples: Mapping[Backend, Sequence[_Sample]],
+    workload: Workload,
+    folder: Path,
+    threads: int,
+    failed: dict[str, str],
+) -> dict[Backend, list[Round]]:
+    """The rounds of each engine that runs. The others are added to `failed`."""
+    loaded: dict[Backend, list[_Loaded]] = {}
+    for backend, own in samples.items():
+        with _noting(failed, backend, program.place):
+            loaded[backend] = [_load(each, program.max_context, workload, folder) for each in own]
+    if not contention.falls_quiet(threads):
+        raise BusyError
+    rounds: dict[Backend, list[Round]] = {backend: [] for backend in loaded}
+    timed = _encoded_turn if program.source else _decoder_turn
+    watch, deadline = contention.Watch(threads), float("inf")
+    for count in range(_ROUNDS[1] + 1):
+        for backend, stages in ((name, own) for name, own in loaded.items() if name not in failed):
+            with _noting(failed, backend, program.place):
+                rounds[backend].append(timed(stages, workload) if program.decoder else _forward_turn(stages))
+        deadline = min(deadline, time.perf_counter() + _TURNS_S * len(loaded))
+        if count >= _ROUNDS[0] and time.perf_counter() > deadline:
+            break
+    if watch.was_busy():
+        raise BusyError
+    return {backend: own[1:] for backend, own in rounds.items() if backend not in failed}
+
+
+@contextlib.contextmanager
+def _noting(failed: dict[str, str], backend: Backend, place: str) -> Iterator[None]:
+    try:
+        yield
+    except (EngineError, BundleError) as error:
+        raise_if_exhausted(error, place)
+        failed[backend] = str(error)
 
 
 @contextlib.contextmanager
@@ -108,27 +151,30 @@ def summarise(rounds: Sequence[Round]) -> Measured:
     return Measured.model_validate({"phases": phases, **handover})
 
 
-def _load(
+def _emit(
     program: Program,
     layers: tuple[LayerNodes, ...],
     piece: Piece,
     device: Device,
     workload: Workload,
     folder: Path,
-) -> _Loaded:
+) -> _Sample:
     span = Stage(device.name, piece.start, piece.stop)
     stage = write_stage(program, layers, span, device, workload, folder).stage
-    random, names = np.random.default_rng(0), {tensor.name for tensor in stage.inputs}
-    length = min(workload.prompt_tokens + workload.new_tokens, program.max_context)
+    counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.decoder else {1}
+    inputs = {count: _inputs(program, {tensor.name for tensor in stage.inputs}, count) for count in counts}
+    return _Sample(stage, piece, inputs, layers[piece.start].encodes)
+
+
+def _load(sample: _Sample, max_context: int, workload: Workload, folder: Path) -> _Loaded:
+    random, length = np.random.default_rng(0), min(workload.prompt_tokens + workload.new_tokens, max_context)
     state: State = {}
-    for cache in stage.caches:
+    for cache in sample.stage.caches:
         keys, values = random.standard_normal((2, cache.kv_heads, length, cache.head_size), np.float32)
         state[cache.key] = keys, values
-    counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.decoder else {1}
-    inputs = {count: _inputs(program, names, count) for count in counts}
-    engine = open_engine(stage, folder, 1, program.max_context)
-    engine.remember(0, inputs[1])
-    return _Loaded(engine, piece.scale, inputs, state, layers[piece.start].encodes)
+    engine = open_engine(sample.stage, folder, 1, max_context)
+    engine.remember(0, sample.inputs[1])
+    return _Loaded(**vars(sample), engine=engine, state=state)
 
 
 def _inputs(program: Program, names: set[str], tokens: int) -> Arrays:
@@ -146,26 +192,26 @@ def _inputs(program: Program, names: set[str], tokens: int) -> Arrays:
     return arrays
 
 
-def _timed(stages: Sequence[_Loaded], call: Callable[[_Loaded], object]) -> float:
+def _timed(stages: Sequence[_Loaded], call: Callable[[_Loaded], object], phase: str = "") -> float:
     seconds = 0.0
     for stage in stages:
         start = time.perf_counter()
         call(stage)
-        seconds += (time.perf_counter() - start) * stage.scale
+        seconds += (time.perf_counter() - start) * stage.piece.scale_in(phase)
     return seconds
 
 
-def _forward_turn(stages: Sequence[_Loaded]) -> Round:
+def _forward_turn(stages: Sequence[_Loaded], phase: str = "forward") -> Round:
     passes: list[float] = []
     while sum(passes) < _LEAST_TURN_S:
-        passes.append(_timed(stages, lambda stage: stage.engine.step(stage.inputs[1])))
+        passes.append(_timed(stages, lambda stage: stage.engine.step(stage.inputs[1]), phase))
     return {"forward": statistics.median(passes)}
 
 
 def _encoded_turn(stages: Sequence[_Loaded], workload: Workload) -> Round:
     """The prompt goes through the encoder alone."""
     turn = _decoder_turn([stage for stage in stages if not stage.encodes], replace(workload, prompt_tokens=1))
-    encoder = _forward_turn([stage for stage in stages if stage.encodes])
+    encoder = _forward_turn([stage for stage in stages if stage.encodes], "prefill")
     return {**turn, "prefill": turn["prefill"] + encoder["forward"]}
 
 
@@ -175,20 +221,22 @@ def _decoder_turn(stages: Sequence[_Loaded], workload: Workload) -> Round:
     def fill(length: int) -> float:
         return _timed(stages, lambda stage: stage.engine.import_state(0, stage.state, length))
 
-    def step(position: int, count: int) -> float:
+    def step(position: int, count: int, phase: str) -> float:
         return _timed(
-            stages, lambda stage: stage.engine.step(stage.inputs[count], [Chunk(0, position, count)])
+            stages, lambda stage: stage.engine.step(stage.inputs[count], [Chunk(0, position, count)]), phase
         )
 
     prompt, max_context = workload.prompt_tokens, stages[0].engine.max_context
     first = max(0, min(prompt + workload.new_tokens // 2, max_context - _DECODE_STEPS - 1))
     fill(first)
-    tokens = [step(position, 1) for position in range(first, min(first + _DECODE_STEPS + 1, max_context))]
+    tokens = [
+        step(position, 1, "decode") for position in range(first, min(first + _DECODE_STEPS + 1, max_context))
+    ]
 
     count = min(prompt, PREFILL_CHUNK)
     fill((prompt - count) // 2)
     return {
-        "prefill": step((prompt - count) // 2, count) * prompt / count,
+        "prefill": step((prompt - count) // 2, count, "prefill") * prompt / count,
         "decode": statistics.median(tokens[-_DECODE_STEPS:]),
         "import": fill(prompt),
         "export": _timed(stages, lambda stage: stage.engine.export_state(0)),

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from qplan.data.plan import describe_grounds
 from qplan.data.units import format_bytes, format_joules, format_seconds, format_watts
 
 _NAMED = 3  # of the matrices that are kept at more bits
@@ -79,6 +80,7 @@ def _prediction(summary: _Data) -> Iterator[str]:
     if rate := prediction["requests_per_s"]:
         parts.append(f"~{float(f'{rate:.3g}'):g} requests a second")
     yield f"  {', '.join(parts)}"
+    yield f"  the times rest on {describe_grounds(prediction['rests_on'])}"
     if interval := prediction["interval"]:
         ends = {label: map(format_seconds, interval[key]) for label, key in times.items() if key in interval}
         yield "  90% within: " + ", ".join(f"{label} ~{a} to ~{b}" for label, (a, b) in ends.items())

@@ -28,7 +28,7 @@ _HASH_DIGITS = 12
 _REQUEST = ("inputs", "prompt_tokens", "new_tokens", "concurrency")
 _INCOMPARABLE = {
     "workload": "the two sides are for different requests or samples, so their figures do not compare",
-    "basis": "one side rests on data sheets and the other on a calibration, so they do not compare",
+    "basis": "one side rests on better evidence, such as a trial or a calibration, so they do not compare",
 }
 
 

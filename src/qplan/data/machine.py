@@ -11,6 +11,18 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Gains:
+    """How many times its fp32 rate a CPU multiplies weights of each other precision."""
+
+    fp16: float = 1.0
+    int8: float = 1.0
+    int4: float = 1.0
+
+    def times(self, factor: float) -> "Gains":
+        return Gains(self.fp16 * factor, self.int8 * factor, self.int4 * factor)
+
+
+@dataclass(frozen=True)
 class Machine:
     name: str
     arch: str
@@ -18,6 +30,8 @@ class Machine:
     memory_bytes: int
     rates: Rates  # on every CPU at once
     thread_rates: Rates  # on one
+    gains: Gains | None = None  # None: not measured
+    busy: bool = False  # other processes disturbed the probe, so its figures are never kept
 
     @property
     def tdp_w(self) -> float:

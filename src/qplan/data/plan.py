@@ -8,6 +8,27 @@ from qplan.data.target import Device, Target
 
 Method = Literal["pgsam", "exact", "greedy"]
 
+Basis = Literal["datasheet", "trial", "calibrated"]
+Ground = Literal["datasheet", "probe", "busy probe", "trial", "calibrated"]
+# To end "the times rest on".
+GROUNDS: Mapping[str, str] = {
+    "datasheet": "the target's figures and assumed engine rates",
+    "probe": "this machine's probe and assumed engine rates",
+    "busy probe": "a probe of this machine while it was busy, and assumed engine rates",
+    "trial": "the engine trial of this model",
+    "calibrated": "a calibration",
+}
+
+
+def describe_grounds(rests_on: Mapping[str, str]) -> str:
+    """As in "the engine trial of this model (cpu); a calibration (npu)"."""
+    devices = {
+        ground: [name for name in rests_on if rests_on[name] == ground] for ground in rests_on.values()
+    }
+    return "; ".join(
+        f"{GROUNDS.get(ground, ground)} ({', '.join(names)})" for ground, names in devices.items()
+    )
+
 
 @dataclass(frozen=True)
 class Search:
@@ -57,12 +78,13 @@ class Prediction:
     energy_above_idle_j: float
     power_w: float
     memory_bytes: Mapping[str, int]
-    basis: Literal["datasheet", "calibrated"] = "datasheet"
+    basis: Basis = "datasheet"
     handover_s: float = 0.0  # of the latency: moving the prompt's cache to the decode stages
     requests_per_s: float | None = None  # where stages overlap on successive requests
     temperature_c: Mapping[str, float] = field(default_factory=dict)  # of each used device, for its Φ
     # By the name of a figure above, its 90% interval. Only calibrated devices give it any width.
     interval: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    rests_on: Mapping[str, Ground] = field(default_factory=dict)  # the times of each used device
 
 
 class Footprint(NamedTuple):

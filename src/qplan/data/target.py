@@ -46,8 +46,11 @@ class Device:
     time_constant_s: float | None = None
     sensor: str | None = None
     place: str = ""  # "edge.yaml:14: devices.npu", to begin a message with
-    # For an `auto` device that this machine can measure: `runs_on` by engine, the fixed rule's first.
+    # For an `auto` device that has a choice: `runs_on` by engine. Unmeasured, a decoder takes TVM, and any
+    # other model the first.
     engines: Mapping[Backend, str] = field(default_factory=dict)
+    timed: bool = False  # this machine can time those engines
+    probed: bool = False  # it took a rate from the probe
     prefill: "Device | None" = None  # this device through another engine, which then takes the prompts
     handover_s: float = 0.0  # to pass a prompt's cache from that engine to this one
     processor: str | None = None  # the name of its machine's CPU, where the target says or implies it
@@ -154,6 +157,8 @@ class Target:
     machine: Machine | None = None  # the probe's figures, if a device took some
     sha256: str | None = None  # of the file
     measured_links: tuple[MeasuredLink, ...] = ()  # between hosts; they count ahead of `links`
+    # By device and engine, the seconds that one model's trial gave for a run of each phase.
+    trials: Mapping[tuple[str, Backend], Mapping[str, float]] = field(default_factory=dict)
 
     @property
     def overlapped(self) -> bool:

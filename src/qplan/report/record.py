@@ -41,6 +41,7 @@ class Prediction(_Part):
     power_w: Amount
     memory_bytes: dict[str, Amount]
     basis: str
+    rests_on: dict[str, str] = {}
     interval: dict[str, tuple[Amount, Amount]] = {}
     handover_s: Amount
     requests_per_s: Positive | None

@@ -3,12 +3,11 @@
 import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import get_args
 
 from qplan.data.machine import Machine
-from qplan.data.target import STATIC_CHUNK, Backend, Device, Kind, Precision
+from qplan.data.target import STATIC_CHUNK, Backend, Device, Kind
 from qplan.data.units import format_watts
-from qplan.target import system
+from qplan.target import instructions, system
 from qplan.target.document import Source
 from qplan.target.schema import DeviceSpec, PoolSpec
 from qplan.target.values import kind_of
@@ -84,7 +83,7 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
     spec, kind, key = entry.spec, entry.kind, ("devices", entry.name)
     if machine is not None:
         machine = machine.limited_to(spec.threads)
-        peak_flops = spec.peak_flops or dict.fromkeys(get_args(Precision), machine.rates.flops)
+        peak_flops = spec.peak_flops or instructions.probed(machine, spec.arch)
         bandwidth = entry.bandwidth_bytes_s or machine.rates.bytes_s
         memory = entry.memory_bytes or machine.memory_bytes
     elif spec.peak_flops and entry.bandwidth_bytes_s and entry.memory_bytes:
@@ -95,6 +94,7 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
             key, f"only this machine's CPU is measured; state {missing} from the data sheet, or a preset"
         )
 
+    derived, remarks = instructions.derived(spec, machine) if kind == "cpu" else ({}, [])
     backend = _AUTO_BACKEND[kind] if spec.backend == "auto" else spec.backend
     tdp = spec.tdp or (machine.tdp_w if machine else entry.pool.power or DEFAULT_TDP_W[kind])
     idle = _stated(spec.idle_power, DEFAULT_IDLE_SHARE * tdp)
@@ -106,7 +106,7 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
         name=entry.name,
         backend=backend,
         kind=kind,
-        peak_flops=peak_flops,
+        peak_flops={**peak_flops, **derived},
         bandwidth_bytes_s=bandwidth,
         memory_bytes=round(memory),
         tdp_w=tdp,
@@ -130,10 +130,12 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
         processor=spec.processor or (machine.name if machine else None),
         place=entry.source.place(*key),
         engines={name: runs_on["cpu"] for name, runs_on in _RUNS_ON.items() if entry.is_measured},
+        timed=entry.is_measured,
+        probed=machine is not None and not (spec.peak_flops and entry.bandwidth_bytes_s),
     )
     for name, conflict in _conflicts(spec, device):
         raise entry.source.error((*key, name), conflict)
-    return device, _assumptions(entry, device)
+    return device, [*_assumptions(entry, device), *(f"devices.{entry.name}: {each}" for each in remarks)]
 
 
 def _conflicts(spec: DeviceSpec, device: Device) -> Iterator[tuple[str, str]]:

@@ -2,17 +2,35 @@
 
 import json
 
+from qplan.target import instructions
 from qplan.target.devices import DEFAULT_IDLE_SHARE, DEFAULT_MAX_TEMPERATURE_C, DEFAULT_TEMPERATURE_C
 from qplan.target.machine import this_machine
 from qplan.target.schema import VERSION
 
 
 def probe_yaml() -> str:
-    """Measures afresh. The file states the figures that `load_target(None)` gives from now on."""
+    """Measures afresh. The file states the figures that `load_target(None)` gives from now on.
+
+    The rates of a busy machine are only comments, so that no plan rests on them later.
+    """
     machine, notes = this_machine(refresh=True)
-    figures = {
-        f"peak_flops: {machine.rates.flops / 1e9:g} GFLOP/s": "measured: fp32 matrix products",
+    level = instructions.level_here()
+    peaks = instructions.probed(machine)
+    origin = "measured: a matmul's inner loop" if machine.gains else "assumed: from the instruction set"
+    origin += ", with an assumed gain for AMX" * bool(machine.gains and level == "x86-64-v4-amx")
+    rates = {
+        "peak_flops:": "by the weights' precision",
+        **{
+            f"  {name}: {flops / 1e9:g} GFLOP/s": "measured: matmuls" if name == "fp32" else origin
+            for name, flops in peaks.items()
+        },
         f"bandwidth: {machine.rates.bytes_s / 1e9:g} GB/s": "measured: streaming reads",
+    }
+    if machine.busy:
+        rates = {f"# {figure}": origin for figure, origin in rates.items()}
+        notes.append("its rates are left out, so whichever machine reads this file measures itself instead")
+    figures = {
+        **rates,
         f"memory: {machine.memory_bytes // 2**20} MiB": "derived: installed memory, within any cgroup limit",
         f"tdp: {machine.tdp_w:g} W": "estimate: from the number of CPUs; use the data sheet's",
         f"idle_power: {DEFAULT_IDLE_SHARE * machine.tdp_w:g} W": f"estimate: {DEFAULT_IDLE_SHARE:.0%} of tdp",

@@ -25,14 +25,20 @@ def is_native(arch: str | None) -> bool:
 def usable_cpus(root: Path = Path("/")) -> int:
     """Logical CPUs, within the affinity mask and the cgroup's quota."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    return min([*counts, *(math.ceil(cores) for cores, _ in cpu_quotas(root))])
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[tuple[float, float]]:
+    """Each cgroup's quota in cores, with the CPU seconds that it has used; 0 if it keeps no count."""
     for group in _cgroups("cpu", root):
         text = (
             _read(group / "cpu.max")
             or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         )
         if quota := re.fullmatch(r"(\d+) (\d+)", text):
-            counts.append(math.ceil(int(quota[1]) / int(quota[2])))
-    return min(counts)
+            used_us = re.search(r"^usage_usec (\d+)$", _read(group / "cpu.stat"), re.MULTILINE)
+            used_ns = 1000 * int(used_us[1]) if used_us else int(_read(group / "cpuacct.usage") or 0)
+            yield int(quota[1]) / int(quota[2]), used_ns / 1e9
 
 
 def usable_memory_bytes(root: Path = Path("/")) -> int:

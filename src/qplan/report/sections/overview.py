@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from qplan.data.plan import GROUNDS, describe_grounds
 from qplan.data.units import format_joules, format_seconds, format_watts
 from qplan.report.document import (
     Block,
@@ -36,16 +37,16 @@ def subtitle(record: Record) -> str:
 
 
 def lead(record: Record) -> list[Block]:
-    source = "calibrated" if record.prediction.basis == "calibrated" else "data-sheet"
+    source = describe_grounds(record.prediction.rests_on) or GROUNDS.get(
+        record.prediction.basis, "the target"
+    )
     status: Text = [" The plan was not built or run."]
     if record.verification:
         status = [" To measure them, run ", Code("python run.py bench"), " on the device."]
     return [
         Paragraph([*_decision(record), *_against_one_device(record)]),
         Tiles(list(_tiles(record))),
-        Paragraph(
-            [f"These are predicted from the target's {source} figures, not measured.", *status], "aside"
-        ),
+        Paragraph([f"These are predicted, not measured. The times rest on {source}.", *status], "aside"),
     ]
 
 
