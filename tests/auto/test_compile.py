@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -86,14 +87,13 @@ def test_a_real_trial_of_some_layers_is_kept_and_gives_the_same_bundle_again(dec
     assert Path("again/report.html").read_text() == Path("build/report.html").read_text()
 
 
-def test_a_real_trial_skips_engines_that_lack_a_linker_or_cannot_compile(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
+def test_a_real_trial_skips_engines_that_lack_a_linker_or_cannot_compile(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     break_emit(monkeypatch, onnx_runtime)
     summary = run("compile", *MLP)
     assert engines(summary) == list(summary["trials"]["cpu"]["engines"]) == ["openvino"]
     notes = "\n".join(summary["notes"])
-    assert "skipped tvm: TVM needs a C compiler" in notes
+    assert "skipped tvm: TVM's linker is not installed" in notes
     assert "passed over onnx" in notes
     assert "no kernel in stage" in Path("qplan.lock").read_text()
 
@@ -167,11 +167,11 @@ def test_a_busy_machine_compiles_and_keeps_nothing(monkeypatch, calm_looks):
     answers = itertools.chain([False] * calm_looks, itertools.repeat(True))
     monkeypatch.setattr(machine, "this_machine", lambda refresh: (busy, []))
     monkeypatch.setattr(contention.Watch, "was_busy", lambda _: next(answers))
-    break_emit(monkeypatch, tvm)  # only to save time
+    monkeypatch.setitem(sys.modules, "ziglang", None)  # which saves building for TVM
     summary = run("compile", *MLP)
     assert (engines(summary), summary["trials"]) == (["onnx"], {})
     assert summary["prediction"]["rests_on"] == {"cpu": "busy probe"}
-    assert "too busy to time the engines" in summary["notes"][-1]
+    assert "too busy to time the engines" in summary["notes"][-2]
     assert not Path("qplan.lock").exists()
 
     Path("edge.yaml").write_text("devices: {cpu: {}}\nlimits: {latency: 1 ns}")

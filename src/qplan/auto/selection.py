@@ -249,7 +249,8 @@ class Selection:
                 return choices, decide(traced, self._with(choices, limits))
             except QplanError as error:
                 refusals.append(error)
-        raise refusals[0]
+        # An engine that fits but misses a limit says more than one that does not fit.
+        raise next((error for error in refusals if type(error) is NoPlanError), refusals[0])
 
     def _with(self, choices: Mapping[str, Choice], limits: Limits) -> Target:
         devices = {name: self._contests[name].device_for(choice) for name, choice in choices.items()}
