@@ -135,8 +135,8 @@ def test_a_source_of_one_size_runs_on_static_shapes(pair_folder, compile_once, t
     target = tmp_path / "npu.yaml"
     figures = "peak_flops: 1 TFLOPS, bandwidth: 10 GB/s, memory: 4 GiB, static_shapes: true"
     target.write_text(f"devices:\n  npu: {{backend: openvino, kind: npu, runs_on: CPU, {figures}}}")
-    bundle = Bundle(compile_once(pair_folder("whisper"), "npu", target=target))
-    assert_every_step(bundle.folder, build("whisper"), [Speech(sound(1)), Speech(sound(0.3, 1))], 12)
+    folder = compile_once(pair_folder("whisper"), "npu", target=target)
+    assert_every_step(folder, build("whisper"), [Speech(sound(1)), Speech(sound(0.3, 1))], 12)
 
 
 def test_a_recording_calibrates_a_speech_model(pair_folder, compile_once, tmp_path):

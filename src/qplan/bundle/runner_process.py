@@ -14,7 +14,7 @@ import pickle
 import runpy
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -96,6 +96,14 @@ class Device:
         return importlib.import_module(f".{name}", self._run_py["runtime"].__name__)
 
 
+def _reply(call: Callable[..., object], arguments: Sequence[object]) -> tuple[object, object]:
+    """The result, or else the failure."""
+    try:
+        return call(*arguments), None
+    except Exception as error:
+        return None, _described(error)
+
+
 def _described(error: BaseException) -> tuple[str, str, str | None]:
     """Its type, its text with its causes' on further lines, and the module that it lacked."""
     chain = [error]
@@ -108,17 +116,12 @@ def _described(error: BaseException) -> tuple[str, str, str | None]:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the compiler gets it too, and ends this process
-    calls, replies, device = sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), Device()
+    calls, replies, device = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), Device()
     os.dup2(2, 1)  # an engine may print
     while calls.peek(1):
         name, arguments = pickle.load(calls)
-        try:
-            reply = getattr(device, name)(*arguments), None
-        except Exception as error:
-            reply = None, _described(error)
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(_reply(getattr(device, name), arguments), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
-        del reply
 
 
 if __name__ == "__main__":
