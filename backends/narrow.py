@@ -22,19 +22,19 @@ def in_blocks(narrow: Narrow) -> Narrow:
     assert narrow.scales is not None
     if narrow.group == GROUP:
         return narrow
-    starts = np.arange(0, narrow.codes.shape[1], GROUP)
+    starts = np.arange(0, narrow.shape[1], GROUP)
     assert narrow.scales.shape[1] == 1 or narrow.group % GROUP == 0
-    return Narrow(narrow.precision, narrow.codes, narrow.scales[:, starts // narrow.group])
+    return Narrow(narrow.precision, narrow.values, narrow.scales[:, starts // narrow.group])
 
 
 def padded_columns(narrow: Narrow) -> int:
     """A short last group is filled up with zeros."""
-    return narrow.codes.shape[1] + -narrow.codes.shape[1] % narrow.group
+    return narrow.shape[1] + -narrow.shape[1] % narrow.group
 
 
 def packed(narrow: Narrow, offset: int = 0) -> np.ndarray:
     """The bytes of the padded codes plus `offset`. Of two 4-bit codes, the first takes the low half."""
-    codes = np.pad(narrow.codes, ((0, 0), (0, padded_columns(narrow) - narrow.codes.shape[1])))
+    codes = np.pad(narrow.codes, ((0, 0), (0, padded_columns(narrow) - narrow.shape[1])))
     flat = codes.reshape(-1).view(np.uint8)
     flat += np.uint8(offset)
     if narrow.precision == "int8":
@@ -68,8 +68,8 @@ def is_integer(e: Expansion, weight: ir.Value) -> bool:
 
 def halves(e: Expansion, weight: ir.Value) -> ir.Value:
     """An fp16 weight, in its own shape."""
-    codes = e.stage.narrow[weight].codes.reshape([int(dim) for dim in dims_of(weight)])
-    return e.initializer(f"{weight.name}.halves", ir.Tensor(codes))
+    form, shape = e.stage.narrow[weight], [int(dim) for dim in dims_of(weight)]
+    return e.initializer(f"{weight.name}.halves", lazily(lambda: form.codes, ir.DataType.FLOAT16, shape))
 
 
 def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
@@ -92,7 +92,7 @@ def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
 
 def trimmed(e: Expansion, value: ir.Value, narrow: Narrow) -> ir.Value:
     """Drops the padding from the last axis."""
-    columns = narrow.codes.shape[1]
+    columns = narrow.shape[1]
     if padded_columns(narrow) == columns:
         return value
     return e.op("Slice", value, *(e.constant([n]) for n in (0, columns, -1)))

@@ -166,7 +166,7 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value | None:
     form = e.stage.narrow.get(weight)
     if form is None or form.precision == "fp16":
         return None
-    if extra := narrow.padded_columns(form) - form.codes.shape[1]:
+    if extra := narrow.padded_columns(form) - form.shape[1]:
         x = e.op("Pad", x, e.constant([0] * (2 * len(dims_of(x)) - 1) + [extra]))
     if (partner := _partner(e, node)) is None:
         return e.op(f"{DOMAIN}.Linear", x, narrow.matrix(e, weight), *([] if bias is None else [bias]))
@@ -183,7 +183,7 @@ def _partner(e: Expansion, gate: ir.Node) -> ir.Node | None:
     def layout(node: ir.Node) -> object:
         x, weight, bias = operands(node, 3)
         form = e.stage.narrow.get(weight)
-        return (x, form.precision, form.codes.shape, form.group) if form and bias is None else node
+        return (x, form.precision, form.shape, form.group) if form and bias is None else node
 
     x, weight = operands(gate, 2)[:2]
     gated = [reader.op_type for reader in gate.outputs[0].consumers()] == ["Activation"]

@@ -17,7 +17,7 @@ def spell_out(stage: StageGraph) -> StageGraph:
     plain = {w: dataclasses.replace(form, rotated=False) for w, form in stage.narrow.items() if form.rotated}
     e, turned = Expansion(stage, {}), {}
     for weight, form in plain.items():
-        weight.const_value = narrow.lazily(form.widen, ir.DataType.FLOAT, [*form.codes.shape])
+        weight.const_value = narrow.lazily(form.widen, ir.DataType.FLOAT, [*form.shape])
         weight.const_value.name = weight.name
     for node in [node for node in stage.graph if node.op_type == "Linear" and node.inputs[1] in plain]:
         x = node.inputs[0]

@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from qplan.passes import ops, threads
+from qplan.passes import lazy, ops
 from qplan.passes.program import Program, expression, is_constant, shape
 
 Inputs = Mapping[str, Tensor]
 Call = Callable[[Node, list[Any], dict[str, Any]], Any]  # computes a node from its arguments
 _NUMBER = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_IMPLEMENTATIONS = {**ops.IMPLEMENTATIONS, ops.aten.linear.default: threads.linear}
+_IMPLEMENTATIONS = {**ops.IMPLEMENTATIONS, ops.aten.linear.default: lazy.linear}
+_READ_IN_PARTS: dict[object, int] = {ops.aten.linear.default: 1, ops.aten.embedding.default: 0}
 
 
 def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -51,12 +52,14 @@ def walk(program: Program, cases: Sequence[Inputs], compute: Call = call) -> Ite
         return _NUMBER[type(item)](size.xreplace(sizes[index])) if isinstance(size, sympy.Basic) else size
 
     steps = [node for node in program.graph.nodes if node.op != "output" and not is_constant(node)]
-    last_use = {operand: node for node in steps for operand in node.all_input_nodes}
+    last_use = {x: node for node in steps for x in node.all_input_nodes}
     for node in steps:
         if node.op == "placeholder":
             results = [case[str(node.target)] for case in cases]
         else:
-            values |= {x: [program.stored(x)] * len(cases) for x in node.all_input_nodes if is_constant(x)}
+            values |= {
+                x: [operand(program, x, node)] * len(cases) for x in node.all_input_nodes if is_constant(x)
+            }
             filled: list[Any] = [
                 map_aggregate((node.args, node.kwargs), functools.partial(fill, index))
                 for index in range(len(cases))
@@ -68,10 +71,17 @@ def walk(program: Program, cases: Sequence[Inputs], compute: Call = call) -> Ite
                 torch.fake_quantize_per_tensor_affine(x, grid.scale, grid.zero, 0, 255) for x in results
             ]
         values[node] = results
-        for operand in node.all_input_nodes:
-            if last_use[operand] is node or is_constant(operand):
-                del values[operand]
+        for x in node.all_input_nodes:
+            if last_use[x] is node or is_constant(x):
+                del values[x]
         yield node, results
+
+
+def operand(program: Program, constant: Node, reader: Node) -> Any:
+    """A constant as a bundle holds it. It stays lazy for the operators that can read it in parts."""
+    found = program.lazily_stored(constant)
+    in_parts = reader.target in _READ_IN_PARTS and reader.args[_READ_IN_PARTS[reader.target]] is constant
+    return found if in_parts else lazy.dense(found)
 
 
 def decoder_inputs(sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:

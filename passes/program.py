@@ -14,6 +14,8 @@ from torch.fx.node import map_aggregate
 
 from qplan.data.inputs import Input, axes_of
 from qplan.data.weights import Grid, Narrow
+from qplan.passes.lazy import LazyWeight, dense
+from qplan.passes.quantised_weight import dequantised
 
 Dim: TypeAlias = int | sympy.Expr
 
@@ -28,7 +30,7 @@ class Program:
 
     place: str
     graph: Graph
-    tensors: dict[str, torch.Tensor]  # by get_attr target
+    tensors: dict[str, torch.Tensor]  # by get_attr target; some may be lazy
     inputs: tuple[Input, ...]
     output_names: tuple[str, ...]
     axis_names: Mapping[sympy.Symbol, str]
@@ -63,12 +65,21 @@ class Program:
 
     def stored(self, node: Node) -> Any:
         """A constant as a bundle holds it."""
-        if narrow := self.narrow.get(node):
-            return torch.from_numpy(narrow.widen()).reshape(shape(node))
-        return self.evaluate(node)
+        return dense(self.lazily_stored(node))
+
+    def lazily_stored(self, node: Node) -> Any:
+        if (narrow := self.narrow.get(node)) is None:
+            return self.lazily(node)
+        return (
+            dequantised(narrow) if narrow.shape == shape(node) else dequantised(narrow).reshape(shape(node))
+        )
 
     def evaluate(self, node: Node, given: Mapping[Node, torch.Tensor] | None = None) -> Any:
         """Computes a constant, or a node whose inputs are `given`."""
+        return dense(self.lazily(node, given))
+
+    def lazily(self, node: Node, given: Mapping[Node, torch.Tensor] | None = None) -> Any:
+        """As `evaluate`, but what only rearranges lazy weights is a lazy weight itself."""
         values: dict[Node, Any] = dict(given or {})
         sizes = {
             dim: size
@@ -142,6 +153,8 @@ def byte_size(node: Node) -> Dim:
 
 def identity(tensor: torch.Tensor) -> object:
     """Equal for tied weights."""
+    if isinstance(tensor, LazyWeight):
+        return tensor.open
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 

@@ -12,13 +12,9 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 T = TypeVar("T")
 R = TypeVar("R")
-_TILE_ROWS = 256  # of a weight
-_LEAST_TILED = 2**28  # multiplications: a few milliseconds
 _pool: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool", default=None)
 
 
@@ -60,22 +56,3 @@ def warming(remembering: Callable[[T], object], items: Iterable[T]) -> Iterator[
         yield
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    small = weight.ndim != 2 or x.numel() * len(weight) < _LEAST_TILED
-    if (
-        small
-        or x.requires_grad
-        or weight.requires_grad
-        or (bias is not None and bias.shape != weight.shape[:1])
-    ):
-        return F.linear(x, weight, bias)
-    result = x.new_empty(*x.shape[:-1], len(weight))
-
-    def fill(rows: slice) -> None:
-        result[..., rows] = F.linear(x, weight[rows], None if bias is None else bias[rows])
-
-    tiles = [slice(start, start + _TILE_ROWS) for start in range(0, len(weight), _TILE_ROWS)]
-    deque(in_order(fill, tiles, len(tiles)), 0)
-    return result

@@ -18,6 +18,7 @@ from qplan.data.inputs import Axis, Input, axes_of
 from qplan.errors import QplanError
 from qplan.passes import canonical, decoder, lower, ops
 from qplan.passes.encoded import tracing
+from qplan.passes.lazy import hollowed
 from qplan.passes.model import Model
 from qplan.passes.program import Program, add_call, annotate, expression, identity, shape
 from qplan.passes.quick_linear import QuickLinears
@@ -40,10 +41,14 @@ def trace(model: Model, max_context: int = 0) -> Program:
         else contextlib.nullcontext(model.module) as module,
         explained(model.place, module, lambda path: _shortened(path, prefixes), bool(model.decoder)),
         _without_stack_traces(),
+        hollowed(module)
+        if isinstance(module, torch.nn.Module)
+        else contextlib.nullcontext(lambda tensor: tensor) as restored,
     ):
         exported = _functional(module if isinstance(module, ExportedProgram) else _export(module, inputs))
     _refuse_mutation(exported, model)
     graph, tensors = _copy_graph(exported, inputs, prefixes, model.place)
+    tensors = {name: restored(tensor) for name, tensor in tensors.items()}
     axis_names = {
         dim: axis.name
         for spec, node in zip(inputs, graph.find_nodes(op="placeholder"), strict=True)

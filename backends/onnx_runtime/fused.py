@@ -45,7 +45,7 @@ def _cuda_linear(e: Expansion, node: ir.Node) -> ir.Value:
 def _integer_product(
     e: Expansion, x: ir.Value, weight: ir.Value, bias: ir.Value | None, half: bool = False, **more: int
 ) -> ir.Value:
-    rows, columns = e.stage.narrow[weight].codes.shape
+    rows, columns = e.stage.narrow[weight].shape
     codes, scales, bits = _blocks(e, weight)
     layout = {"N": rows, "K": columns, "bits": bits, "block_size": GROUP, **more}
     scales = scales if half else narrow.as_float(e, scales)

@@ -61,13 +61,14 @@ def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Va
     """Codes [inputs, outputs] and fp16 scales. At 4 bits the outputs are even, and a lookup gets bytes."""
     blocks = narrow.in_blocks(e.stage.narrow[weight])
     assert blocks.scales is not None
-    (rows, columns), nibbles = blocks.codes.shape, blocks.precision == "int4"
+    (rows, columns), nibbles = blocks.shape, blocks.precision == "int4"
     rows += nibbles and rows % 2
     dtype, width = (ir.DataType.INT4 if nibbles else ir.DataType.INT8), rows
     if lookup and nibbles:
         dtype, width = ir.DataType.UINT8, rows // 2
-    turned = Narrow(blocks.precision, blocks.codes.T, group=rows)
-    codes = narrow.lazily(lambda: narrow.packed(turned), dtype, [columns, width])
+    codes = narrow.lazily(
+        lambda: narrow.packed(Narrow(blocks.precision, blocks.codes.T, group=rows)), dtype, [columns, width]
+    )
     scales = np.ascontiguousarray(np.pad(blocks.scales, ((0, rows - len(blocks.scales)), (0, 0))).T)
     return (
         e.initializer(f"{weight.name}.{dtype.name}", codes),

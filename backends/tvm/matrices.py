@@ -47,7 +47,7 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         layout = Layout(narrow.precision, dot.depth, dot.unsigned)
         packed = f.weight(
             (weight, layout),
-            lambda: pack_integers(replace(narrow, codes=channels_last(narrow.codes)), layout, panel),
+            lambda: pack_integers(replace(narrow, values=channels_last(narrow.codes)), layout, panel),
         )
         return Matrix(packed, layout, bias)
     # Its groups run across the window, where a pixel's do not. It is widened for the length of each call.

@@ -10,6 +10,7 @@ Reading them in order then keeps several of the CPU's prefetchers busy, where on
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +58,11 @@ def run_length(columns: int) -> int:
 def pair_scales(matrix: np.ndarray, panel: int) -> np.ndarray:
     """A power of two for each row, so that all but its smallest weights are codes as they stand."""
     length = run_length(matrix.shape[1])
-    runs = (
-        _padded(matrix, panel, length).astype(np.float32).reshape(-1, -(-matrix.shape[1] // length), length)
-    )
+    return np.concatenate([_pair_scales(tile, length) for tile in _tiles(matrix, panel, length)])
+
+
+def _pair_scales(tile: np.ndarray, length: int) -> np.ndarray:
+    runs = tile.astype(np.float32).reshape(len(tile), -1, length)
     longest = np.sqrt(np.einsum("ijk,ijk->ij", runs, runs).max(1)) / (LONGEST_WEIGHTS - length)
     largest = np.maximum(runs.max((1, 2)), -runs.min((1, 2))) / 32767
     return np.ldexp(np.float32(1), np.frexp(np.maximum(longest, largest))[1])
@@ -67,10 +70,16 @@ def pair_scales(matrix: np.ndarray, panel: int) -> np.ndarray:
 
 def pack_pairs(matrix: np.ndarray, scales: np.ndarray, panel: int) -> np.ndarray:
     length = run_length(matrix.shape[1])
-    codes = _padded(matrix, panel, length) / scales[:, None]
-    return pack_floats(
-        np.rint(codes, out=codes).astype(np.int16, order="C").view(np.int32), panel, length // 2
-    )
+    codes = np.empty((len(scales), matrix.shape[1] + -matrix.shape[1] % length), np.int16)
+    for index, tile in enumerate(_tiles(matrix, panel, length)):
+        rows = slice(index * panel, (index + 1) * panel)
+        codes[rows] = np.rint(tile / scales[rows, None])
+    return pack_floats(codes.view(np.int32), panel, length // 2)
+
+
+def _tiles(matrix: np.ndarray, panel: int, length: int) -> Iterator[np.ndarray]:
+    """Each panel, padded. A whole matrix in float32 would take gigabytes."""
+    return (_padded(matrix[start : start + panel], panel, length) for start in range(0, len(matrix), panel))
 
 
 def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:

@@ -25,7 +25,7 @@ def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     per_word, offset, scales = 32 // bits, 1 << bits - 1, form.scales
 
     def words() -> np.ndarray:
-        codes = np.pad(form.codes, ((0, 0), (0, width + -width % per_word - form.codes.shape[1])))
+        codes = np.pad(form.codes, ((0, 0), (0, width + -width % per_word - form.shape[1])))
         whole = type(form)(form.precision, codes, group=codes.shape[1])
         return narrow.packed(whole, offset).view(np.uint32).reshape(len(codes), -1)
 

@@ -14,9 +14,11 @@ from qplan.data.request import expanded
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder.experts import has_experts
 from qplan.passes.decoder.rope import rope_switch
+from qplan.passes.lazy import WriteError
 from qplan.passes.load import encoder_decoder
 from qplan.passes.load.formats import recognise
 from qplan.passes.load.generation_config import read_settings
+from qplan.passes.load.lazy_checkpoint import checkpoint_files, lazy_state_dict
 from qplan.passes.model import Decoder, Model
 from qplan.passes.quiet import quiet
 
@@ -185,8 +187,9 @@ def _with_weights(
     kind: Any, config: Any, source: str, place: str, trust: bool
 ) -> tuple[Any, tuple[str, ...]]:
     """The module, and notes."""
-    module, report = kind.from_pretrained(
-        source, config=config, dtype=torch.float32, trust_remote_code=trust, output_loading_info=True
+    options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    module, report = _lazily(kind, source, options) or kind.from_pretrained(
+        source, trust_remote_code=trust, **options
     )
     if missing := sorted(report["missing_keys"]):
         raise QplanError(
@@ -200,6 +203,29 @@ def _with_weights(
             f" such as {unused[0]}",
         )
     return module, ()
+
+
+def _lazily(kind: Any, source: str, options: Mapping[str, Any]) -> tuple[Any, Any] | None:
+    """`from_pretrained`, leaving the matrices in their files. None for a model that must be read whole."""
+    import transformers
+
+    config = options["config"]
+    if getattr(config, "auto_map", None) and not issubclass(kind, transformers.PreTrainedModel):
+        return None  # its own code may do anything to its weights
+    if getattr(config, "transformers_weights", None) or type(config).extra_files:
+        return None
+    if not (files := checkpoint_files(lambda name: _file(source, name))):
+        return None
+    try:
+        module, report = kind.from_pretrained(None, state_dict=lazy_state_dict(files), **options)
+    except WriteError:
+        return None
+    if module.can_generate():
+        name = "generation_config.json" if _file(source, "generation_config.json") else "config.json"
+        module.generation_config = transformers.GenerationConfig.from_pretrained(
+            source, config_file_name=name, **({"_from_model_config": True} if name == "config.json" else {})
+        )
+    return module, report
 
 
 def _without_weights(kind: Any, config: Any, trust: bool) -> Any:

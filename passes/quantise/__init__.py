@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 
 import torch
 from torch.fx import Node
@@ -16,8 +15,12 @@ from qplan.data.weights import Narrow
 from qplan.errors import QplanError
 from qplan.passes import threads
 from qplan.passes.interpret import Inputs
-from qplan.passes.program import Program, ancestors, scope
+from qplan.passes.lazy import as_stored
+from qplan.passes.program import Program, ancestors, scope, value
+from qplan.passes.progress import Meter
 from qplan.passes.quantise.activations import calibrate_activations
+from qplan.passes.quantise.feedback import feedback_for
+from qplan.passes.quantise.hessians import Hessian, hessians
 from qplan.passes.quantise.matrices import (
     WIDER,
     allowance,
@@ -28,16 +31,15 @@ from qplan.passes.quantise.matrices import (
     spare_share,
     whole_rows,
 )
-from qplan.passes.quantise.moments import Moments, moments_by_matrix
-from qplan.passes.quantise.rounding import feedback_for, narrow
+from qplan.passes.quantise.rounding import narrow
 from qplan.passes.quantise.sensitivity import harm_by_matrix
+from qplan.passes.quantise.workspace import Workspace
 
-__all__ = ["Kept", "quantise"]
+__all__ = ["Kept", "Workspace", "quantise"]
 
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 _RANGE = (2.0**-12, 65504.0)
-_PROGRESS_STEPS = 4
-_MOMENTS_AT_ONCE = 4  # the widest take gigabytes each
+_HESSIANS_AT_ONCE = 4  # as many as a transformer block has, of which the widest takes a gigabyte
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,16 @@ def quantise(
     seed: int = 0,
     progress: Callable[[str], None] = lambda _: None,
     rotating: Collection[Node] = (),
+    workspace: Workspace | None = None,
 ) -> tuple[Program, list[Kept]]:
     """Rounding is fitted to `calibration`, and its harm is then measured on `probes`.
 
-    A matrix is rotated first if it can be, and only nodes in `rotating` read it.
+    A matrix is rotated first if it can be, and only nodes in `rotating` read it. Those that `workspace`
+    holds already are not rounded again.
     """
     if workload.weights == "fp32":
         return program, []
-    matrices = find_matrices(program)
+    matrices, workspace = find_matrices(program), workspace or Workspace()
     unfit = {weight: reason for weight in matrices if (reason := _unfit(program, weight))}
     kept = [Kept(_name(matrices[weight]), "fp32", reason) for weight, reason in unfit.items()]
     matrices = {weight: readers for weight, readers in matrices.items() if weight not in unfit}
@@ -74,7 +78,7 @@ def quantise(
         if all(reader in rotating for reader in readers) and can_rotate(weight, readers, workload)
     }
     with torch.no_grad():
-        narrowed = _round_all(program, matrices, rotated, workload, calibration, progress)
+        narrowed = _round_all(program, matrices, rotated, workload, calibration, progress, workspace)
         if workload.activations == "int8":
             progress("calibrating activations")
             products = {reader for readers in matrices.values() for reader in readers if is_product(reader)}
@@ -82,13 +86,21 @@ def quantise(
                 program, activations=calibrate_activations(program, products, calibration)
             )
         if spare_share(workload) and probes:
-            progress("measuring each matrix's sensitivity")
-            harm = harm_by_matrix(dataclasses.replace(program, narrow=narrowed), matrices, probes, seed)
+            work = 2 * len(probes) * sum(value(w).numel() * len(readers) for w, readers in matrices.items())
+            meter = Meter(progress, "measuring each matrix's sensitivity", work)
+            harm = harm_by_matrix(
+                dataclasses.replace(program, narrow=narrowed),
+                matrices,
+                probes,
+                seed,
+                workspace.folder,
+                lambda weight: meter.advance(value(weight).numel()),
+            )
             wider = WIDER[workload.weights]
             budget = sum(allowance(w, matrices[w], workload, narrowed[w].rotated) for w in matrices)
             for weight in _worth_widening(narrowed, harm, wider, budget):
-                matrix = program.evaluate(weight).flatten(1)
-                narrowed[weight] = narrow(matrix, wider, rotated=narrowed[weight].rotated)
+                matrix = program.lazily(weight).flatten(1)
+                narrowed[weight] = workspace.spilled(narrow(matrix, wider, rotated=narrowed[weight].rotated))
                 share = harm[weight] / sum(harm.values())
                 kept.append(Kept(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
     return dataclasses.replace(program, narrow=narrowed), kept
@@ -101,37 +113,41 @@ def _round_all(
     workload: Workload,
     calibration: Sequence[Inputs],
     progress: Callable[[str], None],
+    workspace: Workspace,
 ) -> dict[Node, Narrow]:
-    def round_alike(job: tuple[Moments | None, list[Node]]) -> dict[Node, Narrow]:
-        moments, found = job[0], {}
-        feedback = functools.cache(lambda turn: feedback_for(moments, turn) if moments else None)
+    def round_alike(job: tuple[Hessian | None, list[Node]]) -> dict[Node, Narrow]:
+        hessian, found = job[0], {}
+        feedback = functools.cache(lambda turn: feedback_for(hessian, turn) if hessian else None)
         for weight in job[1]:
-            matrix, whole = program.evaluate(weight).flatten(1), whole_rows(matrices[weight], workload)
-            turn = weight in rotated and _bears_rotation(matrix, moments)
-            found[weight] = narrow(matrix, workload.weights, feedback(turn), whole, turn)
+            matrix, whole = program.lazily(weight).flatten(1), whole_rows(matrices[weight], workload)
+            turn = weight in rotated and _bears_rotation(matrix, hessian)
+            found[weight] = workspace.spilled(narrow(matrix, workload.weights, feedback(turn), whole, turn))
         return found
 
+    left = {weight: readers for weight, readers in matrices.items() if weight not in workspace.rounded}
+    step = f"rounding {len(matrices)} matrices"
+    if len(left) < len(matrices):
+        step = f"rounding the last {len(left)} of {len(matrices)} matrices"
+    meter = Meter(progress, step, sum(value(weight).numel() for weight in left))
     cases = () if workload.weights == "fp16" else calibration
-    # Matrices that read one input come one after another, and share its moments.
-    runs = groupby(moments_by_matrix(program, matrices, cases), lambda pair: pair[1] or pair[0])
-    jobs = ((key if isinstance(key, Moments) else None, [weight for weight, _ in run]) for key, run in runs)
-    narrowed: dict[Node, Narrow] = {}
-    stride, total = max(32, -(-len(matrices) // _PROGRESS_STEPS)), len(matrices)
-    steps = deque(range(0, total, stride))
-    for found in chain([dict(narrowed)], threads.in_order(round_alike, jobs, _MOMENTS_AT_ONCE)):
-        narrowed |= found
-        while steps and (done := steps[0]) <= len(narrowed):
-            progress(f"rounding matrices {steps.popleft() + 1} to {min(done + stride, total)} of {total}")
-    return narrowed
+    # Matrices that read one input come one after another, and share its Hessian.
+    runs = groupby(hessians(program, left, cases), lambda pair: pair[1] or pair[0])
+    jobs = ((key if isinstance(key, Hessian) else None, [weight for weight, _ in run]) for key, run in runs)
+    for found in threads.in_order(round_alike, jobs, _HESSIANS_AT_ONCE):
+        workspace.add(found)
+        meter.advance(sum(value(weight).numel() for weight in found))
+    return {weight: workspace.rounded[weight] for weight in matrices}
 
 
-def _bears_rotation(matrix: torch.Tensor, moments: Moments | None) -> bool:
+def _bears_rotation(matrix: torch.Tensor, hessian: Hessian | None) -> bool:
     """Rotation gives all weights of a block one error, which a huge input with tiny weights magnifies."""
-    if matrix.abs().max() < _RANGE[0] * BLOCK**0.5:  # a sparse row shrinks by that much
+    stored = as_stored(matrix)
+    if max(map(abs, stored.aminmax())) < _RANGE[0] * BLOCK**0.5:  # a sparse row shrinks by that much
         return False
-    if moments is None:
+    if hessian is None:
         return True
-    inputs, weights = moments.products.diagonal().double(), matrix.square().mean(0).double()
+    weights = torch.stack([part.float().square().sum(0) for part in stored.split(64)]).sum(0).double()
+    inputs = hessian.diagonal.double()
     return bool(inputs.max() / BLOCK * weights.mean() <= inputs @ weights)
 
 
@@ -154,7 +170,7 @@ def _worth_widening(
 
 
 def _unfit(program: Program, weight: Node) -> str | None:
-    least, greatest = program.evaluate(weight).aminmax()
+    least, greatest = as_stored(program.lazily(weight)).aminmax()
     if least.isnan():
         sources = " and ".join(str(node.target) for node in ancestors([weight]) if node.op == "get_attr")
         raise QplanError(f"{program.place}: the weight made from {sources} holds NaN; check the checkpoint")

@@ -15,7 +15,7 @@ from qplan.passes.interpret import Call, call
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
 from qplan.passes.quantise.matrices import is_product
-from qplan.passes.quantise.rounding import rotate
+from qplan.passes.quantised_weight import rotate
 
 
 def as_engines_round(program: Program, cache: Precision) -> Call:

@@ -1,39 +1,27 @@
-"""Rounds one matrix: searches each group's scale, and feeds each column's error into the columns to come.
-
-The feedback is GPTQ's (Frantar et al., 2022), in the form that needs one Cholesky factor and no inverse.
-"""
+"""Rounds one matrix: searches each group's scale, and feeds each column's error into the columns to come."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qplan.data import rotation
 from qplan.data.target import Precision
-from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
-from qplan.passes.quantise.moments import Moments
+from qplan.data.weights import CODES, GROUP, ROW_CODES, Deferred, Narrow
+from qplan.passes.lazy import as_stored
+from qplan.passes.matmul import matmul
+from qplan.passes.quantise.feedback import PANEL, Feedback
+from qplan.passes.quantised_weight import rotate
 
 # The codes that a group's largest value is tried at. Past the least code, it is clipped.
 _PEAK_CODES = {"int8": (-127.0, -126.0, -125.0), "int4": (-7.3, -7.9, -8.5, -9.1)}
 # A longer run has a larger peak beside its other values, and gains more from clipping it.
 _RUN_PEAK_CODES = {"int8": (-127.0, -126.0, -125.0), "int4": (-7.6, -8.3, -9.0, -9.8, -10.8)}
 _LEAST_ROW_SCALE = 2.0**-20  # engines divide a bias by it, and hold the result in 32 bits
-_LEAST_DAMPING = 1e-7  # of the largest moment, whose float32 error rotation spreads over its block
-_TILE_ROWS = 4096  # bounds the scratch, and keeps it in the CPU's cache
-_TILE_VALUES = 2**17
-_BLOCK = 8 * GROUP  # columns that take the errors of all earlier ones in one product
-
-
-@dataclass(frozen=True)
-class Feedback:
-    """How to round the matrices that read one input. Columns are padded to whole groups."""
-
-    order: Tensor  # of the columns: the groups with the largest inputs first, and likewise within each
-    importance: Tensor  # in that order: what a column's error costs, once later ones have made up for it
-    shares: Tensor  # [k, j < k], in that order: how much of column j's error column k takes on
+_TILE_VALUES = 2**17  # what stays in the CPU's cache
+# Feedback takes a step of Python for each column of a tile, so its tiles are tall, within a bound on memory.
+_TILE_ROWS, _MOST_TILE_VALUES = 2048, 2**25
 
 
 def narrow(
@@ -44,40 +32,31 @@ def narrow(
     rotated: bool = False,
 ) -> Narrow:
     """Keeps the error of `input @ matrix.T` small for inputs like those behind `feedback`, or for any."""
+    rows, columns = matrix.shape
     if precision == "fp16":
-        return Narrow(precision, matrix.numpy().astype(np.float16))
-    columns = matrix.shape[1]
+        return Narrow(precision, Deferred((rows, columns), lambda: as_stored(matrix).half().numpy()))
     group = rotation.run_for(columns) if rotated else columns if whole_rows else GROUP
     limits = ROW_CODES if whole_rows else CODES[precision]
-    codes, scales = [], []
-    for tile in matrix.split(_TILE_ROWS if feedback else max(1, _TILE_VALUES // columns)):
-        padded, fixed = rotate(tile) if rotated else F.pad(tile, (0, -columns % GROUP)), None
+    codes, scales = torch.empty(rows, columns, dtype=torch.int8), []
+    height = max(1, min(_TILE_ROWS, _MOST_TILE_VALUES // columns) if feedback else _TILE_VALUES // columns)
+    for stored, result in zip(as_stored(matrix).split(height), codes.split(height), strict=True):
+        tile, fixed = stored.float(), None
         if whole_rows:
             fixed = (tile.abs().amax(1, keepdim=True) / limits[1]).clamp(min=_LEAST_ROW_SCALE).half().float()
-        elif rotated:
-            runs = padded.reshape(-1, group).T
-            fixed = _search(runs, torch.ones(group), precision, _RUN_PEAK_CODES).reshape(len(tile), -1)
+        tile = rotate(tile) if rotated else F.pad(tile, (0, -columns % GROUP))
+        if rotated:
+            runs = tile.reshape(-1, group).split(_TILE_VALUES // group)
+            found = [_search(part.T, torch.ones(group), precision, _RUN_PEAK_CODES) for part in runs]
+            fixed = torch.cat(found).reshape(len(tile), -1)
         steps = None if fixed is None else fixed.repeat_interleave(-(-group // GROUP), 1)
-        found = (
-            _with_feedback(padded, precision, limits, feedback, steps)
+        rounded, searched = (
+            _with_feedback(tile, precision, limits, feedback, steps)
             if feedback
-            else _alone(padded, precision, steps)
+            else _alone(tile, precision, steps)
         )
-        codes.append(found[0][:, :columns].to(torch.int8))
-        scales.append((found[1] if fixed is None else fixed).half())
-    return Narrow(
-        precision,
-        torch.cat(codes).contiguous().numpy(),
-        torch.cat(scales).contiguous().numpy(),
-        group,
-        rotated,
-    )
-
-
-def rotate(x: Tensor, back: bool = False) -> Tensor:
-    """Each block of the last axis."""
-    matrix = torch.from_numpy(rotation.matrix())
-    return (x.reshape(-1, rotation.BLOCK) @ (matrix.T if back else matrix)).reshape(x.shape)
+        result.copy_(rounded[:, :columns])
+        scales.append((searched if fixed is None else fixed).half())
+    return Narrow(precision, codes.numpy(), torch.cat(scales).contiguous().numpy(), group, rotated)
 
 
 def _alone(tile: Tensor, precision: Precision, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -92,19 +71,23 @@ def _with_feedback(
 ) -> tuple[Tensor, Tensor]:
     """The scales of each row's groups are `fixed`, or else searched."""
     group_order = feedback.order[::GROUP] // GROUP
-    errors = tile.T.contiguous()[feedback.order]  # a column holds its weights until it is rounded
-    codes, scales = errors.clone(), []
-    for start in range(0, len(errors), GROUP):
-        own, first = slice(start, start + GROUP), start - start % _BLOCK
-        if start == first:
-            block = slice(first, first + _BLOCK)
-            codes[block].addmm_(feedback.shares[block, :first], errors[:first])
-        aims = codes[own].addmm_(feedback.shares[own, first:start], errors[first:start])
-        within, weights = feedback.shares[own, own], errors[own].clone()
+    originals = tile.T.contiguous()
+    errors = torch.empty(len(feedback.shares), len(tile), PANEL)  # each panel's, laid out for `matmul`
+    codes, scales = torch.empty(originals.shape, dtype=torch.int8), []
+    for start in range(0, len(originals), GROUP):
+        index, offset = divmod(start, PANEL)
+        first, own, panel = start - offset, slice(offset, offset + GROUP), feedback.shares[index]
+        if not offset:
+            recent = originals[feedback.order[first : first + PANEL]]  # weights, until they become errors
+            block = recent.clone()
+            for earlier in range(index):
+                block += matmul(panel[:, earlier * PANEL : (earlier + 1) * PANEL], errors[earlier])
+        aims = block[own].addmm_(panel[own, first:start], recent[:offset])
+        within, weights = panel[own, start : start + GROUP], recent[own].clone()
         if fixed is None:
             # What the group's columns would be if none of them had to be rounded.
             moved = torch.linalg.solve_triangular(within, aims - weights, upper=False, unitriangular=True)
-            scale = _search(weights + moved, feedback.importance[own], precision)
+            scale = _search(weights + moved, feedback.importance[start : start + GROUP], precision)
         else:
             scale = fixed[:, group_order[start // GROUP]]
         inverse = _inverse(scale)
@@ -112,9 +95,12 @@ def _with_feedback(
         steps = weights.mul_(inverse)  # in steps of the scale: weights, and then their errors
         for aim, step, shares in zip(aims, steps, within, strict=True):
             step -= aim.addmv_(steps.T, shares).round_().clamp_(*limits)
-        errors[own].addcmul_(aims, scale, value=-1)
+        recent[own].addcmul_(aims, scale, value=-1)
+        codes[feedback.order[start : start + GROUP]] = aims.to(torch.int8)
+        if own.stop == PANEL:
+            errors[index] = recent.T
         scales.append(scale)
-    return codes[feedback.order.argsort()].T, torch.stack(scales)[group_order.argsort()].T
+    return codes.T, torch.stack(scales)[group_order.argsort()].T
 
 
 def _search(
@@ -139,26 +125,3 @@ def _search(
 
 def _inverse(scales: Tensor) -> Tensor:
     return scales.reciprocal().nan_to_num_(0, 0, 0)
-
-
-def feedback_for(moments: Moments, rotated: bool = False) -> Feedback:
-    columns = len(moments.products)
-    energy = moments.products.diagonal()
-    products = F.pad(moments.products / energy.mean(), (0, -columns % GROUP) * 2)
-    energy = products.diagonal()
-    # The fewer the samples for each column, the less their correlations say of other inputs.
-    doubt = max(0.02, columns / moments.count)
-    typical = energy[energy > 0].median()
-    energy += doubt * (0.25 * energy + 4 * typical)
-    if rotated:
-        energy += _LEAST_DAMPING * energy.max()
-        products = rotate(rotate(products).T)
-        energy = products.diagonal()
-
-    groups = energy.reshape(-1, GROUP)
-    inside = groups.argsort(dim=1, descending=True, stable=True) + GROUP * torch.arange(len(groups))[:, None]
-    order = inside[groups.amax(1).argsort(descending=True, stable=True)].flatten()
-    backwards = order.flip(0)
-    factor = torch.linalg.cholesky(products[backwards][:, backwards]).flip(0, 1)
-    pivots = factor.diagonal()
-    return Feedback(order, pivots.square(), (factor / pivots).T.tril(-1).contiguous())

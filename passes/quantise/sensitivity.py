@@ -6,14 +6,16 @@ To second order, the KL divergence that an error `e` in a product's result cause
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qplan.passes.interpret import Inputs, call, interpret
+from qplan.data.spill import Spill
+from qplan.passes.interpret import Inputs, call, interpret, operand
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
 from qplan.passes.quantise.engine_rounding import as_engines_round
@@ -21,9 +23,17 @@ from qplan.passes.quantise.outputs import logits_index
 
 
 def harm_by_matrix(
-    program: Program, matrices: Mapping[Node, list[Node]], cases: Sequence[Inputs], seed: int
+    program: Program,
+    matrices: Mapping[Node, list[Node]],
+    cases: Sequence[Inputs],
+    seed: int,
+    scratch: Path | None = None,
+    advance: Callable[[Node], None] = lambda _: None,
 ) -> dict[Node, float]:
-    """For the matrices that `program` has narrowed, with the rounding that engines add to their inputs."""
+    """For the matrices that `program` has narrowed, with the rounding that engines add to their inputs.
+
+    What the backward pass needs waits on disk, in `scratch`. `advance` hears of each matrix in each pass.
+    """
     exact, rounded = dataclasses.replace(program, narrow={}), as_engines_round(program, "fp32")
     weight_of = {reader: weight for weight in program.narrow for reader in matrices[weight]}
     generator = torch.Generator().manual_seed(seed)
@@ -35,16 +45,18 @@ def harm_by_matrix(
         if (weight := weight_of.get(node)) is None:
             return result
         with torch.no_grad():
-            args[node.args.index(weight)] = program.stored(weight)
+            args[node.args.index(weight)] = operand(program, weight, node)
             error = rounded(node, args, kwargs) - result
         # A zero for each token or pixel, whose gradient is `g · e` there.
         channels = 1 if is_call(node, aten.convolution.default) else -1
         dials.append((weight, torch.zeros_like(error.narrow(channels, 0, 1), requires_grad=True)))
+        advance(weight)
+        dials[-1][1].register_hook(lambda _: advance(weight))
         return torch.addcmul(result, dials[-1][1], error)
 
     for case in cases:
         dials.clear()
-        with torch.enable_grad():
+        with torch.enable_grad(), _offloaded(Spill(scratch)):
             outputs = interpret(exact, case, compute)
         index = logits_index(program)
         probed = [x for x in (outputs if index is None else [outputs[index]]) if x.requires_grad]
@@ -56,6 +68,16 @@ def harm_by_matrix(
             if slope is not None:
                 harm[weight] += float(slope.nan_to_num(0, 0, 0).square().sum()) / 2
     return dict(harm)
+
+
+def _offloaded(spill: Spill) -> torch.autograd.graph.saved_tensors_hooks:
+    def pack(tensor: Tensor) -> Any:
+        tensor = tensor.detach()
+        return spill.put(tensor.numpy()) if tensor.dtype == torch.float32 else tensor
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack, lambda saved: saved if isinstance(saved, Tensor) else torch.from_numpy(saved())
+    )
 
 
 def _probe(output: Tensor, logits: bool, generator: torch.Generator) -> Tensor:

@@ -46,7 +46,9 @@ def compile_model(
 ) -> dict[str, Any]:
     """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
     publish.check_destination(output, options.dump_dir)
-    job = Job(source, capabilities.for_compiling(target, search, options.samples), search, options)
+    # The system's temporary folder is often in memory.
+    scratch = next(folder for folder in output.absolute().parents if folder.is_dir())
+    job = Job(source, capabilities.for_compiling(target, search, options.samples), search, options, scratch)
     summary, measured = job.restore(output) or _build(job, output)
     notes = [*summary["assumptions"], *job.notes, *lock.keep(options.lock, measured)]
     return {**summary, "assumptions": notes, "reused": job.reused}

@@ -109,7 +109,7 @@ def test_one_wrong_matrix_in_a_stage_is_caught(weights, decoder_folder, monkeypa
 
     def with_swapped_columns(program, *rest):
         weight, narrow = next((w, n) for w, n in reversed(program.narrow.items()) if n.codes.shape[1] == 72)
-        wrong = dataclasses.replace(narrow, codes=narrow.codes[:, np.arange(72) ^ 1].copy())
+        wrong = dataclasses.replace(narrow, values=narrow.codes[:, np.arange(72) ^ 1].copy())
         return lower_stage(dataclasses.replace(program, narrow={**program.narrow, weight: wrong}), *rest)
 
     monkeypatch.setattr(emitting, "lower_stage", with_swapped_columns)

@@ -20,9 +20,10 @@ from qplan.passes.interpret import decoder_inputs, interpret
 from qplan.passes.model import Model
 from qplan.passes.quantise import quantise
 from qplan.passes.quantise.engine_rounding import as_engines_round
+from qplan.passes.quantise.feedback import feedback_for
+from qplan.passes.quantise.hessians import Hessian, hessians
 from qplan.passes.quantise.matrices import find_matrices
-from qplan.passes.quantise.moments import Moments, moments_by_matrix
-from qplan.passes.quantise.rounding import feedback_for, narrow
+from qplan.passes.quantise.rounding import narrow
 from qplan.passes.quantise.sensitivity import harm_by_matrix
 from qplan.passes.trace import trace
 
@@ -75,7 +76,7 @@ def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs
         for found in (
             round_to_nearest(matrix.numpy(), precision),
             narrow(matrix, precision),
-            narrow(matrix, precision, feedback_for(Moments(seen.T @ seen, len(seen)))),
+            narrow(matrix, precision, feedback_for(Hessian(seen, len(seen)))),
         )
     )
     assert searched < 0.95 * nearest
@@ -93,7 +94,7 @@ def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs
 def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whole_rows, size):
     matrix, inputs = normal(rows, columns) * size, normal(7, columns, seed=1)
     matrix[0, :32], inputs[:, 1:2] = 0, 0
-    feedback = feedback_for(Moments(inputs.T @ inputs, 7)) if calibrated else None
+    feedback = feedback_for(Hessian(inputs, 7)) if calibrated else None
     found = narrow(matrix, "int8" if whole_rows else precision, feedback, whole_rows)
     low, high = ROW_CODES if whole_rows else CODES[precision]
     assert (found.codes.dtype, found.codes.shape) == (np.int8, (rows, columns))
@@ -103,13 +104,13 @@ def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whol
     assert np.abs(found.widen() - matrix.numpy()).max() <= 2 * float(matrix.abs().max()) / high
 
 
-def test_a_convolutions_moments_give_the_energy_of_its_output():
+def test_a_convolutions_hessian_gives_the_energy_of_its_output():
     module = zoo.randomised(nn.Sequential(nn.Conv2d(3, 4, (3, 2), (2, 1), (2, 1), (1, 2), bias=False)))
     program, cases = program_of(module, "x=float32[1,3,9,8]"), [normal(1, 3, 9, 8, seed=n) for n in (0, 1)]
-    ((_, moments),) = moments_by_matrix(program, find_matrices(program), [{"x": x} for x in cases])
+    ((_, hessian),) = hessians(program, find_matrices(program), [{"x": x} for x in cases])
     matrix = module[0].weight.detach().flatten(1)
     energy = module(torch.cat(cases)).detach().square().sum((0, 2, 3))
-    torch.testing.assert_close((matrix @ moments.products @ matrix.T).diagonal(), energy)
+    torch.testing.assert_close((hessian.rows @ matrix.T).square().sum(0), energy)
 
 
 def test_the_estimated_harm_is_the_kl_divergence_that_a_matrix_causes(decoder_folder):

@@ -23,8 +23,11 @@ from qplan.target import system
 class Job:
     """It imports no PyTorch, so a build that has nothing to do ends at once."""
 
-    def __init__(self, source: Source, target: Target, search: Search, options: Options) -> None:
+    def __init__(
+        self, source: Source, target: Target, search: Search, options: Options, scratch: Path | None = None
+    ) -> None:
         self.source, self.target, self.search, self.options = source, target, search, options
+        self.scratch = scratch  # the folder for large temporary files
         # A dump needs every pass to run.
         self.store = Store(default_folder() if options.build_cache and not options.dump_dir else None)
         self.environment = environment.digest() if self.store.enabled else ""

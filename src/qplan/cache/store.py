@@ -25,7 +25,17 @@ DEFAULT_LIMIT_BYTES = 20 * 2**30
 _BLOCK_BYTES = 1 << 20
 
 Kind = Literal["trace", "quantisation", "stage", "bundle"]
-Content = Path | bytes | memoryview
+
+
+class Generated(NamedTuple):
+    """Content that is in memory only while it is written, and only if the store lacks it."""
+
+    sha256: str
+    bytes: int
+    make: Callable[[], memoryview]
+
+
+Content = Path | bytes | memoryview | Generated
 
 
 class Miss(Exception):
@@ -172,7 +182,7 @@ class Store:
         if isinstance(content, Path):
             shutil.copyfile(content, draft)
         else:
-            draft.write_bytes(content)
+            draft.write_bytes(content.make() if isinstance(content, Generated) else content)
         draft.replace(path)
 
     def _keep_within(self, limit_bytes: int) -> None:
@@ -226,6 +236,8 @@ def _parse(path: Path) -> Entry:
 
 
 def _describe(content: Content, sha256: str | None) -> Blob:
+    if isinstance(content, Generated):
+        return Blob(content.sha256, content.bytes, False)
     if isinstance(content, Path):
         status = content.stat()
         return Blob(sha256 or digests.of_file(content), status.st_size, bool(status.st_mode & 0o100))

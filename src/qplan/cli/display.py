@@ -52,12 +52,16 @@ def progress() -> Iterator[Callable[[str], None]]:
     with Progress(*columns, console=Console(file=stream)) as display:
 
         def finish_steps() -> None:
-            for task in display.task_ids:
-                display.update(task, completed=1)
+            for task in display.tasks:
+                display.update(task.id, completed=1, description=task.fields["step"])
 
         def begin(step: str) -> None:
-            finish_steps()
-            display.add_task(step, total=1)
+            last = display.tasks[-1] if display.tasks else None
+            if last and step.startswith(f"{last.fields['step']} ("):  # the same step, with an estimate
+                display.update(last.id, description=step)
+            else:
+                finish_steps()
+                display.add_task(step, total=1, step=step)
 
         yield begin
         finish_steps()

@@ -1,5 +1,7 @@
 """A weight at less than 32 bits: what the quantiser makes, and every back end stores in its own layout."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,18 +34,36 @@ class Grid:
 
 
 @dataclass(frozen=True, eq=False)
+class Deferred:
+    """A matrix that is in memory only while what `load` returns is in use."""
+
+    shape: tuple[int, ...]
+    load: Callable[[], np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
 class Narrow:
     """The weight as a matrix, with a row for each output: `weight.reshape(len(weight), -1)`."""
 
     precision: Precision
-    codes: np.ndarray  # [rows, columns]: float16 for fp16, else int8 within CODES
+    values: np.ndarray | Deferred  # [rows, columns]: float16 for fp16, else int8 within CODES
     scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
     rotated: bool = False  # the codes are those of its rotated rows, in groups of `rotation.run_for`
 
     @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.values.shape
+        return rows, columns
+
+    @property
+    def codes(self) -> np.ndarray:
+        """The values, in memory. Holding on to those of every matrix would take the whole model's."""
+        return self.values.load() if isinstance(self.values, Deferred) else self.values
+
+    @property
     def bytes(self) -> int:
-        return stored_bytes(len(self.codes), self.codes.shape[1], self.precision, self.group)
+        return stored_bytes(*self.shape, self.precision, self.group)
 
     def widen(self) -> np.ndarray:
         """The float32 matrix that it stands for."""
@@ -57,3 +77,30 @@ class Narrow:
         if self.rotated:
             return (matrix.reshape(-1, rotation.BLOCK) @ rotation.matrix().T).reshape(matrix.shape)
         return matrix
+
+
+def compact(codes: np.ndarray, precision: Precision) -> np.ndarray:
+    """Integer codes as bytes, for keeping on disk. At 4 bits, the later half shares the earlier's bytes."""
+    flat = codes.reshape(-1).view(np.uint8)
+    if precision != "int4":
+        return flat
+    half = -(-len(flat) // 2)
+    packed = flat[:half] & 15
+    packed[: len(flat) - half] |= flat[half:] << 4
+    return packed
+
+
+def from_compact(load: Callable[[], np.ndarray], shape: tuple[int, ...], precision: Precision) -> Deferred:
+    """The codes whose `compact` form `load` gives."""
+
+    def codes() -> np.ndarray:
+        packed = load().view(np.int8)
+        if precision != "int4":
+            return packed.reshape(shape)
+        halves = np.empty((2, len(packed)), np.int8)
+        np.left_shift(packed, 4, out=halves[0])
+        halves[0] >>= 4
+        np.right_shift(packed, 4, out=halves[1])
+        return halves.reshape(-1)[: math.prod(shape)].reshape(shape)
+
+    return Deferred(shape, codes)

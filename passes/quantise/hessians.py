@@ -1,32 +1,44 @@
-"""The second moments of what each matrix is multiplied with, gathered one operator at a time."""
+"""Gathers the inputs that each matrix is multiplied with, one operator at a time: they define its Hessian."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from qplan.passes import threads
 from qplan.passes.interpret import Inputs, walk
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape
 
-_MOST_COLUMNS = 16384  # a full matrix of moments this wide takes 1 GiB
+MOST_COLUMNS = 32768  # the Cholesky factor of a Hessian this wide takes 2 GiB
 _MOST_PATCHES = 8192  # of a convolution's input, over all the cases
 
 
 @dataclass(frozen=True, eq=False)
-class Moments:
-    products: Tensor  # [columns, columns]: the sum of the input rows' outer products
-    count: int  # of those rows
+class Hessian:
+    """`rows.T @ rows`, which is never formed: a wide layer has fewer samples than columns."""
+
+    rows: Tensor  # [samples, columns]
+    count: int  # of the samples, which `rows` may stand for with fewer
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        return sum((part.square().sum(0) for part in self.rows.split(256)), torch.zeros(self.rows.shape[1]))
+
+    def __add__(self, other: "Hessian") -> "Hessian":
+        rows = torch.cat([self.rows, other.rows])
+        if len(rows) > 4 * rows.shape[1]:  # a matrix with many readers would keep every one's inputs
+            rows = torch.linalg.qr(rows, mode="r").R
+        return Hessian(rows, self.count + other.count)
 
 
-def moments_by_matrix(
+def hessians(
     program: Program, matrices: Mapping[Node, list[Node]], cases: Sequence[Inputs]
-) -> Iterator[tuple[Node, Moments | None]]:
-    """Each matrix once, as soon as all of its inputs have been seen, so few moments exist at a time.
+) -> Iterator[tuple[Node, Hessian | None]]:
+    """Each matrix once, as soon as all of its inputs have been seen, so few Hessians exist at a time.
 
     None is for a matrix that nothing is known of, such as a table that is only looked up.
     """
@@ -35,7 +47,7 @@ def moments_by_matrix(
     }
     yield from ((weight, None) for weight, readers in waiting.items() if not readers)
     waiting = {weight: readers for weight, readers in waiting.items() if readers}
-    sums: dict[Node, Moments] = {}
+    sums: dict[Node, Hessian] = {}
     steps = walk(program, cases)
     while waiting:  # stops short of a decoder's head, whose result is the largest by far
         node, results = next(steps)
@@ -45,18 +57,17 @@ def moments_by_matrix(
             if not isinstance(weight, Node) or weight not in waiting:
                 continue
             if is_call(reader, aten.linear.default):
-                found = shared = shared or _moments([x.reshape(-1, x.shape[-1]) for x in results])
+                found = shared = shared or _joined([x.reshape(-1, x.shape[-1]) for x in results])
             else:
-                found = _moments([_patches(reader, x, -(-_MOST_PATCHES // len(results))) for x in results])
+                found = _joined([_patches(reader, x, -(-_MOST_PATCHES // len(results))) for x in results])
             if earlier := sums.pop(weight, None):
-                found = Moments(found.products + earlier.products, found.count + earlier.count)
+                found += earlier
             waiting[weight].remove(reader)
             if waiting[weight]:
                 sums[weight] = found
             else:
                 del waiting[weight]
-                usable = found.products.sum().isfinite() and found.products.trace() > 0
-                yield weight, found if usable else None
+                yield weight, found if 0 < found.diagonal.sum() < torch.inf else None
 
 
 def _has_rows(node: Node) -> bool:
@@ -66,12 +77,12 @@ def _has_rows(node: Node) -> bool:
     )
     if not plain or is_constant(node.args[0]) or not is_constant(weight := node.args[1]):
         return False
-    return torch.Size(shape(weight)[1:]).numel() <= _MOST_COLUMNS  # type: ignore[arg-type]
+    return torch.Size(shape(weight)[1:]).numel() <= MOST_COLUMNS  # type: ignore[arg-type]
 
 
-def _moments(parts: list[Tensor]) -> Moments:
+def _joined(parts: list[Tensor]) -> Hessian:
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return Moments(threads.linear(rows.T, rows.T), len(rows))
+    return Hessian(rows, len(rows))
 
 
 def _patches(convolution: Node, x: Tensor, most: int) -> Tensor:

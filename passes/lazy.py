@@ -1,0 +1,150 @@
+"""A float32 weight that is read only while an operator uses it, so that a model need not fit in memory.
+
+It stays in its file, in its stored type. Reshaping, slicing and joining such weights gives another one, a
+matmul widens it a tile at a time, and any other operator gets an ordinary float32 tensor.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from qplan.passes.matmul import Rows, tiled_gradient, tiled_linear
+
+aten = torch.ops.aten
+_ALIASES = {aten.alias.default, aten.detach.default, aten.clone.default}
+_VIEWS = {aten.view.default, aten._unsafe_view.default}
+# These only move values, so they give the same in the stored type.
+_MOVES = {
+    *(*_VIEWS, aten.t.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default),
+    *(aten.squeeze.dim, aten.slice.Tensor, aten.select.int, aten.cat.default, aten.stack.default),
+    *(aten.split.Tensor, aten.split_with_sizes.default, aten.index_select.default),
+}
+
+
+class WriteError(RuntimeError):
+    """An operator would change a lazy weight in place, and the change would be lost."""
+
+
+class LazyWeight(Tensor):
+    open: Callable[[], Rows]  # what it returns holds memory until it is dropped
+
+    def __new__(cls, shape: tuple[int, ...], opener: Callable[[], Rows]) -> Self:
+        made = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        made.open = opener
+        return made
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"LazyWeight({list(self.shape)})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and isinstance(args[1], cls) and args[1].ndim == 2:
+            return linear(*args)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALIASES:
+            return cls(args[0].shape, args[0].open)
+        if func in _MOVES:
+            return _moved(aten.reshape.default if func in _VIEWS else func, args, kwargs)
+        if func is aten.embedding.default:
+            return _looked_up(args[0].open(), args[1], args[0].shape[1])
+        if func is aten.equal.default:
+            return torch.equal(*map(as_stored, args))
+        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+        for each in func._schema.arguments:
+            if each.alias_info and each.alias_info.is_write and isinstance(given.get(each.name), cls):
+                raise WriteError(f"{func} changes a weight in place")
+        args, kwargs = pytree.tree_map_only(cls, dense, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def rows_of(tensor: Tensor) -> Rows:
+    return tensor.open() if isinstance(tensor, LazyWeight) else tensor
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with the same values, which may be of a shorter float type."""
+    rows = rows_of(tensor)
+    return rows if isinstance(rows, Tensor) else rows[:]
+
+
+def dense(item: Any) -> Any:
+    """A lazy weight as an ordinary float32 tensor. Anything else is returned as it is."""
+    return as_stored(item).float() if isinstance(item, LazyWeight) else item
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for a constant weight, lazy or not."""
+    fits = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and x.dtype == weight.dtype
+    if not fits or isinstance(x, LazyWeight) or (weight.requires_grad and torch.is_grad_enabled()):
+        return F.linear(dense(x), dense(weight), dense(bias))
+    result = _Linear.apply(x, functools.partial(rows_of, weight.detach()))
+    return result if bias is None else result + bias
+
+
+class _Linear(torch.autograd.Function):
+    """Its backward pass reads the weight again, so autograd keeps no copy of it."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, opener: Callable[[], Rows]) -> Tensor:
+        context.opener, context.columns = opener, x.shape[-1]
+        return tiled_linear(x.detach(), opener())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return tiled_gradient(gradient, context.opener(), context.columns), None
+
+
+@contextlib.contextmanager
+def hollowed(module: torch.nn.Module) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Replaces the module's lazy weights with plain tensors that hold no values, for torch.export.
+
+    Yields a function that gives back the weight for which a tensor stands.
+    """
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    places = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, LazyWeight)]
+    stand_ins: dict[object, Tensor] = {}
+    weights = {}
+    try:
+        for table, name, weight in places:
+            hollow = torch.tensor(torch.nan).expand(weight.shape)
+            if isinstance(weight, torch.nn.Parameter):
+                hollow = torch.nn.Parameter(hollow, weight.requires_grad)
+            table[name] = stand_ins.setdefault(weight.open, hollow)  # tied weights stay tied
+            weights[table[name].data_ptr()] = weight.detach()
+        yield lambda tensor: weights.get(tensor.data_ptr(), tensor)
+    finally:
+        for table, name, weight in places:
+            table[name] = weight
+
+
+def _moved(func: Any, args: Any, kwargs: Any) -> Any:
+    def result(index: int | None) -> Tensor:
+        found = func(*pytree.tree_map_only(LazyWeight, as_stored, args), **kwargs)
+        return found if index is None else found[index]
+
+    blanks = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
+    blank = func(*blanks, **kwargs)
+    if not isinstance(blank, Tensor):
+        return [LazyWeight(part.shape, functools.partial(result, at)) for at, part in enumerate(blank)]
+    return LazyWeight(blank.shape, lambda: result(None)) if blank.dtype == torch.float32 else result(None)
+
+
+def _looked_up(table: Rows, ids: Tensor, width: int) -> Tensor:
+    if isinstance(table, Tensor):
+        return F.embedding(ids, table).float()
+    wanted, places = ids.unique(return_inverse=True)
+    if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < len(table):
+        raise IndexError("index out of range in self")
+    rows = [table[row : row + 1].float() for row in wanted.tolist()]
+    return torch.cat([torch.empty(0, width), *rows])[places]

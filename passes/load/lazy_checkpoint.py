@@ -1,0 +1,60 @@
+"""Opens a Hugging Face model's safetensors files as a state dict of lazy weights."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+from qplan.data.shards import weight_map
+from qplan.errors import QplanError
+from qplan.passes.lazy import LazyWeight
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def checkpoint_files(find: Callable[[str], str | None]) -> list[str]:
+    """The files that transformers would read, or none if the weights are kept in another way.
+
+    `find` gives the path of one of the model's files, by name.
+    """
+    if find("adapter_config.json"):
+        return []
+    if single := find(_SINGLE):
+        return [single]
+    index = find(_INDEX)
+    shards = [find(name) for name in sorted(set(weight_map(Path(index)).values()))] if index else []
+    return [shard for shard in shards if shard] if all(shards) else []
+
+
+def lazy_state_dict(files: list[str]) -> dict[str, Tensor]:
+    """Matrices stay in their files. Vectors and integers are small, and are read at once."""
+    state = {}
+    for name in files:
+        path = Path(name).absolute()
+        stamp = _stamp(path)
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                tensor = file.get_tensor(key)
+                if tensor.ndim > 1 and tensor.is_floating_point() and tensor.itemsize in (2, 4):
+                    state[key] = LazyWeight(tensor.shape, functools.partial(_mapped, path, stamp, key))
+                else:
+                    state[key] = tensor.clone()
+    return state
+
+
+def _mapped(path: Path, stamp: object, key: str) -> Tensor:
+    """Mapped afresh each time, so that its pages leave this process when the tensor is dropped."""
+    if _stamp(path) != stamp:
+        raise QplanError(f"{path}: it changed while it was being compiled; compile again once it is written")
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key)
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

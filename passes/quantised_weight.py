@@ -1,0 +1,39 @@
+"""A quantised matrix as the float32 weight that it stands for, widened a few rows at a time."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from qplan.data import rotation
+from qplan.data.weights import Narrow
+from qplan.passes.lazy import LazyWeight
+from qplan.passes.matmul import matmul
+
+
+def dequantised(narrow: Narrow) -> LazyWeight:
+    return LazyWeight(narrow.shape, lambda: _Rows(narrow))
+
+
+def rotate(x: Tensor, back: bool = False) -> Tensor:
+    """Each block of the last axis."""
+    matrix = torch.from_numpy(rotation.matrix())
+    return matmul(x.reshape(-1, rotation.BLOCK), matrix if back else matrix.T).reshape(x.shape)
+
+
+class _Rows:
+    def __init__(self, narrow: Narrow) -> None:
+        self._narrow, self._codes = narrow, narrow.codes
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        narrow = self._narrow
+        if narrow.scales is None:
+            return torch.from_numpy(self._codes[rows])
+        part = dataclasses.replace(
+            narrow, values=self._codes[rows], scales=narrow.scales[rows], rotated=False
+        )
+        found = torch.from_numpy(part.widen())
+        return rotate(found, back=True) if narrow.rotated else found
