@@ -43,6 +43,10 @@ workload: {prompt_tokens: 512, new_tokens: 128, max_context: 2048, weights: fp16
 """
 
 
+def config(name: str) -> dict[str, object]:
+    return _SHARED | dict(zip(_SIZES, MODELS[name], strict=True))
+
+
 def measure(folder: Path, target: Path) -> tuple[float, float, int, int]:
     """Seconds, CPU seconds, peak resident bytes and layers."""
     command = [sys.executable, "-m", "qplan", "plan", str(folder), "--target", str(target), "--json"]
@@ -65,9 +69,9 @@ def main() -> int:
     print("| model | layers | seconds | CPU seconds | peak MiB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as work:
         Path(work, "target.yaml").write_text(TARGET)
-        for name, sizes in MODELS.items():
+        for name in MODELS:
             (folder := Path(work, name)).mkdir()
-            (folder / "config.json").write_text(json.dumps(_SHARED | dict(zip(_SIZES, sizes, strict=True))))
+            (folder / "config.json").write_text(json.dumps(config(name)))
             seconds, cpu_s, peak, layers = measure(folder, (given or Path(work, "target.yaml")).resolve())
             print(f"| {name} | {layers} | {seconds:.1f} | {cpu_s:.1f} | {peak / 2**20:.0f} |", flush=True)
             results.append((cpu_s, peak))

@@ -32,6 +32,7 @@ class BenchmarkError(Exception):
 class Usage:
     seconds: float
     peak_bytes: int  # resident, of all its processes together
+    cpu_seconds: float
 
 
 def note(text: str) -> None:
@@ -56,8 +57,8 @@ def usage(*command: object) -> Usage:
             with contextlib.suppress(psutil.Error):  # one of them has just ended
                 for parent in set(psutil.Process().children()) - earlier:
                     polled = max(polled, sum(p.memory_info().rss for p in parent.children(recursive=True)))
-    seconds, peak_bytes = job.result().split()
-    return Usage(float(seconds), max(int(peak_bytes), polled))
+    seconds, peak_bytes, cpu_seconds = job.result().split()
+    return Usage(float(seconds), max(int(peak_bytes), polled), float(cpu_seconds))
 
 
 def seconds_to_output(*command: object) -> float:

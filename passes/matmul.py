@@ -1,5 +1,6 @@
 """Matrix multiplication for the compiler's own runs of a model: in tiles, on every core, and repeatably."""
 
+import functools
 from collections import deque
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from qplan.passes import threads
 _TILE_ROWS = 256  # of a weight, which is widened to fp32 a tile at a time
 _TILE_VALUES = 2**18  # at least, so that a thin matrix is not cut into slivers
 _LEAST_FOR_ONEDNN = 2**24  # multiplications: it generates code for each new shape
+_LEAST_FOR_BF16 = 2**30
 
 
 class Rows(Protocol):
@@ -26,8 +28,19 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, on the calling thread. On AMD's CPUs oneDNN is twice as quick as PyTorch's BLAS."""
     large = x.numel() * len(weight) >= _LEAST_FOR_ONEDNN
     if large and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), None, "none", [], "")
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
     return F.linear(x, weight)
+
+
+def rough_type(multiplications: int) -> torch.dtype:
+    """The type for a matmul that needs only three digits: bfloat16, where the CPU is quicker with it."""
+    return torch.bfloat16 if multiplications >= _LEAST_FOR_BF16 and _has_bf16() else torch.float32
+
+
+@functools.cache
+def _has_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def tiled_linear(x: Tensor, weight: Rows) -> Tensor:

@@ -14,11 +14,10 @@ from qplan.data.request import expanded
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder.experts import has_experts
 from qplan.passes.decoder.rope import rope_switch
-from qplan.passes.lazy import WriteError
 from qplan.passes.load import encoder_decoder
 from qplan.passes.load.formats import recognise
 from qplan.passes.load.generation_config import read_settings
-from qplan.passes.load.lazy_checkpoint import checkpoint_files, lazy_state_dict
+from qplan.passes.load.pretrained import find_file, with_weights, without_weights
 from qplan.passes.model import Decoder, Model
 from qplan.passes.quiet import quiet
 
@@ -59,15 +58,15 @@ def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> 
             kind, notes = _own_class(config, trust)
             kind = kind or _model_class(config)
             if weights:
-                module, unused = _with_weights(kind, config, source, name, trust)
+                module, unused = with_weights(kind, config, source, name, trust)
                 notes += unused
             else:
-                module = _without_weights(kind, config, trust)
+                module = without_weights(kind, config, trust)
             model = describe(module.eval(), name, text_length, source)
             if model.decoder and weights:
                 decoder = _with_tokenizer(model.decoder, source, trust)
                 model = dataclasses.replace(model, decoder=decoder)
-                if not decoder.tokenizer_json and any(_file(source, name) for name in _TOKENIZER_FILES):
+                if not decoder.tokenizer_json and any(find_file(source, name) for name in _TOKENIZER_FILES):
                     notes += ("its tokenizer runs only inside transformers, so the bundle takes token ids",)
             elif module.main_input_name == "input_ids":
                 model = dataclasses.replace(
@@ -183,73 +182,6 @@ def _model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM if causal and not masked else transformers.AutoModel
 
 
-def _with_weights(
-    kind: Any, config: Any, source: str, place: str, trust: bool
-) -> tuple[Any, tuple[str, ...]]:
-    """The module, and notes."""
-    options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
-    module, report = _lazily(kind, source, options) or kind.from_pretrained(
-        source, trust_remote_code=trust, **options
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise QplanError(
-            f"{place}: the checkpoint lacks {len(missing)} of {type(module).__name__}'s weights,"
-            f" such as {missing[0]},"
-            " which would be left random; correct `architectures` in its config.json"
-        )
-    if unused := sorted(report["unexpected_keys"]):  # often a head that only training needed
-        return module, (
-            f"{type(module).__name__} has no use for {len(unused)} of the checkpoint's weights,"
-            f" such as {unused[0]}",
-        )
-    return module, ()
-
-
-def _lazily(kind: Any, source: str, options: Mapping[str, Any]) -> tuple[Any, Any] | None:
-    """`from_pretrained`, leaving the matrices in their files. None for a model that must be read whole."""
-    import transformers
-
-    config = options["config"]
-    if getattr(config, "auto_map", None) and not issubclass(kind, transformers.PreTrainedModel):
-        return None  # its own code may do anything to its weights
-    if getattr(config, "transformers_weights", None) or type(config).extra_files:
-        return None
-    if not (files := checkpoint_files(lambda name: _file(source, name))):
-        return None
-    try:
-        module, report = kind.from_pretrained(None, state_dict=lazy_state_dict(files), **options)
-    except WriteError:
-        return None
-    if module.can_generate():
-        name = "generation_config.json" if _file(source, "generation_config.json") else "config.json"
-        module.generation_config = transformers.GenerationConfig.from_pretrained(
-            source, config_file_name=name, **({"_from_model_config": True} if name == "config.json" else {})
-        )
-    return module, report
-
-
-def _without_weights(kind: Any, config: Any, trust: bool) -> Any:
-    """Every parameter is one number, broadcast.
-
-    Buffers are real, since the passes read rope's frequencies.
-    """
-
-    def hollow(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> Any:
-        return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(hollow):
-        build = getattr(kind, "_from_config", None) or (
-            lambda c, **k: kind.from_config(c, trust_remote_code=trust, **k)
-        )
-        module = build(config, dtype=torch.float32)
-    stand_ins: dict[torch.Tensor, torch.nn.Parameter] = {}
-    for path, parameter in list(module.named_parameters(remove_duplicate=False)):
-        owner, _, name = path.rpartition(".")
-        stand_in = torch.nn.Parameter(torch.ones((), dtype=parameter.dtype).expand(parameter.shape), False)
-        setattr(module.get_submodule(owner), name, stand_ins.setdefault(parameter, stand_in))
-    return module
-
-
 def _default_inputs(module: Any, source: str | None, length: int, positions: int | None) -> tuple[Input, ...]:
     if module.main_input_name == "input_ids" and positions:
         # Some models number their positions from just after the padding id.
@@ -268,7 +200,7 @@ def _default_inputs(module: Any, source: str | None, length: int, positions: int
 
 def _image_size(config: Any, source: str | None) -> tuple[int, int] | None:
     size = getattr(config, "image_size", None)
-    if size is None and source and (file := _file(source, "preprocessor_config.json")):
+    if size is None and source and (file := find_file(source, "preprocessor_config.json")):
         processor = json.loads(Path(file).read_text(encoding="utf-8"))
         size = processor.get("crop_size") or processor.get("size")
     if isinstance(size, Mapping):
@@ -280,7 +212,7 @@ def _image_processor(source: str, trust: bool) -> Any:
     import transformers
 
     with quiet():
-        if not any(_file(source, name) for name in ("preprocessor_config.json", "processor_config.json")):
+        if not any(find_file(source, name) for name in ("preprocessor_config.json", "processor_config.json")):
             return None
         return transformers.AutoImageProcessor.from_pretrained(source, backend="pil", trust_remote_code=trust)
 
@@ -288,7 +220,7 @@ def _image_processor(source: str, trust: bool) -> Any:
 def _with_tokenizer(decoder: Decoder, source: str, trust: bool) -> Decoder:
     import transformers
 
-    if not any(_file(source, name) for name in _TOKENIZER_FILES):
+    if not any(find_file(source, name) for name in _TOKENIZER_FILES):
         return decoder
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -313,9 +245,3 @@ def _tokenizer_json(source: str, place: str, trust: bool) -> str | None:
             f"{place}: its tokenizer cannot be loaded ({first_line(error)});"
             " give --samples an .npz of token ids"
         ) from error
-
-
-def _file(source: str, name: str) -> str | None:
-    from transformers.utils import cached_file
-
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)

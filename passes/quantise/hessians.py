@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from qplan.passes.interpret import Inputs, walk
+from qplan.passes.interpret import Inputs, call, walk
+from qplan.passes.lazy import rows_of
+from qplan.passes.matmul import rough_type, tiled_linear
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape
 
@@ -48,7 +51,7 @@ def hessians(
     yield from ((weight, None) for weight, readers in waiting.items() if not readers)
     waiting = {weight: readers for weight, readers in waiting.items() if readers}
     sums: dict[Node, Hessian] = {}
-    steps = walk(program, cases)
+    steps = walk(program, cases, _roughly)
     while waiting:  # stops short of a decoder's head, whose result is the largest by far
         node, results = next(steps)
         shared = None  # by the linear layers that read this node
@@ -68,6 +71,15 @@ def hessians(
             else:
                 del waiting[weight]
                 yield weight, found if 0 < found.diagonal.sum() < torch.inf else None
+
+
+def _roughly(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Only the statistics of the results count, so large linear layers may be multiplied in fewer bits."""
+    if not is_call(node, aten.linear.default) or args[0].dtype != torch.float32:
+        return call(node, args, kwargs)
+    x, weight, *bias = args
+    y = tiled_linear(x.to(rough_type(x.numel() * len(weight))), rows_of(weight)).float()
+    return y if not bias or bias[0] is None else y.add_(bias[0])
 
 
 def _has_rows(node: Node) -> bool:

@@ -10,7 +10,7 @@ from qplan.data import rotation
 from qplan.data.target import Precision
 from qplan.data.weights import CODES, GROUP, ROW_CODES, Deferred, Narrow
 from qplan.passes.lazy import as_stored
-from qplan.passes.matmul import matmul
+from qplan.passes.matmul import matmul, rough_type
 from qplan.passes.quantise.feedback import PANEL, Feedback
 from qplan.passes.quantised_weight import rotate
 
@@ -72,16 +72,15 @@ def _with_feedback(
     """The scales of each row's groups are `fixed`, or else searched."""
     group_order = feedback.order[::GROUP] // GROUP
     originals = tile.T.contiguous()
-    errors = torch.empty(len(feedback.shares), len(tile), PANEL)  # each panel's, laid out for `matmul`
+    # An error is a fraction of a step, so its own last digits do not count.
+    errors = torch.empty(originals.shape, dtype=rough_type(tile.numel() * tile.shape[1] // 2))
     codes, scales = torch.empty(originals.shape, dtype=torch.int8), []
     for start in range(0, len(originals), GROUP):
         index, offset = divmod(start, PANEL)
         first, own, panel = start - offset, slice(offset, offset + GROUP), feedback.shares[index]
         if not offset:
             recent = originals[feedback.order[first : first + PANEL]]  # weights, until they become errors
-            block = recent.clone()
-            for earlier in range(index):
-                block += matmul(panel[:, earlier * PANEL : (earlier + 1) * PANEL], errors[earlier])
+            block = recent + matmul(panel[:, :first].to(errors.dtype), errors[:first].T)
         aims = block[own].addmm_(panel[own, first:start], recent[:offset])
         within, weights = panel[own, start : start + GROUP], recent[own].clone()
         if fixed is None:
@@ -98,7 +97,7 @@ def _with_feedback(
         recent[own].addcmul_(aims, scale, value=-1)
         codes[feedback.order[start : start + GROUP]] = aims.to(torch.int8)
         if own.stop == PANEL:
-            errors[index] = recent.T
+            errors[first : first + PANEL] = recent
         scales.append(scale)
     return codes.T, torch.stack(scales)[group_order.argsort()].T
 

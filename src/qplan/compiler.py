@@ -59,6 +59,7 @@ def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
     options.progress("starting PyTorch")
     from qplan.assembly import Assembly, check_devices
     from qplan.auto.selection import Selection
+    from qplan.bundle import budget
     from qplan.frontend import trace_model
     from qplan.passes import hook, threads
 
@@ -70,6 +71,8 @@ def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
         selection = Selection(traced, target, options.lock, options.remeasure)
         planned = selection.settle(traced)
         check_devices(planned)
+        cache = job.store.folder if job.store.enabled else None
+        budget.check(planned.program, planned.decision, planned.target, job.scratch, cache)
         # Quantise, and plan again: the first plan assumed which matrices keep more bits.
         if narrowed := assembly.narrow(planned, selection.rotating(planned)):
             planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))

@@ -24,7 +24,7 @@ class Job:
     """It imports no PyTorch, so a build that has nothing to do ends at once."""
 
     def __init__(
-        self, source: Source, target: Target, search: Search, options: Options, scratch: Path | None = None
+        self, source: Source, target: Target, search: Search, options: Options, scratch: Path = Path()
     ) -> None:
         self.source, self.target, self.search, self.options = source, target, search, options
         self.scratch = scratch  # the folder for large temporary files

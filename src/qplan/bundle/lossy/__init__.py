@@ -11,13 +11,13 @@ from torch.fx import Node
 
 from qplan.bundle.lossy import quality
 from qplan.bundle.lossy.samples import Samples, gather
+from qplan.bundle.runner import Steps
 from qplan.data.target import Target
-from qplan.errors import QplanError, first_line
+from qplan.errors import QplanError, first_line, raise_if_exhausted
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
 from qplan.passes.quantise import Kept, quantise
-from qplan.runtime.stepping.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,20 @@ def narrow_model(
     try:
         found = quantise(program, target.workload, calibration, probes, seed, progress, rotating)
         return Narrowed(*found, samples, limit)
-    except (RuntimeError, IndexError) as error:
+    except OSError as error:
+        raise QplanError(
+            f"{model.place}: no temporary file fits beside the bundle: {error.strerror or error};"
+            " free some space, or choose another folder with -o"
+        ) from error
+    except (RuntimeError, IndexError, MemoryError) as error:
+        raise_if_exhausted(error, model.place)
         raise QplanError(
             f"{model.place}: PyTorch fails while calibrating on {samples.origin}: {first_line(error)};"
             " check the samples, or use --weights fp16, which needs no calibration"
         ) from error
 
 
-def report(model: Model, narrowed: Narrowed, pipeline: Pipeline, target: Target) -> dict[str, Any]:
+def report(model: Model, narrowed: Narrowed, pipeline: Steps, target: Target) -> dict[str, Any]:
     """The summary's `quality` and `quantisation`. Raises if the quality is outside its limit."""
     program = narrowed.program
     measured = quality.measure(model, program, pipeline, narrowed.samples)

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from qplan.bundle.lossy.samples import Samples
 from qplan.bundle.reference import eager
+from qplan.bundle.runner import Steps
 from qplan.data.target import Target
 from qplan.errors import NoPlanError, QplanError
 from qplan.passes.model import Model
 from qplan.passes.program import Program
 from qplan.passes.quantise.outputs import logits_index
-from qplan.runtime.encoded.source import encode
 from qplan.runtime.engines import Chunk
-from qplan.runtime.stepping.pipeline import DECODE, PREFILL, Pipeline
+from qplan.runtime.stepping.stepper import DECODE, PREFILL
 
 _DEFAULT_KL_LIMIT = 1.0  # nats: far above what a working precision loses
 _ROWS = 128  # of logits at a time: a vocabulary is wide
@@ -76,7 +76,7 @@ def kl_limit(program: Program, target: Target) -> float | None:
     return None
 
 
-def measure(model: Model, program: Program, pipeline: Pipeline, samples: Samples) -> Quality:
+def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -> Quality:
     """Where prefill and decode run on different stages, that of the worse."""
     index, routes = logits_index(program), defaultdict[str, _Sums](_Sums)
     for phase, position, found, expected in _pairs(model, program, pipeline, samples):
@@ -127,7 +127,7 @@ def enforce(quality: Quality, limit: float | None, target: Target) -> None:
 
 
 def _pairs(
-    model: Model, program: Program, pipeline: Pipeline, samples: Samples
+    model: Model, program: Program, pipeline: Steps, samples: Samples
 ) -> Iterator[tuple[str, int, Tensor, Tensor]]:
     """The phase, an output's position, and a part of it from the stages and from PyTorch."""
     for case in samples.report:
@@ -138,7 +138,7 @@ def _pairs(
             continue
         (ids,) = case["ids"].tolist()
         if program.source:
-            encode(pipeline, 0, case["source"])
+            pipeline.encode(0, case["source"])
         for phase in [PREFILL] if pipeline.routes[PREFILL] == pipeline.routes[DECODE] else [PREFILL, DECODE]:
             for start in range(0, len(ids), _ROWS):
                 part = ids[start : start + _ROWS]
