@@ -139,7 +139,7 @@ class Assembly:
         if narrowed:
             progress(f"measuring quality on {narrowed.samples.origin}")
             with runner.running(contents, [each.steady for each in stages]) as pipeline:
-                gained |= lossy.report(model, narrowed, pipeline, target)  # type: ignore[arg-type]
+                gained |= lossy.report(model, narrowed, pipeline, target)
         return gained
 
     def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> dict[str, Any]:

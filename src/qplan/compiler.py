@@ -33,12 +33,14 @@ def plan_model(
     weights: bool = False,
 ) -> "Planned":
     options.progress("starting PyTorch")
+    from qplan import cures
     from qplan.auto.selection import Selection
     from qplan.frontend import trace_model
     from qplan.passes.hook import Hook
 
     traced, target = trace_model(source, target, search, options, weights, Hook(options.dump_dir))
-    return Selection(traced, target, options.lock).settle(traced)
+    with cures.suggesting(traced, target, options):
+        return Selection(traced, target, options.lock).settle(traced)
 
 
 def compile_model(
@@ -57,6 +59,7 @@ def compile_model(
 def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
     options = job.options
     options.progress("starting PyTorch")
+    from qplan import cures
     from qplan.assembly import Assembly, check_devices
     from qplan.auto.selection import Selection
     from qplan.bundle import budget
@@ -69,13 +72,15 @@ def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
         traced, target = trace_model(job.source, job.target, job.search, options, True, assembly.hook, job)
         # Cost and plan, before any slow work, so that a refusal is quick.
         selection = Selection(traced, target, options.lock, options.remeasure)
-        planned = selection.settle(traced)
+        with cures.suggesting(traced, target, options):
+            planned = selection.settle(traced)
         check_devices(planned)
         cache = job.store.folder if job.store.enabled else None
         budget.check(planned.program, planned.decision, planned.target, job.scratch, cache)
         # Quantise, and plan again: the first plan assumed which matrices keep more bits.
         if narrowed := assembly.narrow(planned, selection.rotating(planned)):
-            planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
+            with cures.suggesting(traced, target, options):
+                planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
         # Time the engines of `auto` devices, and plan on the fastest.
         planned = selection.measure(planned, options.progress)
         # Emit, verify and write; with the next engine, if one of those fails.

@@ -18,16 +18,13 @@ _LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "numpy", "onnx", "onnx_ir", "onnxscript"),
     *("onnxruntime", "openvino", "tvm", "tvm_ffi"),
 )
-_PROGRAMS = ("gcc", "clang", "cc", "ld", "nvcc")
-_CROSS_PROGRAMS = tuple(
-    f"{arch}-linux-gnu-{tool}" for arch in ("aarch64", "x86_64") for tool in ("gcc", "ld")
-)
+_PROGRAMS = ("nvcc", "gcc")  # nvcc preprocesses with gcc
 # These choose kernels, libraries or devices. Counts of threads do not: no result depends on one.
 _VARIABLES = (
     *("ATEN_CPU_CAPABILITY", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "OPENBLAS_CORETYPE"),
     *("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"),
     *("NPY_DISABLE_CPU_FEATURES", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "TVM_LIBRARY_PATH"),
-    *("CC", "LIBRARY_PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "LD_RUN_PATH"),
+    *("LD_LIBRARY_PATH", "LD_PRELOAD"),
 )
 # A stage is verified on its accelerator if that is there, and on a stand-in if not.
 _ACCELERATORS = ("dev/nvidia[0-9]*", "dev/dri/render*", "dev/accel/*", "dev/dxg", "dev/kfd")
@@ -81,7 +78,7 @@ def _import_folders() -> list[Path]:
 
 
 def _programs() -> list[object]:
-    found = map(shutil.which, (os.environ.get("CC", "gcc"), *_PROGRAMS, *_CROSS_PROGRAMS))
+    found = map(shutil.which, _PROGRAMS)
     return [path and (path, (status := Path(path).stat()).st_size, int(status.st_mtime)) for path in found]
 
 
