@@ -57,10 +57,6 @@ class Source:
         return 1
 
 
-def encode(pipeline: Stepper, slot: int, array: np.ndarray) -> None:
-    pipeline.encode(slot, array)
-
-
 def reads_text(manifest: Manifest) -> bool:
     return manifest.inputs[0].dtype == "int64"
 
