@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
-from qplan.data.plan import Footprint, Prediction, Search
+from qplan.data.plan import Footprint, Prediction, Search, describe_grounds
 from qplan.data.profile import Profile
 from qplan.data.reserve import memory_for
 from qplan.data.target import Target
@@ -210,9 +210,12 @@ def _basis(miss: Miss, prediction: Prediction, target: Target) -> str:
     power = "power fitted to a meter" if all(each and each.power for each in found) else "modelled power"
     if miss.key == "power":
         return f"from {power}"
-    text = "at the upper end of its calibrated 90% interval" if miss.upper else "from the data sheet"
-    if miss.upper and prediction.basis != "calibrated":
-        text = "from the data sheet, widened by the margin of its calibrated devices"
+    measured = set(prediction.rests_on.values()) - {"datasheet", "calibrated"}
+    text = f"from {describe_grounds(prediction.rests_on) if measured else 'the data sheet'}"
+    if miss.upper and prediction.basis == "calibrated":
+        text = "at the upper end of its calibrated 90% interval"
+    elif miss.upper:
+        text += ", widened by the margin of its calibrated devices"
     return f"{text}, with {power}" if miss.key == "energy" else text
 
 

@@ -22,7 +22,7 @@ def check_references(spec: TargetSpec, source: Source) -> None:
 
 
 def checked_reserve(
-    spec: DeviceSpec | PoolSpec, memory_bytes: float | None, source: Source, *key: str
+    spec: DeviceSpec | PoolSpec, memory_bytes: float | None, source: Source, *key: str | int
 ) -> int:
     """Its `reserved_memory` in bytes, which must leave some of the memory."""
     reserved = round(spec.reserved_memory or 0)
