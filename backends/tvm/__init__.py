@@ -4,7 +4,8 @@
 cache, then the weights. The weights stay in their own files, packed, for the engine to map.
 
 A library that this machine cannot run gets a twin that it can: the same kernels over the same weight files,
-with the device's integer instructions spelt out. The twin is what `compile` verifies.
+with the device's integer instructions spelt out. The twin is what `compile` verifies. A library whose level
+is a guess gets a twin for any CPU of its architecture.
 """
 
 import traceback
@@ -17,7 +18,8 @@ import tvm_ffi
 from tvm import relax
 
 from qplan.backends.tvm import cuda, externals, linking
-from qplan.backends.tvm.isa import Isa, host_isa, isa_for
+from qplan.backends.tvm.function import Stored
+from qplan.backends.tvm.isa import Isa, builds_for, isa_for
 from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
 from qplan.backends.tvm.ordering import order_sizes
@@ -51,21 +53,22 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     if device.runs_on != "llvm":
         return _emit_for_cuda(stage, device, folder)
     tiled = any(form.rotated or form.precision == "fp16" for form in stage.narrow.values())
-    libraries, builds = [], _builds(device, tiled)
+    libraries, builds = [], builds_for(device, tiled)
+    stored: Stored = {}
     for isa in builds:
         name = f"{stage.name}.twin" if isa.emulated else stage.name
-        module, weights = lower(stage, isa, folder)
+        module, weights = lower(stage, isa, folder, stored)
         libraries.append(_link(_build(module, isa), isa, folder, name))
     caches = [cache_buffers(cache, stage, isa) for cache in stage.caches]
     options = {"libraries": libraries, "weights": weights, "caches": caches}
-    twin = StandIn("twin", "llvm", {"twin": True}, builds[-1].cpu) if builds[1:] else None
+    twin = StandIn("twin", "llvm", {"twin": True}, builds[-1].cpu) if not builds[0].runs_here else None
     return Artifact(libraries[0]["file"], _REQUIREMENTS, options, twin, builds[0].name, _tools())
 
 
 def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     """The twin is the same Relax module over the same weight files, scheduled for this CPU."""
-    isa, host = isa_for(device).without_amx(), _builds(device)[-1]
-    module, weights = lower(stage, isa, folder, gpu=True)
+    isa, host = isa_for(device).without_amx(), builds_for(device)[-1]
+    module, weights = lower(stage, isa, folder, {}, gpu=True)
     executable, ptx = cuda.build(module, device, isa)
     libraries, twin = [_link(executable, isa, folder, stage.name)], None
     (folder / libraries[0]["file"]).with_suffix(".ptx").write_bytes(ptx)
@@ -84,12 +87,6 @@ def _link(executable: tvm.runtime.Executable, isa: Isa, folder: Path, name: str)
 
 def _tools() -> dict[str, str]:
     return {"apache-tvm": str(tvm.__version__), **linking.tools()}
-
-
-def _builds(device: Device, tiled: bool = False) -> list[Isa]:
-    isa, host = isa_for(device) if tiled else isa_for(device).without_amx(), host_isa()
-    assert host is not None
-    return [isa] if isa.runs_here else [isa, isa.emulated_on(host)]
 
 
 def _build(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:

@@ -24,11 +24,13 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "Min": tirx.min,
     "Max": tirx.max,
 }
+# By key, a small weight or a large one's file. A library and its twins share these, so each is packed once.
+Stored = dict[Hashable, Any]
 
 
 class Function:
-    def __init__(self, stage: StageGraph, isa: Isa, folder: Path) -> None:
-        self.stage, self.isa, self._folder = stage, isa, folder
+    def __init__(self, stage: StageGraph, isa: Isa, folder: Path, stored: Stored) -> None:
+        self.stage, self.isa, self._folder, self._stored = stage, isa, folder, stored
         self.blocks = relax.BlockBuilder()
         names = {dim for value in stage.graph.inputs for dim in dims_of(value) if str(dim).isidentifier()}
         self._axes = {str(name): tirx.Var(str(name), "int64") for name in names}
@@ -68,16 +70,19 @@ class Function:
 
     def weight(self, key: Hashable, make: Callable[[], np.ndarray]) -> Any:
         """A constant, stored once for each key."""
-        if key not in self._weights:
+        if key not in self._stored:
             array = make()
             if array.nbytes <= weights.INLINE_BYTES:
-                self._weights[key] = relax.const(array.copy(), array.dtype.name)
+                self._stored[key] = array.copy()
             else:
                 file = weights.store(array, self._folder)
-                self.weight_files.append(
-                    {"file": file, "dtype": array.dtype.name, "shape": list(array.shape)}
-                )
-                self._weights[key] = self._parameter(array.shape, array.dtype.name)
+                self._stored[key] = {"file": file, "dtype": array.dtype.name, "shape": list(array.shape)}
+        if key not in self._weights:
+            if isinstance(stored := self._stored[key], dict):
+                self.weight_files.append(stored)
+                self._weights[key] = self._parameter(stored["shape"], stored["dtype"])
+            else:
+                self._weights[key] = relax.const(stored, stored.dtype.name)
         return self._weights[key]
 
     def emit(self, expression: Any) -> Any:

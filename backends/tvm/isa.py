@@ -79,6 +79,8 @@ ISAS = (
     Isa("aarch64-v8.2-dotprod", "aarch64", "generic", ("asimddp",), 4, 6, 4, "dotprod", ("v8.2a", "dotprod")),
     Isa("aarch64-v8", "aarch64", "generic", (), 4, 6, 4, "portable"),
 )
+# Nearly every x86 CPU has AVX2, though some Atoms lack it. Many Arm boards have no dot product.
+_USUAL = {"x86_64": "x86-64-v3", "aarch64": "aarch64-v8"}
 
 
 def host_isa() -> Isa | None:
@@ -86,7 +88,10 @@ def host_isa() -> Isa | None:
 
 
 def isa_for(device: Device) -> Isa:
-    """The level that `arch` names. A bare architecture is this machine's best, or else its own lowest."""
+    """The level that `arch` names. A bare architecture is this machine's best, or else its own lowest.
+
+    This machine says nothing of a CPU of `any_level`, which gets its architecture's usual one.
+    """
     arch = device.arch or platform.machine()
     levels = [isa for isa in ISAS if arch in (isa.name, isa.machine)]
     if not levels or host_isa() is None:
@@ -94,4 +99,18 @@ def isa_for(device: Device) -> Isa:
             f"{device.place}: the tvm back end has no kernels for {platform.machine() if levels else arch};"
             f" set arch to one of {', '.join(isa.name for isa in ISAS)}, or choose onnx"
         )
+    if device.any_level:
+        return next(isa for isa in levels if isa.name == _USUAL[arch])
     return next((isa for isa in levels if isa.runs_here), levels[-1])
+
+
+def builds_for(device: Device, tiled: bool = False) -> list[Isa]:
+    """The device's library, and then its twins: one for older CPUs if its level is a guess, and one for this.
+
+    `tiled`: the stage has a use for AMX.
+    """
+    isa, host = isa_for(device) if tiled else isa_for(device).without_amx(), host_isa()
+    assert host is not None
+    lowest = [each for each in ISAS if each.machine == isa.machine][-1]
+    builds = [isa, isa.emulated_on(lowest)] if device.any_level and isa != lowest else [isa]
+    return builds if builds[-1].runs_here else [*builds, isa.emulated_on(host)]

@@ -13,7 +13,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
 from qplan.backends.tvm import matrices, portable, products, rules
-from qplan.backends.tvm.function import Function
+from qplan.backends.tvm.function import Function, Stored
 from qplan.backends.tvm.isa import Isa
 from qplan.data.stage import EXPORTED, OPSET, StageGraph
 from qplan.data.target import PREFILL_CHUNK
@@ -21,12 +21,12 @@ from qplan.errors import QplanError, first_line
 
 
 def lower(
-    stage: StageGraph, isa: Isa, folder: Path, gpu: bool = False
+    stage: StageGraph, isa: Isa, folder: Path, stored: Stored, gpu: bool = False
 ) -> tuple[Any, list[dict[str, object]]]:
     """Returns the module, and the weight files in the order that `main` takes them."""
     own, widen_for = (portable.PRODUCTS, portable.widen_for) if gpu else (products.RULES, matrices.widen_for)
     table = {**rules.RULES, **(portable.RULES if gpu else {})}
-    f = Function(stage, isa, folder)
+    f = Function(stage, isa, folder, stored)
     importer = ONNXGraphImporter({}, {})
     importer.bb = f.blocks
     # The virtual machine then checks only the inputs' shapes at each call. Kernels check their own arguments.

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import zoo
-from harness import ROOT, ZOO, assert_close, compile_to, eager, target_with
+from harness import ROOT, ZOO, assert_close, compile_to, eager, refusal, target_with
 from tvm import relax, tirx
 
 from qplan.backends import tvm
@@ -267,21 +267,25 @@ class TestUnderQemu:
         return next(iter(np.load(tmp_path / "out.npz").values()))
 
     @pytest.mark.parametrize(
-        ("arch", "cpu", "weights", "cache"),
-        [("aarch64-v8.2-dotprod", "cortex-a76", "int4", "int8"), ("aarch64", "cortex-a53", "int8", "fp16")],
+        ("preset", "cpu", "weights", "cache"),
+        [("raspberry-pi-5", "cortex-a76", "int4", "int8"), ("jetson-nano-cpu", "cortex-a53", "int8", "fp16")],
     )
-    def test_a_decoder_matches_its_twin(self, arch, cpu, weights, cache, decoder_folder, tmp_path, capsys):
-        edge, ids = target(tmp_path, arch=arch), np.arange(140)[None]
+    def test_a_boards_default_bundle_is_tvm_and_passes_its_check(
+        self, preset, cpu, weights, cache, decoder_folder, tmp_path, capsys
+    ):
+        (edge := tmp_path / "edge.yaml").write_text(f"devices: {{board: {{preset: {preset}}}}}")
         bundle = compile_to(tmp_path / "build", decoder_folder("llama"), None, (), edge, weights, cache)
-        twin = Bundle(bundle).infer(input_ids=ids)["logits"]
+        twin = Bundle(bundle).infer(input_ids=(ids := np.arange(140)[None]))["logits"]
         assert "twin" in capsys.readouterr().err
         assert (
             json.loads((bundle / "manifest.json").read_text())["verification"]["stages"][0]["how"] == "twin"
         )
         assert_close(self.infer(cpu, bundle, tmp_path, input_ids=ids), twin, 1e-2)
-        checked = self.run_py("cortex-a53" if "dotprod" in arch else cpu, bundle, "check")
-        assert checked.returncode == (2 if "dotprod" in arch else 0)
-        assert ("asimddp" in checked.stderr) == ("dotprod" in arch)
+        checked = self.run_py(cpu, bundle, "check")
+        assert (checked.returncode, checked.stderr) == (0, "")
+        assert "(tvm on llvm) loads" in checked.stdout
+        if cpu != "cortex-a53":
+            assert "asimddp" in refusal(self.run_py("cortex-a53", bundle, "check"))
 
     def test_convolutions_match_pytorch(self, tmp_path):
         edge, net = target(tmp_path, arch="aarch64"), zoo.Convolutions

@@ -50,6 +50,7 @@ class Device:
     # other model the first.
     engines: Mapping[Backend, str] = field(default_factory=dict)
     timed: bool = False  # this machine can time those engines
+    any_level: bool = False  # its instruction set is unknown, so its code must run on any CPU of its arch
     probed: bool = False  # it took a rate from the probe
     prefill: "Device | None" = None  # this device through another engine, which then takes the prompts
     handover_s: float = 0.0  # to pass a prompt's cache from that engine to this one

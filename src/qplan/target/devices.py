@@ -25,6 +25,9 @@ _RUNS_ON: Mapping[Backend, Mapping[Kind, str]] = {
     "openvino": {"cpu": "CPU", "gpu": "GPU", "igpu": "GPU", "npu": "NPU"},
     "tvm": {"cpu": "llvm", "gpu": "cuda"},
 }
+_ARCHITECTURES = ("x86_64", "aarch64")  # for which TVM has tuned kernels
+# OpenVINO's paged attention needs x86 or SVE, and only a measurement would ever choose that engine.
+_UNTIMED_ENGINES: tuple[Backend, ...] = ("onnx", "tvm")
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,26 @@ class Entry:
         """Its engines are timed here. Stated figures may be another board's, unless `processor` says not."""
         spec = self.spec
         here = self.is_this_machine if spec.processor is None else spec.processor == system.cpu_name()
-        any_engine = (spec.runs_on or "CPU").upper() == "CPU" and not spec.static_shapes
         native = self._is_local_cpu and spec.arch in (None, platform.machine())  # a level may be emulated
-        return spec.backend == "auto" and native and here and any_engine
+        return self._has_a_choice and native and here
+
+    @property
+    def engines(self) -> dict[Backend, str]:
+        """Those that `auto` chooses from, with their `runs_on`."""
+        if self.is_measured:
+            return {name: runs_on["cpu"] for name, runs_on in _RUNS_ON.items()}
+        tuned = self._has_a_choice and self.arch.startswith(("x86-64", *_ARCHITECTURES))
+        return {name: _RUNS_ON[name]["cpu"] for name in _UNTIMED_ENGINES if tuned}
+
+    @property
+    def arch(self) -> str:
+        return self.spec.arch or platform.machine()
+
+    @property
+    def _has_a_choice(self) -> bool:
+        spec = self.spec
+        any_engine = (spec.runs_on or "CPU").upper() == "CPU" and not spec.static_shapes
+        return spec.backend == "auto" and self.kind == "cpu" and any_engine
 
     @property
     def _is_local_cpu(self) -> bool:
@@ -129,8 +149,9 @@ def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
         sensor=spec.sensor,
         processor=spec.processor or (machine.name if machine else None),
         place=entry.source.place(*key),
-        engines={name: runs_on["cpu"] for name, runs_on in _RUNS_ON.items() if entry.is_measured},
+        engines=entry.engines,
         timed=entry.is_measured,
+        any_level=bool(entry.engines) and not entry.is_measured and entry.arch in _ARCHITECTURES,
         probed=machine is not None and not (spec.peak_flops and entry.bandwidth_bytes_s),
     )
     for name, conflict in _conflicts(spec, device):
@@ -184,6 +205,8 @@ def _assumptions(entry: Entry, device: Device) -> list[str]:
     notes = []
     if entry.spec.backend == "auto" and not device.engines:
         notes.append(f"backend auto is {device.backend}, by a fixed rule for kind {device.kind}")
+    if device.any_level:
+        notes.append(f"TVM builds for any {entry.arch} CPU, unless arch names its level")
     if entry.is_this_machine:
         notes.append(f"took this machine's {', '.join(entry.missing)}")
     if assumed := [f"{key} {text}" for key, text in defaults.items() if getattr(entry.spec, key) is None]:

@@ -159,12 +159,14 @@ def _library(stage: Stage) -> str:
             return twin["file"]
     raise BundleError(
         f"{stage.place}: it {mismatch}; compile it here, or with another or a lower `arch` for the device,"
-        " such as x86-64-v3, x86-64 or aarch64-v8"
+        " such as x86-64-v3, x86-64 or aarch64-v8, or with `backend: onnx`, which runs on any"
     )
 
 
 def cpu_mismatch(library: Mapping[str, Any]) -> str | None:
     """Code for another CPU would die with an illegal instruction."""
+    if (system := platform.system()) != "Linux":
+        return f"was built for Linux, and this is {system}"
     if platform.machine() != library["machine"]:
         return f"was built for {library['machine']}, and this is {platform.machine()}"
     missing = ", ".join(sorted(set(library["cpu_flags"]) - cpu_flags()))
