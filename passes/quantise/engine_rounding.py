@@ -1,5 +1,6 @@
 """The rounding that engines may add to a lossy program, simulated to learn how far it moves the outputs."""
 
+import functools
 import math
 from typing import Any
 
@@ -17,20 +18,24 @@ from qplan.passes.program import Program, is_call
 from qplan.passes.quantise.matrices import is_product
 from qplan.passes.quantised_weight import rotate
 
+_JITTER = 0.05
 
-def as_engines_round(program: Program, cache: Precision) -> Call:
+
+def as_engines_round(program: Program, cache: Precision, jitter: bool = False) -> Call:
     """Inputs of integer products go to 8 bits in groups, and those of fp16 ones to 16 bits in runs.
 
     Keys and values go to the cache's precision. At 16 bits, some engines hold halves and some hold codes.
+    With `jitter`, each group's step is a little wider, at random, so that equal inputs round differently.
     """
     generator = torch.Generator().manual_seed(0)
+    rounded = functools.partial(_rounded, jitter=generator if jitter else None)
 
     def stored(tensor: Tensor) -> Tensor:
         if cache == "fp32":
             return tensor
         if cache == "fp16":
-            return _rounded(tensor.half().float(), tensor.shape[-1], CACHE_CODES["int16"])
-        return _rounded(tensor, tensor.shape[-1], CACHE_CODES["int8"])
+            return rounded(tensor.half().float(), tensor.shape[-1], CACHE_CODES["int16"])
+        return rounded(tensor, tensor.shape[-1], CACHE_CODES["int8"])
 
     def compute(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if is_call(node, ops.cached_attention):
@@ -38,12 +43,12 @@ def as_engines_round(program: Program, cache: Precision) -> Call:
         if is_product(node) and node.args[0] not in program.activations:
             narrow = program.narrow.get(node.args[1])  # type: ignore[arg-type]
             if narrow and narrow.rotated:
-                args[0] = rotate(_rounded(rotate(args[0]), narrow.group, 127), back=True)
+                args[0] = rotate(rounded(rotate(args[0]), narrow.group, 127), back=True)
             elif narrow and narrow.precision in CODES:
                 channels = -1 if is_call(node, aten.linear.default) else 1
-                args[0] = _rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
+                args[0] = rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
             elif narrow and is_call(node, aten.linear.default):
-                args[0] = _rounded(args[0], RUN, 32767, order=2)
+                args[0] = rounded(args[0], RUN, 32767, order=2)
         result = call(node, args, kwargs)
         if grid := program.activations.get(node):
             # Engines round biases and sums in their own ways, so a value near a tie goes either way.
@@ -53,11 +58,15 @@ def as_engines_round(program: Program, cache: Precision) -> Call:
     return compute
 
 
-def _rounded(x: Tensor, group: int, limit: int, order: float = math.inf) -> Tensor:
+def _rounded(
+    x: Tensor, group: int, limit: int, order: float = math.inf, jitter: torch.Generator | None = None
+) -> Tensor:
     """To codes, so that this norm of each group is `limit`."""
     width = x.shape[-1]
     groups = F.pad(x, (0, -width % group)).unflatten(-1, (-1, group))
     step = (torch.linalg.vector_norm(groups, order, -1, keepdim=True) / limit).clamp(
         min=torch.finfo(torch.float32).tiny
     )
+    if jitter:
+        step *= 1 + _JITTER * torch.rand(step.shape, generator=jitter)
     return ((groups / step).round() * step).flatten(-2)[..., :width]

@@ -122,18 +122,19 @@ class Assembly:
         """What the summary gains."""
         model, program, layers, target = planned.model, planned.program, planned.layers, planned.target
         progress, standbys = self.progress, []
+        text = narrowed.samples.real_case if narrowed else None
         # These go first: the last plan to be verified leaves its known answer in the bundle.
         for standby, record in zip(planned.decision.standbys, planned.summary["standby"], strict=True):
             progress(f"verifying the standby {standby.name}")
             other = dataclasses.replace(contents, phases=deployment.phases_of(standby.plan))
             with runner.running(other, stages) as pipeline:
                 reference = reference_for(model, program, layers, standby.plan, target)
-                done = verify(reference, other, pipeline, folder)
+                done = verify(reference, other, pipeline, folder, text=text)
             standbys.append({**record, "verification": {"error": done.error, "tolerance": done.tolerance}})
         progress("verifying against PyTorch")
         with runner.running(contents, stages) as pipeline:
             reference = reference_for(model, program, layers, planned.decision.plan, target)
-            done = verify(reference, contents, pipeline, folder, stages)
+            done = verify(reference, contents, pipeline, folder, stages, text)
             pipeline.check()
         gained = {"standby": standbys, "verification": dataclasses.asdict(done)}
         if narrowed:

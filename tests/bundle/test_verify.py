@@ -14,6 +14,7 @@ from qplan.data.plan import Search
 from qplan.errors import MismatchError
 from qplan.runtime import Bundle
 from qplan.runtime.check import KNOWN_ANSWER, check
+from qplan.runtime.engines import Chunk
 
 STEPS = {
     "a wide prefill across 128": lambda c, phase: c[0].count >= 32 and 0 < c[0].position < 128 < c[0].end,
@@ -68,3 +69,69 @@ def test_a_tiny_context_is_verified(decoder_folder, tmp_path):
     summary = compile_model(source(decoder_folder("gpt2")), target, tmp_path, Search("ort"))
     assert summary["verification"]["checked"].startswith("4 tokens")
     assert "PyTorch's answer" in list(check(Bundle(tmp_path)))[-1]
+
+
+def stepping(bundle, change):
+    step = bundle.pipeline.step
+    bundle.pipeline.step = lambda ids, chunks, phase: change(
+        step(ids, chunks, phase).copy(), ids, chunks, phase
+    )
+    return bundle.manifest, bundle.pipeline
+
+
+@pytest.mark.parametrize("fault", STEPS)
+def test_a_wrong_kernel_in_any_kind_of_step_is_caught_at_int4(fault, reference, decoder_bundle, tmp_path):
+    bundle = Bundle(decoder_bundle("llama", "ort", "int4"), slots=2)
+    given = stepping(bundle, lambda y, _, *how: np.roll(y, 1, -1) if STEPS[fault](*how) else y)
+    with pytest.raises(MismatchError, match=r"compiled stages differ .*; try another back end$"):
+        verify(reference("int4"), *given, tmp_path)
+
+
+def test_a_small_error_in_decode_steps_alone_is_caught(reference, decoder_bundle, tmp_path):
+    bundle = Bundle(decoder_bundle("llama", "ort", "int8"), slots=2)
+    sound = verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path)
+    offset = 0.3 * sound.tolerance * np.abs(bundle.pipeline.step([5], [Chunk(0, 0, 1)])).max()
+    given = stepping(bundle, lambda y, ids, *_: y + offset * (len(ids) == 1))
+    with pytest.raises(MismatchError, match=r"most tokens \(a decode step\)"):
+        verify(reference("int8"), *given, tmp_path)
+
+
+def test_a_fault_that_only_real_text_shows_is_caught(reference, decoder_bundle, tmp_path):
+    bundle, text = Bundle(decoder_bundle("llama", "ort", "int8"), slots=2), {"ids": np.full((1, 60), 7)}
+    assert (
+        "60 of held-out"
+        in verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path, text=text).checked
+    )
+    given = stepping(bundle, lambda y, ids, *_: -y if ids[:3] == [7, 7, 7] else y)
+    verify(reference("int8"), *given, tmp_path)
+    with pytest.raises(MismatchError, match="on held-out samples, the compiled stages differ"):
+        verify(reference("int8"), *given, tmp_path, text=text)
+
+
+@pytest.mark.parametrize("ill_conditioned", [True, False])
+def test_only_a_row_that_rounding_moves_as_far_may_be_far_off(
+    ill_conditioned, reference, decoder_bundle, tmp_path
+):
+    class Touchy(Reference):
+        """Its first row is ruined by every rounding but the one that is simulated first."""
+
+        def redrawn(self, arrays):
+            found = super().redrawn(arrays)
+            return -found if ill_conditioned and arrays["ids"].shape[1] == 1 else found
+
+    def first_row_off(y, ids, chunks, phase):
+        y[0] *= -1 if chunks[0].position == 0 else 1
+        return y
+
+    bundle, touchy = (
+        Bundle(decoder_bundle("llama", "ort", "int8"), slots=2),
+        Touchy(**vars(reference("int8"))),
+    )
+    sound = verify(touchy, bundle.manifest, bundle.pipeline, tmp_path)
+    if ill_conditioned:
+        done = verify(touchy, *stepping(bundle, first_row_off), tmp_path)
+        assert "token 0: ill-conditioned" in done.checked
+        assert done.tolerance == sound.tolerance  # no other row gains by it
+    else:
+        with pytest.raises(MismatchError, match=r"logits of token 0 \(a prefill\)"):
+            verify(touchy, *stepping(bundle, first_row_off), tmp_path)

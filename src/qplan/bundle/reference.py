@@ -27,11 +27,11 @@ from qplan.runtime.check import TOLERANCE, error_of, largest
 from qplan.runtime.engines.base import Arrays
 
 # An engine rounds differently from the simulation, so its error is another draw of the same noise.
-_MARGIN = 4
+MARGIN = 4
 _ENOUGH_DRAWS = 16
 WIDEST_TOLERANCE = 0.5  # beyond this, a wrong kernel could pass
 # A root mean square over this many values varies far less between draws than their largest does.
-_RMS_MARGIN, _ENOUGH_FOR_RMS = 3, 1024
+RMS_MARGIN, ENOUGH_FOR_RMS = 3, 1024
 _LARGEST_HALF = 65504
 # Products, and the norms that read the residual stream. No mask, out of range on purpose, meets them.
 _HALVED = (
@@ -96,8 +96,8 @@ class Reference:
         if not self.lossy:
             return exact, dict.fromkeys(program.output_names, Tolerance())
         self.check_graph(cases)
-        expected = [_interpreted(program, arrays) for arrays, _ in cases]
-        rounded = [_interpreted(program, arrays, self._as_devices_round()) for arrays, _ in cases]
+        expected = [self.stored(arrays) for arrays, _ in cases]
+        rounded = [self.rounded(arrays) for arrays, _ in cases]
         # Rounding may tip a near tie, and the float outputs show a wrong kernel better.
         skipped = self._decisions if any(array.dtype.kind == "f" for array in exact[0].values()) else set()
         noise = {
@@ -108,7 +108,7 @@ class Reference:
         # An output of a few values gives too few draws of its own noise.
         tolerances = {
             name: TOLERANCE
-            + _MARGIN * (own if pooled(expected, name).size >= _ENOUGH_DRAWS else 2 * max(noise.values()))
+            + MARGIN * (own if pooled(expected, name).size >= _ENOUGH_DRAWS else 2 * max(noise.values()))
             for name, own in noise.items()
         }
         return expected, {
@@ -119,9 +119,24 @@ class Reference:
             for name, tolerance in tolerances.items()
         }
 
-    def _as_devices_round(self) -> Call:
+    def stored(self, arrays: Arrays) -> Arrays:
+        """The outputs with the weights as the bundle holds them, and no other rounding."""
+        return _interpreted(self.program, arrays)
+
+    def rounded(self, arrays: Arrays) -> Arrays:
+        """Likewise, with the rounding that engines add."""
+        return _interpreted(self.program, arrays, self._as_devices_round())
+
+    def redrawn(self, arrays: Arrays) -> np.ndarray:
+        """The logits of each of a decoder's sequences at its last token, each under another rounding."""
+        inputs, length = as_inputs(self.program, arrays), arrays["ids"].shape[1]
+        inputs["rows"] = inputs["rows"][length - 1 :: length]
+        with torch.no_grad():
+            return interpret(self.program, inputs, self._as_devices_round(jitter=True))[0][0].numpy()
+
+    def _as_devices_round(self, jitter: bool = False) -> Call:
         """A CPU that stands in for a device computes in fp32, so only this shows what fp16 would do there."""
-        engines = as_engines_round(self.program, self.cache)
+        engines = as_engines_round(self.program, self.cache, jitter)
 
         def half(node: Node, x: Any) -> Any:
             if not isinstance(x, torch.Tensor) or not x.is_floating_point():
@@ -143,9 +158,9 @@ class Reference:
 
     def _rms_limit(self, rounded: np.ndarray, expected: np.ndarray) -> float | None:
         """None with integer activations, whose simulation only guesses at the size of the noise."""
-        if expected.dtype.kind != "f" or expected.size < _ENOUGH_FOR_RMS or self.program.activations:
+        if expected.dtype.kind != "f" or expected.size < ENOUGH_FOR_RMS or self.program.activations:
             return None
-        return TOLERANCE + _RMS_MARGIN * rms_error(rounded, expected)
+        return TOLERANCE + RMS_MARGIN * rms_error(rounded, expected)
 
 
 def rms_error(found: np.ndarray, expected: np.ndarray) -> float:

@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from qplan.bundle.decoder_steps import TOKENS, random_cases, stepped
+from qplan.bundle.lossy.logits import Expected, Row
 from qplan.bundle.reference import (
     WIDEST_TOLERANCE,
     Case,
@@ -27,18 +28,11 @@ from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
 from qplan.runtime import inputs
-from qplan.runtime.check import error_of, largest, save_known_answer, thinned
-from qplan.runtime.engines import Chunk
+from qplan.runtime.check import TOLERANCE, error_of, largest, save_known_answer, thinned
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.manifest import Decoder, Manifest
-from qplan.runtime.stepping.stepper import DECODE, PREFILL
 
-_TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
-_LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here
-_PAST_WINDOW = 16
-_BRIEF_TOKENS = 10  # of the answers to an encoder's other sources
-# The last tokens: a chunk wide enough for the threaded prefill kernels, a draft, and single ones.
-_CHUNK_TOKENS, _DRAFT_TOKENS, _SINGLE_TOKENS = 40, 5, 7
+_TEXT_TOKENS = 96  # enough for every kind of pass
 
 
 @dataclass(frozen=True)
@@ -51,87 +45,79 @@ class Verification:
 
 
 def verify(
-    reference: Reference, contents: Manifest, pipeline: Steps, folder: Path, stages: Sequence[Emitted] = ()
+    reference: Reference,
+    contents: Manifest,
+    pipeline: Steps,
+    folder: Path,
+    stages: Sequence[Emitted] = (),
+    text: Arrays | None = None,
 ) -> Verification:
-    """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`."""
+    """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`.
+
+    `text` is a real case, on which a quantised decoder is judged too.
+    """
     if contents.decoder:
-        done = _verify_decoder(reference, contents, contents.decoder, pipeline, folder)
+        done = _verify_decoder(reference, contents, contents.decoder, pipeline, folder, text)
     else:
         done = _verify_forward(reference, contents, pipeline, folder)
     return replace(done, stages=tuple(emitted.verified for emitted in stages))
 
 
 def _verify_decoder(
-    reference: Reference, contents: Manifest, decoder: Decoder, pipeline: Steps, folder: Path
+    reference: Reference,
+    contents: Manifest,
+    decoder: Decoder,
+    pipeline: Steps,
+    folder: Path,
+    text: Arrays | None,
 ) -> Verification:
-    windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
-    past_window = max((window + _PAST_WINDOW for window in windows if window <= _LONGEST_WINDOW), default=0)
-    length = min(decoder.max_context, max(_TOKENS, past_window))
-    ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
-    first, *others = _sources(contents)
-    given = [{"ids": ids[None], **first}, *({"ids": ids[None, :_BRIEF_TOKENS], **each} for each in others)]
+    given = random_cases(contents, decoder)
     cases = [(arrays, eager(reference.model, arrays)) for arrays in given]
-    outputs, tolerances = reference.expect(cases)
-    tolerance, parts = tolerances["logits"], []
-    # The least source goes first, since an engine may keep a kernel that it chose for one token.
-    for arrays, expected in sorted(
-        zip(given, outputs, strict=True), key=lambda pair: np.size(pair[0].get("source", 0))
-    ):
-        if contents.encoder:
-            pipeline.encode(0, arrays["source"])
-        source = f" for {shapes({contents.inputs[0].name: arrays['source']})}" if contents.encoder else ""
-        parts += [
-            (
-                rows,
-                expected["logits"][0, places],
-                f"the logits of tokens {min(places)} to {max(places)}{source}",
-            )
-            for places, rows in _steps(pipeline, arrays["ids"][0].tolist(), decoder)
-        ]
-    # Rounding noise was measured against the largest of all the logits, so a lossy error is too.
-    if reference.lossy:
-        ours, theirs, _ = zip(*parts, strict=True)
-        parts = [(np.concatenate(ours), np.concatenate(theirs), f"the logits of tokens 0 to {length - 1}")]
-    with _blaming(reference, cases):
-        worst = max(_compare(reference, found, due, tolerance, what) for found, due, what in parts)
-    known = min(length, _TOKENS)
-    answer = {"logits": outputs[0]["logits"][0, known - 2 : known]}
-    allowed = _rescaled(reference, answer, outputs, tolerances)
-    _save(reference, folder, {"ids": ids[:known], **first}, answer, allowed)
+    length = given[0]["ids"].shape[1]
     checked = f"{length} tokens stepped through the cache"
     checked += f", and {len(given)} random sources through the encoder" if contents.encoder else ""
-    return Verification(checked, worst, tolerance.largest, reference.name)
+    known = slice(min(length, TOKENS) - 2, min(length, TOKENS))
+    question = {**given[0], "ids": given[0]["ids"][0, : known.stop]}
+    if not reference.lossy:
+        with _blaming(reference, cases):
+            worst = max(
+                _compare(
+                    reference, step.logits, cases[step.case][1][0][0, step.places], Tolerance(), step.what
+                )
+                for step in stepped(pipeline, contents, decoder, given)
+            )
+        _save(reference, folder, question, {"logits": cases[0][1][0][0, known]}, {"logits": TOLERANCE})
+        return Verification(checked, worst, TOLERANCE, reference.name)
 
-
-def _sources(contents: Manifest) -> list[Arrays]:
-    """An encoder's, of a small, the least and the largest size. A second shows a result that was kept."""
-    if contents.encoder is None:
-        return [{}]
-    axes = contents.axes.items()
-    sizes = [{name: min(axis.high, axis.low + _BRIEF_TOKENS) for name, axis in axes}]
-    sizes += [{name: axis.low for name, axis in axes}]
-    sizes += [{name: axis.high for name, axis in axes}] if axes else []
-    name = contents.inputs[0].name
-    return [{"source": inputs.sample(contents, each, seed)[name]} for seed, each in enumerate(sizes)]
-
-
-def _steps(pipeline: Steps, ids: list[int], decoder: Decoder) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Steps through `ids` in each way that the runner does. Yields each step's positions and their logits."""
-    last = len(ids) - 1
-    singles = max(1, len(ids) - _SINGLE_TOKENS)
-    draft = max(1, singles - _DRAFT_TOKENS)
-    chunk = max(draft // 2, draft - _CHUNK_TOKENS)
-    edges = sorted({*range(0, chunk, decoder.prefill_chunk), chunk, draft, *range(singles, last + 1)})
-    for start, stop in pairwise(edges):
-        whole = Chunk(0, start, stop - start, stop - start)
-        logits = pipeline.step(ids[start:stop], [whole], PREFILL if start < draft else DECODE)
-        yield list(range(start, stop)), logits.copy()
-    # Slot 0 takes other tokens and rewinds, so that the fork goes wrong if it reads that slot's cache.
-    pipeline.fork(0, 1)
-    others = [(token + 1) % decoder.vocabulary for token in ids[singles:]]
-    pipeline.step(others, [Chunk(0, singles, len(others))], DECODE)
-    both = [Chunk(0, singles, 1), Chunk(1, last, 1)]
-    yield [singles, last], pipeline.step([ids[singles], ids[last]], both, DECODE).copy()
+    reference.check_graph(cases)
+    del cases
+    groups = [Expected(reference, given, "random tokens")]
+    if text is not None:
+        ids = text["ids"][:, :_TEXT_TOKENS]
+        groups.append(Expected(reference, [{**text, "ids": ids}], "held-out samples"))
+        checked += f", and {ids.shape[1]} of held-out samples"
+    verdicts = [
+        group.judge(
+            [
+                Row(step.case, position, step.kind, logits)
+                for step in stepped(pipeline, contents, decoder, group.cases)
+                for position, logits in zip(step.places, step.logits, strict=True)
+            ]
+        )
+        for group in groups
+    ]
+    if places := sorted({position for verdict in verdicts for _, position in verdict.own_limits}):
+        checked += (
+            f" (token {', '.join(map(str, places))}: ill-conditioned, so held to its own rounding noise)"
+        )
+    first, answer = verdicts[0], groups[0].logits[0][known]
+    limit = max(
+        first.own_limits.get((0, position), first.limit) for position in range(known.start, known.stop)
+    )
+    allowed = limit * groups[0].scale / largest(thinned(answer))
+    _save(reference, folder, question, {"logits": answer}, {"logits": allowed})
+    nearest = max(verdicts, key=lambda verdict: verdict.error / verdict.limit)
+    return Verification(checked, nearest.error, nearest.limit, reference.name)
 
 
 @contextlib.contextmanager

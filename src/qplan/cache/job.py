@@ -93,6 +93,8 @@ class Job:
         self, folder: Path, summary: Mapping[str, Any], measured: lock.Lock, sha256: Mapping[str, str]
     ) -> None:
         """`folder` holds a verified bundle, and `sha256` is of the files in its manifest."""
+        if summary["predictor"].get("busy"):  # a later build on a quiet machine should time its engines
+            return
         if self.is_as_keyed and self.inputs.files_are_hashed and not self.inputs.files_have_changed:
             own = [note for note in summary["assumptions"] if note not in self.target.notes]
             record = {

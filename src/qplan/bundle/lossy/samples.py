@@ -43,6 +43,12 @@ class Samples:
     probes: Sequence[Arrays]  # for measuring sensitivity
     report: Sequence[Arrays]
 
+    @property
+    def real_case(self) -> Arrays | None:
+        """A held-out case that is not random, and has two tokens at least if it is a decoder's."""
+        cases = self.report if self.calibration else ()
+        return next((case for case in cases if "ids" not in case or case["ids"].size > 1), None)
+
 
 def gather(model: Model, program: Program, file: Path | None, seed: int) -> Samples:
     if file is not None and file.is_dir():

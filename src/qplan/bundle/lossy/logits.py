@@ -1,0 +1,117 @@
+"""Judges a quantised decoder's logits row by row, against the noise that simulated rounding gives each row.
+
+A few rows are ill-conditioned. At the first token, many models write a huge value into the residual stream
+and later cancel it, so that the least rounding changes those logits beyond recognition. Such rows neither
+loosen the limit of the others, nor pass unchecked: each is held to its own noise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qplan.bundle.reference import ENOUGH_FOR_RMS, MARGIN, RMS_MARGIN, WIDEST_TOLERANCE, Reference
+from qplan.errors import MismatchError
+from qplan.runtime.check import TOLERANCE, largest
+from qplan.runtime.engines.base import Arrays
+
+_MOST_ILL_CONDITIONED = 0.02  # of the rows, or else one of each sequence
+_DRAWS = 6  # of the rounding, for a row that is over the common limit
+_LEAST_FOR_MEDIAN = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    """One token's logits, as the bundle gave them."""
+
+    case: int
+    position: int
+    step: str  # the kind of pass that made it, in words
+    logits: np.ndarray
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Figures are shares of the largest expected logit."""
+
+    error: float  # the largest, of the rows that are held to `limit`
+    limit: float
+    own_limits: dict[tuple[int, int], float]  # of the ill-conditioned rows, by case and position
+
+
+class Expected:
+    """The logits due for some sequences, and how far rounding moves each row."""
+
+    def __init__(self, reference: Reference, cases: Sequence[Arrays], what: str) -> None:
+        self._reference, self.cases, self._what = reference, cases, what
+        self.logits = [reference.stored(case)["logits"][0] for case in cases]
+        self.scale = max(map(largest, self.logits))
+        self._noise = [
+            np.array([*map(self._errors, reference.rounded(case)["logits"][0], due)])
+            for case, due in zip(cases, self.logits, strict=True)
+        ]
+
+    def judge(self, rows: Sequence[Row]) -> Verdict:
+        """Raises unless the bundle's rows differ from these by no more than rounding explains."""
+        peak, rms = np.array([self._errors(x.logits, self.logits[x.case][x.position]) for x in rows]).T
+        noise, rms_noise = np.array([self._noise[x.case][x.position] for x in rows]).T
+        most = max(len(self.cases), int(_MOST_ILL_CONDITIONED * len(rows)))
+        wild = (noise > WIDEST_TOLERANCE / MARGIN) & (noise >= np.sort(noise)[-most])
+        ordinary = ~wild & np.array([row.position > 0 for row in rows])
+        ordinary = ordinary if ordinary.any() else ~ordinary
+        limit = min(WIDEST_TOLERANCE, TOLERANCE + MARGIN * float(noise[ordinary].max()))
+
+        over = sorted(np.flatnonzero(peak > limit), key=lambda index: -peak[index])
+        own_limits = {}
+        for index in over:
+            row, own = rows[index], limit
+            if len(over) <= most and np.isfinite(peak[index]):
+                own = TOLERANCE + MARGIN * noise[index]
+                own = own if peak[index] <= own else max(own, TOLERANCE + MARGIN * self._redrawn(row))
+            if peak[index] > own:
+                others = f" and {len(over) - 1} more" if over[1:] else ""
+                where = f"token {row.position}{others} ({row.step})"
+                raise self._mismatch(where, "by", peak[index], max(own, limit))
+            own_limits[row.case, row.position] = float(own)
+
+        ordinary &= peak <= limit
+        if ordinary.sum() * rows[0].logits.size >= ENOUGH_FOR_RMS:
+            self._check_typical(
+                np.array([row.step for row in rows])[ordinary], rms[ordinary], rms_noise[ordinary]
+            )
+        return Verdict(float(peak[peak <= limit].max(initial=0)), limit, own_limits)
+
+    def _check_typical(self, steps: np.ndarray, errors: np.ndarray, noise: np.ndarray) -> None:
+        """Catches a fault that is small but everywhere, or in every row of one kind of pass."""
+        error, limit = (float(np.sqrt(np.square(each).mean())) for each in (errors, noise))
+        if error > (limit := TOLERANCE + RMS_MARGIN * limit):
+            raise self._mismatch("all tokens", "in root mean square by", error, limit)
+        for step in dict.fromkeys(steps):
+            if (own := steps == step).sum() >= _LEAST_FOR_MEDIAN:
+                limit = TOLERANCE + RMS_MARGIN * max(np.median(noise), np.median(noise[own]))
+                if (error := float(np.median(errors[own]))) > limit:
+                    raise self._mismatch(f"most tokens ({step})", "in root mean square by", error, limit)
+
+    def _redrawn(self, row: Row) -> float:
+        """The row's largest error under several other roundings. One draw may be small by chance."""
+        case = self.cases[row.case]
+        prefixes = np.repeat(case["ids"][:, : row.position + 1], _DRAWS, 0)
+        due = self.logits[row.case][row.position]
+        return max(self._errors(x, due)[0] for x in self._reference.redrawn({**case, "ids": prefixes}))
+
+    def _errors(self, found: np.ndarray, due: np.ndarray) -> tuple[float, float]:
+        """The largest difference, and the root mean square. What is not finite must be equal."""
+        if found.shape != due.shape:
+            return np.inf, np.inf
+        finite = np.isfinite(due)
+        if not np.array_equal(found[~finite], due[~finite], True) or not np.isfinite(found[finite]).all():
+            return np.inf, np.inf
+        errors = np.abs(found[finite] - due[finite], dtype=np.float64) / self.scale
+        return float(errors.max(initial=0)), float(np.sqrt(np.square(errors).sum() / due.size))
+
+    def _mismatch(self, where: str, how: str, error: float, limit: float) -> MismatchError:
+        return MismatchError(
+            f"{self._reference.model.place}: on {self._what}, the compiled stages differ from"
+            f" {self._reference.name} in the logits of {where} {how} {error:.1e} of the largest value,"
+            f" over the limit of {limit:.1e}, so no bundle was written; try another back end"
+        )
