@@ -13,7 +13,7 @@ from qplan.data.rotation import BLOCK
 from qplan.data.target import Precision, Workload
 from qplan.data.weights import Narrow
 from qplan.errors import QplanError
-from qplan.passes import threads
+from qplan.passes import heap, threads
 from qplan.passes.interpret import Inputs
 from qplan.passes.lazy import as_stored
 from qplan.passes.program import Program, ancestors, scope, value
@@ -103,6 +103,7 @@ def quantise(
                 narrowed[weight] = workspace.spilled(narrow(matrix, wider, rotated=narrowed[weight].rotated))
                 share = harm[weight] / sum(harm.values())
                 kept.append(Kept(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
+    heap.trim()
     return dataclasses.replace(program, narrow=narrowed), kept
 
 

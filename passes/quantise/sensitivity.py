@@ -15,11 +15,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from qplan.data.spill import Spill
+from qplan.passes import heap
 from qplan.passes.interpret import Inputs, call, interpret, operand
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
 from qplan.passes.quantise.engine_rounding import as_engines_round
 from qplan.passes.quantise.outputs import logits_index
+
+_MATRICES_BETWEEN_TRIMS = 8
 
 
 def harm_by_matrix(
@@ -51,6 +54,8 @@ def harm_by_matrix(
         channels = 1 if is_call(node, aten.convolution.default) else -1
         dials.append((weight, torch.zeros_like(error.narrow(channels, 0, 1), requires_grad=True)))
         advance(weight)
+        if not len(dials) % _MATRICES_BETWEEN_TRIMS:
+            heap.trim()
         dials[-1][1].register_hook(lambda _: advance(weight))
         return torch.addcmul(result, dials[-1][1], error)
 

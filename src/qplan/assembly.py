@@ -22,7 +22,7 @@ from qplan.cache.job import Job
 from qplan.cache.stages import Stages
 from qplan.cache.tensors import Weights
 from qplan.data.plan import Stage
-from qplan.passes import threads
+from qplan.passes import heap, threads
 from qplan.passes.hook import Hook
 from qplan.planning import Planned, decide
 from qplan.runtime.manifest import File, Manifest
@@ -132,6 +132,7 @@ class Assembly:
                 done = verify(reference, other, pipeline, folder, text=text)
             standbys.append({**record, "verification": {"error": done.error, "tolerance": done.tolerance}})
         progress("verifying against PyTorch")
+        heap.trim()
         with runner.running(contents, stages) as pipeline:
             reference = reference_for(model, program, layers, planned.decision.plan, target)
             done = verify(reference, contents, pipeline, folder, stages, text)

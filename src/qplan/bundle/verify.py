@@ -24,6 +24,7 @@ from qplan.bundle.reference import (
 from qplan.bundle.runner import Steps
 from qplan.bundle.stage import Emitted, Verified
 from qplan.errors import MismatchError, QplanError
+from qplan.passes import heap
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.model import Model
 from qplan.passes.program import Program
@@ -96,6 +97,7 @@ def _verify_decoder(
         ids = text["ids"][:, :_TEXT_TOKENS]
         groups.append(Expected(reference, [{**text, "ids": ids}], "held-out samples"))
         checked += f", and {ids.shape[1]} of held-out samples"
+    heap.trim()  # before the bundle is loaded
     verdicts = [
         group.judge(
             [
