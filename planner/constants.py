@@ -44,22 +44,23 @@ ACCELERATOR_MEMORY: Mapping[Backend, Memory] = {
 class Kernels(NamedTuple):
     """An engine's matmuls on a CPU, for weights of one precision."""
 
-    gain_share: float  # that it realises, of what the CPU's rate at this precision gains over fp32
-    bandwidth_share: float  # of the bandwidth that it reaches at fp32
+    gain_share: float = 0.0  # that it realises, of what the CPU's rate at this precision gains over fp32
+    bandwidth_share: float = 1.0  # of the bandwidth that it reaches at fp32
 
 
-# On a CPU, at fp32. Fitted, with the next, to engine trials on a Zen 5.
-CPU_ENGINES: Mapping[Backend, Rates] = {
-    "onnx": Rates(0.8, 0.85, 2e-6, 50e-6),
-    "openvino": Rates(0.8, 0.85, 2e-6, 100e-6),
-    "tvm": Rates(0.7, 0.85, 2e-6, 50e-6),
+# A decoder on a CPU, at fp32. Fitted, with the next, to engine trials of three models on a Zen 5.
+CPU_DECODERS: Mapping[Backend, Rates] = {
+    "onnx": Rates(0.75, 0.85, 12e-6, 50e-6, attention_cost=2.1),
+    "openvino": Rates(0.75, 0.9, 22e-6, 100e-6, attention_cost=2.2),
+    "tvm": Rates(0.9, 0.9, 1e-6, 50e-6, attention_cost=1.8),
 }
 CPU_KERNELS: Mapping[Backend, Mapping[Precision, Kernels]] = {
-    "onnx": {"fp16": Kernels(0.0, 1.0), "int8": Kernels(0.3, 1.0), "int4": Kernels(0.3, 1.0)},
-    "openvino": {"fp16": Kernels(0.0, 1.0), "int8": Kernels(0.3, 1.0), "int4": Kernels(0.3, 1.0)},
-    "tvm": {"fp16": Kernels(0.8, 1.0), "int8": Kernels(0.8, 1.0), "int4": Kernels(0.8, 1.0)},
+    "onnx": {"int8": Kernels(0.1, 0.7), "int4": Kernels(0.1, 0.75)},
+    "openvino": {"fp16": Kernels(0.0, 0.6), "int8": Kernels(0.35, 0.65), "int4": Kernels(0.45, 0.6)},
+    "tvm": {"fp16": Kernels(1.0, 0.95), "int8": Kernels(0.95, 0.8), "int4": Kernels(0.95, 0.8)},
 }
-# On an iGPU or an NPU.
+_INTEGER_ACTIVATIONS = Kernels(0.6, 1.0)  # through any engine
+# Any other model on a CPU, and any model on an iGPU or an NPU.
 ENGINES: Mapping[Backend, Rates] = {
     "onnx": Rates(0.8, 0.85, 2e-6, 50e-6),
     "openvino": Rates(0.8, 0.85, 2e-6, 100e-6),
@@ -92,20 +93,26 @@ class Constants:
     state_bytes_s: float = 2e9  # at which an engine exports a cache, or imports one
     turn_s: float = 300e-6  # for a stage's threads to take shared cores over; fitted to splits on two cores
     # The runner's own time around a pass, which a trial leaves out: to draw a token, or to check the inputs.
-    token_s: float = 100e-6
+    token_s: float = 150e-6
     infer_s: float = 10e-6
-    cpu_engines: Mapping[Backend, Rates] = field(default_factory=lambda: CPU_ENGINES)
+    cpu_decoders: Mapping[Backend, Rates] = field(default_factory=lambda: CPU_DECODERS)
     engines: Mapping[Backend, Rates] = field(default_factory=lambda: ENGINES)
     gpu: Rates = GPU
 
-    def rates_of(self, device: Device, weights: Precision = "fp32", in_floats: bool = False) -> Rates:
-        """As shares of its peak at `weights`. `in_floats`: the engine widens them, as for convolutions."""
+    def rates_of(
+        self, device: Device, weights: Precision, activations: str, decoder: bool, convolves: bool
+    ) -> Rates:
+        """As shares of its peak at `weights`. `convolves`: most of the model's FLOPs are in convolutions."""
         if device.kind != "cpu":
             return self.gpu if device.kind == "gpu" else self.engines[device.backend]
-        rates, peak = self.cpu_engines[device.backend], device.peak_flops[weights]
-        kernels = CPU_KERNELS[device.backend].get(weights, Kernels(0.0, 1.0))
+        rates = (self.cpu_decoders if decoder else self.engines)[device.backend]
+        if activations == "int8":
+            kernels = _INTEGER_ACTIVATIONS
+        else:  # a convolution of floats has only fp32 kernels
+            kernels = Kernels() if convolves else CPU_KERNELS[device.backend].get(weights, Kernels())
+        peak = device.peak_flops[weights]
         gain = max(1.0, peak / device.peak_flops.get("fp32", peak))
-        speed_up = 1.0 if in_floats else 1 + kernels.gain_share * (gain - 1)
+        speed_up = 1 + kernels.gain_share * (gain - 1)
         return replace(
             rates,
             compute_efficiency=rates.compute_efficiency * speed_up / gain,

@@ -17,7 +17,7 @@ from qplan.data.profile import Profile
 from qplan.data.rates import Rates
 from qplan.data.target import Objective, Target
 from qplan.planner.choose import pose
-from qplan.planner.constants import CONSTANTS, ENGINES, GPU, Constants
+from qplan.planner.constants import CONSTANTS, GPU, Constants
 from qplan.planner.placement import describe, routes_of
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.front import Candidate
@@ -96,12 +96,19 @@ def _scaled() -> Iterator[tuple[str, list[Constants]]]:
         most = 1.0 if name.endswith(("floor", "efficiency")) else float("inf")
         return [{name: min(most, getattr(owner, name) * factor)} for factor in (0.5, 1.5)]
 
-    unused = "turn_s"  # no two of the platform's devices share cores
-    for name in (each.name for each in fields(Constants) if each.name not in ("engines", "gpu", unused)):
+    unused = "turn_s", "token_s", "infer_s"  # no device here shares cores or has a trial
+    tables = "cpu_decoders", "engines"
+    for name in (each.name for each in fields(Constants) if each.name not in (*tables, "gpu", *unused)):
         yield name, [replace(CONSTANTS, **change) for change in both(CONSTANTS, name)]
     for name in _SCALED:
-        tables = ({key: replace(e, **both(e, name)[i]) for key, e in ENGINES.items()} for i in (0, 1))
-        yield name, [replace(CONSTANTS, engines=table) for table in tables]
+        changes = (
+            {
+                t: {key: replace(e, **both(e, name)[i]) for key, e in getattr(CONSTANTS, t).items()}
+                for t in tables
+            }
+            for i in (0, 1)
+        )
+        yield name, [replace(CONSTANTS, **change) for change in changes]
     for name in (*_SCALED, "attention_cost", "cache_cost"):  # the others are 0, or apply past 1 TB/s
         yield f"gpu.{name}", [replace(CONSTANTS, gpu=replace(GPU, **change)) for change in both(GPU, name)]
 

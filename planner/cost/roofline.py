@@ -74,10 +74,8 @@ def phase_table(
         return known[key]
 
     layers, dynamic = profile.layers, passes_of(phase, workload, batch, profile.encoding)
-    alone, convolves = (
-        passes_of(phase, workload, 1, profile.encoding),
-        "convolution" in head_names(profile).values(),
-    )
+    alone = passes_of(phase, workload, 1, profile.encoding)
+    convolves = "convolution" in head_names(profile).values()
     work, saturation = {}, {}
     for device in (each.in_phase(phase) for each in devices):
         static = device.static_shapes and profile.decoder
@@ -85,7 +83,9 @@ def phase_table(
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
         head, peak = head_of(device, profile, phase, workload), device.peak_flops[workload.weights]
-        assumed = constants.rates_of(device, workload.weights, convolves and workload.activations == "fp32")
+        assumed = constants.rates_of(
+            device, workload.weights, workload.activations, profile.decoder, convolves
+        )
         rates, slowdown = (head.rates, head.slowdown) if head else (assumed, 1.0)
         if not head and (tried := target.trials.get((device.name, device.backend))):
             # The trial gives one request's time in the whole model. The formula shares it among layers.

@@ -43,6 +43,12 @@ def decoder(blocks, *, width=1024, vocabulary=32_000, tied=True):
     return Profile(tuple(layers), decoder=True, input_bytes=Scaled(per_token=8))
 
 
+def flops_of(layer, step, rates):
+    """With attention's at their cost."""
+    attention = sum(cache.at(step).flops for cache in layer.caches)
+    return layer.cost(step).flops + (rates.attention_cost - 1) * attention
+
+
 def network(rng, count):
     """No phases. As in a vision model, activations shrink and weights grow with depth, unevenly."""
     layers = []

@@ -10,10 +10,10 @@ from qplan.data.profile import Profile, Step
 from qplan.data.target import OBJECTIVES, Limits, Link, Pool, Workload
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
-from qplan.planner.constants import CONSTANTS, CPU_ENGINES
+from qplan.planner.constants import CONSTANTS, CPU_DECODERS
 from qplan.planner.cost.energy import thermal_yield
 
-from .problems import MIB, decoder, dense, device, placement_of, target
+from .problems import MIB, decoder, dense, device, flops_of, placement_of, target
 
 UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(12)), decoder=False)
 RATE = OBJECTIVES["throughput"]
@@ -93,17 +93,17 @@ def test_two_devices_that_would_each_run_hot_share_the_work():
 
 
 def test_a_static_device_is_costed_in_steps_over_its_whole_context():
-    model, engine = decoder(2), CPU_ENGINES["onnx"]
+    model, engine = decoder(2), CPU_DECODERS["onnx"]
 
     def planned(prompt, search=Search("npu")):
         devices = device("npu", static_shapes=True, chunk=8), device("cpu")
         return choose_plan(model, target(*devices, workload=Workload(prompt, 4, 32)), search)
 
     def seconds(step):
-        costs = [layer.cost(step) for layer in model.layers]
+        costs = [(flops_of(layer, step, engine), layer.cost(step).bytes) for layer in model.layers]
         roofs = (
-            max(c.flops / 100e9 / engine.compute_efficiency, c.bytes / 20e9 / engine.bandwidth_efficiency)
-            for c in costs
+            max(flops / 100e9 / engine.compute_efficiency, size / 20e9 / engine.bandwidth_efficiency)
+            for flops, size in costs
         )
         return engine.stage_s + sum(roofs) + len(costs) * engine.operator_s
 

@@ -4,14 +4,21 @@ from pytest import approx
 
 from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
-from qplan.planner.constants import CONSTANTS, CPU_ENGINES, NETWORK_BYTES_S, PROCESS_BYTES, TOKENIZER_BYTES
+from qplan.planner.constants import (
+    CONSTANTS,
+    CPU_DECODERS,
+    ENGINES,
+    NETWORK_BYTES_S,
+    PROCESS_BYTES,
+    TOKENIZER_BYTES,
+)
 from qplan.planner.cost.memory import resident_bytes
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.topology import Topology
 
-from .problems import GIB, MIB, decoder, dense, device, target
+from .problems import GIB, MIB, decoder, dense, device, flops_of, target
 
-ENGINE = CPU_ENGINES["onnx"]
+ENGINE = CPU_DECODERS["onnx"]
 
 
 def predict(profile, hardware, **layers):
@@ -25,7 +32,7 @@ def test_the_tables_agree_with_a_roofline_summed_pass_by_pass():
         return ENGINE.stage_s + sum(
             ENGINE.operator_s
             + max(
-                layer.cost(step).flops / (100e9 * ENGINE.compute_efficiency),
+                flops_of(layer, step, ENGINE) / (100e9 * ENGINE.compute_efficiency),
                 layer.cost(step).bytes / (20e9 * ENGINE.bandwidth_efficiency),
             )
             for layer in profile.layers
@@ -141,3 +148,50 @@ def test_routes():
     assert topology.routes["gpu", "x"] == (1e7, 1e-3)
     assert topology.routes["x", "y"].bytes_s == NETWORK_BYTES_S
     assert "left and right" in topology.notes[0]
+
+
+def test_a_trial_sets_the_times_and_the_formula_shares_them_among_layers_and_batches():
+    profile, plain = decoder(4), target(device("a"), device("b"))
+    tried = replace(plain, trials={("a", "onnx"): {"prefill": 2.0, "decode": 0.5}, ("b", "tvm"): {}})
+    alone = predict(profile, tried, a=10)
+    assert (alone.first_token_s, alone.per_token_s) == approx(
+        (2 + CONSTANTS.token_s, 0.5 + CONSTANTS.token_s)
+    )
+    assert (alone.basis, predict(profile, tried, b=10)) == ("trial", predict(profile, plain, b=10))
+
+    split = predict(profile, tried, a=5, b=5)
+    assert (split.basis, split.rests_on) == ("datasheet", {"a": "trial", "b": "datasheet"})
+    assert predict(profile, plain, a=5, b=5).per_token_s < split.per_token_s < alone.per_token_s / 2
+
+    def batched(hardware):
+        crowd = replace(hardware, workload=replace(hardware.workload, concurrency=32))
+        return Predictor(profile, crowd).workflow.tables(32)[1].work["a"].seconds[-1]
+
+    assert batched(tried) / batched(plain) == approx(
+        alone.per_token_s / predict(profile, plain, a=10).per_token_s
+    )
+
+
+def test_each_engine_realises_its_own_share_of_a_cpus_integer_rate():
+    def first_token_s(backend, gain):
+        cpu = replace(
+            device("a", bandwidth=1e13), backend=backend, peak_flops={"fp32": 1e10, "int8": gain * 1e10}
+        )
+        return predict(
+            decoder(2), target(cpu, workload=Workload(max_context=1024, weights="int8")), a=6
+        ).first_token_s
+
+    onnx, openvino, tvm = (
+        first_token_s(each, 1) / first_token_s(each, 4) for each in ("onnx", "openvino", "tvm")
+    )
+    assert 1 < onnx < openvino < tvm < 4
+
+
+def test_convolutions_gain_from_the_integer_rate_only_with_integer_activations():
+    def flops(activations):
+        cpu = replace(device("a"), peak_flops={"fp32": 1e10, "int8": 4e10})
+        return 4e10 * CONSTANTS.rates_of(cpu, "int8", activations, False, True).compute_efficiency
+
+    assert flops("fp32") == approx(1e10 * ENGINES["onnx"].compute_efficiency) and flops("int8") > 2 * flops(
+        "fp32"
+    )

@@ -63,9 +63,9 @@ class Measured(_Record):
         return Timing(phases, self.export_s, self.import_s)
 
     @property
-    def medians_s(self) -> dict[str, float]:
-        """By phase. A prediction is of a usual run, as `run.py bench` reports it, and not of the fastest."""
-        return {name: figure.seconds + figure.noise_s for name, figure in self.phases.items()}
+    def usual_s(self) -> dict[str, float]:
+        """By phase, midway from the fastest round to the median, since engines in turn disturb each other."""
+        return {name: figure.seconds + figure.noise_s / 2 for name, figure in self.phases.items()}
 
 
 class Entry(_Record):

@@ -94,7 +94,10 @@ class Selection:
         ]
         old = planned.summary
         texts = {"notes": [*old["notes"], *notes], "assumptions": [*old["assumptions"], *earlier]}
-        return replace(planned, summary={**old, "trials": trials, **texts})
+        # The build cache does not keep such a bundle, so that a later build tries again.
+        busy = {"busy": True} if any(contest.disturbed for contest in self._contests.values()) else {}
+        measured = {"trials": trials, "predictor": {**old["predictor"], **busy}}
+        return replace(planned, summary={**old, **measured, **texts})
 
     def rotating(self, planned: Planned) -> frozenset[Node]:
         """Weights are rounded before any trial, and a later build that reads the lock file must round alike.
@@ -255,7 +258,7 @@ class Selection:
     def _with(self, choices: Mapping[str, Choice], limits: Limits) -> Target:
         devices = {name: self._contests[name].device_for(choice) for name, choice in choices.items()}
         trials = {
-            (name, backend): figures.medians_s
+            (name, backend): figures.usual_s
             for name, contest in self._contests.items()
             for backend, figures in contest.measured.items()
         }

@@ -44,7 +44,8 @@ def calibrated(
         if requests := [
             found for run in runs if (found := _timed(run, entry, device, [*filter(is_calm, run.samples)]))
         ]:
-            assumed = CONSTANTS.rates_of(device, entry.weights)
+            kind = "decode" in names, "convolution" in names.values()
+            assumed = CONSTANTS.rates_of(device, entry.weights, entry.activations, *kind)
             fitted = fitting.calibrate(assumed, requests, earlier, same_device=refines)
         else:
             fitted = earlier
