@@ -98,9 +98,7 @@ def test_a_second_board_is_used_only_where_one_is_too_small(planned, tmp_path):
 
 def test_a_comparison_with_one_board_also_gives_a_target_that_has_only_that_board(planned, tmp_path):
     two = planned("llama-3.1-8b", written(tmp_path, TWO_PIS), "int4", split="near,far")
-    one = planned(
-        "llama-3.1-8b", written(tmp_path, "devices: {near: {preset: raspberry-pi-5}}"), "int4"
-    )
+    one = planned("llama-3.1-8b", written(tmp_path, "devices: {near: {preset: raspberry-pi-5}}"), "int4")
     text = " ".join(as_text(two, width=200).split())
     assert "Both energies include the idle power of every device in the target" in text
     more = two["prediction"]["energy_j"] / one["prediction"]["energy_j"] - 1
