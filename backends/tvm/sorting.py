@@ -1,5 +1,6 @@
 """Gives Relax's top-k, which is how every sort arrives, a kernel inside the library."""
 
+from functools import partial
 from typing import Any
 
 import tvm
@@ -26,7 +27,7 @@ class _OwnTopK(relax.PyExprMutator):
         (x,), results = call.args, list(call.ty.fields)
         axis, largest = int(call.attrs.axis) % x.ty.ndim, bool(call.attrs.largest)
         types = [static_type(each) for each in (x.ty, *results)]
-        kernel = Kernel.build(self._isa, types, lambda k, *buffers: top_k(k, *buffers, axis, largest))
+        kernel = Kernel.build(self._isa, types, partial(top_k, axis=axis, largest=largest))
         return relax.call_tir(self.builder_.add_func(kernel, "top_k"), [x], results)
 
 
