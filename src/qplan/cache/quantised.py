@@ -49,6 +49,7 @@ def reusing(
         [{name: (x.shape, digests.of_bytes(bytes_of(x))) for name, x in case.items()} for case in cases]
         for cases in (calibration, probes)
     ]
+    progress("reading the weights")
     forms = sorted(node.name for node in rotating)
     key = digests.of_values(
         job.environment, program_text(program), weights.digest(program), workload, samples, seed, forms
