@@ -35,7 +35,7 @@ class LazyWeight(Tensor):
     open: Callable[[], Rows]  # what it returns holds memory until it is dropped
 
     def __new__(cls, shape: tuple[int, ...], opener: Callable[[], Rows]) -> Self:
-        made = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        made = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         made.open = opener
         return made
 
@@ -50,7 +50,9 @@ class LazyWeight(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in _ALIASES:
             return cls(args[0].shape, args[0].open)
@@ -101,7 +103,7 @@ class _Linear(torch.autograd.Function):
         return tiled_linear(x.detach(), opener())
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return tiled_gradient(gradient, context.opener(), context.columns), None
 
 

@@ -30,7 +30,7 @@ def checkpoint_files(find: Callable[[str], str | None]) -> list[str]:
 
 def lazy_state_dict(files: list[str]) -> dict[str, Tensor]:
     """Matrices stay in their files. Vectors and integers are small, and are read at once."""
-    state = {}
+    state: dict[str, Tensor] = {}
     for name in files:
         path = Path(name).absolute()
         stamp = _stamp(path)

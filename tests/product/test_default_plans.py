@@ -10,7 +10,7 @@ from transformers import GPT2Config, LlamaConfig, Qwen2Config
 
 from qplan.auto.selection import Selection
 from qplan.data.saved import as_saved
-from qplan.data.target import Limits
+from qplan.data.target import Limits, Target
 from qplan.errors import NoRoomError
 from qplan.frontend import trace_model
 from qplan.report import as_text
@@ -53,6 +53,7 @@ def planned(tmp_path_factory):
         target, model = load_target(path).with_context(1024), traced(shape)
         workload = replace(target.workload, weights=weights or target.workload.weights, inputs=())
         target = replace(target, workload=workload, limits=Limits())  # edge.yaml's are for a classifier
+        target = replace(target, objective=Target.objective)  # the default; mini-pc.yaml asks for throughput
         model = replace(model, search=replace(model.search, split=split))
         return Selection(model, target, None).settle(model).summary
 

@@ -61,7 +61,7 @@ class Expected:
         ordinary = ordinary if ordinary.any() else ~ordinary
         limit = min(WIDEST_TOLERANCE, TOLERANCE + MARGIN * float(noise[ordinary].max()))
 
-        over = sorted(np.flatnonzero(peak > limit), key=lambda index: -peak[index])
+        over = sorted(np.flatnonzero(peak > limit).tolist(), key=lambda index: -peak[index])
         own_limits = {}
         for index in over:
             row, own = rows[index], limit
