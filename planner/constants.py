@@ -92,12 +92,17 @@ class Constants:
     link_power_w: float = 1.0  # while a transfer is under way
     state_bytes_s: float = 2e9  # at which an engine exports a cache, or imports one
     turn_s: float = 300e-6  # for a stage's threads to take shared cores over; fitted to splits on two cores
-    # The runner's own time around a pass, which a trial leaves out: to draw a token, or to check the inputs.
-    token_s: float = 150e-6
-    infer_s: float = 10e-6
+    # The runner's own time around a pass, which a trial leaves out.
+    infer_s: float = 10e-6  # to check a forward pass's inputs
+    warm_token_s: float = 60e-6  # to draw a token
+    token_s: float = 300e-6  # the same, once the weights have flushed its code from the caches
     cpu_decoders: Mapping[Backend, Rates] = field(default_factory=lambda: CPU_DECODERS)
     engines: Mapping[Backend, Rates] = field(default_factory=lambda: ENGINES)
     gpu: Rates = GPU
+
+    def runner_s(self, pass_s: float, decoder: bool) -> float:
+        """The longer a pass, the more of the caches it has flushed."""
+        return min(self.token_s, self.warm_token_s + pass_s / 10) if decoder else self.infer_s
 
     def rates_of(
         self, device: Device, weights: Precision, activations: str, decoder: bool, convolves: bool

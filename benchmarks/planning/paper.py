@@ -96,7 +96,7 @@ def _scaled() -> Iterator[tuple[str, list[Constants]]]:
         most = 1.0 if name.endswith(("floor", "efficiency")) else float("inf")
         return [{name: min(most, getattr(owner, name) * factor)} for factor in (0.5, 1.5)]
 
-    unused = "turn_s", "token_s", "infer_s"  # no device here shares cores or has a trial
+    unused = "turn_s", "token_s", "warm_token_s", "infer_s"  # no device here shares cores or has a trial
     tables = "cpu_decoders", "engines"
     for name in (each.name for each in fields(Constants) if each.name not in (*tables, "gpu", *unused)):
         yield name, [replace(CONSTANTS, **change) for change in both(CONSTANTS, name)]

@@ -91,7 +91,8 @@ def phase_table(
             # The trial gives one request's time in the whole model. The formula shares it among layers.
             one = load_for(profile.layers_on(device.name, phase), alone, False)
             by_pass = layer_seconds(one, rates, peak, device.bandwidth_bytes_s).sum(axis=1) + rates.stage_s
-            runner_s = one.counts.sum() * (constants.token_s if profile.decoder else constants.infer_s)
+            count = float(one.counts.sum())
+            runner_s = count * constants.runner_s(tried[phase] / count, profile.decoder)
             slowdown = float((tried[phase] + runner_s) / (one.counts @ by_pass))
         ridge = peak / device.bandwidth_bytes_s
         busy_s = slowdown * layer_seconds(load, rates, peak, device.bandwidth_bytes_s)

@@ -15,12 +15,12 @@ from typing import Any
 
 from benchmarks.planning.tables import show
 
-_MODELS = (
+MODELS = (
     "distilbert/distilgpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 )
-_PRECISIONS = ("fp32", "fp16", "int8", "int4")
+PRECISIONS = ("fp32", "fp16", "int8", "int4")
 _FIGURES = {"first token": "first_token_s", "per token": "per_token_s"}
 _HEADER = ("model", "weights", "figure", "bench, ms (range)", "`compile`", "error", "`plan`", "error")
 
@@ -62,8 +62,8 @@ def rows_of(record: dict[str, Any]) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=_MODELS)
-    parser.add_argument("--precisions", nargs="+", default=_PRECISIONS, choices=_PRECISIONS)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS)
     parser.add_argument("--benches", type=int, default=3, help="their median counts")
     parser.add_argument("--tolerance", type=float, default=0.25)
     parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
