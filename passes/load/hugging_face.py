@@ -83,6 +83,11 @@ def load_pretrained(name: str, text_length: int, weights: bool, trust: bool) -> 
             raise QplanError(
                 f"{name}: it brings its own code; add --trust if you trust whoever made it"
             ) from error
+        if "CONVERSION" in str(error):  # its message points to a report that is not shown
+            raise QplanError(
+                f"{name}: its weights cannot be joined into the model's, as when an expert's is missing or of"
+                " another size; save or download it again"
+            ) from error
         if folder.is_dir():
             for file in _weight_files(folder) if weights else ():
                 recognise(file, str(file))  # a clone without Git LFS is the usual cause

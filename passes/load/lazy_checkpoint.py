@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qplan.data.shards import weight_map
-from qplan.errors import QplanError
+from qplan.errors import QplanError, first_line
 from qplan.passes.lazy import LazyWeight
+from qplan.passes.load.formats import recognise
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -23,8 +24,11 @@ def checkpoint_files(find: Callable[[str], str | None]) -> list[str]:
         return []
     if single := find(_SINGLE):
         return [single]
-    index = find(_INDEX)
-    shards = [find(name) for name in sorted(set(weight_map(Path(index)).values()))] if index else []
+    if not (index := find(_INDEX)):
+        return []
+    if not (names := sorted(set(weight_map(Path(index)).values()))):
+        raise QplanError(f"{index}: it is not a JSON index of weights; save or download it again")
+    shards = [*map(find, names)]
     return [shard for shard in shards if shard] if all(shards) else []
 
 
@@ -34,7 +38,7 @@ def lazy_state_dict(files: list[str]) -> dict[str, Tensor]:
     for name in files:
         path = Path(name).absolute()
         stamp = _stamp(path)
-        with safe_open(path, "pt") as file:
+        with _opened(path) as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 tensor = file.get_tensor(key)
                 if tensor.ndim > 1 and tensor.is_floating_point() and tensor.itemsize in (2, 4):
@@ -50,6 +54,14 @@ def _mapped(path: Path, stamp: object, key: str) -> Tensor:
         raise QplanError(f"{path}: it changed while it was being compiled; compile again once it is written")
     with safe_open(path, "pt") as file:
         return file.get_tensor(key)
+
+
+def _opened(path: Path) -> safe_open:
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        recognise(path, str(path))  # it has better words for an empty file, or a Git LFS pointer
+        raise QplanError(f"{path}: it is damaged ({first_line(error)}); save or download it again") from error
 
 
 def _stamp(path: Path) -> object:

@@ -15,15 +15,22 @@ from qplan.passes.load.lazy_checkpoint import checkpoint_files, lazy_state_dict
 def with_weights(kind: Any, config: Any, source: str, place: str, trust: bool) -> tuple[Any, tuple[str, ...]]:
     """The module, and notes."""
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
+    options["ignore_mismatched_sizes"] = True  # they are refused below, by name
     if (loaded := _lazily(kind, source, options)) is None:
         _check_memory(without_weights(kind, config, trust), place)
         loaded = kind.from_pretrained(source, trust_remote_code=trust, **options)
     module, report = loaded
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, stored, wanted = mismatched[0]
+        raise QplanError(
+            f"{place}: {name} is {list(stored)} in the checkpoint, and config.json makes it {list(wanted)};"
+            " give the config that was saved with these weights"
+        )
     if missing := sorted(report["missing_keys"]):
         raise QplanError(
             f"{place}: the checkpoint lacks {len(missing)} of {type(module).__name__}'s weights,"
             f" such as {missing[0]},"
-            " which would be left random; correct `architectures` in its config.json"
+            " which would be left random; correct `architectures` or the sizes in its config.json"
         )
     if unused := sorted(report["unexpected_keys"]):  # often a head that only training needed
         return module, (
@@ -49,11 +56,21 @@ def _lazily(kind: Any, source: str, options: Mapping[str, Any]) -> tuple[Any, An
     except WriteError:
         return None
     if module.can_generate():
-        name = "generation_config.json" if find_file(source, "generation_config.json") else "config.json"
-        module.generation_config = transformers.GenerationConfig.from_pretrained(
-            source, config_file_name=name, **({"_from_model_config": True} if name == "config.json" else {})
-        )
+        module.generation_config = _generation_config(source)
     return module, report
+
+
+def _generation_config(source: str) -> Any:
+    from transformers import GenerationConfig
+
+    if (file := find_file(source, "generation_config.json")) is None:
+        return GenerationConfig.from_pretrained(
+            source, config_file_name="config.json", _from_model_config=True
+        )
+    try:
+        return GenerationConfig.from_pretrained(source)
+    except OSError as error:  # to pass over it, as transformers does, could lose the end-of-sequence token
+        raise QplanError(f"{file}: it is not valid JSON; correct it, or delete it") from error
 
 
 def _check_memory(hollow: torch.nn.Module, place: str) -> None:

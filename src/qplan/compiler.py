@@ -49,7 +49,7 @@ def compile_model(
     """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
     publish.check_destination(output, options.dump_dir)
     # The system's temporary folder is often in memory.
-    scratch = next(folder for folder in output.absolute().parents if folder.is_dir())
+    scratch = next(folder for folder in output.resolve().parents if folder.is_dir())
     job = Job(source, capabilities.for_compiling(target, search, options.samples), search, options, scratch)
     summary, measured = job.restore(output) or _build(job, output)
     notes = [*summary["assumptions"], *job.notes, *lock.keep(options.lock, measured)]

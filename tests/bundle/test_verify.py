@@ -4,7 +4,9 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from harness import source, target_with
+from transformers import MixtralConfig, MixtralForCausalLM
 
 from qplan.bundle import lossy
 from qplan.bundle.reference import WIDEST_TOLERANCE, Reference
@@ -135,3 +137,23 @@ def test_only_a_row_that_rounding_moves_as_far_may_be_far_off(
     else:
         with pytest.raises(MismatchError, match=r"logits of token 0 \(a prefill\)"):
             verify(touchy, *stepping(bundle, first_row_off), tmp_path)
+
+
+def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_path):
+    torch.manual_seed(2)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=512, num_hidden_layers=2, max_position_embeddings=512, **sizes)
+    MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path / "model")
+    given = source(tmp_path / "model"), target_with(weights="int4")
+    done = compile_model(*given, tmp_path / "build", Search("ort"))["verification"]
+    assert done["tolerance"] < 0.1  # another expert moves a row by more
+
+    plan = plan_model(*given, Search("ort"), weights=True)
+    narrowed = lossy.narrow_model(
+        plan.model, plan.program, plan.target, None, plan.search.seed, lambda _: None
+    )
+    reference, bundle = Reference(plan.model, narrowed.program, "fp32"), Bundle(tmp_path / "build", slots=2)
+    verify(reference, bundle.manifest, bundle.pipeline, tmp_path)
+    faulty = stepping(bundle, lambda y, ids, *_: y * (1.1 if len(ids) == 1 else 1))
+    with pytest.raises(MismatchError, match="a decode step"):
+        verify(reference, *faulty, tmp_path)

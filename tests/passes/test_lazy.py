@@ -113,3 +113,24 @@ def test_the_panels_of_the_feedback_factor_the_damped_hessian(rotated):
     damping = found - x.T @ x / x.square().sum(0).mean()
     assert damping.diagonal().min() > 1
     assert (damping - damping.diagonal().diag()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "told"),
+    [
+        ("generation_config.json", lambda text: text[:-3], r"generation_config\.json: it is not valid JSON"),
+        ("model.safetensors.index.json", lambda text: text[:-9], r"index\.json: it is not a JSON index"),
+        ("model-00002-*", lambda text: text[:-9], r"model-00002-of-\d+\.safetensors: it is damaged"),
+        (
+            "config.json",
+            lambda text: text.replace(b'"vocab_size": ', b'"vocab_size": 1'),
+            "config.json makes it",
+        ),
+    ],
+)
+def test_a_damaged_file_of_a_checkpoint_is_named(file, damage, told, tmp_path):
+    zoo.decoder("llama").save_pretrained(tmp_path, max_shard_size="40KB")
+    (path,) = tmp_path.glob(file)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(QplanError, match=told):
+        load(source(tmp_path), 8)

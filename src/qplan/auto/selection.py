@@ -25,6 +25,7 @@ T = TypeVar("T")
 _WHEN_QUIET = "compile with --remeasure when it is quiet"
 # Quantising is slow, and comes before the trial. A plan that takes this many times a limit is refused first.
 _HOPELESS = 3.0
+_MOST_SECOND_COPY_BYTES = 2**30  # nobody would ship a large model twice to gain a few percent
 _TRIED = ("latency_s", "first_token_s", "per_token_s", "energy_j")  # the limits that a trial bears on
 
 
@@ -79,6 +80,11 @@ class Selection:
                 try:
                     paired = decide(traced, self._with({**choices, name: pair}, limits))
                 except NoPlanError:
+                    continue
+                if (
+                    sum(each.second_copy for each in paired.decision.memory.values())
+                    > _MOST_SECOND_COPY_BYTES
+                ):
                     continue
                 # The second copy must not push layers to another device.
                 if paired.decision.plan.phases["decode"] == planned.decision.plan.phases["decode"]:

@@ -22,6 +22,8 @@ def check_destination(output: Path, dump_dir: Path | None = None) -> None:
         folder = output.resolve()
         if dump_dir and dump_dir.resolve().is_relative_to(folder):
             raise QplanError(f"{dump_dir}: a bundle replaces all of {output}; give --dump-dir another folder")
+        if not (parent := next(filter(Path.exists, folder.parents), folder)).is_dir():
+            raise QplanError(f"{output}: {parent} is a file; choose another folder with -o")
         if folder.exists() and (
             not folder.is_dir() or (any(folder.iterdir()) and _listed_files(folder) is None)
         ):

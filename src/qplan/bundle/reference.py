@@ -1,7 +1,7 @@
 """What the emitted stages are held to: eager PyTorch or, where they are lossy, the narrowed program."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,13 +119,13 @@ class Reference:
             for name, tolerance in tolerances.items()
         }
 
-    def stored(self, arrays: Arrays) -> Arrays:
+    def stored(self, arrays: Arrays, watch: Callable[[Call], Call] = lambda each: each) -> Arrays:
         """The outputs with the weights as the bundle holds them, and no other rounding."""
-        return _interpreted(self.program, arrays)
+        return _interpreted(self.program, arrays, watch(call))
 
-    def rounded(self, arrays: Arrays) -> Arrays:
+    def rounded(self, arrays: Arrays, watch: Callable[[Call], Call] = lambda each: each) -> Arrays:
         """Likewise, with the rounding that engines add."""
-        return _interpreted(self.program, arrays, self._as_devices_round())
+        return _interpreted(self.program, arrays, watch(self._as_devices_round()))
 
     def redrawn(self, arrays: Arrays) -> np.ndarray:
         """The logits of each of a decoder's sequences at its last token, each under another rounding."""

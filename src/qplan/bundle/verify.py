@@ -77,8 +77,11 @@ def _verify_decoder(
     length = given[0]["ids"].shape[1]
     checked = f"{length} tokens stepped through the cache"
     checked += f", and {len(given)} random sources through the encoder" if contents.encoder else ""
-    known = slice(min(length, TOKENS) - 2, min(length, TOKENS))
-    question = {**given[0], "ids": given[0]["ids"][0, : known.stop]}
+    known = slice(min(length, TOKENS) - 2, min(length, TOKENS))  # the rows that `run.py check` repeats
+
+    def question() -> Arrays:
+        return {**given[0], "ids": given[0]["ids"][0, : known.stop]}
+
     if not reference.lossy:
         with _blaming(reference, cases):
             worst = max(
@@ -87,7 +90,7 @@ def _verify_decoder(
                 )
                 for step in stepped(pipeline, contents, decoder, given)
             )
-        _save(reference, folder, question, {"logits": cases[0][1][0][0, known]}, {"logits": TOLERANCE})
+        _save(reference, folder, question(), {"logits": cases[0][1][0][0, known]}, {"logits": TOLERANCE})
         return Verification(checked, worst, TOLERANCE, reference.name)
 
     reference.check_graph(cases)
@@ -112,12 +115,17 @@ def _verify_decoder(
         checked += (
             f" (token {', '.join(map(str, places))}: ill-conditioned, so held to its own rounding noise)"
         )
+    if rerouted := sum(verdict.rerouted for verdict in verdicts):
+        checked += f" ({rerouted} tokens at or after a router's near tie are judged only by the median)"
+    # A device may break a tie in another way than this machine did.
+    stops = (stop for stop in range(known.stop, 1, -1) if not groups[0].tied[0][stop - 2 : stop].any())
+    known = next((slice(stop - 2, stop) for stop in stops), known)
     first, answer = verdicts[0], groups[0].logits[0][known]
     limit = max(
         first.own_limits.get((0, position), first.limit) for position in range(known.start, known.stop)
     )
     allowed = limit * groups[0].scale / largest(thinned(answer))
-    _save(reference, folder, question, {"logits": answer}, {"logits": allowed})
+    _save(reference, folder, question(), {"logits": answer}, {"logits": allowed})
     nearest = max(verdicts, key=lambda verdict: verdict.error / verdict.limit)
     return Verification(checked, nearest.error, nearest.limit, reference.name)
 

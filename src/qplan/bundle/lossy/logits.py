@@ -3,6 +3,9 @@
 A few rows are ill-conditioned. At the first token, many models write a huge value into the residual stream
 and later cancel it, so that the least rounding changes those logits beyond recognition. Such rows neither
 loosen the limit of the others, nor pass unchecked: each is held to its own noise.
+
+In a mixture of experts, rounding may also tip a router's near tie, and no simulation can tell which way.
+Such a row is judged only among the medians, and the rows after it, which read its keys, by no more than it.
 """
 
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qplan.bundle.lossy.routing import Scores, near_ties
 from qplan.bundle.reference import ENOUGH_FOR_RMS, MARGIN, RMS_MARGIN, WIDEST_TOLERANCE, Reference
 from qplan.errors import MismatchError
 from qplan.runtime.check import TOLERANCE, largest
@@ -18,6 +22,7 @@ from qplan.runtime.engines.base import Arrays
 _MOST_ILL_CONDITIONED = 0.02  # of the rows, or else one of each sequence
 _DRAWS = 6  # of the rounding, for a row that is over the common limit
 _LEAST_FOR_MEDIAN = 5
+_LEAST_UNTIED = 16  # rows. In a deep model, other routes are part of every row's noise
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Verdict:
     error: float  # the largest, of the rows that are held to `limit`
     limit: float
     own_limits: dict[tuple[int, int], float]  # of the ill-conditioned rows, by case and position
+    rerouted: int  # rows past the limit that a near tie explains
 
 
 class Expected:
@@ -44,24 +50,33 @@ class Expected:
 
     def __init__(self, reference: Reference, cases: Sequence[Arrays], what: str) -> None:
         self._reference, self.cases, self._what = reference, cases, what
-        self.logits = [reference.stored(case)["logits"][0] for case in cases]
-        self.scale = max(map(largest, self.logits))
-        self._noise = [
-            np.array([*map(self._errors, reference.rounded(case)["logits"][0], due)])
-            for case, due in zip(cases, self.logits, strict=True)
+        exact = [Scores() for _ in cases]
+        self.logits = [
+            reference.stored(case, scores.recording)["logits"][0]
+            for case, scores in zip(cases, exact, strict=True)
         ]
+        self.scale = max(map(largest, self.logits))
+        self._noise, self.tied = [], []  # for each case, by position
+        for case, due, scores in zip(cases, self.logits, exact, strict=True):
+            rounded = reference.rounded(case, (moved := Scores()).recording)["logits"][0]
+            self._noise.append(np.array([*map(self._errors, rounded, due)]))
+            self.tied.append(near_ties(scores, moved, len(due), MARGIN))
 
     def judge(self, rows: Sequence[Row]) -> Verdict:
         """Raises unless the bundle's rows differ from these by no more than rounding explains."""
         peak, rms = np.array([self._errors(x.logits, self.logits[x.case][x.position]) for x in rows]).T
         noise, rms_noise = np.array([self._noise[x.case][x.position] for x in rows]).T
+        tied = np.array([self.tied[x.case][x.position] for x in rows])
         most = max(len(self.cases), int(_MOST_ILL_CONDITIONED * len(rows)))
         wild = (noise > WIDEST_TOLERANCE / MARGIN) & (noise >= np.sort(noise)[-most])
         ordinary = ~wild & np.array([row.position > 0 for row in rows])
+        if (ordinary & ~tied).sum() >= _LEAST_UNTIED:
+            ordinary &= ~tied
         ordinary = ordinary if ordinary.any() else ~ordinary
         limit = min(WIDEST_TOLERANCE, TOLERANCE + MARGIN * float(noise[ordinary].max()))
 
-        over = sorted(np.flatnonzero(peak > limit).tolist(), key=lambda index: -peak[index])
+        rerouted = _rerouted(rows, peak, tied, limit)
+        over = sorted(np.flatnonzero((peak > limit) & ~rerouted).tolist(), key=lambda index: -peak[index])
         own_limits = {}
         for index in over:
             row, own = rows[index], limit
@@ -74,22 +89,24 @@ class Expected:
                 raise self._mismatch(where, "by", peak[index], max(own, limit))
             own_limits[row.case, row.position] = float(own)
 
-        ordinary &= peak <= limit
-        if ordinary.sum() * rows[0].logits.size >= ENOUGH_FOR_RMS:
-            self._check_typical(
-                np.array([row.step for row in rows])[ordinary], rms[ordinary], rms_noise[ordinary]
-            )
-        return Verdict(float(peak[peak <= limit].max(initial=0)), limit, own_limits)
+        if (ordinary := ordinary & (peak <= limit)).sum() * rows[0].logits.size >= ENOUGH_FOR_RMS:
+            self._check_mean(rms[ordinary], rms_noise[ordinary])
+        if len(rows) * rows[0].logits.size >= ENOUGH_FOR_RMS:
+            self._check_medians(np.array([row.step for row in rows]), rms, rms_noise)
+        return Verdict(float(peak[peak <= limit].max(initial=0)), limit, own_limits, int(rerouted.sum()))
 
-    def _check_typical(self, steps: np.ndarray, errors: np.ndarray, noise: np.ndarray) -> None:
-        """Catches a fault that is small but everywhere, or in every row of one kind of pass."""
+    def _check_mean(self, errors: np.ndarray, noise: np.ndarray) -> None:
+        """Catches a fault that is small but everywhere."""
         error, limit = (float(np.sqrt(np.square(each).mean())) for each in (errors, noise))
         if error > (limit := TOLERANCE + RMS_MARGIN * limit):
             raise self._mismatch("all tokens", "in root mean square by", error, limit)
+
+    def _check_medians(self, steps: np.ndarray, errors: np.ndarray, noise: np.ndarray) -> None:
+        """Catches a fault in every row of one kind of pass."""
         for step in dict.fromkeys(steps):
             if (own := steps == step).sum() >= _LEAST_FOR_MEDIAN:
                 limit = TOLERANCE + RMS_MARGIN * max(np.median(noise), np.median(noise[own]))
-                if (error := float(np.median(errors[own]))) > limit:
+                if (error := float(np.quantile(errors[own], 0.5, method="lower"))) > limit:
                     raise self._mismatch(f"most tokens ({step})", "in root mean square by", error, limit)
 
     def _redrawn(self, row: Row) -> float:
@@ -115,3 +132,13 @@ class Expected:
             f" {self._reference.name} in the logits of {where} {how} {error:.1e} of the largest value,"
             f" over the limit of {limit:.1e}, so no bundle was written; try another back end"
         )
+
+
+def _rerouted(rows: Sequence[Row], errors: np.ndarray, tied: np.ndarray, limit: float) -> np.ndarray:
+    """The rows past the limit that are near a tie, or err by less than an earlier one that is."""
+    over = (errors > limit) & np.isfinite(errors)
+    tipped = [(rows[index], errors[index]) for index in np.flatnonzero(over & tied).tolist()]
+    return over & [
+        any(x.case == row.case and x.position <= row.position and error <= far for x, far in tipped)
+        for row, error in zip(rows, errors, strict=True)
+    ]
