@@ -18,6 +18,7 @@ from qplan.passes import ops
 from qplan.passes.holding import held_on
 from qplan.passes.interpret import Call, as_inputs, call, interpret
 from qplan.passes.layers import LayerNodes
+from qplan.passes.lazy import dense
 from qplan.passes.model import Model
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, ancestors, is_call, scope, value
@@ -141,6 +142,7 @@ class Reference:
         def half(node: Node, x: Any) -> Any:
             if not isinstance(x, torch.Tensor) or not x.is_floating_point():
                 return x
+            x = dense(x)
             if (peak := largest(x.numpy())) > _LARGEST_HALF:
                 raise QplanError(
                     f"{self.halved[node].place}: it computes in fp16, which ends at 65,504, and values reach"
@@ -213,7 +215,9 @@ def eager(model: Model, arrays: Arrays) -> list[np.ndarray]:
             f"{model.place}: PyTorch itself fails on {shapes(arrays)}: {first_line(error)};"
             " narrow the inputs' ranges"
         ) from error
-    return [leaf.detach().numpy() for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    return [
+        dense(leaf).detach().numpy() for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
+    ]
 
 
 def answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]:
