@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -67,6 +68,14 @@ def large(work: Path) -> bool:
             work, source, "8b-pis", "--target", work / "two-pis.yaml"
         ),
     }
+    runner = [sys.executable, work / "8b-pis/run.py"]
+    with subprocess.Popen([*runner, "worker", "--host", "second"], stdout=sys.stderr) as worker:
+        try:
+            used["generate 8 tokens on the Pis' twins (the runner's share)"] = usage(
+                *runner, *request, "--wait", 60
+            )
+        finally:
+            worker.terminate()
     rows = [_row(name, each) for name, each in used.items()]
     print(table("Random weights of Llama-3.1-8B's shape at int4 (target: under 8192 MiB)", _HEADER, rows))
     return max(each.peak_bytes for each in used.values()) < 8 * GIB
