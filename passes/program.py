@@ -70,9 +70,9 @@ class Program:
     def lazily_stored(self, node: Node) -> Any:
         if (narrow := self.narrow.get(node)) is None:
             return self.lazily(node)
-        return (
-            dequantised(narrow) if narrow.shape == shape(node) else dequantised(narrow).reshape(shape(node))
-        )
+        matrix = dequantised(narrow)
+        # A reshaped one is widened whole, where a plain matrix is read a tile at a time.
+        return matrix if narrow.shape == shape(node) else matrix.reshape(shape(node))
 
     def evaluate(self, node: Node, given: Mapping[Node, torch.Tensor] | None = None) -> Any:
         """Computes a constant, or a node whose inputs are `given`."""

@@ -81,10 +81,8 @@ class Selection:
                     paired = decide(traced, self._with({**choices, name: pair}, limits))
                 except NoPlanError:
                     continue
-                if (
-                    sum(each.second_copy for each in paired.decision.memory.values())
-                    > _MOST_SECOND_COPY_BYTES
-                ):
+                copied_bytes = sum(each.second_copy for each in paired.decision.memory.values())
+                if copied_bytes > _MOST_SECOND_COPY_BYTES:
                     continue
                 # The second copy must not push layers to another device.
                 if paired.decision.plan.phases["decode"] == planned.decision.plan.phases["decode"]:

@@ -24,13 +24,17 @@ def error_of(found: np.ndarray, expected: np.ndarray) -> float:
         return float("inf")
     if expected.dtype.kind != "f":
         return float(np.mean(found != expected)) if expected.size else 0.0
-    finite = np.isfinite(expected)
-    if (
-        not np.array_equal(found[~finite], expected[~finite], equal_nan=True)
-        or not np.isfinite(found[finite]).all()
-    ):
+    if not agree_where_not_finite(found, expected):
         return float("inf")
+    finite = np.isfinite(expected)
     return float(np.abs(found[finite] - expected[finite]).max(initial=0)) / largest(expected)
+
+
+def agree_where_not_finite(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether both have NaN and each infinity in the same places."""
+    finite = np.isfinite(expected)
+    same = np.array_equal(found[~finite], expected[~finite], equal_nan=True)
+    return same and bool(np.isfinite(found[finite]).all())
 
 
 def largest(array: np.ndarray) -> float:

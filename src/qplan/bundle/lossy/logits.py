@@ -16,7 +16,7 @@ import numpy as np
 from qplan.bundle.lossy.routing import Scores, near_ties
 from qplan.bundle.reference import ENOUGH_FOR_RMS, MARGIN, RMS_MARGIN, WIDEST_TOLERANCE, Reference
 from qplan.errors import MismatchError
-from qplan.runtime.check import TOLERANCE, largest
+from qplan.runtime.check import TOLERANCE, agree_where_not_finite, largest
 from qplan.runtime.engines.base import Arrays
 
 _MOST_ILL_CONDITIONED = 0.02  # of the rows, or else one of each sequence
@@ -118,10 +118,8 @@ class Expected:
 
     def _errors(self, found: np.ndarray, due: np.ndarray) -> tuple[float, float]:
         """The largest difference, and the root mean square. What is not finite must be equal."""
-        if found.shape != due.shape:
-            return np.inf, np.inf
         finite = np.isfinite(due)
-        if not np.array_equal(found[~finite], due[~finite], True) or not np.isfinite(found[finite]).all():
+        if found.shape != due.shape or not agree_where_not_finite(found, due):
             return np.inf, np.inf
         errors = np.abs(found[finite] - due[finite], dtype=np.float64) / self.scale
         return float(errors.max(initial=0)), float(np.sqrt(np.square(errors).sum() / due.size))
