@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from qplan import cpu
-from qplan.backends import graphs, openvino_limits, rotation
+from qplan.backends.common import graphs, rotation
+from qplan.backends.openvino import limits
 from qplan.data.precisions import rotates
 from qplan.data.stage import Artifact, StageGraph, StandIn, dims_of, dtype_of
 from qplan.data.target import Device
 from qplan.errors import EngineError, QplanError
-
-_MODULES = {"onnx": "onnx_runtime", "openvino": "openvino_ir", "tvm": "tvm"}
+from qplan.system import cpu
 
 
 class Backend(Protocol):
@@ -34,7 +33,7 @@ class Backend(Protocol):
 
 def backend_for(device: Device) -> Backend:
     try:
-        return importlib.import_module(f"{__name__}.{_MODULES[device.backend]}")
+        return importlib.import_module(f"{__name__}.{device.backend}")
     except ModuleNotFoundError as error:
         package = {"onnx": "onnxruntime", "tvm": "apache-tvm"}.get(device.backend, device.backend)
         raise QplanError(
@@ -45,7 +44,7 @@ def backend_for(device: Device) -> Backend:
 def with_checks(stage: StageGraph, device: Device) -> StageGraph:
     """Adds the outputs by which it reports an input that this engine alone cannot answer."""
     try:
-        return openvino_limits.with_checks(stage) if device.backend == "openvino" else stage
+        return limits.with_checks(stage) if device.backend == "openvino" else stage
     except QplanError as error:
         raise EngineError(f"{device.place}: {error}", device.name, device.backend) from error
 

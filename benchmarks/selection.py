@@ -24,10 +24,10 @@ from qplan.evaluation.rows import Data
 from qplan.evaluation.run import identity
 from qplan.evaluation.trials import Method, contest_of
 from qplan.runtime import Bundle, BundleError
-from qplan.runtime.selection.candidates import Candidate, votes
-from qplan.runtime.selection.cascade import rank
-from qplan.runtime.selection.rules import Rules
-from qplan.runtime.selection.stopping import is_convincing, next_wave
+from qplan.runtime.generation.best_of.candidates import Candidate, votes
+from qplan.runtime.generation.best_of.cascade import rank
+from qplan.runtime.generation.best_of.rules import Rules
+from qplan.runtime.generation.best_of.stopping import is_convincing, next_wave
 
 PUBLISHED = Rules(entropy_keep=0.7, verify_keep=0.6, margin_nats=1.2, early_stop=False)
 STAGES_OFF = {"entropy_keep": 1.0, "verify_keep": 1.0, "margin_nats": math.inf}

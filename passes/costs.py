@@ -15,7 +15,7 @@ from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
 from qplan.passes.cost_rules import VIEWS, bytes_of, flops_of
-from qplan.passes.holding import cache_of, held_on
+from qplan.passes.effective_precision import cache_of, held_on
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.ops import aten
 from qplan.passes.program import (

@@ -12,7 +12,6 @@ import torch
 from torch.fx import Node
 
 from qplan.passes import ops
-from qplan.passes.encoded import halves
 from qplan.passes.ops import aten
 from qplan.passes.program import (
     Program,
@@ -25,6 +24,7 @@ from qplan.passes.program import (
     size_at,
     value,
 )
+from qplan.passes.seq2seq import halves
 
 _HEAVY = (
     *(

@@ -20,12 +20,12 @@ from qplan.passes import canonical, decoder, lower, ops
 from qplan.passes.dynamic.conditions import sizes_of
 from qplan.passes.dynamic.export import Exporter
 from qplan.passes.dynamic.paths import Paths
-from qplan.passes.encoded import tracing
 from qplan.passes.lazy import hollowed
 from qplan.passes.model import Model
 from qplan.passes.padding import zeroed_padding
 from qplan.passes.program import Program, add_call, annotate, expression, identity, shape
 from qplan.passes.refusals import NO_CACHE, explained
+from qplan.passes.seq2seq import tracing
 
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, ops.traced_linear, operator.getitem}

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import qplan
-from qplan.cache.store import Store, default_folder
+from qplan.build.cache.store import Store, default_folder
 
 X = "x=float32[batch:1..4,16]"
 FIGURES = "peak_flops: 50 GFLOP/s, bandwidth: 10 GB/s, memory: 1 GiB"

@@ -20,7 +20,7 @@ def private_cache(tmp_path_factory):
     """Nothing goes to the user's cache or, like a lock file, to their folder. Downloads are still shared."""
     from huggingface_hub.constants import HF_HOME
 
-    from qplan.cache.store import Store, default_folder
+    from qplan.build.cache.store import Store, default_folder
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
@@ -52,7 +52,7 @@ def compile_once(tmp_path_factory):
     """`harness.compile_to` a new folder, tracing each model only the first time."""
     from harness import compile_to
 
-    from qplan import frontend
+    from qplan.build import frontend
 
     programs, trace, canonicalise = {}, frontend.trace, frontend.canonicalise
 

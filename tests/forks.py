@@ -71,12 +71,6 @@ def _serve():
 
     import torch
 
-    import qplan.assembly
-    import qplan.auto.selection
-    import qplan.backends.onnx_runtime
-    import qplan.compiler
-    import qplan.frontend  # noqa: F401
-
     batch = {0: torch.export.Dim("batch")}
     torch.export.export(torch.nn.Linear(2, 2), (torch.zeros(3, 2),), dynamic_shapes=(batch,))  # imports more
     gc.freeze()

@@ -13,7 +13,7 @@ import torch
 from click.testing import CliRunner
 from torch.utils import _pytree as pytree
 
-from qplan.bundle import write
+from qplan.build.emit import write
 from qplan.cli import main
 from qplan.compiler import compile_model, plan_model
 from qplan.data.inputs import parse_inputs

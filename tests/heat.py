@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from qplan.runtime import manifest
-from qplan.runtime.hosts.gauges import Reading
+from qplan.runtime.format import manifest
+from qplan.runtime.hosts.sensors import Reading
 from qplan.runtime.supervision.governor import phi
 from qplan.runtime.supervision.policy import Policy
 from qplan.runtime.supervision.power import PowerLimit

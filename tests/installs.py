@@ -9,7 +9,7 @@ import subprocess
 
 import numpy as np
 
-from qplan.runtime.manifest import File
+from qplan.runtime.format.manifest import File
 
 
 def install(bundle, folder):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.cli import main
-from qplan.runtime.manifest import Manifest
+from qplan.runtime.format.manifest import Manifest
 
 GONE = object()
 JUNK = st.sampled_from(

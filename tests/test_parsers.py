@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.backends.sizes import evaluate
+from qplan.backends.common.sizes import evaluate
 from qplan.data.inputs import DTYPES, Axis, Input, parse_inputs
 from qplan.errors import QplanError
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from tvm import relax, te, tirx
 
-from qplan.backends import sizes, weights
+from qplan.backends.common import sizes, weights
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.kernels.builder import Kernel
 from qplan.backends.tvm.kernels.memory import cache_buffers

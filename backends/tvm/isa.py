@@ -4,9 +4,9 @@ import platform
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from qplan import cpu
 from qplan.data.target import Device
 from qplan.errors import QplanError
+from qplan.system import cpu
 
 # The best instructions for integer products: see kernels/dots.py.
 Integers = Literal["vnni", "avx2", "sse2", "dotprod", "portable"]

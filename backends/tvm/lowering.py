@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, onnx_input
 
-from qplan.backends.tvm import arithmetic, matrices, portable, products, reductions, rules
+from qplan.backends.tvm import arithmetic, matmuls, matrices, portable, reductions, rules
 from qplan.backends.tvm.function import Function, Stored
 from qplan.backends.tvm.isa import Isa
 from qplan.data.stage import EXPORTED, OPSET, StageGraph
@@ -24,7 +24,7 @@ def lower(
     stage: StageGraph, isa: Isa, folder: Path, stored: Stored, gpu: bool = False
 ) -> tuple[Any, list[dict[str, object]]]:
     """Returns the module, and the weight files in the order that `main` takes them."""
-    own, widen_for = (portable.PRODUCTS, portable.widen_for) if gpu else (products.RULES, matrices.widen_for)
+    own, widen_for = (portable.PRODUCTS, portable.widen_for) if gpu else (matmuls.RULES, matrices.widen_for)
     table = {**rules.RULES, **(portable.RULES if gpu else {})}
     # These take any form that ONNX allows. A GPU sums in a tree, and is slow with float64.
     general = {**arithmetic.RULES, **reductions.rules("float32" if gpu else "float64")}

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from tvm import relax
 
-from qplan.backends import weights
+from qplan.backends.common import weights
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import integers
 from qplan.backends.tvm.kernels.dots import dot_for, pair_dot

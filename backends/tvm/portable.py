@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from tvm import relax, te
 
-from qplan.backends import narrow
+from qplan.backends.common import quantised_weights
 from qplan.backends.tvm import rules
 from qplan.backends.tvm.function import Function
 from qplan.data.stage import dims_of
@@ -21,13 +21,13 @@ def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     if form.scales is None:
         halves = f.weight((weight, "halves"), lambda: form.codes)
         return [halves], lambda parts, row, column: parts[0](row, column).astype("float32")
-    bits, width = narrow.BITS[form.precision], narrow.padded_columns(form)
+    bits, width = quantised_weights.BITS[form.precision], quantised_weights.padded_columns(form)
     per_word, offset, scales = 32 // bits, 1 << bits - 1, form.scales
 
     def words() -> np.ndarray:
         codes = np.pad(form.codes, ((0, 0), (0, width + -width % per_word - form.shape[1])))
         whole = type(form)(form.precision, codes, group=codes.shape[1])
-        return narrow.packed(whole, offset).view(np.uint32).reshape(len(codes), -1)
+        return quantised_weights.packed(whole, offset).view(np.uint32).reshape(len(codes), -1)
 
     def element(parts: Any, row: Any, column: Any) -> Any:
         shift = (column % per_word * bits).astype("uint32")

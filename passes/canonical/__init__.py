@@ -14,10 +14,10 @@ from qplan.passes.canonical import (
     rms_norm,
     tidy,
 )
-from qplan.passes.canonical.caching import causal, complex_product, history, positions, rows, state
-from qplan.passes.encoded import cross, distances
+from qplan.passes.canonical.caching import causal, complex_product, conv_state, positions, rows, state
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.program import Program
+from qplan.passes.seq2seq import cross, distances
 
 # Operators that the passes here take as they are, so tracing need not expand them.
 REWRITTEN = {
@@ -46,7 +46,7 @@ def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
         distances.tabulate_biases,
         cross.spell_out_cross_attention,
         causal.recognise_causal,
-        history.recognise_history,
+        conv_state.recognise_history,
         positions.recognise_positions,
         attention.recognise_attention,
         linear.unflatten_linear,

@@ -11,7 +11,7 @@ from qplan.data.stage import DOMAIN, OPSET, StageGraph
 from qplan.data.target import Precision
 from qplan.passes.checks import checked
 from qplan.passes.layers import LayerNodes, recomputed
-from qplan.passes.lower import exporter, history, indexing, network, pointwise, recurrent
+from qplan.passes.lower import conv_state, exporter, indexing, network, pointwise, recurrent
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_constant, origin, shape, size_arguments
@@ -29,7 +29,7 @@ RULES: dict[object, Rule] = {
     **indexing.RULES,
     **network.RULES,
     **recurrent.RULES,
-    **history.RULES,
+    **conv_state.RULES,
 }
 # ONNX has these whole, and their expansions are slower or need a static length.
 KEPT_WHOLE = {aten.prelu.default, aten.softplus.default}

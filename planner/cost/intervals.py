@@ -8,7 +8,7 @@ from qplan.data.target import Device, Target
 from qplan.data.timed import FAMILY_OF, head_names
 from qplan.planner.cost.arithmetic import Number
 from qplan.planner.cost.basis import ground_of
-from qplan.planner.cost.steady import Timing
+from qplan.planner.cost.steady_state import Timing
 from qplan.planner.cost.support import calibration_of, head_of
 from qplan.planner.placement import Route
 

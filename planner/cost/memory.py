@@ -11,7 +11,7 @@ from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
 from qplan.planner.constants import PROCESS_BYTES, SERVER_BYTES, TOKENIZER_BYTES, memory_of
 from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
-from qplan.planner.cost.holding import Held, held_by
+from qplan.planner.cost.resident import Held, held_by
 from qplan.planner.placement import Route
 
 

@@ -13,7 +13,7 @@ from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.energy import cpq_penalty
 from qplan.planner.cost.intervals import Intervals
 from qplan.planner.cost.memory import MemoryModel
-from qplan.planner.cost.steady import SteadyState, Timing
+from qplan.planner.cost.steady_state import SteadyState, Timing
 from qplan.planner.cost.workflow import Workflow
 from qplan.planner.placement import Layout, Placement, Route, routes_of, spans
 

@@ -43,7 +43,7 @@ __all__ = [
     "plan",
 ]
 # Searched in this order on first use, the lightest first, so that `import qplan` costs nothing.
-_HOMES = ("errors", "api", "runtime", "runtime.images")
+_HOMES = ("errors", "api", "runtime", "runtime.inputs.images")
 
 if TYPE_CHECKING:
     from qplan.api import (
@@ -66,7 +66,7 @@ if TYPE_CHECKING:
     )
     from qplan.errors import MismatchError, NoPlanError, QplanError
     from qplan.runtime import Bundle, BundleError, Completion, Sampling, Speech
-    from qplan.runtime.images import Guess
+    from qplan.runtime.inputs.images import Guess
 else:
 
     def __getattr__(name: str) -> object:

@@ -7,17 +7,16 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qplan import capabilities
-from qplan.auto import lock
-from qplan.bundle import publish
-from qplan.cache.job import Job
+from qplan.build import capabilities, publish
+from qplan.build.autotune import lock
+from qplan.build.cache.job import Job
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.data.target import Target
 from qplan.target import load_target
 
 if TYPE_CHECKING:
-    from qplan.planning import Planned
+    from qplan.build.planning import Planned
 
 
 def open_target(file: Path | None, options: Options) -> Target:
@@ -33,9 +32,9 @@ def plan_model(
     weights: bool = False,
 ) -> "Planned":
     options.progress("starting PyTorch")
-    from qplan import cures
-    from qplan.auto.selection import Selection
-    from qplan.frontend import trace_model
+    from qplan.build import cures
+    from qplan.build.autotune.tuner import Selection
+    from qplan.build.frontend import trace_model
     from qplan.passes.hook import Hook
 
     traced, target = trace_model(source, target, search, options, weights, Hook(options.dump_dir))
@@ -59,11 +58,10 @@ def compile_model(
 def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
     options = job.options
     options.progress("starting PyTorch")
-    from qplan import cures
-    from qplan.assembly import Assembly, check_devices
-    from qplan.auto.selection import Selection
-    from qplan.bundle import budget
-    from qplan.frontend import trace_model
+    from qplan.build import budget, cures
+    from qplan.build.assembly import Assembly, check_devices
+    from qplan.build.autotune.tuner import Selection
+    from qplan.build.frontend import trace_model
     from qplan.passes import hook, threads
 
     assembly = Assembly(job, hook.Hook(options.dump_dir), options.progress)

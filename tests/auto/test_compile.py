@@ -13,8 +13,9 @@ import torch
 import zoo
 from harness import ZOO, plant, qplan, refusal, source
 
-from qplan.auto import selection, trial
-from qplan.backends import onnx_runtime, openvino_ir, tvm
+from qplan.backends import onnx, tvm
+from qplan.backends import openvino as openvino_ir
+from qplan.build.autotune import timing, tuner
 from qplan.compiler import compile_model, plan_model
 from qplan.data.request import Options
 from qplan.planner.constants import CONSTANTS, PROCESS_BYTES, SERVER_BYTES, TOKENIZER_BYTES
@@ -43,9 +44,9 @@ def trials(monkeypatch):
     def run_trial(program, layers, pieces, candidates, workload):
         calls.append([device.backend for device in candidates])
         rounds = PHASES if program.decoder else FORWARD
-        return {backend: trial.summarise([rounds[backend]]) for backend in calls[-1]}, {}
+        return {backend: timing.summarise([rounds[backend]]) for backend in calls[-1]}, {}
 
-    monkeypatch.setattr(selection, "run_trial", run_trial)
+    monkeypatch.setattr(tuner, "run_trial", run_trial)
     return calls
 
 
@@ -89,7 +90,7 @@ def test_a_real_trial_of_some_layers_is_kept_and_gives_the_same_bundle_again(dec
 
 def test_a_real_trial_skips_engines_that_lack_a_linker_or_cannot_compile(monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
-    break_emit(monkeypatch, onnx_runtime)
+    break_emit(monkeypatch, onnx)
     summary = run("compile", *MLP)
     assert engines(summary) == list(summary["trials"]["cpu"]["engines"]) == ["openvino"]
     notes = "\n".join(summary["notes"])
@@ -147,7 +148,7 @@ def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(
 
 def test_a_large_second_copy_is_taken_only_to_meet_a_limit(decoder_folder, trials, monkeypatch):
     model, locked = source(decoder_folder("llama")), Options(lock=Path("my.lock"))
-    monkeypatch.setattr(selection, "_MOST_SECOND_COPY_BYTES", 1)
+    monkeypatch.setattr(tuner, "_MOST_SECOND_COPY_BYTES", 1)
     single = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked)
     assert engines(single) == ["onnx", "onnx"]
 
@@ -194,9 +195,9 @@ def test_large_samples_are_loaded_one_engine_at_a_time(monkeypatch):
         opened.add(engine := real(stage, *arguments))
         return engine
 
-    opened, real = weakref.WeakSet(), trial.open_engine
-    monkeypatch.setattr(trial, "open_engine", open_engine)
-    monkeypatch.setattr(trial, "_TOGETHER_BYTES", 0)
+    opened, real = weakref.WeakSet(), timing.open_engine
+    monkeypatch.setattr(timing, "open_engine", open_engine)
+    monkeypatch.setattr(timing, "_TOGETHER_BYTES", 0)
     assert list(run("compile", *MLP)["trials"]["cpu"]["engines"]) == ["onnx", "openvino", "tvm"]
 
 
@@ -257,7 +258,7 @@ def test_a_model_that_tracing_gets_wrong_is_tried_on_one_engine(trials, weights)
 
 
 def test_if_every_engine_fails_the_error_is_the_fastests_and_nothing_is_kept(trials, monkeypatch, tmp_path):
-    for backend in (onnx_runtime, openvino_ir, tvm):
+    for backend in (onnx, openvino_ir, tvm):
         break_emit(monkeypatch, backend)
     assert "the openvino back end cannot compile" in refusal(qplan("compile", *MLP))
     assert not list(tmp_path.iterdir())

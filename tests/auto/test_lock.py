@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.auto import lock, trial
+from qplan.build.autotune import lock, timing
 from qplan.data.machine import Gains, Machine, Rates
 from qplan.errors import QplanError
 from qplan.target import machine
@@ -133,6 +133,6 @@ def test_an_interrupted_update_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def test_the_fastest_round_ranks_an_engine_and_the_median_predicts_its_time():
-    measured = trial.summarise([{"forward": seconds} for seconds in (3.0, 1.0, 90.0, 4.0, 2.0)])
+    measured = timing.summarise([{"forward": seconds} for seconds in (3.0, 1.0, 90.0, 4.0, 2.0)])
     assert measured.timing.request_s(0) == 1.0
     assert measured.usual_s == {"forward": 3.0}

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.auto.rule import Choice, Figure, Timing, ranked
-from qplan.auto.trial import summarise
+from qplan.build.autotune.rule import Choice, Figure, Timing, ranked
+from qplan.build.autotune.timing import summarise
 
 
 def timing(prefill, token, noise=0.0, handover=0.001):

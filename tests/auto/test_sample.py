@@ -1,6 +1,6 @@
 import pytest
 
-from qplan.auto.sample import Piece, pieces, weighed
+from qplan.build.autotune.sample import Piece, pieces, weighed
 from qplan.data.profile import Layer, Scaled
 
 # By signature: the bytes that a layer holds, and that it reads. An embedding reads almost none of its own.

@@ -22,7 +22,7 @@ from qplan.errors import QplanError
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import onnx_cuda, onnx_providers
 from qplan.runtime.errors import WrongResultError
-from qplan.runtime.requirements import requirements_on
+from qplan.runtime.format.requirements import requirements_on
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 MLP, STATIC = f"{ZOO}:Mlp", {"static_shapes": True}

@@ -11,7 +11,7 @@ import pytest
 import zoo
 from harness import DEVICES, ZOO, assert_close, compile_to, eager
 
-from qplan.backends import weights
+from qplan.backends.common import weights
 from qplan.runtime import Bundle
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.tvm_library import load_runtime

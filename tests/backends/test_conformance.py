@@ -8,8 +8,9 @@ import zoo
 from harness import DEVICES, SPLITS, ZOO, assert_close, compile_to, eager
 from sequences import Sequences, tokens
 
-from qplan.runtime import Bundle, BundleError, inputs
+from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk
+from qplan.runtime.inputs import feeds
 
 every_way = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 every_decoder = pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mistral", "neox"])
@@ -103,7 +104,7 @@ def test_forward(net, split, tmp_path):
     bundle = Bundle(compile_to(tmp_path, f"{ZOO}:{net.__name__}", split, net.inputs))
     for size in (1, 2, 7):
         sizes = {name: min(max(size, axis.low), axis.high) for name, axis in bundle.manifest.axes.items()}
-        arrays = inputs.sample(bundle.manifest, sizes, seed=100 + size)
+        arrays = feeds.sample(bundle.manifest, sizes, seed=100 + size)
         for found, expected in zip(bundle.infer(arrays).values(), eager(net(), **arrays), strict=True):
             assert_close(found, expected)
 

@@ -21,13 +21,14 @@ from families import ON_ENGINES
 from harness import ROOT, ZOO, assert_close, compile_to, eager, qplan, refusal, run_py
 from sequences import Sequences, tokens
 
-from qplan.backends.onnx_runtime import providers
-from qplan.bundle import stage as emitting
+from qplan.backends.onnx import providers
+from qplan.build.emit import stage as emitting
 from qplan.data.plan import Search
 from qplan.passes.interpret import decoder_inputs, interpret
-from qplan.runtime import Bundle, inputs
+from qplan.runtime import Bundle
 from qplan.runtime.check import check
 from qplan.runtime.engines.onnx_runtime import _left_to_the_cpu
+from qplan.runtime.inputs import feeds
 from qplan.runtime.telemetry.meters import open_meter
 from qplan.runtime.telemetry.nvml import Gpu
 from qplan.runtime.telemetry.sensors import SensorError, open_sensor
@@ -179,7 +180,7 @@ class TestNetwork:
         )
         for extra in (0, 1, 6, 13):
             sizes = {axis: min(span.low + extra, span.high) for axis, span in bundle.manifest.axes.items()}
-            arrays = inputs.sample(bundle.manifest, sizes, seed=100 + extra)
+            arrays = feeds.sample(bundle.manifest, sizes, seed=100 + extra)
             for found, expected in zip(bundle.infer(arrays).values(), eager(net(), **arrays), strict=True):
                 assert_close(found, expected)
 

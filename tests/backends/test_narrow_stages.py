@@ -14,8 +14,8 @@ from harness import DEVICES, assert_close, target_with
 from qplan.backends import backend_for
 from qplan.data.stage import DOMAIN, OPSET, StageGraph, dims_of, dtype_of
 from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
-from qplan.runtime import manifest
 from qplan.runtime.engines import open_engine
+from qplan.runtime.format import manifest
 
 every_backend = pytest.mark.parametrize("backend", DEVICES)
 BITS = {"fp16": 16, "int8": 8.5, "int4": 4.5}

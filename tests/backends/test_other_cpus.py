@@ -10,7 +10,7 @@ import pytest
 import zoo
 from harness import ZOO, compile_to, source, target_with
 
-from qplan.backends import weights
+from qplan.backends.common import weights
 from qplan.backends.tvm.isa import builds_for, isa_for
 from qplan.compiler import plan_model
 from qplan.runtime import Bundle

@@ -8,7 +8,7 @@ import torch
 import transformers
 from harness import assert_close, compile_to, eager
 
-from qplan.bundle import lossy
+from qplan.build import quantisation
 from qplan.data.weights import Narrow
 from qplan.errors import QplanError
 from qplan.runtime import Bundle
@@ -76,7 +76,7 @@ def test_openvino_refuses_an_int8_cache_beside_them(folder, compile_once):
 def test_the_quality_report_meets_the_rare_token(tmp_path, monkeypatch):
     """With its outlier overlooked, so that there is a loss to report."""
     with_rare_token().save_pretrained(tmp_path / "model")
-    monkeypatch.setattr(lossy, "mark_outlier_caches", lambda *_: None)
+    monkeypatch.setattr(quantisation, "mark_outlier_caches", lambda *_: None)
     built = compile_to(tmp_path / "build", tmp_path / "model", "ov", cache="int8", kl=100.0)
     quality, ids = json.loads((built / "manifest.json").read_text())["quality"], np.arange(64)[None]
     found, (expected,) = (

@@ -14,14 +14,15 @@ from harness import DEVICES, SPLITS, ZOO, compile_to, target_with
 
 from qplan.backends.tvm.kernels.pairs import length_limit
 from qplan.backends.tvm.packing import LONGEST_WEIGHTS, pair_scales, run_length
-from qplan.bundle import stage as emitting
+from qplan.build.emit import stage as emitting
 from qplan.data.precisions import held
 from qplan.errors import QplanError
 from qplan.passes.interpret import call, decoder_inputs, interpret
 from qplan.passes.ops import aten
 from qplan.passes.program import is_call
-from qplan.runtime import Bundle, BundleError, inputs
+from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk
+from qplan.runtime.inputs import feeds
 
 # Each precision of weights and of cache, a head size that needs padding, a window and a soft cap.
 CASES = [
@@ -184,7 +185,7 @@ def test_forward(net, weights, way, tmp_path):
     folder, program, _ = compiled(tmp_path, f"{ZOO}:{net.__name__}", SPLITS[way], net.inputs, weights=weights)
     assert program.narrow
     bundle = Bundle(folder)
-    arrays = inputs.sample(bundle.manifest, dict.fromkeys(bundle.manifest.axes, 3), seed=100)
+    arrays = feeds.sample(bundle.manifest, dict.fromkeys(bundle.manifest.axes, 3), seed=100)
     with torch.no_grad():
         expected = interpret(program, {name: torch.tensor(array) for name, array in arrays.items()})
     for found, answer in zip(bundle.infer(arrays).values(), expected, strict=True):

@@ -13,9 +13,10 @@ import pytest
 import zoo
 from harness import ZOO, assert_close, compile_to, source, target_with
 
-from qplan import backends, cpu
-from qplan.auto.selection import Selection
+from qplan import backends
 from qplan.backends.tvm.isa import ISAS
+from qplan.build.autotune.tuner import Selection
+from qplan.build.planning import decide
 from qplan.compiler import plan_model
 from qplan.data import rotation
 from qplan.data.plan import Search
@@ -23,9 +24,10 @@ from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.target import Workload
 from qplan.data.weights import CODES, Narrow
 from qplan.passes.quantise import quantise
-from qplan.planning import decide
-from qplan.runtime import Bundle, manifest
+from qplan.runtime import Bundle
 from qplan.runtime.engines import Chunk, open_engine, tvm_library
+from qplan.runtime.format import manifest
+from qplan.system import cpu
 
 ROWS, COLUMNS, RUN = 37, 384, 192
 

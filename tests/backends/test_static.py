@@ -12,8 +12,9 @@ from sequences import Sequences, model, tokens
 
 from qplan.data.target import STATIC_CONTEXT
 from qplan.errors import QplanError
-from qplan.runtime import Bundle, BundleError, inputs
+from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk
+from qplan.runtime.inputs import feeds
 
 WAYS = [("llama", "static_ov"), ("gemma2", "static_ort"), ("gpt2", "static_ort:2,ov:1,static_ov")]
 every_way = pytest.mark.parametrize(("name", "pin"), WAYS)
@@ -99,7 +100,7 @@ def test_a_batch_runs_one_item_at_a_time(net, pin, hardware, tmp_path):
     bundle = Bundle(compile_to(tmp_path, f"{ZOO}:{net.__name__}", pin, net.inputs, hardware()))
     assert min(dimensions(tmp_path)) >= 1
     for batch in (1, 2, 3):
-        arrays = inputs.sample(bundle.manifest, {"batch": batch}, seed=100 + batch)
+        arrays = feeds.sample(bundle.manifest, {"batch": batch}, seed=100 + batch)
         for found, expected in zip(bundle.infer(arrays).values(), eager(net(), **arrays), strict=True):
             assert_close(found, expected)
 

@@ -20,8 +20,9 @@ from qplan.backends.tvm.isa import ISAS, host_isa
 from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.weights import CODES, Narrow
 from qplan.errors import QplanError
-from qplan.runtime import Bundle, BundleError, manifest
+from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk, open_engine
+from qplan.runtime.format import manifest
 
 ARM_ROOT = ROOT / ".venv/aarch64"
 ROWS, COLUMNS = 37, 75  # no panel or group divides them

@@ -11,8 +11,8 @@ from qplan.backends import tvm
 from qplan.backends.tvm.isa import host_isa
 from qplan.data.stage import StageGraph
 from qplan.errors import QplanError
-from qplan.runtime import manifest
 from qplan.runtime.engines import open_engine
+from qplan.runtime.format import manifest
 
 # (axis, k, largest): routing, a whole sort, one element, and an axis whose length varies.
 SELECTIONS = [(2, 4, True), (2, 37, False), (1, 1, True), (0, 2, False)]

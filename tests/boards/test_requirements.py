@@ -9,9 +9,9 @@ import pytest
 from packaging.requirements import Requirement
 
 from qplan import templates
-from qplan.bundle import installed
+from qplan.build.verify import installed
+from qplan.runtime.format.requirements import requirements_on
 from qplan.runtime.hosts.pack import Wheels
-from qplan.runtime.requirements import requirements_on
 
 LINES = ["numpy>=2.2", "onnxruntime-gpu[cuda,cudnn]~=1.32.0", "openvino~=2026.5.1", "pillow>=13"]
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from qplan.bundle import deployment
-from qplan.runtime import manifest
+from qplan.build.emit import deployment
+from qplan.runtime.format import manifest
 from qplan.runtime.hosts import install
 
 

@@ -12,8 +12,8 @@ import transformers
 import zoo
 from harness import qplan, refusal, source, target_with
 
-from qplan.bundle import budget
-from qplan.cache import quantised
+from qplan.build import budget
+from qplan.build.cache import quantised_weights
 from qplan.compiler import compile_model
 from qplan.data.plan import Search
 from qplan.data.request import Options
@@ -60,7 +60,7 @@ def test_an_interrupted_quantisation_resumes_and_gives_the_same_bundle(decoder_f
         return narrow(*given, **more)
 
     narrow, calls = quantise.narrow, itertools.count()
-    monkeypatch.setattr(quantised, "_CHECKPOINT_EVERY_S", 0)
+    monkeypatch.setattr(quantised_weights, "_CHECKPOINT_EVERY_S", 0)
     monkeypatch.setattr(quantise, "narrow", interrupt)
     with pytest.raises(KeyboardInterrupt):
         build("resumed", build_cache=True)

@@ -15,18 +15,19 @@ import zoo
 from building import build, hashes, summary_of
 from harness import qplan, refusal, source
 
-from qplan import assembly, cpu
-from qplan.auto import selection, trial
-from qplan.cache import environment, traces
-from qplan.cache.model_files import ModelFiles
-from qplan.cache.store import Miss, Store, default_folder
+from qplan.build import assembly
+from qplan.build.autotune import timing, tuner
+from qplan.build.cache import environment, traces
+from qplan.build.cache.model_files import ModelFiles
+from qplan.build.cache.store import Miss, Store, default_folder
+from qplan.build.frontend import trace_model
 from qplan.data.profile import Step
-from qplan.frontend import trace_model
 from qplan.passes.costs import profile_on
 from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
 from qplan.passes.text import stage_text
 from qplan.runtime import Bundle
+from qplan.system import cpu
 from qplan.target import load_target, machine
 
 
@@ -177,10 +178,10 @@ def test_a_module_in_memory_is_traced_again_and_its_stages_reused():
 
 def test_the_lock_file_overrules_the_cache_and_is_written_from_it(monkeypatch):
     def run_trial(program, layers, pieces, candidates, workload):
-        return {"onnx": trial.summarise([{"forward": seconds.pop()}])}, {}
+        return {"onnx": timing.summarise([{"forward": seconds.pop()}])}, {}
 
     seconds, options = [3.0, 1.0], {"target": None, "split": None}
-    monkeypatch.setattr(selection, "run_trial", run_trial)
+    monkeypatch.setattr(tuner, "run_trial", run_trial)
     monkeypatch.setattr(machine, "_measure", lambda *_: (len(seconds) * 1e10,) * 4)
     monkeypatch.setattr(machine, "_measure_peaks", lambda _: {})
     build(options)

@@ -14,7 +14,7 @@ import torch
 from building import build, build_until, hashes, litter
 from harness import THREE_ENGINES
 
-from qplan.cache.store import Store, default_folder
+from qplan.build.cache.store import Store, default_folder
 
 NEW = {"split": "a:2,b", "weights": "int8"}
 NET = """
@@ -182,7 +182,7 @@ def test_litter_does_not_grow_with_each_kill(forks, moments):
 def test_a_disk_that_fills_at_any_moment_costs_at_most_that_build(forks, moments):
     old, new, failed = hashes("old"), hashes("new"), set()
     writes = [each for each in moments if each[0].endswith("open") and each[1] == 1]
-    parts = ("cache.store", "backends", "bundle.write", "turns")  # the last opens the lock file's draft
+    parts = ("cache.store", "backends", "emit.write", "file_lock")  # the last opens the lock file's draft
     for moment in ([each for each in writes if part in each[0]][-1] for part in parts):
         start_again()
         outcome = forks.run(build_until, NEW, moment, "full")

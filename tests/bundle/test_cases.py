@@ -8,10 +8,10 @@ from any_size import Function, Resized, Together
 from harness import THREE_ENGINES, plant, target_with
 
 import qplan
-from qplan.bundle import cases
-from qplan.bundle.reference import Reference
-from qplan.bundle.verify import verify
-from qplan.bundle.write import interface
+from qplan.build.emit.write import interface
+from qplan.build.verify import cases
+from qplan.build.verify.compare import verify
+from qplan.build.verify.reference import Reference
 from qplan.compiler import plan_model
 from qplan.data.inputs import parse_inputs
 from qplan.data.request import Source

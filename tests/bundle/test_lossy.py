@@ -10,9 +10,9 @@ import torch.nn.functional as F
 import zoo
 from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_py, source, target_with
 
-from qplan.bundle import stage as emitting
-from qplan.bundle.lossy import quality
-from qplan.bundle.lossy.samples import Samples
+from qplan.build.emit import stage as emitting
+from qplan.build.quantisation import quality
+from qplan.build.quantisation.samples import Samples
 from qplan.compiler import plan_model
 from qplan.errors import QplanError
 from qplan.runtime import Bundle

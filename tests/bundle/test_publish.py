@@ -10,8 +10,8 @@ import torch
 import zoo
 from harness import THREE_ENGINES, ZOO, compile_to, qplan, refusal, run_py
 
-from qplan.backends.onnx_runtime import fused
-from qplan.bundle import publish
+from qplan.backends.onnx import fused
+from qplan.build import publish
 from qplan.errors import QplanError
 
 COMPILE = ["compile", f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0], "--target", THREE_ENGINES, "--split", "ort"]

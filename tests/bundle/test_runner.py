@@ -16,8 +16,9 @@ import torch
 from harness import THREE_ENGINES, plant
 
 from qplan import backends
-from qplan.bundle import installed, runner_process, watchdog, write
-from qplan.bundle.runner import Runner
+from qplan.build.emit import write
+from qplan.build.verify import installed, runner_process, watchdog
+from qplan.build.verify.runner import Runner
 from qplan.errors import EngineError, MismatchError, QplanError
 
 ENGINE = "engines/onnx_runtime.py"

@@ -5,7 +5,7 @@ from harness import ZOO, planned, qplan, refusal, source, target_with
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qplan.bundle.lossy.samples import gather
+from qplan.build.quantisation.samples import gather
 from qplan.compiler import plan_model
 from qplan.errors import QplanError
 

@@ -8,9 +8,9 @@ import torch
 from harness import source, target_with
 from transformers import MixtralConfig, MixtralForCausalLM
 
-from qplan.bundle import lossy
-from qplan.bundle.reference import WIDEST_TOLERANCE, Reference
-from qplan.bundle.verify import verify
+from qplan.build import quantisation
+from qplan.build.verify.compare import verify
+from qplan.build.verify.reference import WIDEST_TOLERANCE, Reference
 from qplan.compiler import compile_model, plan_model
 from qplan.data.plan import Search
 from qplan.errors import MismatchError
@@ -31,7 +31,7 @@ def reference(decoder_folder):
     @functools.cache
     def build(weights):
         plan = plan_model(source(decoder_folder("llama")), target_with(weights=weights), weights=True)
-        narrowed = lossy.narrow_model(plan.model, plan.program, plan.target, None, 0, lambda _: None)
+        narrowed = quantisation.narrow_model(plan.model, plan.program, plan.target, None, 0, lambda _: None)
         return Reference(plan.model, (narrowed or plan).program, "fp32")
 
     return build
@@ -149,7 +149,7 @@ def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_
     assert done["tolerance"] < 0.1  # another expert moves a row by more
 
     plan = plan_model(*given, Search("ort"), weights=True)
-    narrowed = lossy.narrow_model(
+    narrowed = quantisation.narrow_model(
         plan.model, plan.program, plan.target, None, plan.search.seed, lambda _: None
     )
     reference, bundle = Reference(plan.model, narrowed.program, "fp32"), Bundle(tmp_path / "build", slots=2)

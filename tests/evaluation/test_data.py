@@ -10,7 +10,7 @@ from qplan.errors import QplanError
 from qplan.evaluation import intervals
 from qplan.evaluation.questions import READERS
 from qplan.evaluation.rows import Data
-from qplan.runtime.selection.candidates import Candidate
+from qplan.runtime.generation.best_of.candidates import Candidate
 
 CHOICES = ["ice", "steam"]
 ARC = [

@@ -10,7 +10,7 @@ from harness import qplan, refusal
 
 from qplan.evaluation import trials
 from qplan.runtime import Bundle, Sampling
-from qplan.runtime.selection.finals import words
+from qplan.runtime.generation.best_of.finals import words
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,9 @@ import pytest
 from fleet import Fleet, serving, until
 
 from qplan.runtime import Bundle, BundleError, Links, Sampling
+from qplan.runtime.format.manifest import read_manifest
 from qplan.runtime.hosts import stages
 from qplan.runtime.hosts.worker import Worker
-from qplan.runtime.manifest import read_manifest
 from qplan.runtime.supervision import governor
 from qplan.runtime.telemetry import energy
 

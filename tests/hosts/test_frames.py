@@ -10,8 +10,8 @@ from hypothesis.extra import numpy as arrays
 
 from qplan.runtime import Sampling
 from qplan.runtime.hosts import frames
-from qplan.runtime.hosts.draws import Draw
 from qplan.runtime.hosts.frames import Frame, FrameError, Pass
+from qplan.runtime.hosts.sampling import Draw
 
 DRAWS = (None, Draw(Sampling(0.5, seed=2**100), 1, 9, 2, (7,)))
 SAMPLE = Frame("s", 1, 2, Pass(("a",), DRAWS), {"x": np.ones((1, 2), np.float32)})

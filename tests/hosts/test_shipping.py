@@ -12,8 +12,8 @@ from fleet import Fleet, Lab, loopback, until, write_target
 from harness import compile_to, refusal, run_py
 
 from qplan.runtime import BundleError
+from qplan.runtime.format.manifest import File
 from qplan.runtime.hosts import ray_cluster
-from qplan.runtime.manifest import File
 
 
 def install(part, prefix, *options):

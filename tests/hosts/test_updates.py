@@ -7,9 +7,9 @@ from fleet import Fleet, serving
 from installs import amend, copy_over, install, largest, spoil_known_answer, zero_in_place
 
 from qplan.runtime import Bundle, BundleError, Links, check
+from qplan.runtime.format.manifest import read_manifest
 from qplan.runtime.hosts import stages
 from qplan.runtime.hosts.worker import Worker
-from qplan.runtime.manifest import read_manifest
 
 GREEDY = {"max_new_tokens": 6, "ignore_eos": True}
 

@@ -16,13 +16,14 @@ from fleet import Fleet, loopback, serving, write_target
 from harness import ZOO, assert_close, compile_to, eager, refusal, run_py
 
 from qplan.data.plan import Search
-from qplan.runtime import Bundle, BundleError, Links, Sampling, inputs
+from qplan.runtime import Bundle, BundleError, Links, Sampling
 from qplan.runtime.engines import Chunk
+from qplan.runtime.format.manifest import digest, read_manifest
 from qplan.runtime.generation.settings import Settings
-from qplan.runtime.hosts import draws, frames, stages
+from qplan.runtime.hosts import frames, sampling, stages
 from qplan.runtime.hosts.frames import Ask, Call, Done, Failed, Frame, Open, Pass, Status
 from qplan.runtime.hosts.worker import Worker
-from qplan.runtime.manifest import digest, read_manifest
+from qplan.runtime.inputs import feeds
 
 PROMPTS = [[5, 6, 7, 5, 6, 7, 5, 6], [9], list(range(2, 40))]
 OPTIONS = {"max_new_tokens": 12, "ignore_eos": True}
@@ -80,10 +81,10 @@ def test_the_head_applies_the_generation_config_to_drafted_rows(alone):
     drafted = [answer.take(row) for row in rows]
     answer.ids.clear()
     chunks = [Chunk(0, 1, 6, 6)]
-    wanted, texts = draws.draws_of([6, *drafted[:-1]], chunks, [answer])
+    wanted, texts = sampling.draws_of([6, *drafted[:-1]], chunks, [answer])
     sent = frames.decode(frames.encode(Frame("", 0, 0, Pass((), wanted), texts | {"out.logits": rows[None]})))
-    chosen = draws.choose(sent.arrays, chunks, sent.message.draws, settings)
-    assert [choice.token for choice in draws.rows_of(chosen)] == drafted
+    chosen = sampling.choose(sent.arrays, chunks, sent.message.draws, settings)
+    assert [choice.token for choice in sampling.rows_of(chosen)] == drafted
 
 
 def test_only_tokens_come_back_and_activations_never_pass_the_runner(pair, fleet, monkeypatch):
@@ -119,7 +120,7 @@ def test_a_skip_connection_crosses_three_hosts(tmp_path):
     target = write_target(tmp_path / "edge.yaml", hosts, devices, objective="throughput")
     folder = compile_to(tmp_path / "bundle", f"{ZOO}:Skips", "one,two,three", zoo.Skips.inputs, target)
     local = Bundle(folder)
-    requests = [inputs.sample(local.manifest, inputs.typical_sizes(local.manifest), n) for n in range(7)]
+    requests = [feeds.sample(local.manifest, feeds.typical_sizes(local.manifest), n) for n in range(7)]
     with Fleet(folder), local:
         results = [local.infer(requests[0]), *local.infer_many(requests[1:])]
     for request, found in zip(requests, results, strict=True):
@@ -189,7 +190,7 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
             chunks = chance.choice([[], [chunk()], [Chunk(0, 0, 1)], [Chunk(0, 0, 1), chunk()]])
             arrays = {"in.ids": tokens(), **stages.chunk_table(chunks)}
             arrays[chance.choice(["pass.chunks", "pass.text.0", "pass.text.0", "x"])] = tokens()
-            draw = draws.Draw(Sampling(1.0), number(), number(), number(), (number(),))
+            draw = sampling.Draw(Sampling(1.0), number(), number(), number(), (number(),))
             wanted = chance.choice([None, None, (), (None,), (draw,), (7,)])
             call = Call(
                 chance.choice(["fork", "free", "export", "import"]),

@@ -10,8 +10,8 @@ from installs import largest, spoil_known_answer, zero_in_place
 from qplan.runtime import Bundle, BundleError, check
 from qplan.runtime.cli import main
 from qplan.runtime.errors import WrongResultError
+from qplan.runtime.format.manifest import File
 from qplan.runtime.integrity import files, hardware, memo
-from qplan.runtime.manifest import File
 
 
 def start(folder):

@@ -13,7 +13,7 @@ from installs import amend, copy_over, install, largest, zero_in_place
 from servers import served
 
 import qplan
-from qplan.bundle.publish import publishing
+from qplan.build.publish import publishing
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.integrity import watch
 
@@ -58,7 +58,9 @@ def outlive_the_folder(run):
     model, chat = run.load(), [{"role": "user", "content": "Hi"}]
     first = model.generate(chat, max_new_tokens=4).ids
     shutil.rmtree(run.FOLDER)
-    from_late_import = run.importlib.import_module(".selection.rules", run.runtime.__name__).Rules.__name__
+    from_late_import = run.importlib.import_module(
+        ".generation.best_of.rules", run.runtime.__name__
+    ).Rules.__name__
     return first, [each.ids for each in model.generate_batch([chat] * 3, max_new_tokens=4)], from_late_import
 
 

@@ -13,7 +13,7 @@ import zoo
 from harness import THREE_ENGINES, ZOO, assert_close, qplan, source
 
 import qplan as api
-from qplan.cache.job import Job
+from qplan.build.cache.job import Job
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.errors import QplanError

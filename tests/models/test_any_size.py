@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from harness import DEVICES, ROOT, assert_close, eager
 
-from qplan.runtime import Bundle, BundleError, inputs
+from qplan.runtime import Bundle, BundleError
+from qplan.runtime.inputs import feeds
 
 FILE = ROOT / "tests/any_size.py"
 
@@ -25,7 +26,7 @@ def test_it_matches_at_any_size(name, device, compile_once):
     random = np.random.default_rng(7)
     for seed in range(100, 106):
         sizes = {name: int(random.choice(axis.sizes)) for name, axis in bundle.manifest.axes.items()}
-        arrays = inputs.sample(bundle.manifest, sizes, seed)
+        arrays = feeds.sample(bundle.manifest, sizes, seed)
         for found, expected in zip(bundle.infer(arrays).values(), eager(module, **arrays), strict=True):
             assert_close(found, expected)
     if name == "Yolo":

@@ -9,7 +9,8 @@ import zoo
 from harness import DEVICES, ROOT, ZOO, assert_close, compile_to, eager, run_apart
 
 from qplan.errors import QplanError
-from qplan.runtime import Bundle, inputs
+from qplan.runtime import Bundle
+from qplan.runtime.inputs import feeds
 
 FILE = ROOT / "tests/networks.py"
 NAMES = ["AnySize", "Pools", "Recurrent", "Unrolled", "Denoiser", "Messages", "vit", "speech"]
@@ -31,7 +32,7 @@ def test_it_matches_at_every_size(name, device, compile_once):
     manifest = Bundle(folder).manifest
     for extra in (0, 1, 6, 13):
         sizes = {axis: min(span.low + extra, span.high) for axis, span in manifest.axes.items()}
-        cases.append(arrays := inputs.sample(manifest, sizes, seed=100 + extra))
+        cases.append(arrays := feeds.sample(manifest, sizes, seed=100 + extra))
         if "edges" in arrays:
             arrays["edges"] = np.random.default_rng(0).integers(0, sizes["count"], arrays["edges"].shape)
     for arrays, outputs in zip(cases, run_apart(folder, infer_each, cases), strict=True):
@@ -42,7 +43,7 @@ def test_it_matches_at_every_size(name, device, compile_once):
 def test_an_axis_whose_typical_size_is_one_stays_dynamic(compile_once):
     bundle = Bundle(compile_once(f"{ZOO}:Skips", "ort,ov,tvm", ["x=float32[batch:1..8@1,12]"]))
     for batch in (1, 2, 7):
-        arrays = inputs.sample(bundle.manifest, {"batch": batch}, seed=batch)
+        arrays = feeds.sample(bundle.manifest, {"batch": batch}, seed=batch)
         for found, expected in zip(bundle.infer(arrays).values(), eager(zoo.Skips(), **arrays), strict=True):
             assert_close(found, expected)
 

@@ -11,7 +11,7 @@ import zoo
 
 from qplan.passes.load.generation_config import APPLIED, read_settings
 from qplan.runtime import Sampling
-from qplan.runtime.generation.answer import Answer, Request
+from qplan.runtime.generation.sequence import Answer, Request
 from qplan.runtime.generation.settings import Settings
 
 PROMPT = [7, 8, 9, 7, 8]

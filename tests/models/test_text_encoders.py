@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qplan
-from qplan.cache.model_files import ModelFiles
+from qplan.build.cache.model_files import ModelFiles
 from qplan.errors import QplanError
 from qplan.passes.load import load
 from qplan.passes.pooling import POOLINGS

@@ -19,8 +19,8 @@ from torch.utils import _pytree as pytree
 
 from operators.judge import fault_in
 from operators.values import MAY_DECLINE, trials_of
-from qplan.bundle import write
-from qplan.bundle.stage import write_stage
+from qplan.build.emit import write
+from qplan.build.emit.stage import write_stage
 from qplan.data.inputs import Input
 from qplan.data.plan import Stage
 from qplan.errors import QplanError
@@ -30,8 +30,9 @@ from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
 from qplan.passes.model import Model
 from qplan.passes.trace import trace
-from qplan.runtime import BundleError, inputs
-from qplan.runtime.stepping.pipeline import Pipeline
+from qplan.runtime import BundleError
+from qplan.runtime.executor.pipeline import Pipeline
+from qplan.runtime.inputs import feeds
 from qplan.target import load_target
 
 # From best to worst. `failed` is a traceback, a crash, or a refusal that names no operator.
@@ -78,7 +79,7 @@ class Compiled:
         pipeline, names = Pipeline(folder, manifest), [spec.name for spec in self.program.inputs]
 
         def run(*arrays):
-            results = pipeline.forward(inputs.conform(manifest, dict(zip(names, arrays, strict=True))))
+            results = pipeline.forward(feeds.conform(manifest, dict(zip(names, arrays, strict=True))))
             return [np.array(result) for result in results.values()]
 
         return run

@@ -23,7 +23,7 @@ _SECONDS = 900  # for one model on one back end
 _IN_ONE_MODEL = 24  # samples; tracing and TVM have a fixed cost for each model
 _TOGETHER = 8  # operators
 _PACKAGES = ("torch", "onnxruntime", "openvino", "apache-tvm")
-_SOURCES = ("passes", "backends", "src/qplan/runtime/engines", "tests/operators")
+_SOURCES = ("passes", "backends", "runtime/engines", "tests/operators")
 _DIED = "the process died, here or on an earlier back end"
 
 

@@ -10,7 +10,7 @@ from harness import assert_close, eager, target_with
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from qplan.backends import onnx_runtime
+from qplan.backends import onnx
 from qplan.data.inputs import parse_inputs
 from qplan.passes.canonical import canonicalise
 from qplan.passes.layers import find_layers
@@ -77,9 +77,7 @@ def test_cutting_at_every_legal_place_changes_nothing(tmp_path_factory, steps, o
     x = np.random.default_rng(0).standard_normal((5, 6), np.float32)
     live, device = {"in.x": x}, target_with().devices["ort"]
     for index, layer in enumerate(layers):
-        artifact = onnx_runtime.emit(
-            lower_stage(program, layers, index, index + 1, f"s{index}"), device, folder
-        )
+        artifact = onnx.emit(lower_stage(program, layers, index, index + 1, f"s{index}"), device, folder)
         session = onnxruntime.InferenceSession(folder / artifact.file)
         results = session.run(None, {value.name: live[value.name] for value in session.get_inputs()})
         live |= {value.name: result for value, result in zip(session.get_outputs(), results, strict=True)}

@@ -10,9 +10,9 @@ from harness import source, target_with
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qplan.build.frontend import trace_model
 from qplan.data.weights import CODES, compact, from_compact
 from qplan.errors import QplanError
-from qplan.frontend import trace_model
 from qplan.passes.lazy import LazyWeight, WriteError, dense, linear
 from qplan.passes.load import load
 from qplan.passes.quantise.feedback import PANEL, feedback_for

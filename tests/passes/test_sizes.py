@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, Max, PythonMod, ToFloat, TruncToInt
 
-from qplan.backends.sizes import at
+from qplan.backends.common.sizes import at
 from qplan.data.inputs import Axis, axes_of, parse_inputs
 from qplan.errors import QplanError
 from qplan.passes import sizes

@@ -8,11 +8,11 @@ import pytest
 from harness import ROOT, qplan, source
 from transformers import GPT2Config, LlamaConfig, Qwen2Config
 
-from qplan.auto.selection import Selection
+from qplan.build.autotune.tuner import Selection
+from qplan.build.frontend import trace_model
 from qplan.data.saved import as_saved
 from qplan.data.target import Limits, Target
 from qplan.errors import NoRoomError
-from qplan.frontend import trace_model
 from qplan.report import as_text
 from qplan.target import load_target
 

@@ -107,7 +107,7 @@ def test_the_reference_has_every_command_and_public_name():
 
 @each_page
 def test_the_files_that_it_names_exist(page):
-    tops = "src|passes|planner|backends|templates|tests|benchmarks|scripts|examples|docs|[.]ci"
+    tops = "src|passes|planner|backends|runtime|templates|tests|benchmarks|scripts|examples|docs|[.]ci"
     for span in pages.inline(page, "code_inline"):
         if re.fullmatch(rf"({tops})/[\w./-]*", span.content):
             assert (ROOT / span.content).exists(), span.content
@@ -115,7 +115,7 @@ def test_the_files_that_it_names_exist(page):
 
 def test_the_architecture_has_every_package():
     named = {span.content for span in pages.inline(ROOT / "docs/architecture.md", "code_inline")}
-    for parent in ("src/qplan", "src/qplan/runtime"):
+    for parent in ("src/qplan", "runtime"):
         for name in (file.parent.name for file in ROOT.glob(f"{parent}/*/__init__.py")):
             assert {f"{name}/", f"{parent}/{name}/"} & named, name
 
@@ -134,7 +134,17 @@ def test_every_flag_is_on_some_page():
 
 
 def test_the_source_names_only_pages_that_exist():
-    folders = ("src", "passes", "planner", "backends", "templates", "benchmarks", "examples", "tests")
+    folders = (
+        "src",
+        "passes",
+        "planner",
+        "backends",
+        "runtime",
+        "templates",
+        "benchmarks",
+        "examples",
+        "tests",
+    )
     files = [
         file for each in folders for kind in ("py", "yaml", "j2") for file in ROOT.glob(f"{each}/**/*.{kind}")
     ]

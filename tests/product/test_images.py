@@ -19,7 +19,7 @@ import qplan
 from qplan.data.labels import read_labels
 from qplan.data.preprocessing import parse_preprocessing
 from qplan.runtime.cli import main
-from qplan.runtime.images import prepared
+from qplan.runtime.inputs.images import prepared
 
 ON_ORT = {"target": THREE_ENGINES, "split": "ort", "lock": None}
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

@@ -19,10 +19,10 @@ from torch import nn
 from qplan import load
 from qplan.runtime import Bundle
 
-SOURCES = ("src", "passes", "planner", "backends", "templates")
+SOURCES = ("src", "passes", "planner", "backends", "runtime", "templates")
 ENGINES = {  # by device: its modules, the package to install, and its back end
-    "ort": (["onnxruntime"], "onnxruntime", "onnx_runtime"),
-    "ov": (["openvino"], "openvino", "openvino_ir"),
+    "ort": (["onnxruntime"], "onnxruntime", "onnx"),
+    "ov": (["openvino"], "openvino", "openvino"),
     "tvm": (["tvm", "tvm_ffi"], "apache-tvm", "tvm"),
 }
 

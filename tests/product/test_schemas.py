@@ -12,9 +12,9 @@ from ruamel.yaml import YAML
 
 from qplan.errors import QplanError
 from qplan.report import read_summary
+from qplan.report.schemas import NAMES
 from qplan.runtime import BundleError
-from qplan.runtime.manifest import read_manifest
-from qplan.schemas import NAMES
+from qplan.runtime.format.manifest import read_manifest
 from qplan.target import probe_yaml, quantities, schema
 from qplan.target.document import read_document
 from qplan.target.editing import write_calibration
@@ -45,7 +45,7 @@ def verdicts(tmp_path_factory):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_shipped_file_is_current(name):
-    shipped = importlib.resources.files("qplan.schemas") / f"{name}.schema.json"
+    shipped = importlib.resources.files("qplan.report.schemas") / f"{name}.schema.json"
     assert shipped.read_text() == qplan("schema", name).stdout, f"run: qplan schema {name} > {shipped}"
 
 

@@ -14,7 +14,7 @@ from rich.cells import cell_len
 from qplan.report import as_page, as_text
 from qplan.report.record import Record
 from qplan.report.sections.words import pins
-from qplan.runtime.manifest import FORMAT, VERSION
+from qplan.runtime.format.manifest import FORMAT, VERSION
 
 from .summaries import SHAPES, summary
 

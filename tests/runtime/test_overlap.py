@@ -10,7 +10,8 @@ import zoo
 from harness import THREE_ENGINES, ZOO, assert_close, compile_to, refusal, run_py
 
 from qplan.data.plan import Search
-from qplan.runtime import Bundle, BundleError, Sampling, inputs
+from qplan.runtime import Bundle, BundleError, Sampling
+from qplan.runtime.inputs import feeds
 
 PROMPTS = [np.random.default_rng(n).integers(2, zoo.VOCABULARY, n).tolist() for n in (3, 11, 1, 40, 7)]
 
@@ -31,7 +32,7 @@ def decoder(request, decoder_bundle):
 
 
 def requests(bundle, count):
-    return [inputs.sample(bundle.manifest, inputs.typical_sizes(bundle.manifest), n) for n in range(count)]
+    return [feeds.sample(bundle.manifest, feeds.typical_sizes(bundle.manifest), n) for n in range(count)]
 
 
 def overlapped(folder, slots, groups):

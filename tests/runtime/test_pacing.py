@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from qplan.runtime import Sampling
-from qplan.runtime.generation.answer import Answer, Request
-from qplan.runtime.generation.batch import Batch
-from qplan.runtime.speculation.draft import Draft
-from qplan.runtime.speculation.pacing import PassCosts
+from qplan.runtime.generation.scheduler import Batch
+from qplan.runtime.generation.sequence import Answer, Request
+from qplan.runtime.generation.speculation.draft import Draft
+from qplan.runtime.generation.speculation.pacing import PassCosts
 
 VOCABULARY, CONTEXT, PROMPT = 4000, 4000, 40
 NOVEL = np.random.default_rng(0).permutation(VOCABULARY).tolist()

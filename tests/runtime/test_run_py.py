@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.runtime import Bundle, BundleError, Sampling
-from qplan.runtime.manifest import File, read_manifest
+from qplan.runtime.format.manifest import File, read_manifest
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.runtime import Bundle, Sampling, bundle, cli
-from qplan.runtime.generation.batch import Batch
-from qplan.runtime.speculation import speculator
-from qplan.runtime.speculation.draft import Draft
-from qplan.runtime.speculation.lookup import Lookup
-from qplan.runtime.speculation.pacing import Pacer
-from qplan.runtime.stepping.pipeline import Pipeline
+from qplan.runtime.executor.pipeline import Pipeline
+from qplan.runtime.generation.scheduler import Batch
+from qplan.runtime.generation.speculation import speculator
+from qplan.runtime.generation.speculation.draft import Draft
+from qplan.runtime.generation.speculation.lookup import Lookup
+from qplan.runtime.generation.speculation.pacing import Pacer
 
 PROMPT = [5, 9, 200, 31, 7]
 

@@ -15,10 +15,10 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from qplan.runtime import BundleError, Sampling
-from qplan.runtime.generation import chat_template
-from qplan.runtime.generation.answer import Answer, Request
-from qplan.runtime.generation.text import Tokenizer
-from qplan.runtime.manifest import Decoder
+from qplan.runtime.format.manifest import Decoder
+from qplan.runtime.generation.sequence import Answer, Request
+from qplan.runtime.inputs import chat_template
+from qplan.runtime.inputs.tokenizer import Tokenizer
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|im_start|>"]
 WORDS = ["▁the", "▁cat", "▁sat", "▁on", "▁mats", "▁ok", "▁", "s", "##s", "on</w>", "."]

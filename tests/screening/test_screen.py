@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.errors import QplanError
-from qplan.screening.candidates import Candidate, short_list
-from qplan.screening.scores import read_scores
-from qplan.screening.table import read_table
+from qplan.evaluation.screening.candidates import Candidate, short_list
+from qplan.evaluation.screening.scores import read_scores
+from qplan.evaluation.screening.table import read_table
 
 TARGET = "devices: {a: {backend: tvm, peak_flops: 100 GFLOP/s, bandwidth: 10 GB/s, memory: %s}}"
 

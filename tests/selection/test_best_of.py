@@ -8,8 +8,8 @@ import torch
 from harness import refusal, run_py
 
 from qplan.runtime import Bundle, BundleError, Sampling
-from qplan.runtime.selection.contest import Contest, hold
-from qplan.runtime.selection.rules import Rules
+from qplan.runtime.generation.best_of.request import Contest, hold
+from qplan.runtime.generation.best_of.rules import Rules
 from qplan.runtime.telemetry.energy import Energy, open_energy
 
 OPTIONS = {"max_new_tokens": 10, "sampling": Sampling(0.9, seed=3), "ignore_eos": True}

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qplan.runtime import BundleError
-from qplan.runtime.selection.candidates import Candidate
-from qplan.runtime.selection.cascade import rank
-from qplan.runtime.selection.finals import KINDS
-from qplan.runtime.selection.rules import Rules, parse
-from qplan.runtime.selection.stopping import is_convincing, next_wave
+from qplan.runtime.generation.best_of.candidates import Candidate
+from qplan.runtime.generation.best_of.cascade import rank
+from qplan.runtime.generation.best_of.finals import KINDS
+from qplan.runtime.generation.best_of.rules import Rules, parse
+from qplan.runtime.generation.best_of.stopping import is_convincing, next_wave
 
 PUBLISHED = Rules(entropy_keep=0.7, verify_keep=0.6, margin_nats=1.2)
 OPEN = Rules(entropy_keep=1, verify_keep=1)

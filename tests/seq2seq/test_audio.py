@@ -7,8 +7,8 @@ import transformers
 from encoder_decoders import RATE, sound
 
 from qplan.runtime import BundleError
-from qplan.runtime.encoded import audio
-from qplan.runtime.manifest import Audio
+from qplan.runtime.format.manifest import Audio
+from qplan.runtime.inputs import audio
 
 
 @pytest.mark.parametrize(("bands", "seconds"), [(80, 0.001), (80, 30), (128, 2.345)])

@@ -11,8 +11,8 @@ from harness import DEVICES, assert_close, run_apart
 
 from qplan.runtime import Bundle, BundleError, Sampling, Speech
 from qplan.runtime.check import check
-from qplan.runtime.encoded.opening import Forcing
 from qplan.runtime.engines import Chunk
+from qplan.runtime.seq2seq.decoder_prompt import Forcing
 
 # Each half is cut, and the middle engine holds a part of both.
 WAYS = [*DEVICES.values(), "tvm:2,ov:7,ort"]

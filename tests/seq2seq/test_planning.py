@@ -10,13 +10,13 @@ from harness import source, target_with
 from torch.utils.flop_counter import FlopCounterMode
 
 from qplan import compiler
-from qplan.auto import sample
-from qplan.auto.trial import run_trial
+from qplan.build.autotune import sample
+from qplan.build.autotune.timing import run_trial
+from qplan.build.planning import decide
 from qplan.data.plan import Search
 from qplan.data.request import Options
 from qplan.errors import QplanError
-from qplan.passes.encoded import fitting
-from qplan.planning import decide
+from qplan.passes.seq2seq import fitting
 from qplan.report.record import Record
 from qplan.report.sections.words import pins
 from qplan.target import load_target

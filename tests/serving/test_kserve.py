@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from servers import serving
 
 import qplan
-from qplan.runtime import Bundle, inputs
-from qplan.runtime.manifest import Input, Manifest
+from qplan.runtime import Bundle
+from qplan.runtime.format.manifest import Input, Manifest
+from qplan.runtime.inputs import feeds
 from qplan.runtime.serving import kserve, shutdown
 
 INFER = "/v2/models/tiny/infer"
@@ -31,7 +32,7 @@ def server(tmp_path_factory):
 
 def image(server, seed=0):
     manifest = server.bundle.manifest
-    return inputs.sample(manifest, inputs.typical_sizes(manifest), seed)["x"]
+    return feeds.sample(manifest, feeds.typical_sizes(manifest), seed)["x"]
 
 
 def tensor(array, **changes):

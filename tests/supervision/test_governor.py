@@ -3,7 +3,7 @@ from heat import THROTTLE_C, chips, simulate
 
 from qplan.planner import standby
 from qplan.planner.cost.energy import thermal_yield
-from qplan.runtime import manifest
+from qplan.runtime.format import manifest
 from qplan.runtime.supervision import governor
 from qplan.runtime.supervision.power import PowerLimit
 from qplan.target.catalogue import presets

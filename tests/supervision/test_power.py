@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from heat import chips, manifest_of
 
-from qplan.runtime.hosts import gauges
+from qplan.runtime.hosts import sensors
 from qplan.runtime.supervision.power import PowerLimit
 from qplan.runtime.telemetry.energy import METERED, Energy
 
@@ -20,9 +20,9 @@ def manifest():
 @pytest.mark.parametrize(("watts", "duty"), [(1, 1.0), (0, 0.5)])
 def test_a_meter_that_stands_still_does_not_lift_the_limit(manifest, watts, duty, log, monkeypatch, tmp_path):
     now = 0.0
-    monkeypatch.setattr(gauges, "time", SimpleNamespace(monotonic=lambda: now))
-    monkeypatch.setattr(gauges, "open_energy", lambda *_: Energy(lambda: watts * now, METERED, "RAPL"))
-    meter = gauges.OwnMeter(tmp_path, manifest, None)
+    monkeypatch.setattr(sensors, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(sensors, "open_energy", lambda *_: Energy(lambda: watts * now, METERED, "RAPL"))
+    meter = sensors.OwnMeter(tmp_path, manifest, None)
     limit = PowerLimit(manifest.deployment, lambda: {None: meter.read()})
     while (now := now + 0.25) < 2:
         limit.refresh()
@@ -32,7 +32,7 @@ def test_a_meter_that_stands_still_does_not_lift_the_limit(manifest, watts, duty
 
 def test_a_reboot_between_two_readings_runs_up_no_debt(manifest):
     readings = [("first boot", 1, 5000), ("second boot", 50, 60), ("second boot", 51, 61)]
-    limit = PowerLimit(manifest.deployment, lambda: {"board": gauges.Reading(*readings.pop(0))})
+    limit = PowerLimit(manifest.deployment, lambda: {"board": sensors.Reading(*readings.pop(0))})
     while readings:
         limit.refresh()
     assert limit.duty(predicted_w=20)[0] == 1

@@ -11,8 +11,8 @@ from heat import chips, manifest_of
 from qplan.runtime import BundleError
 from qplan.runtime.engines import Chunk
 from qplan.runtime.errors import LostError
-from qplan.runtime.generation.answer import Choice
-from qplan.runtime.supervision.flights import Flights
+from qplan.runtime.generation.sequence import Choice
+from qplan.runtime.supervision.in_flight import Flights
 from qplan.runtime.supervision.policy import Policy
 from qplan.runtime.supervision.replicas import Replicas
 from qplan.runtime.supervision.supervisor import Health

@@ -1,6 +1,6 @@
 import pytest
 
-from qplan import cpu
+from qplan.system import cpu
 from qplan.target import load_target, machine, system
 
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from qplan.runtime import manifest
-from qplan.runtime.hosts.gauges import Thermometers
+from qplan.runtime.format import manifest
+from qplan.runtime.hosts.sensors import Thermometers
 from qplan.runtime.telemetry.sensors import AsleepError, SensorError, open_sensor
 
 

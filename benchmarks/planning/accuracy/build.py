@@ -16,14 +16,14 @@ from benchmarks.planning.accuracy.cases import (
     target_in,
 )
 
+from qplan.build.frontend import trace_model
+from qplan.build.planning import decide
 from qplan.calibration import kit
 from qplan.calibration.job import Job
 from qplan.data.plan import Search
 from qplan.data.target import Workload
-from qplan.frontend import trace_model
 from qplan.passes.costs import profile_on
 from qplan.passes.load import Source
-from qplan.planning import decide
 
 
 def build(work: Path, name: str) -> None:

@@ -15,7 +15,7 @@ from benchmarks.planning.accuracy.defaults import MODELS, PRECISIONS
 from benchmarks.planning.tables import show
 
 import qplan
-from qplan.auto import selection, trial
+from qplan.build.autotune import timing, tuner
 from qplan.planner.constants import CONSTANTS
 from qplan.runtime import Bundle
 from qplan.runtime.calibration.timing import time_request
@@ -24,19 +24,19 @@ _ROUNDS, _NEW_TOKENS = 5, 12
 
 
 def rows_of(model: str, weights: str, work: Path) -> Iterator[list[str]]:
-    with mock.patch.object(selection, "run_trial", wraps=trial.run_trial) as tried:
+    with mock.patch.object(tuner, "run_trial", wraps=timing.run_trial) as tried:
         qplan.compile(model, weights=weights, output=work / "bundle", lock=None, remeasure=True)
     program, layers, pieces, candidates, workload = tried.call_args.args
     request = {"prompt_tokens": workload.prompt_tokens, "new_tokens": _NEW_TOKENS}
     bundle = Bundle(work / "bundle")
     device = next(each for each in candidates if each.backend == bundle.manifest.stages[-1].backend)
-    samples = [trial._emit(program, layers, piece, device, workload, work) for piece in pieces]
-    stages = [trial._load(each, program.max_context, workload, work) for each in samples]
+    samples = [timing._emit(program, layers, piece, device, workload, work) for piece in pieces]
+    stages = [timing._load(each, program.max_context, workload, work) for each in samples]
     _, *turns = (  # the first warms up
-        (trial._decoder_turn(stages, workload), time_request(bundle, request)["seconds"])
+        (timing._decoder_turn(stages, workload), time_request(bundle, request)["seconds"])
         for _ in range(_ROUNDS + 1)
     )
-    for phase, seconds in trial.summarise([turn for turn, _ in turns]).usual_s.items():
+    for phase, seconds in timing.summarise([turn for turn, _ in turns]).usual_s.items():
         predicted_s, measured_s = (
             seconds + CONSTANTS.runner_s(seconds, True),
             median(run[phase] for _, run in turns),

@@ -14,7 +14,7 @@ from benchmarks.planning.tables import show
 from qplan.calibration.fit import Like
 from qplan.data.rates import Calibration
 from qplan.data.target import Target
-from qplan.screening.candidates import Candidate, short_list
+from qplan.evaluation.screening.candidates import Candidate, short_list
 
 HELD_OUT = [name for name, case in CASES.items() if case.held_out]
 _DECODED = 63  # of the default workload's request, by which plans are chosen

@@ -5,7 +5,7 @@ from qplan.api.compiling import compile, plan
 from qplan.api.loading import load
 from qplan.api.options import CompileOptions, PlanOptions
 from qplan.api.results import CompileResult, PlanResult, Prediction, Quality, Stage, Verification
-from qplan.comparison.changes import Change, Difference, DiffResult, Move
+from qplan.report.diff.changes import Change, Difference, DiffResult, Move
 
 __all__ = [
     "Change",

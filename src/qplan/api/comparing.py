@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from qplan.api.options import File
 from qplan.api.results import PlanResult
-from qplan.comparison.changes import DiffResult
 from qplan.data.request import expanded
 from qplan.errors import QplanError
+from qplan.report.diff.changes import DiffResult
 
 
 def diff(
@@ -17,9 +17,9 @@ def diff(
     `thresholds` are as `--threshold` takes them: `{"latency": "2 ms", "memory": "off"}`. A bare share
     goes under `all`.
     """
-    from qplan.comparison.compare import compare
-    from qplan.comparison.thresholds import read
     from qplan.report import read_summary
+    from qplan.report.diff.compare import compare
+    from qplan.report.diff.thresholds import read
 
     if not isinstance(thresholds, Mapping | None):
         raise QplanError(f"thresholds={thresholds!r:.80}: give a dict, such as {{'latency': '10%'}}")

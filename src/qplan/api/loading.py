@@ -28,7 +28,7 @@ def load(
     Raises `BundleError`, as the bundle's methods do.
     """
     from qplan.runtime import Bundle, BundleError, Links
-    from qplan.runtime.manifest import FILE
+    from qplan.runtime.format.manifest import FILE
 
     if not ((folder := expanded(bundle)) / FILE).is_file():
         raise BundleError(f"{bundle}: it has no {FILE}; name a folder that `qplan compile` wrote")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from qplan import cpu
 from qplan.calibration.entries import MOST_STOLEN, calibrated
 from qplan.calibration.results import Entry, Results, TimedLink
 from qplan.data.rates import Calibration
 from qplan.data.target import Device, Precision, Target
 from qplan.data.timed import FAMILY_OF
 from qplan.errors import QplanError
+from qplan.system import cpu
 from qplan.target.calibration import engine_of, entry_text, may_be
 from qplan.target.values import suggest
 

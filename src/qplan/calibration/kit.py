@@ -10,10 +10,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from qplan import capabilities, cpu, summary
 from qplan.backends import backend_for
-from qplan.bundle import write
-from qplan.bundle.stage import write_stage
+from qplan.build import capabilities, summary
+from qplan.build.emit import write
+from qplan.build.emit.stage import write_stage
+from qplan.build.planning import Traced, decide
 from qplan.calibration import models
 from qplan.calibration.job import Job
 from qplan.data.inputs import Axis
@@ -27,8 +28,9 @@ from qplan.passes.interpret import as_inputs
 from qplan.passes.program import Program
 from qplan.passes.quantise import quantise
 from qplan.planner.cost.support import why_unusable
-from qplan.planning import Traced, decide
-from qplan.runtime import inputs, manifest
+from qplan.runtime.format import manifest
+from qplan.runtime.inputs import feeds
+from qplan.system import cpu
 
 NEW_TOKENS = 9
 _LOADED = 4  # times its files: an engine may widen and repack them, and other programs need room
@@ -93,7 +95,7 @@ def narrowed(traced: Traced, workload: Workload, rotating: Collection[Node] = ()
     program, cases = traced.program, []
     if workload.activations == "int8":
         interface = write.interface(program)
-        cases = [as_inputs(program, inputs.sample(interface, inputs.typical_sizes(interface)))]
+        cases = [as_inputs(program, feeds.sample(interface, feeds.typical_sizes(interface)))]
     return dataclasses.replace(traced, program=quantise(program, workload, cases, rotating=rotating)[0])
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 
+from qplan.build.planning import Traced
 from qplan.data.inputs import Input
 from qplan.data.plan import Search
 from qplan.passes.canonical import canonicalise
@@ -17,7 +18,6 @@ from qplan.passes.load import description
 from qplan.passes.model import Model
 from qplan.passes.quiet import quiet
 from qplan.passes.trace import trace
-from qplan.planning import Traced
 
 CONTEXT = 1280
 Family = Literal["decoders", "encoders", "convolutions"]

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from qplan.calibration.job import Job
 from qplan.calibration.results import Results, read_results
-from qplan.cpu import is_native
 from qplan.data.target import Device, Target
 from qplan.errors import QplanError
 from qplan.runtime.calibration import processor
 from qplan.runtime.calibration.kit import write_kit
 from qplan.runtime.errors import BundleError
 from qplan.runtime.telemetry.meters import open_meter
+from qplan.system.cpu import is_native
 from qplan.target.calibration import may_be
 from qplan.target.values import suggest
 
@@ -93,7 +93,7 @@ def export_kit(target: Target, job: Job, kit: Path, progress: Progress) -> list[
 def _write_kit(target: Target, job: Job, folder: Path, progress: Progress) -> list[str]:
     """Returns a note on whatever is left out."""
     from qplan import templates
-    from qplan.bundle import write
+    from qplan.build.emit import write
     from qplan.calibration.kit import write_models
 
     entries, requirements, notes = (

@@ -5,7 +5,7 @@ from typing import Any
 
 from qplan import __version__
 
-MANIFEST_FILE, BUNDLE_FORMAT = "manifest.json", "qplan-bundle"  # as in qplan.runtime.manifest
+MANIFEST_FILE, BUNDLE_FORMAT = "manifest.json", "qplan-bundle"  # as in qplan.runtime.format.manifest
 PLAN_FORMAT, PLAN_VERSION = "qplan-plan", 1  # of what `--json` prints, which a pipeline may keep
 
 

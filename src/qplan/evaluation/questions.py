@@ -10,8 +10,8 @@ import numpy as np
 
 from qplan.evaluation.rows import Data, Row
 from qplan.runtime.bundle import Prompt
-from qplan.runtime.selection.candidates import Candidate
-from qplan.runtime.selection.finals import KINDS, words
+from qplan.runtime.generation.best_of.candidates import Candidate
+from qplan.runtime.generation.best_of.finals import KINDS, words
 
 _LETTERS = string.ascii_uppercase
 _CONTEXT_WORDS = 40

@@ -16,7 +16,8 @@ from qplan.evaluation import intervals
 from qplan.evaluation.journal import open_journal
 from qplan.evaluation.rows import Data
 from qplan.evaluation.trials import PERPLEXITY, Method, Record, trials
-from qplan.runtime import Bundle, manifest
+from qplan.runtime import Bundle
+from qplan.runtime.format import manifest
 from qplan.runtime.telemetry.energy import open_energy
 
 FORMAT, VERSION = "qplan-eval", 1

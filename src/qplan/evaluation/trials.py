@@ -10,11 +10,11 @@ from qplan.evaluation.likelihood import surprise
 from qplan.evaluation.questions import READERS, Question
 from qplan.evaluation.rows import Data
 from qplan.runtime import Bundle, BundleError, Sampling
-from qplan.runtime.generation.answer import check_prompt
-from qplan.runtime.generation.text import Tokenizer
-from qplan.runtime.selection import TEMPERATURE
-from qplan.runtime.selection.contest import Contest, hold
-from qplan.runtime.selection.rules import Rules
+from qplan.runtime.generation.best_of import TEMPERATURE
+from qplan.runtime.generation.best_of.request import Contest, hold
+from qplan.runtime.generation.best_of.rules import Rules
+from qplan.runtime.generation.sequence import check_prompt
+from qplan.runtime.inputs.tokenizer import Tokenizer
 from qplan.runtime.telemetry.energy import Energy
 
 PERPLEXITY, BY_LIKELIHOOD = "wikitext", "arc-likelihood"

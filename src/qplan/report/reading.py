@@ -11,7 +11,7 @@ from qplan import __version__
 from qplan.data.saved import PLAN_FORMAT, PLAN_VERSION
 from qplan.errors import QplanError, first_line
 from qplan.report.record import Record
-from qplan.runtime import manifest
+from qplan.runtime.format import manifest
 
 _VERSIONS = {manifest.FORMAT: manifest.VERSION, PLAN_FORMAT: PLAN_VERSION}
 _FOR_THE_RUNNER = {"format", "version", *(field.name for field in dataclasses.fields(manifest.Manifest))}

@@ -1,1 +1,1 @@
-../runtime/cpus.py
+../../../runtime/cpus.py

@@ -4,10 +4,10 @@ import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from qplan import cpu
 from qplan.data.machine import Machine
 from qplan.data.target import STATIC_CHUNK, Backend, Device, Kind
 from qplan.data.units import format_watts
+from qplan.system import cpu
 from qplan.target import instructions, system
 from qplan.target.document import Source
 from qplan.target.schema import DeviceSpec, PoolSpec

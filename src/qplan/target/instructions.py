@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import get_args
 
-from qplan import cpu
 from qplan.data.machine import Gains, Machine
 from qplan.data.target import Precision
+from qplan.system import cpu
 from qplan.target import system
 from qplan.target.schema import DeviceSpec
 

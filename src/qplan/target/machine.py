@@ -10,9 +10,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from qplan import cpu
 from qplan.data.machine import Gains, Machine, Rates
 from qplan.errors import QplanError
+from qplan.system import cpu
 from qplan.target import contention, instructions, system
 
 _BUFFER_BYTES = 256 * 2**20  # well past the last-level cache

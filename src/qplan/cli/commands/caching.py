@@ -14,7 +14,7 @@ from qplan.data.units import format_bytes
 from qplan.errors import QplanError
 
 if TYPE_CHECKING:
-    from qplan.cache.store import Store
+    from qplan.build.cache.store import Store
 
 
 @click.group("cache", invoke_without_command=True)
@@ -24,7 +24,7 @@ def cache_command(context: click.Context, as_json: bool) -> None:
     """Show the build cache: its folder, size and entries."""
     if context.invoked_subcommand:
         return
-    from qplan.cache.store import Kind
+    from qplan.build.cache.store import Kind
 
     with _opened() as store:
         size, counts = store.usage()
@@ -65,7 +65,7 @@ def limit_command(size: str) -> None:
 
 @contextlib.contextmanager
 def _opened() -> Iterator["Store"]:
-    from qplan.cache.store import Store, default_folder
+    from qplan.build.cache.store import Store, default_folder
 
     with reporting():
         if (folder := default_folder()) is None:

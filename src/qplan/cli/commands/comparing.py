@@ -32,8 +32,8 @@ def diff_command(old: Path, new: Path, thresholds: tuple[str, ...], markdown: bo
 
     OLD and NEW are each a bundle, its manifest.json, or a file from `qplan plan --json`.
     """
-    from qplan.comparison.thresholds import split
-    from qplan.comparison.wording import verdict
+    from qplan.report.diff.thresholds import split
+    from qplan.report.diff.wording import verdict
 
     with reporting():
         if markdown and as_json:
@@ -52,8 +52,8 @@ def diff_command(old: Path, new: Path, thresholds: tuple[str, ...], markdown: bo
 
 
 def _lines(result: api.DiffResult) -> Iterator[str]:
-    from qplan.comparison.wording import remarks, tables, verdict
     from qplan.data.text import visible
+    from qplan.report.diff.wording import remarks, tables, verdict
 
     for title, rows in tables(result, visible, "~"):
         yield f"{title.lower()}:"

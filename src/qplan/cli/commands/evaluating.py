@@ -73,7 +73,7 @@ def eval_command(
     from qplan.evaluation.trials import Method
     from qplan.runtime import Bundle, BundleError, Links
     from qplan.runtime.errors import WrongResultError
-    from qplan.runtime.selection.rules import parse
+    from qplan.runtime.generation.best_of.rules import parse
 
     with reporting(), _progress() as progress:
         try:

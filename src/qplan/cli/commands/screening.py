@@ -64,15 +64,15 @@ def screen_command(
     with reporting():
         # A model's own code may print.
         with contextlib.redirect_stdout(sys.stderr), display.progress() as progress:
-            from qplan.screening.scores import read_scores
+            from qplan.evaluation.screening.scores import read_scores
             from qplan.target.conditions import with_condition
 
             loaded, known = target_with(target, objective, None), read_scores(scores)
             loaded = loaded if condition is None else with_condition(loaded, condition)
             inputs = parse_inputs(loaded.workload.inputs, loaded.place("workload.inputs"))
             progress("starting PyTorch")
+            from qplan.evaluation.screening.candidates import screen
             from qplan.passes.load import Source
-            from qplan.screening.candidates import screen
 
             sources = [
                 Source(name, inputs, trust=trust, text_only=text_only) for name in dict.fromkeys(models)

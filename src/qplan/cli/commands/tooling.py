@@ -3,14 +3,14 @@
 import click
 from click.shell_completion import get_completion_class
 
-from qplan.schemas import NAMES
+from qplan.report.schemas import NAMES
 
 
 @click.command("schema")
 @click.argument("name", type=click.Choice(NAMES))
 def schema_command(name: str) -> None:
     """Print the JSON Schema of a target file, or of a bundle's manifest."""
-    from qplan.schemas.generate import as_text
+    from qplan.report.schemas.generate import as_text
 
     click.echo(as_text(name), nl=False)
 

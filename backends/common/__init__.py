@@ -1,0 +1,1 @@
+"""What several back ends share: graphs in plain ONNX, quantised weights and weight files."""

@@ -1,0 +1,50 @@
+"""Spells out the rotation of a product's input, for the engines that have no kernel for rotated weights."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from qplan.backends.common import quantised_weights
+from qplan.backends.common.plain_onnx import Expansion
+from qplan.data import rotation
+from qplan.data.stage import DOMAIN, StageGraph, dims_of
+
+
+def spell_out(stage: StageGraph) -> StageGraph:
+    """Afterwards each weight is an ordinary one, that of the rotated input."""
+    plain = {w: dataclasses.replace(form, rotated=False) for w, form in stage.narrow.items() if form.rotated}
+    e, turned = Expansion(stage, {}), {}
+    for weight, form in plain.items():
+        weight.const_value = quantised_weights.lazily(form.widen, ir.DataType.FLOAT, [*form.shape])
+        weight.const_value.name = weight.name
+    for node in [node for node in stage.graph if node.op_type == "Linear" and node.inputs[1] in plain]:
+        x = node.inputs[0]
+        assert x is not None
+        if x not in turned:
+            e.anchor = node
+            turned[x] = _rotated(e, x)
+        node.replace_input_with(0, turned[x])
+    return dataclasses.replace(stage, narrow={**stage.narrow, **plain})
+
+
+def _rotated(e: Expansion, x: ir.Value) -> ir.Value:
+    *outer, width = dims_of(x)
+    blocks = [*outer, int(width) // rotation.BLOCK, rotation.BLOCK]
+
+    def typed(value: ir.Value, part: str, dims: Sequence[int | str], dtype: ir.DataType) -> ir.Value:
+        value.name, value.dtype, value.shape = f"{x.name}.{part}", dtype, ir.Shape(dims)
+        return value
+
+    def reshaped(value: ir.Value, part: str, dims: Sequence[int | str]) -> ir.Value:
+        if all(isinstance(dim, int) for dim in dims):
+            sizes = e.initializer(f"{x.name}.{part}.sizes", ir.Tensor(np.array(dims, np.int64)))
+        else:
+            sizes = e.op(f"{DOMAIN}.Sizes", dims=[*map(str, dims)])
+            typed(sizes, f"{part}.sizes", [len(dims)], ir.DataType.INT64)
+        return typed(e.op("Reshape", value, sizes), part, dims, ir.DataType.FLOAT)
+
+    matrix = e.initializer("rotation", ir.Tensor(rotation.matrix().T.copy()))
+    product = e.op(f"{DOMAIN}.Linear", reshaped(x, "blocks", blocks), matrix)
+    return reshaped(typed(product, "turned", blocks, ir.DataType.FLOAT), "rotated", dims_of(x))

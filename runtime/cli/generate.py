@@ -1,0 +1,99 @@
+"""The command `generate`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..bundle import Bundle, Prompt
+from ..errors import BundleError
+from ..generation.sampling import Sampling
+from ..generation.sequence import Completion
+from ..inputs.feeds import Speech
+from . import best_of, files
+
+
+def generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    if (arguments.chat and arguments.prompt is None) or (arguments.system is not None and not arguments.chat):
+        raise BundleError("--chat needs --prompt, and --system needs --chat")
+    prompts: list[Prompt] = arguments.prompt or arguments.ids
+    if prompts is None:
+        sources = arguments.audio or map(files.read_arrays, arguments.input)
+        prompts = [Speech(source, arguments.language, arguments.task) for source in sources]
+    elif arguments.language is not None or arguments.task is not None:
+        raise BundleError("--language and --task go with --audio; say it in the prompt instead")
+    if arguments.chat:
+        system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        prompts = [[*system, {"role": "user", "content": text}] for text in arguments.prompt]
+    choice = best_of.settings(arguments)
+    temperature = best_of.temperature(arguments)
+    options = {
+        "max_new_tokens": arguments.max_new_tokens,
+        "sampling": Sampling(temperature, arguments.top_k, arguments.top_p, arguments.seed),
+        "stop": arguments.stop,
+        "ignore_eos": arguments.ignore_eos,
+        "generation_config": not arguments.no_generation_config,
+        "keep_logits": arguments.logits is not None,
+        "speculation": arguments.speculation,
+    }
+    if arguments.logits:
+        files.check_apart([arguments.logits], arguments.audio or arguments.input or (), bundle)
+    alone = len(prompts) == arguments.samples == 1
+    with files.writing(arguments.logits) if arguments.logits else contextlib.nullcontext() as file:
+        reports: list[dict[str, Any]] = []
+        if arguments.best_of:
+            results, reports = best_of.choose(bundle, prompts, arguments, choice, options)
+        elif alone and not arguments.json:
+            generation = bundle.stream(prompts[0], **options)
+            for piece in generation:
+                files.show(piece)
+            files.show("\n")
+            results = [generation.result()]
+        else:
+            results = bundle.generate_batch(prompts, arguments.samples, **options)
+        if file:
+            np.save(file, np.concatenate([result.logits for result in results if result.logits is not None]))
+    places = [(prompt, sample) for prompt in range(len(prompts)) for sample in range(arguments.samples)]
+    if arguments.json:
+        each = [{"prompt": p, "sample": s, **_fields(r)} for (p, s), r in zip(places, results, strict=True)]
+        for fields, report in zip(each, reports, strict=False):
+            fields["selection"] = report
+        if alone:
+            del each[0]["prompt"], each[0]["sample"]
+        print(json.dumps(each[0] if alone else {"completions": each}))
+    for (prompt, sample), result in zip(places, results, strict=True):
+        name = f"prompt {prompt}, sample {sample}"
+        if (reports or not alone) and not arguments.json:
+            text = ",".join(map(str, result.ids)) if result.text is None else result.text
+            files.show(f"{text}\n" if alone else f"--- {name}\n{text}\n")
+        for note in (*_notes(bundle, result), *(best_of.notes(reports[prompt]) if reports else ())):
+            print(f"note: {note}" if alone else f"note: {name}: {note}", file=sys.stderr)
+    drafted = any(result.speculation and "draft" in result.speculation.sources for result in results)
+    if bundle.decoder.draft and arguments.speculation is not False and not drafted:
+        why = (
+            f"by its measured times, it was not expected to speed up these {len(results[0].ids)} tokens"
+            if alone and not reports
+            else "it serves only single answers"
+        )
+        print(f"note: the draft model did not run: {why}", file=sys.stderr)
+
+
+def _fields(result: Completion) -> dict[str, Any]:
+    fields = dataclasses.asdict(dataclasses.replace(result, logits=None))
+    del fields["logits"], fields["logprobs"]
+    return fields
+
+
+def _notes(bundle: Bundle, result: Completion) -> Iterator[str]:
+    if result.finish == "context":
+        yield f"it stopped because the bundle's context of {bundle.decoder.max_context} is full"
+    if report := result.speculation:
+        yield (
+            f"speculation by {' and '.join(report.sources)}: {report.accepted} of {report.drafted}"
+            f" drafted tokens accepted ({report.acceptance:.0%})"
+        )

@@ -1,0 +1,140 @@
+"""The commands that run a loaded bundle, other than `generate`."""
+
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ..bundle import Bundle
+from ..errors import BundleError, WrongResultError, require
+from . import files
+
+SERVED_SLOTS = 8
+
+
+def infer(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    sources, read = (
+        arguments.input or arguments.image,
+        bundle.preprocess if arguments.image else files.read_arrays,
+    )
+    paths = files.destinations(sources, arguments.output, ".npz" if arguments.image else "")
+    files.check_apart(paths, sources, bundle)
+    results = bundle.infer_many(map(read, sources), 1 if len(paths) == 1 else None)
+    for source, path in zip(sources, paths, strict=True):
+        with files.writing(path) as file:
+            try:
+                outputs = next(results)
+                if not arguments.allow_non_finite:
+                    _check_finite(outputs)
+                files.write_arrays(file, outputs)
+            except BundleError as error:
+                if len(paths) > 1 and str(source) not in str(error):
+                    error.args = (f"{source}: {error}",)
+                raise
+
+
+def _check_finite(outputs: Mapping[str, np.ndarray]) -> None:
+    """-inf is left to masks and log-probabilities."""
+    for name, array in outputs.items():
+        if array.dtype.kind == "f" and not array.max(initial=0) < np.inf:
+            raise WrongResultError(
+                f"the output `{name}` has NaN or infinity in {np.sum(~(array < np.inf))} of its {array.size}"
+                " values; check the input, and try it in PyTorch. If that is right, add --allow-non-finite"
+            )
+
+
+def classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    """One image that cannot be read does not hold up the others."""
+    from ..inputs.image_files import files_in
+    from ..inputs.images import best, form_of
+
+    labels, paths = bundle.labels, files_in(arguments.images)
+    read: list[Path] = []
+
+    def readable() -> Iterator[dict[str, np.ndarray]]:
+        for path in paths:
+            try:
+                arrays = bundle.preprocess(path)
+            except BundleError as error:
+                if len(paths) == 1:
+                    raise
+                print(f"skipped {files.printable(str(error))}", file=sys.stderr)
+            else:
+                read.append(path)
+                yield arrays
+
+    require("PIL.Image")
+    for index, outputs in enumerate(bundle.infer_many(readable())):
+        path, guesses = read[index], best(form_of(bundle.manifest), outputs, labels, arguments.top)
+        if arguments.json:
+            line = json.dumps({"image": str(path), "classes": [*map(dataclasses.asdict, guesses)]})
+        else:
+            line = f"{path}: {', '.join(map(str, guesses))}"
+        files.show(f"{files.printable(line)}\n")
+    if skipped := len(paths) - len(read):
+        raise BundleError(f"{skipped} of the {len(paths)} images could not be read; each is named above")
+
+
+def bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    from ..bench import bench as measure
+    from ..bench import describe
+
+    result = measure(bundle, arguments.prompt_tokens, arguments.new_tokens, arguments.runs, arguments.slots)
+    if arguments.json:
+        print(json.dumps(result))
+        return
+    total = f", in total over {result['batch']} requests at once" if result["batch"] > 1 else ""
+    print(f"measured on {', '.join(result['devices'])}, median of {result['runs']}{total}:")
+    if bundle.manifest.decoder:
+        print(
+            f"  prefill  {result['prefill_tokens_per_s']:9.1f} tokens/s  ({result['prompt_tokens']} tokens)"
+        )
+        print(f"  decode   {result['decode_tokens_per_s']:9.1f} tokens/s  ({result['new_tokens']} tokens)")
+    else:
+        print(f"  {result['latency_s'] * 1e3:.3f} ms for a call alone, {result['items_per_s']:.1f} items/s")
+    for line in describe(result):
+        print(line)
+
+
+def serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
+    if bundle.manifest.encoder:
+        raise BundleError(
+            "`serve` does not take an encoder-decoder; use `generate`, or `import run` in your server"
+        )
+    for package in ("starlette", "uvicorn", "prometheus_client"):
+        require(package)
+    from ..integrity.modules import hold_modules
+    from ..serving import server
+    from ..serving.access import read_keys
+    from ..serving.tls import Tls
+
+    hold_modules()
+    if arguments.tls_key and not arguments.tls_cert:
+        raise BundleError("--tls-key needs its certificate; add --tls-cert")
+    tls = Tls(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
+    keys = [*arguments.api_key, *(read_keys(arguments.api_key_file) if arguments.api_key_file else ())]
+    if not keys and "QPLAN_API_KEY" in os.environ:
+        keys = [os.environ["QPLAN_API_KEY"]]
+    name = arguments.name or server.name_of(bundle.folder)
+    if "/" in name and not bundle.manifest.decoder:
+        raise BundleError(f"--name {name}: it goes into a URL's path; leave out the /")
+    planned = bundle.manifest.overlap
+    default = (planned if planned > 1 else SERVED_SLOTS) * bundle.links.replicas
+    slots = (arguments.slots or default) if bundle.manifest.decoder else 1
+    settings = server.Settings(
+        name, keys, arguments.queue, arguments.max_body, arguments.reuse, arguments.meter, tls
+    )
+    with Bundle(bundle.folder, slots, bundle.links, within_plan=not arguments.slots) as served:
+        server.serve(served, arguments.host, arguments.port, settings)
+
+
+def check(bundle: Bundle, _: argparse.Namespace) -> None:
+    from ..check import check as findings
+
+    for line in findings(bundle):
+        print(f"ok: {line}", flush=True)

@@ -1,0 +1,226 @@
+"""What every engine offers: sequences held in slots, behind five calls."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..errors import BundleError, StageError, WrongResultError
+from ..format.manifest import Stage
+
+Arrays = dict[str, np.ndarray]
+# By cache key: float32 keys, with rope applied, and values, each [kv_heads, length, head_size].
+State = dict[str, tuple[np.ndarray, np.ndarray]]
+NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`count` new tokens of the sequence in `slot`, from `position` on. The last `keep` get logits."""
+
+    slot: int
+    position: int
+    count: int
+    keep: int = 1
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+
+class Engine(ABC):
+    """One loaded stage. A subclass runs passes and stores state; the bookkeeping is here."""
+
+    most_tokens: int | None = None  # it runs a longer chunk in pieces
+
+    def __init__(self, stage: Stage, slots: int, max_context: int) -> None:
+        self.stage, self.max_context = stage, max_context
+        self.lengths = [0] * slots
+        self._input_names = [tensor.name for tensor in stage.inputs]
+        self._checks: Mapping[str, str] = stage.options.get("checks", NONE)
+        self._halves = stage.options.get("arithmetic") == "fp16"
+
+    def step(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk] = ()) -> Arrays:
+        """Runs the stage. For a decoder, `inputs` hold the chunks' tokens end to end.
+
+        A chunk discards whatever its slot holds from its position on.
+        """
+        self._check(chunks)
+        passes = self._passes(chunks) if chunks and self.stage.caches else [chunks]
+        if len(passes) == 1:
+            return self._run_pass(inputs, chunks)
+        results, start = [], 0
+        for part in passes:
+            stop = start + sum(chunk.count for chunk in part)
+            own = {
+                tensor.name: inputs[tensor.name].take(range(start, stop), tensor.shape.index("tokens"))
+                for tensor in self.stage.inputs
+                if tensor.name in inputs and "tokens" in tensor.shape
+            }
+            results.append(self._run_pass(own, part))
+            start = stop
+        return {
+            tensor.name: np.concatenate(
+                [result[tensor.name] for result in results],
+                tensor.shape.index("tokens" if "tokens" in tensor.shape else "rows"),
+            )
+            for tensor in self.stage.outputs
+            if tensor.name not in self._checks
+        }
+
+    def fork(self, source: int, target: int) -> None:
+        """Makes `target` a copy of `source`; the two then go their own ways."""
+        for slot in (source, target):
+            self._check([Chunk(slot, 0, 1)])
+        if self.lengths[source] and self.stage.caches and source != target:
+            self._copy(source, target, self.lengths[source])
+        self.lengths[target] = self.lengths[source]
+
+    def free(self, slot: int) -> None:
+        self.lengths[slot] = 0
+
+    def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+        """Keeps those of an encoder's results that the stage reads, until the slot is freed."""
+
+    def export_state(self, slot: int) -> State:
+        """A copy, in the layout that every engine shares."""
+        length = self.lengths[slot]
+        if not length:
+            empty = [
+                np.zeros((cache.kv_heads, 0, cache.head_size), np.float32) for cache in self.stage.caches
+            ]
+            return {cache.key: (part, part) for cache, part in zip(self.stage.caches, empty, strict=True)}
+        return dict(zip((cache.key for cache in self.stage.caches), self._read(slot, length), strict=True))
+
+    def import_state(self, slot: int, state: State, length: int) -> None:
+        """Takes the first `length` tokens of this stage's own caches; `state` may hold other stages' too."""
+        self._check([Chunk(slot, 0, max(length, 1))])
+        parts = []
+        for cache in self.stage.caches:
+            shape = (cache.kv_heads, length, cache.head_size)
+            pair = [np.asarray(part, np.float32)[:, :length] for part in state.get(cache.key, ())]
+            if [part.shape for part in pair] != [shape, shape]:
+                raise BundleError(
+                    f"{self.stage.place}: the state lacks {shape} keys and values for {cache.key}"
+                )
+            parts.append((pair[0], pair[1]))
+        if length and parts:
+            self._write(slot, parts)
+        self.lengths[slot] = length
+
+    def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
+        """Zeros in the device's memory. A run of the first axis can be taken, assigned, or made an array."""
+        return reserve(shape, dtype)
+
+    def call(self, inputs: Arrays, held: Mapping[str, Any] = NONE, into: Mapping[str, Any] = NONE) -> Arrays:
+        """Runs a stateless graph. The inputs in `held` are read in place, and `into` takes those outputs."""
+        given = {**inputs, **held}
+        outputs = self._run({name: given[name] for name in self._input_names}, ())
+        for name, rows in into.items():
+            rows[:] = outputs.pop(name)
+        return outputs
+
+    @abstractmethod
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays: ...
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """With `_write`, for an engine that has caches."""
+        return []
+
+    def _read_each(
+        self, buffers: Sequence[Sequence[Any]], read: Callable[[Any], np.ndarray]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For a `_read` of each cache's key and value buffers. It drops the padding of their heads."""
+        return [
+            (read(keys)[..., : cache.head_size], read(values)[..., : cache.head_size])
+            for cache, (keys, values) in zip(self.stage.caches, buffers, strict=True)
+        ]
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        raise NotImplementedError
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        """An engine that owns its buffers copies them as they are, which is faster and rounds nothing."""
+        self._write(target, self._read(source, length))
+
+    def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+        """Parts the chunks, in order, into runs that the engine can take at once."""
+        return [chunks]
+
+    def _run_pass(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> Arrays:
+        derived = DERIVED if chunks else {}
+        given = {
+            name: derived[name](chunks) if name in derived else inputs[name] for name in self._input_names
+        }
+        try:
+            outputs = self._run(given, chunks)
+        except Exception as error:  # each engine has exception types of its own
+            raise StageError(f"{self.stage.place} failed: {gist(error)}", [self.stage.device]) from error
+        for name, message in self._checks.items():
+            if outputs.pop(name).any():
+                raise BundleError(message)
+        # -inf is left to masks and log-probabilities.
+        if self._halves and not all(array.max(initial=0) < math.inf for array in outputs.values()):
+            raise WrongResultError(
+                f"{self.stage.place} gave NaN or infinity: it computes in fp16, which ends at 65,504;"
+                " compile with these layers on a CPU, or on a GPU with --weights fp32"
+            )
+        for chunk in chunks:
+            self.lengths[chunk.slot] = chunk.end
+        return outputs
+
+    def _check(self, chunks: Sequence[Chunk]) -> None:
+        """The engines trust these numbers, and would write outside their buffers."""
+        if len({chunk.slot for chunk in chunks}) < len(chunks) or (self.stage.caches and not chunks):
+            raise BundleError(f"{self.stage.place}: a step needs one chunk for each of its sequences")
+        for chunk in chunks:
+            if not 0 <= chunk.slot < len(self.lengths):
+                raise BundleError(
+                    f"there is no slot {chunk.slot}; load the bundle with more than {len(self.lengths)}"
+                )
+            if not (0 <= chunk.position <= self.lengths[chunk.slot] and 1 <= chunk.keep <= chunk.count):
+                raise BundleError(
+                    f"{chunk} does not continue the {self.lengths[chunk.slot]} tokens in its slot"
+                )
+            if chunk.end > self.max_context:
+                raise BundleError(f"{chunk.end} tokens pass the bundle's context of {self.max_context}")
+
+
+def positions_of(chunks: Sequence[Chunk]) -> np.ndarray:
+    """[1, tokens]"""
+    return np.array(
+        [[position for chunk in chunks for position in range(chunk.position, chunk.end)]], np.int64
+    )
+
+
+def _rows_of(chunks: Sequence[Chunk]) -> np.ndarray:
+    ends = zip(chunks, accumulate(chunk.count for chunk in chunks), strict=True)
+    return np.array([row for chunk, end in ends for row in range(end - chunk.keep, end)], np.int64)
+
+
+DERIVED = {
+    "in.positions": positions_of,
+    "in.rows": _rows_of,
+}  # a decoder's inputs that follow from the chunks
+
+
+def reserve(shape: Sequence[int], dtype: DTypeLike = np.float32) -> np.ndarray:
+    """Page-aligned zeros that take memory only as they are written."""
+    memory = mmap.mmap(-1, np.dtype(dtype).itemsize * math.prod(shape), access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # one token would take a huge page in every head
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def gist(error: Exception) -> str:
+    return " ".join(str(error).split())[-400:] or type(error).__name__

@@ -1,0 +1,277 @@
+"""A stage made of stateless graphs, whose caches are held here: for static shapes, and for GPUs whose engine
+has no kernel for cached attention. `backends/common/graphs.py` makes the graphs, and any engine runs them.
+An encoder-decoder's decoder is always of this kind, with the encoder's results held beside its caches.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import BundleError
+from ..format.manifest import Stage, Tensor
+from .base import Arrays, Chunk, Engine, reserve
+
+_MOST_TOKENS = 512  # in a pass of a dynamic graph, whose scratch may be sized for no more
+_PARTS = ("key", "value")
+
+
+def open_graphs(stage: Stage, load: Callable[[Stage], Engine], slots: int, max_context: int) -> Engine:
+    shared = {key: setting for key, setting in stage.options.items() if key != "graphs"}
+    graphs = {
+        role: load(
+            dataclasses.replace(
+                stage,
+                file=graph["file"],
+                inputs=[Tensor(**tensor) for tensor in graph["inputs"]],
+                outputs=[Tensor(**tensor) for tensor in graph["outputs"]],
+                caches=(),
+                options={**graph["options"], **shared},
+            )
+        )
+        for role, graph in stage.options["graphs"].items()
+    }
+    if "item" in graphs:
+        return ItemEngine(stage, graphs["item"])
+    return (GrowingEngine if "body" in graphs else StaticEngine)(stage, graphs, slots, max_context)
+
+
+class ItemEngine(Engine):
+    """A model with no phases, on a graph for one item of its batch."""
+
+    def __init__(self, stage: Stage, graph: Engine) -> None:
+        super().__init__(stage, 1, 0)
+        self._graph = graph
+
+    def free(self, slot: int) -> None:
+        """It holds no sequence."""
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        axes = dynamic_axes(self.stage.inputs)
+        count = max((inputs[name].shape[axis] for name, axis in axes.items()), default=1)
+        results = [
+            self._graph.call(
+                {**inputs, **{name: inputs[name].take([i], axis) for name, axis in axes.items()}}
+            )
+            for i in range(count)
+        ]
+        return joined(results, self.stage.outputs)
+
+
+class _Decoder(Engine):
+    """Each pass takes one piece of one sequence."""
+
+    def __init__(self, stage: Stage, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
+        super().__init__(stage, slots, max_context)
+        stepped = [tensor for tensor in stage.inputs if not _is_encoded(tensor)]
+        self._graphs, self._axes = graphs, dynamic_axes(stepped)
+        self._input_names = [tensor.name for tensor in stepped]
+        self._encoded = [tensor.name for tensor in stage.inputs if tensor not in stepped]
+        self._remembered: dict[int, dict[str, Any]] = {}  # by slot; they never change, so forks share them
+        self._body = next(graph for role, graph in graphs.items() if role != "head")
+        self._biased = any(tensor.name == "distances" for tensor in self._body.stage.inputs)
+        self._axes.pop("in.rows", None)
+        self._dtype = {"fp32": np.float32, "fp16": np.float16}[stage.options["cache"]]
+        self._shapes = {
+            f"{index}.{part}": (cache.kv_heads, cache.head_size)
+            for index, cache in enumerate(stage.caches)
+            for part in _PARTS
+        }
+        self._masks = {
+            (cache.window or 0, group)
+            for cache, group in zip(stage.caches, stage.options["groups"], strict=True)
+        }
+        # An NPU may turn -inf into NaN.
+        self._hidden = np.float32(np.finfo(np.float16 if self._halves else np.float32).min)
+        self.most_tokens = _MOST_TOKENS
+
+    def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:
+        self._remembered[slot] = {}
+        for name in self._encoded:
+            buffer = self._remembered[slot][name] = self._body.allocate(
+                results[name].shape, results[name].dtype
+            )
+            buffer[:] = results[name]
+
+    def fork(self, source: int, target: int) -> None:
+        super().fork(source, target)
+        self._remembered[target] = self._remembered.get(source, {})
+
+    def free(self, slot: int) -> None:
+        super().free(slot)
+        self._remembered.pop(slot, None)
+
+    def _recalled(self, slot: int) -> dict[str, Any]:
+        if self._encoded and not self._remembered.get(slot):
+            raise BundleError(f"the encoder has not run for slot {slot}")
+        return self._remembered.get(slot, {})
+
+    def _pass(self, inputs: Arrays, piece: Chunk) -> Arrays:
+        raise NotImplementedError
+
+    def _head(self, hidden: np.ndarray) -> list[Arrays]:
+        return [self._graphs["head"].call({"hidden": hidden})]
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        results = []
+        for start, piece in pieces(chunks, self.most_tokens or _MOST_TOKENS):
+            span = range(start, start + piece.count)
+            own = {name: inputs[name].take(span, axis) for name, axis in self._axes.items()}
+            outputs = self._pass(own, piece)
+            hidden = outputs.pop("hidden", None)
+            results.append(outputs)
+            if hidden is not None and piece.keep:
+                results += self._head(hidden[:, piece.count - piece.keep : piece.count])
+        return joined(results, self.stage.outputs)
+
+    def _mask(self, piece: Chunk, rows: np.ndarray, width: int) -> Arrays:
+        """`rows`: the position that each row of the past is for. Padding sees what the last token does."""
+        new = piece.position + np.arange(width)
+        asking = np.minimum(new, piece.end - 1)[:, None]
+        columns = np.concatenate([np.where(rows < piece.position, rows, -1), new])
+        masks = {"distances": np.clip(asking - columns, 0, self.max_context - 1)} if self._biased else {}
+        for window, group in self._masks:
+            seen = (columns <= asking) & (columns >= (np.maximum(asking - window + 1, 0) if window else 0))
+            masks[f"mask.{window}.{group}"] = np.where(seen, np.float32(0), self._hidden).repeat(group, 0)
+        return masks
+
+
+class StaticEngine(_Decoder):
+    """Every pass reads the whole context, and no mask stops a NaN. So rows that are not in use are zero."""
+
+    def __init__(self, stage: Stage, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
+        super().__init__(stage, graphs, slots, max_context)
+        self._widths = sorted(int(role.partition(".")[2]) for role in graphs if role != "head")
+        self.most_tokens, self._rows = self._widths[-1], np.arange(max_context)
+        self._caches = [
+            {
+                name: reserve((heads, max_context, size), self._dtype)
+                for name, (heads, size) in self._shapes.items()
+            }
+            for _ in range(slots)
+        ]
+        self._written = [0] * slots
+
+    def _pass(self, inputs: Arrays, piece: Chunk) -> Arrays:
+        width = next(width for width in self._widths if width >= piece.count)
+        # Padding repeats the last token, so its ids and positions are in range, also past the context.
+        padded = {
+            name: array.take(range(width), self._axes[name], mode="clip") for name, array in inputs.items()
+        }
+        self._clear(piece.slot, piece.position, piece.end)
+        cache, body = self._caches[piece.slot], self._graphs[f"body.{width}"]
+        past = {f"past.{name}": buffer for name, buffer in cache.items()}
+        outputs = body.call(
+            {**padded, **self._mask(piece, self._rows, width)}, past | self._recalled(piece.slot)
+        )
+        for name, buffer in cache.items():
+            buffer[:, piece.position : piece.end] = outputs.pop(f"new.{name}")[: piece.count].swapaxes(0, 1)
+        for name, axis in dynamic_axes(self.stage.outputs).items() if width > piece.count else ():
+            if name in outputs:
+                outputs[name] = outputs[name].take(range(piece.count), axis)
+        return outputs
+
+    def _head(self, hidden: np.ndarray) -> list[Arrays]:
+        return [self._graphs["head"].call({"hidden": row[:, None]}) for row in hidden.swapaxes(0, 1)]
+
+    def _clear(self, slot: int, start: int, stop: int) -> None:
+        """Discards the rows from `start` on. Those up to `stop` are about to be written."""
+        if start < self._written[slot]:
+            for buffer in self._caches[slot].values():
+                buffer[:, start : self._written[slot]] = 0
+        self._written[slot] = stop
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        return _paired([buffer[:, :length].astype(np.float32) for buffer in self._caches[slot].values()])
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        length = parts[0][0].shape[1]
+        self._clear(slot, length, length)
+        for buffer, part in zip(self._caches[slot].values(), _each(parts), strict=True):
+            buffer[:, :length] = part
+
+
+class GrowingEngine(_Decoder):
+    """A pass reads the front of each buffer, and writes behind that. The buffers stay on the device.
+
+    The first row is zero and always masked, since some kernels take no empty tensor.
+    """
+
+    def __init__(self, stage: Stage, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
+        super().__init__(stage, graphs, slots, max_context)
+        self._caches: dict[int, dict[str, Any]] = {}  # by slot, from its first use
+
+    def _cache(self, slot: int) -> dict[str, Any]:
+        if slot not in self._caches:
+            self._caches[slot] = {
+                name: self._graphs["body"].allocate((1 + self.max_context, *shape), self._dtype)
+                for name, shape in self._shapes.items()
+            }
+        return self._caches[slot]
+
+    def _pass(self, inputs: Arrays, piece: Chunk) -> Arrays:
+        cache, edge = self._cache(piece.slot), 1 + piece.position
+        return self._graphs["body"].call(
+            {**inputs, **self._mask(piece, np.arange(-1, piece.position), piece.count)},
+            {f"past.{name}": buffer[:edge] for name, buffer in cache.items()} | self._recalled(piece.slot),
+            {f"new.{name}": buffer[edge : edge + piece.count] for name, buffer in cache.items()},
+        )
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        rows = (np.asarray(buffer[1 : 1 + length]) for buffer in self._cache(slot).values())
+        return _paired([part.swapaxes(0, 1).astype(np.float32, order="C") for part in rows])
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        for buffer, part in zip(self._cache(slot).values(), _each(parts), strict=True):
+            buffer[1 : 1 + part.shape[1]] = part.swapaxes(0, 1)
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        for name, buffer in self._cache(source).items():
+            self._cache(target)[name][1 : 1 + length] = buffer[1 : 1 + length]
+
+
+def pieces(chunks: Sequence[Chunk], most: int) -> Iterator[tuple[int, Chunk]]:
+    """Each of at most `most` tokens, with its place among the tokens. One may keep no row."""
+    start = 0
+    for chunk in chunks:
+        for position in range(chunk.position, chunk.end, most):
+            count = min(most, chunk.end - position)
+            kept = min(count, max(0, position + count - (chunk.end - chunk.keep)))
+            yield start, Chunk(chunk.slot, position, count, kept)
+            start += count
+
+
+def _is_encoded(tensor: Tensor) -> bool:
+    """Whether a decoder's stage has this input from an encoder."""
+    return tensor.name.startswith(("cut.", "in.source")) and "tokens" not in tensor.shape
+
+
+def dynamic_axes(tensors: Sequence[Tensor]) -> dict[str, int]:
+    return {
+        tensor.name: axis
+        for tensor in tensors
+        for axis, dim in enumerate(tensor.shape)
+        if isinstance(dim, str)
+    }
+
+
+def joined(results: Sequence[Arrays], tensors: Sequence[Tensor]) -> Arrays:
+    axes, whole = dynamic_axes(tensors), {}
+    for name in (tensor.name for tensor in tensors):
+        parts = [result[name] for result in results if name in result]
+        if not name.startswith("check."):
+            whole[name] = np.concatenate(parts, axes[name]) if parts[1:] and name in axes else parts[0]
+        elif parts:  # a count of faults
+            whole[name] = np.sum(parts, 0)
+    return whole
+
+
+def _paired(parts: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+    return list(zip(parts[::2], parts[1::2], strict=True))
+
+
+def _each(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
+    return [part for pair in pairs for part in pair]

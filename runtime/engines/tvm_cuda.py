@@ -1,0 +1,147 @@
+"""TVM on an NVIDIA GPU: a stateless graph, whose weights and caches stay there. Its twin runs likewise."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..errors import BundleError
+from ..format.manifest import Stage
+from .base import NONE, Arrays, Chunk, Engine, gist
+from .libraries import load_library
+from .tvm_library import cpu_mismatch, load_runtime, runtime_file
+
+_CPU, _CUDA, _POOLED_ALLOCATOR = 1, 2, 2
+_EXISTS, _COMPUTE_VERSION = 0, 4  # attributes of a device
+_RELEASE, _TARGET = rb"release (\d+)\.(\d+)", rb"\.target sm_(\d+)(\d)([af]?)"  # in the head of a PTX file
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A run of a tensor's first axis."""
+
+    tensor: Any
+
+    def __getitem__(self, rows: slice) -> _Rows:
+        length, *rest = self.tensor.shape
+        start, stop, _ = rows.indices(length)
+        offset = start * math.prod(rest) * self.tensor.dtype.itemsize
+        shape = load_runtime().Shape([stop - start, *rest])
+        return _Rows(_call("TVMTensorCreateView", self.tensor, shape, self.tensor.dtype, offset))
+
+    def __setitem__(self, rows: slice, source: _Rows | np.ndarray) -> None:
+        if isinstance(source, _Rows):
+            _call("TVMTensorCopyFromTo", source.tensor, self[rows].tensor)
+        else:
+            host = np.asarray(source, str(self.tensor.dtype), order="C")
+            _call("TVMTensorCopyFromBytes", self[rows].tensor, ctypes.c_void_p(host.ctypes.data), host.nbytes)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        host = np.empty(tuple(self.tensor.shape), str(self.tensor.dtype))
+        _call("TVMTensorCopyToBytes", self.tensor, ctypes.c_void_p(host.ctypes.data), host.nbytes)
+        return host
+
+
+class TvmCudaEngine(Engine):
+    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+        super().__init__(stage, slots, max_context)
+        ffi, twin = load_runtime(), stage.runs_on == "llvm"
+        library = stage.options["libraries"][-1 if twin else 0]
+        where = (_CPU, 0) if twin else (_CUDA, stage.options["gpu"])
+        if mismatch := cpu_mismatch(library):
+            raise BundleError(f"{stage.place}: it {mismatch}; compile it with this machine's `arch`")
+        if not twin:
+            _load_cuda(stage)
+            kernels = _kernels(stage, file)
+            ffi.register_global_func("tvm_callback_cuda_compile", lambda *_: kernels, override=True)
+        self._device = ffi.Device(*where)
+        self._machine = load_library(ffi, file.with_name(library["file"]))["vm_load_executable"]()
+        host = () if twin else (_CPU, 0, _POOLED_ALLOCATOR)
+        self._machine["vm_initialization"](*where, _POOLED_ALLOCATOR, *host)
+        self._main = self._machine["main"]
+        self._weights = [
+            self._uploaded(np.memmap(file.parent / item["file"], item["dtype"], "r", shape=(*item["shape"],)))
+            for item in stage.options["weights"]
+        ]
+
+    def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
+        return _Rows(self._uploaded(np.zeros(shape, dtype)))
+
+    def call(self, inputs: Arrays, held: Mapping[str, Any] = NONE, into: Mapping[str, Any] = NONE) -> Arrays:
+        given = {**inputs, **held}
+        items = (given[name] for name in self._input_names)
+        tensors = [item.tensor if isinstance(item, _Rows) else self._uploaded(item) for item in items]
+        results = map(_Rows, self._main(*tensors, *self._weights))
+        outputs = dict(zip((tensor.name for tensor in self.stage.outputs), results, strict=True))
+        for name, rows in into.items():
+            rows[:] = outputs.pop(name)
+        return {name: np.asarray(rows) for name, rows in outputs.items()}
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        return self.call(inputs)
+
+    def _uploaded(self, array: np.ndarray) -> Any:
+        ffi, host = load_runtime(), np.asarray(array, order="C")
+        tensor = _call(
+            "TVMTensorAllocWithScope", ffi.Shape(host.shape), ffi.dtype(host.dtype.name), self._device, None
+        )
+        _call("TVMTensorCopyFromBytes", tensor, ctypes.c_void_p(host.ctypes.data), host.nbytes)
+        return tensor
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    return load_runtime().get_global_func(f"runtime.{name}")(*arguments)
+
+
+def _load_cuda(stage: Stage) -> None:
+    cure = "install NVIDIA's driver and the CUDA 13 runtime, or compile for a CPU"
+    try:
+        ctypes.CDLL(str(runtime_file("libtvm_runtime_cuda.so")))
+    except OSError as error:
+        raise BundleError(
+            f"{stage.place}: this machine has only a CPU for TVM ({gist(error)}); {cure}"
+        ) from error
+    if not _call("GetDeviceAttr", _CUDA, stage.options["gpu"], _EXISTS):
+        raise BundleError(f"{stage.place}: CUDA finds no GPU {stage.options['gpu']} here; {cure}")
+
+
+def _kernels(stage: Stage, file: Path) -> bytes:
+    """Machine code if it suits this GPU, since a driver compiles no PTX from a later CUDA than its own."""
+    ptx = file.with_suffix(".ptx").read_bytes()
+    release, target = (re.search(pattern, ptx) for pattern in (_RELEASE, _TARGET))
+    if not release or not target:
+        raise BundleError(f"{file.with_suffix('.ptx')}: it is not from nvcc; copy the whole bundle again")
+    (nvcc, built_for), driver = ((int(m[1]), int(m[2])) for m in (release, target)), _driver_version()
+    gpu = tuple(map(int, _call("GetDeviceAttr", _CUDA, stage.options["gpu"], _COMPUTE_VERSION).split(".")))
+    # Machine code runs on later GPUs of its family, and PTX on all later ones. A suffix narrows both.
+    in_family = gpu == built_for or (gpu[0] == built_for[0] and gpu > built_for and target[3] != b"a")
+    cure = f"""compile with runs_on: '{{"kind": "cuda", "arch": "sm_{gpu[0]}{gpu[1]}"}}'"""
+    if gpu < built_for or (target[3] and not in_family):
+        raise BundleError(
+            f"{stage.place}: it was built for {target[0].split()[1].decode()}, and this GPU is"
+            f" sm_{gpu[0]}{gpu[1]}; {cure}"
+        )
+    if in_family and driver[0] >= nvcc[0] and file.with_suffix(".cubin").is_file():
+        return file.with_suffix(".cubin").read_bytes()
+    if driver < nvcc:
+        cure = cure if driver[0] == nvcc[0] else f"compile with the nvcc of CUDA {driver[0]}"
+        raise BundleError(
+            f"{stage.place}: its kernels are from the nvcc of CUDA {nvcc[0]}.{nvcc[1]}, and this driver takes"
+            f" those of CUDA {driver[0]}.{driver[1]} at most; update the driver, or {cure}"
+        )
+    return ptx + b"\0"  # the driver reads a C string
+
+
+def _driver_version() -> tuple[int, int]:
+    """The latest CUDA that the driver supports."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10

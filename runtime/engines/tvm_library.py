@@ -1,0 +1,218 @@
+"""TVM. Only its FFI and its small runtime library are loaded: `import tvm` would bring the whole compiler."""
+
+import ctypes
+import functools
+import importlib.util
+import math
+import os
+import platform
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from ..cpus import allowed_cpus, usable_cpus
+from ..errors import BundleError, require
+from ..format.manifest import Stage
+from .base import Arrays, Chunk, Engine, reserve
+from .libraries import load_library
+from .pages import release
+from .starvation import Reading, Starvation
+
+_CPU, _NAIVE_ALLOCATOR = 1, 1  # the pooled allocator would keep a set of buffers for every length it has seen
+_SHARED_CORES = -3  # an affinity mode of TVM's thread pool
+_ALIGNMENT = 64  # bytes; compiled code assumes it
+# Yields before an idle worker sleeps: far fewer than a stage takes, but enough to last until the next stage
+# has begun, even in another process. A virtual core that falls idle in between is slow to come back.
+_SPIN_COUNT = 3000
+_LARGEST_CODE = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were built
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
+_REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
+_pool = threading.local()  # TVM has one for each calling thread, which its stages share
+_starvation = Starvation()
+
+
+class TvmEngine(Engine):
+    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+        super().__init__(stage, slots, max_context)
+        library = file.with_name(_library(stage))
+        self._ffi = load_runtime()
+        self._machine = load_library(self._ffi, library)["vm_load_executable"]()
+        self._machine["vm_initialization"](_CPU, 0, _NAIVE_ALLOCATOR)
+        self._main = self._machine["main"]
+        self._threads = stage.threads or usable_cpus()
+        self._caches = [
+            [reserve((slots, *shape), dtype) for dtype, shape in buffers]
+            for buffers in stage.options["caches"]
+        ]
+        weights = [
+            np.memmap(file.parent / item["file"], item["dtype"], "c", shape=tuple(item["shape"]))
+            for item in stage.options["weights"]
+        ]
+        self._resident = [
+            self._ffi.from_dlpack(array) for array in (*(b for pair in self._caches for b in pair), *weights)
+        ]
+
+    def free(self, slot: int) -> None:
+        super().free(slot)
+        release((buffer for buffers in self._caches for buffer in buffers), slot)
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        arrays = list(inputs.values())
+        if self._caches:
+            arrays.append(np.array([[chunk.slot for chunk in chunks for _ in range(chunk.count)]], np.int64))
+        threads = _starvation.threads(self._threads, before := Reading.now())
+        if getattr(_pool, "threads", 0) != threads:
+            _size_pool(threads)
+        results = self._main(*(self._ffi.from_dlpack(_aligned(array)) for array in arrays), *self._resident)
+        if threads > 1:
+            _starvation.note(before, Reading.now())
+        return {
+            tensor.name: np.from_dlpack(result)
+            for tensor, result in zip(self.stage.outputs, results, strict=True)
+        }
+
+    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        parts = []
+        for cache, (keys, values, *scales) in zip(self.stage.caches, self._caches, strict=True):
+            key, value = (
+                blocks.astype(np.float32, order="C").reshape(cache.kv_heads, -1, math.prod(blocks.shape[3:]))[
+                    :, :length, : cache.head_size
+                ]
+                for blocks in _by_token(keys[slot], values[slot], length)
+            )
+            for side, part in enumerate((key, value) if scales else ()):
+                part *= scales[0][slot, :, side, :length, None]
+            parts.append((key, value))
+        return parts
+
+    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        for (keys, values, *scales), pair in zip(self._caches, parts, strict=True):
+            heads, length, size = pair[0].shape
+            for side, blocks in enumerate(_by_token(keys[slot], values[slot], length)):
+                rows = np.zeros(
+                    (heads, math.prod(blocks.shape[1:3]), math.prod(blocks.shape[3:])), keys.dtype
+                )
+                rows[:, :length, :size] = (
+                    _codes(pair[side], keys.dtype, scales[0][slot, :, side, :length])
+                    if scales
+                    else pair[side]
+                )
+                blocks[...] = rows.reshape(blocks.shape)
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        for keys, values, *scales in self._caches:
+            for used in (
+                keys[:, :, : -(-length // keys.shape[-2])],
+                values[:, :, : -(-length // values.shape[-1])],
+                *(item[..., :length] for item in scales),
+            ):
+                used[target] = used[source]
+
+
+def _size_pool(threads: int) -> None:
+    """The first call starts the pool, whose threads inherit a mask that leaves one core to their caller.
+
+    Otherwise Linux often wakes one of them on the caller's core, and the two take turns there.
+    """
+    ffi = load_runtime()
+    allowed = allowed_cpus()
+    cpus = ffi.Array(map(str, range(len(allowed))))
+    narrow = allowed[1:] and not hasattr(_pool, "threads")
+    try:
+        if narrow:
+            os.sched_setaffinity(0, allowed[1:])
+        ffi.get_global_func("runtime.config_threadpool")(_SHARED_CORES, threads, cpus)
+    finally:
+        if narrow:
+            os.sched_setaffinity(0, allowed)
+    _pool.threads = threads
+
+
+def _by_token(keys: np.ndarray, values: np.ndarray, length: int) -> list[np.ndarray]:
+    """Views of the blocks that hold `length` tokens of one slot, as [heads, blocks, tokens, *elements]."""
+    return [part.swapaxes(2, 3)[:, : -(-length // part.shape[3])] for part in (keys, values)]
+
+
+def _codes(rows: np.ndarray, dtype: np.dtype, scales: np.ndarray) -> np.ndarray:
+    """Rounds rows as the kernel does, and fills in their scales."""
+    scales[...] = np.abs(rows).max(-1) / _LARGEST_CODE[dtype.name]
+    with np.errstate(invalid="ignore"):  # a NaN lives on in its scale
+        return np.rint(rows / np.where(scales == 0, 1, scales)[..., None]).astype(dtype)
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    if array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    raw = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _library(stage: Stage) -> str:
+    """The device's own library, or else the build machine's twin of it."""
+    own, *twins = stage.options["libraries"][-1 if stage.options.get("twin") else 0 :]
+    if not (mismatch := cpu_mismatch(own)):
+        return own["file"]
+    for twin in twins:
+        if not cpu_mismatch(twin):
+            print(f"note: {stage.place} {mismatch}; running its slower twin for this CPU", file=sys.stderr)
+            return twin["file"]
+    raise BundleError(
+        f"{stage.place}: it {mismatch}; compile it here, or with another or a lower `arch` for the device,"
+        " such as x86-64-v3, x86-64 or aarch64-v8, or with `backend: onnx`, which runs on any"
+    )
+
+
+def cpu_mismatch(library: Mapping[str, Any]) -> str | None:
+    """Code for another CPU would die with an illegal instruction."""
+    if (system := platform.system()) != "Linux":
+        return f"was built for Linux, and this is {system}"
+    if platform.machine() != library["machine"]:
+        return f"was built for {library['machine']}, and this is {platform.machine()}"
+    missing = ", ".join(sorted(set(library["cpu_flags"]) - cpu_flags()))
+    return f"was built for a CPU with {missing}, which is not available here" if missing else None
+
+
+def cpu_flags() -> set[str]:
+    if platform.machine() == "aarch64":  # under an emulator, /proc/cpuinfo may be the host's
+        return {"asimddp"} if ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else set()
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    flags = next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    if "amx_tile" in flags and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)):
+        flags.remove("amx_tile")  # Linux kills a process that uses it without leave
+    return flags
+
+
+def runtime_file(name: str) -> Path:
+    package = importlib.util.find_spec("tvm")
+    if package is None or package.origin is None:
+        raise BundleError("apache-tvm is not installed; run: pip install -r requirements.txt")
+    return Path(package.origin).parent / "lib" / name
+
+
+@functools.cache
+def load_runtime() -> Any:
+    library = runtime_file("libtvm_runtime.so")
+    os.environ.setdefault("TVM_BIND_THREADS", "0")  # it would pin the caller's own thread too
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", str(_SPIN_COUNT))
+    ffi = _import_alone("tvm_ffi")
+    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    return ffi
+
+
+def _import_alone(name: str) -> ModuleType:
+    """tvm_ffi imports these wherever they are installed, which takes seconds and hundreds of megabytes."""
+    hidden = [extra for extra in ("torch", "ml_dtypes") if extra not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        return require(name)
+    finally:
+        for extra in hidden:
+            del sys.modules[extra]

@@ -1,0 +1,219 @@
+"""Runs a plan's stages in order, handing each the live tensors that it reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import numpy as np
+
+from ..engines import Chunk, Engine, State, open_engine
+from ..engines.base import Arrays
+from ..errors import BundleError, not_finite
+from ..format.manifest import Manifest
+from .base import DECODE, PREFILL, Stepper, Takers, phase_of
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from .stage_threads import Leg, Relay
+
+T = TypeVar("T")
+_OTHER = {PREFILL: DECODE, DECODE: PREFILL}
+
+
+class Pipeline(Stepper):
+    """One plan. Where its phases run on different stages, a slot's state follows it from one to the other."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, slots: int = 1, engines: Mapping[str, Engine] | None = None
+    ) -> None:
+        """`engines` are its stages by name, if they are loaded already."""
+        super().__init__(manifest, slots)
+        stages = {stage.name: stage for stage in manifest.stages}
+        used = dict.fromkeys(name for names in manifest.phases.values() for name in names)
+        loaded = {
+            name: engines[name] if engines else open_engine(stages[name], folder, slots, manifest.max_context)
+            for name in used
+        }
+        self.engines = list(loaded.values())
+        self.routes = {phase: [loaded[name] for name in names] for phase, names in manifest.phases.items()}
+        # The engines that only this phase uses, and how many of each slot's tokens they hold up to date.
+        # An engine's own count may be higher, if the other phase has since rewound the slot.
+        self._own = {
+            phase: [e for e in route if e not in self.routes[_OTHER.get(phase, phase)]]
+            for phase, route in self.routes.items()
+        }
+        self._current = {phase: [0] * slots for phase in self.routes}
+        self._relay: Relay | None = None
+
+    def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        return self._run(*self._forward_job(inputs))
+
+    def submit_forward(self, inputs: Mapping[str, np.ndarray]) -> Future[Arrays]:
+        return self._submit(*self._forward_job(inputs))
+
+    def step(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, takers: Takers = None
+    ) -> np.ndarray:
+        phase = phase_of(chunks) if phase is None else phase
+        logits = self._run(*self._step_job(ids, chunks, phase, takers))
+        self._note(chunks, phase)
+        return logits
+
+    def submit(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
+    ) -> Future[np.ndarray]:
+        future = self._submit(*self._step_job(ids, chunks, phase, takers))
+        self._note(chunks, phase)
+        return future
+
+    def submit_prefill(
+        self, slot: int, ids: Sequence[int], position: int = 0, takers: Takers = None
+    ) -> list[Future[np.ndarray]]:
+        """The last pass hands the cache over too, ahead of later prompts."""
+        *earlier, (part, last, _) = self._pieces(slot, ids, position, False, None)
+        passes = [self.submit(piece, [chunk], PREFILL) for piece, chunk, _ in earlier]
+        steps, logits = self._step_job(part, [last], PREFILL, None)
+        state: State = {}
+
+        def step_and_export(engine: Engine, step: Callable[[], object]) -> None:
+            step()
+            if engine in self._own[PREFILL]:
+                state.update(engine.export_state(slot))
+
+        legs: list[Leg] = [
+            (device, partial(step_and_export, engine, step))
+            for engine, (device, step) in zip(self.routes[PREFILL], steps, strict=True)
+        ]
+        legs += [(e.stage.device, partial(e.import_state, slot, state, last.end)) for e in self._own[DECODE]]
+        passes.append(self._submit(legs, logits))
+        self._current[PREFILL][slot] = self._current[DECODE][slot] = last.end
+        return passes
+
+    def length(self, slot: int) -> int:
+        self._check_slot(slot)
+        return max(self._current[PREFILL][slot], self._current[DECODE][slot])
+
+    def fork(self, source: int, target: int) -> None:
+        """On the decode stages, so that a prompt is handed over once however many samples follow it."""
+        length = self.length(source)
+        self.length(target)
+        self._drain()
+        if self._current[DECODE][source] < length:
+            self._hand_over(source, DECODE, length)
+        if source != target:
+            for engine in self.routes[DECODE]:
+                engine.fork(source, target)
+            self._current[PREFILL][target], self._current[DECODE][target] = 0, length
+
+    def free(self, slot: int) -> None:
+        self.length(slot)
+        self._drain()
+        for engine in self.engines:
+            engine.free(slot)
+        self._current[PREFILL][slot] = self._current[DECODE][slot] = 0
+
+    def forget(self) -> None:
+        """Takes every slot as empty, and asks nothing of the engines, which may be gone."""
+        self._drain()
+        self._current = {phase: [0] * self.slots for phase in self.routes}
+
+    def close(self) -> None:
+        self._drain()
+
+    def export_state(self, slot: int) -> State:
+        length = self.length(slot)
+        self._drain()
+        return _export(self.routes[DECODE if self._current[DECODE][slot] == length else PREFILL], slot)
+
+    def import_state(self, slot: int, state: State, length: int) -> None:
+        """The state may come from any bundle of the same model, however it is split."""
+        self._drain()
+        for engine in self.routes[DECODE]:
+            engine.import_state(slot, state, length)
+        self._current[PREFILL][slot], self._current[DECODE][slot] = 0, length
+
+    def _forward_job(self, inputs: Mapping[str, np.ndarray]) -> tuple[list[Leg], Callable[[], Arrays]]:
+        live, outputs = {f"in.{name}": array for name, array in inputs.items()}, self._manifest.outputs
+        route = next(iter(self.routes.values()))
+        return self._legs(route, live, ()), lambda: {name: live[f"out.{name}"] for name in outputs}
+
+    def _step_job(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers
+    ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
+        if not len(ids) or len(ids) != sum([chunk.count for chunk in chunks]):
+            raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
+        check_ids(ids, self.vocabulary)
+        if phase not in _OTHER:
+            raise BundleError(f"there is no phase {phase!r}; give {PREFILL!r} or {DECODE!r}")
+        for chunk in chunks:
+            if chunk.position > (held := self.length(chunk.slot)):
+                raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
+            if chunk.position > self._current[phase][chunk.slot]:
+                self._hand_over(chunk.slot, phase, chunk.position)
+        return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, takers)
+
+    def _note(self, chunks: Sequence[Chunk], phase: str) -> None:
+        current, other = self._current[phase], self._current[_OTHER[phase]]
+        for chunk in chunks:
+            current[chunk.slot], other[chunk.slot] = chunk.end, min(other[chunk.slot], chunk.position)
+
+    def _legs(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[Leg]:
+        def run(engine: Engine) -> None:
+            live.update(engine.step(live, chunks))
+
+        return [(engine.stage.device, partial(run, engine)) for engine in route]
+
+    def _pass(
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], takers: Takers
+    ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
+        return self._legs(route, live, chunks), partial(_logits, route, live)
+
+    def _run(self, legs: Sequence[Leg], result: Callable[[], T]) -> T:
+        self._drain()
+        for _, work in legs:
+            if (elsewhere := work()) is not None:
+                cast("Future[object]", elsewhere).result()
+        return result()
+
+    def _submit(self, legs: Sequence[Leg], result: Callable[[], T]) -> Future[T]:
+        if self._relay is None:
+            from .stage_threads import Relay  # most runs need no threads, and start sooner without
+
+            self._relay = Relay(self.devices)
+        return self._relay.submit(legs, result)
+
+    def _drain(self) -> None:
+        if self._relay is not None:
+            self._relay.drain()
+
+    def _hand_over(self, slot: int, phase: str, length: int) -> None:
+        self._drain()
+        state = _export(self._own[_OTHER[phase]], slot)
+        for engine in self._own[phase]:
+            engine.import_state(slot, state, length)
+        self._current[phase][slot] = length
+
+
+def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        wrong = next(token for token in ids if not 0 <= token < vocabulary)
+        raise BundleError(f"token id {wrong} is outside the vocabulary; ids run from 0 to {vocabulary - 1}")
+
+
+def _export(engines: Sequence[Engine], slot: int) -> State:
+    return {key: pair for engine in engines for key, pair in engine.export_state(slot).items()}
+
+
+def _logits(route: Sequence[Engine], live: Arrays) -> np.ndarray:
+    logits = live["out.logits"][0]
+    if not math.isfinite(logits.item(logits.argmax())):  # as `max`, which runs far more code
+        stages = (engine.stage for engine in route)
+        # What passed between two workers is not here.
+        spoilt = (s for s in stages if not all(np.isfinite(live.get(t.name, 0)).all() for t in s.outputs))
+        raise not_finite(next(spoilt).place)
+    return logits

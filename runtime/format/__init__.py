@@ -1,0 +1,1 @@
+"""What a bundle stores, as the compiler writes it and the runner reads it."""

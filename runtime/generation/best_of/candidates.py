@@ -1,0 +1,42 @@
+"""What the choice knows of one sampled answer."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..sequence import Answer
+from .finals import KINDS
+
+CUT = "energy"  # the `finish` of one that the energy budget ended
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The three means are over its tokens, and of the model's own distribution, before any temperature."""
+
+    text: str
+    tokens: int
+    finish: str
+    entropy: float  # nats
+    probability: float
+    confidence: float  # the log probability, in nats
+
+    @staticmethod
+    def of(answer: Answer) -> "Candidate":
+        steps, count = answer.logprobs, len(answer.logprobs)
+        return Candidate(
+            text="".join(answer.pieces),
+            tokens=count,
+            finish=answer.finish or CUT,
+            entropy=sum(step.entropy for step in steps) / count,
+            probability=sum(math.exp(step.logprob) for step in steps) / count,
+            confidence=sum(step.logprob for step in steps) / count,
+        )
+
+    def final(self, kind: str) -> str | None:
+        return KINDS[kind](self.text, self.finish in ("eos", "stop"))
+
+
+def votes(candidates: Sequence[Candidate], kind: str) -> "Counter[str]":
+    return Counter(final for each in candidates if (final := each.final(kind)) is not None)

@@ -1,0 +1,128 @@
+"""One request for the best of N, from its first wave to the choice."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ...bundle import Bundle, Prompt
+from ...errors import BundleError
+from ...telemetry.energy import Energy
+from ..sampling import Sampling
+from ..scheduler import Batch
+from ..sequence import Answer, Completion
+from . import TEMPERATURE
+from .candidates import CUT, Candidate
+from .cascade import Verdict, rank
+from .rules import MOST_CANDIDATES, Rules
+from .stopping import is_convincing, next_wave
+
+
+class Contest:
+    """Adds its candidates to a batch that the caller steps, and which may hold other answers too."""
+
+    def __init__(self, answers: Sequence[Answer], rules: Rules) -> None:
+        self.answers, self.rules = answers, rules
+        self.spent_j = 0.0  # the caller charges it
+        self.stopped: str | None = None  # why it drew no more: "all drawn", "confident" or "energy"
+        self.candidates: list[Candidate] = []  # with the verdicts, once it has ended
+        self.verdicts: list[Verdict] = []
+        self._started = 0
+
+    @staticmethod
+    def of(bundle: Bundle, prompt: Prompt, count: int, rules: Rules, **options: Any) -> "Contest":
+        """Takes the options of `Bundle.answers`."""
+        if isinstance(count, int) and count > MOST_CANDIDATES:
+            raise BundleError(f"the best of {count} is too many; ask for at most {MOST_CANDIDATES}")
+        if rules.final_answer != "none" and bundle.tokenizer is None:
+            raise BundleError("the model came without a tokenizer, so it writes no final answer; name none")
+        options["sampling"] = options.get("sampling") or Sampling(TEMPERATURE if count != 1 else 0.0)
+        options["logprobs"] = options.get("logprobs") or 0
+        return Contest(bundle.answers(prompt, count, **options), rules)
+
+    @property
+    def drawn(self) -> list[Answer]:
+        """In the order of `candidates`."""
+        return [answer for answer in self.answers[: self._started] if answer.ids]
+
+    def advance(self, batch: Batch) -> bool:
+        """To call before the first step, and after each. Whether it has ended."""
+        self._keep_within_budget(batch)
+        if not all(answer.finish for answer in self.answers[: self._started]):
+            return False
+        candidates = [Candidate.of(answer) for answer in self.drawn]
+        if size := self._next_size(candidates):
+            batch.add(self.answers[self._started : self._started + size])
+            self._started += size
+            return False
+        self.candidates, self.verdicts = candidates, rank(candidates, self.rules)
+        return True
+
+    def report(self, energy: Energy, explain: bool) -> dict[str, Any]:
+        report: dict[str, Any] = {
+            "chosen": self.verdicts[0].index,
+            "final_answer": self.verdicts[0].final_answer,
+            "best_of": len(self.answers),
+            "drawn": len(self.candidates),
+            "stopped": self.stopped,
+            "tokens": sum(each.tokens for each in self.candidates),
+            "energy_j": self.spent_j,
+            "energy_basis": energy.basis,
+            "energy_source": energy.source,
+        }
+        if explain:
+            verdicts = sorted(self.verdicts, key=lambda verdict: verdict.index)
+            report["candidates"] = [
+                dataclasses.asdict(verdict) | dataclasses.asdict(candidate)
+                for verdict, candidate in zip(verdicts, self.candidates, strict=True)
+            ]
+        return report
+
+    def _next_size(self, candidates: Sequence[Candidate]) -> int:
+        total, budget_j = len(self.answers), self.rules.energy_budget_j
+        size = next_wave(self._started, total, self.rules)
+        if self.stopped or not self._started:
+            return 0 if self.stopped else size
+        if not size:
+            self.stopped = "all drawn"
+        elif self.rules.early_stop and is_convincing(
+            candidates, max(self._started / total, self.spent_j / budget_j), self.rules
+        ):
+            self.stopped = "confident"
+        elif self.spent_j:  # only as many as the rest of the budget should pay for
+            size = int(min(size, self._started * (budget_j - self.spent_j) / self.spent_j))
+            self.stopped = None if size > 0 else CUT
+        return 0 if self.stopped else size
+
+    def _keep_within_budget(self, batch: Batch) -> None:
+        spent = self.spent_j / self.rules.energy_budget_j
+        if not spent or not (drawn := self.drawn):
+            return
+        running = [answer for answer in self.answers[: self._started] if not answer.finish]
+        if spent < 1:
+            if spent < self.rules.narrow_at or any(answer.finish for answer in drawn):
+                return
+            # One whole answer is worth more than several halves.
+            running.remove(max(drawn, key=lambda answer: Candidate.of(answer).confidence))
+        for answer in running:
+            batch.remove(answer)
+            answer.finish = self.stopped = CUT
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    completion: Completion  # the chosen one
+    report: dict[str, Any]
+
+
+def hold(contest: Contest, bundle: Bundle, energy: Energy) -> Selection:
+    """Runs it alone, to its end."""
+    batch = bundle.batch(len(contest.answers), draft=False)
+    devices = bundle.pipeline.track_devices()
+    start_j, budgeted = energy.joules(), contest.rules.energy_budget_j < float("inf")
+    while not contest.advance(batch):
+        batch.step()
+        if budgeted:  # some meters take milliseconds to read
+            contest.spent_j = energy.joules() - start_j
+    contest.spent_j = energy.joules() - start_j
+    chosen = contest.drawn[contest.verdicts[0].index]
+    return Selection(chosen.completion(devices), contest.report(energy, explain=True))

@@ -1,0 +1,177 @@
+"""One answer as it grows: what was asked for, its tokens and text so far, and when it ends."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import BundleError
+from ..executor.pipeline import check_ids
+from ..format.manifest import Decoder
+from ..inputs.tokenizer import Tokenizer
+from .sampling import Sampler, Sampling
+from .settings import Settings
+from .stops import StopStrings
+
+if TYPE_CHECKING:
+    from ..seq2seq.encoder_input import Source
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    sampling: Sampling
+    stop: Sequence[str]
+    eos_ids: Collection[int]
+    keep_logits: bool
+    speculation: bool
+    logprobs: int | None = None  # how many alternatives to note beside each token's own
+    settings: Settings = field(default_factory=Settings)
+    source: "Source | None" = None  # an encoder-decoder's real prompt; `prompt` is then its opening
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Of the model's own distribution, before any temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest first
+    entropy: float  # in nats
+
+    @staticmethod
+    def of(logits: np.ndarray, token: int, count: int) -> "Logprobs":
+        shifted = logits - logits.max()
+        weights = np.exp(shifted)
+        total = float(weights.sum())
+        norm = math.log(total)
+        # Not `dot`, whose threads would compete with the engine's. A masked token adds 0, not NaN.
+        entropy = norm - float(np.einsum("i,i", weights, np.maximum(shifted, -1e4))) / total
+        top = np.argpartition(shifted, -min(count, len(logits)))[-count:].tolist() if count else []
+        pairs = sorted(((each, float(shifted[each]) - norm) for each in top), key=lambda p: (-p[1], p[0]))
+        return Logprobs(token, float(shifted[token]) - norm, pairs, entropy)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The next token. A head on another host makes it there, and sends it in place of the logits."""
+
+    token: int
+    logprobs: Logprobs | None
+
+    @staticmethod
+    def of(token: int, logits: np.ndarray, logprobs: int | None) -> "Choice":
+        return Choice(token, None if logprobs is None else Logprobs.of(logits, token, logprobs))
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """How speculation fared."""
+
+    sources: list[str]  # "lookup", "draft" or both
+    passes: int  # of the model, over drafted tokens
+    drafted: int
+    accepted: int
+    acceptance: float  # accepted over drafted
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: list[int]  # the new tokens, an end-of-sequence token included
+    text: str | None  # None if the bundle has no tokenizer
+    finish: str  # "eos", "stop", "length", or "context" when the cache is full
+    first_token_s: float  # measured
+    per_token_s: float | None  # measured, over the tokens after the first
+    devices: list[str]
+    logits: np.ndarray | None  # one row for each new token, if they were asked for
+    speculation: Acceptance | None = None  # None if no token was drafted
+    logprobs: list[Logprobs] | None = None  # one for each new token, if they were asked for
+
+
+def check_prompt(decoder: Decoder, prompt: Sequence[int]) -> None:
+    if not prompt:
+        raise BundleError("the prompt is empty; give at least one token")
+    if len(prompt) > decoder.max_context:
+        raise BundleError(
+            f"the prompt has {len(prompt)} tokens, and this bundle's context holds {decoder.max_context};"
+            " shorten it, or compile with a larger workload.max_context"
+        )
+    check_ids(prompt, decoder.vocabulary)
+
+
+class Answer:
+    """One sample of a request. A `Batch` gives it logits until `finish` is set."""
+
+    def __init__(self, request: Request, sample: int, max_context: int, tokenizer: Tokenizer | None) -> None:
+        self.request, self.sampler = request, Sampler(request.settings.completed(request.sampling), sample)
+        self.ids: list[int] = []
+        self.pieces: list[str] = []  # they join to the text; to the ids, if there is no tokenizer
+        self.finish: str | None = None
+        # The last token needs no place in the cache.
+        self.remaining = min(request.max_new_tokens, max_context + 1 - len(request.prompt))
+        self.speculation: Acceptance | None = None
+        self.first_token_s = self.last_token_s = 0.0  # since it joined its batch
+        self.logprobs: list[Logprobs] = []
+        self.reused_tokens = 0  # of the prompt, that an earlier answer had left in the cache
+        self._logits: list[np.ndarray] = []
+        self._tokenizer = tokenizer
+        # An encoder-decoder's answer continues no text.
+        self._text = tokenizer.stream(() if request.source else request.prompt) if tokenizer else None
+        self._stops = StopStrings(request.stop or request.settings.stop_strings)
+
+    @property
+    def position(self) -> int:
+        """Of its last token, which the model has yet to read."""
+        return len(self.request.prompt) + len(self.ids) - 1
+
+    @property
+    def per_token_s(self) -> float | None:
+        later = len(self.ids) - 1
+        return (self.last_token_s - self.first_token_s) / later if later > 0 else None
+
+    def take(self, logits: np.ndarray | Choice) -> int:
+        """Chooses the next token, unless that has been done, and returns it."""
+        choice = logits if isinstance(logits, Choice) else self._choose(logits)
+        self.ids.append(token := choice.token)
+        self.remaining -= 1
+        if choice.logprobs:
+            self.logprobs.append(choice.logprobs)
+        if token in self.request.eos_ids:
+            self.finish = "eos"
+        elif not self.remaining:
+            self.finish = "length" if len(self.ids) == self.request.max_new_tokens else "context"
+        if self._tokenizer is None or self._text is None:
+            piece = f",{token}" if len(self.ids) > 1 else str(token)
+        else:
+            last = self.finish is not None
+            piece = self._stops.push(self._text.push(token, last), last, self._tokenizer.special_text(token))
+            if self._stops.found:
+                self.finish = "stop"
+        if piece:
+            self.pieces.append(piece)
+        return token
+
+    def _choose(self, logits: np.ndarray) -> Choice:
+        request = self.request
+        scores = request.settings.adjust(logits, request.prompt, self.ids, request.eos_ids)
+        if request.keep_logits:
+            self._logits.append(logits.copy())
+        return Choice.of(self.sampler.choose(scores, len(self.ids)), logits, request.logprobs)
+
+    def completion(self, devices: list[str]) -> Completion:
+        if self.finish is None:
+            raise BundleError("this answer has not ended; step its batch until it has")
+        return Completion(
+            ids=self.ids,
+            text=None if self._text is None else "".join(self.pieces),
+            finish=self.finish,
+            first_token_s=self.first_token_s,
+            per_token_s=self.per_token_s,
+            devices=list(devices),
+            logits=np.stack(self._logits) if self.request.keep_logits else None,
+            speculation=self.speculation,
+            logprobs=None if self.request.logprobs is None else self.logprobs,
+        )

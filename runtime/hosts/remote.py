@@ -1,0 +1,87 @@
+"""A plan with stages on workers. Neighbouring ones make one leg, which the runner only starts and ends."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+
+from ..engines import Chunk, Engine, State
+from ..engines.base import Arrays
+from ..executor.base import Stepper, Takers
+from ..executor.pipeline import Pipeline
+from ..executor.stage_threads import Leg
+from ..format.manifest import Stage
+from ..generation.sequence import Answer
+from . import sampling
+from .frames import Call, Frame, Message, Pass
+from .network import Network
+from .stages import as_arrays, as_state, chunk_table, still_live
+
+
+class RemoteEngine(Engine):
+    def __init__(self, stage: Stage, network: Network, host: str) -> None:
+        super().__init__(stage, 0, 0)  # the worker keeps the books
+        self.request: Callable[[Message, Arrays], Future[Frame]] = partial(network.request, host)
+
+    def fork(self, source: int, target: int) -> None:
+        self.request(Call("fork", self.stage.name, source, target), {}).result()
+
+    def free(self, slot: int) -> None:
+        self.request(Call("free", self.stage.name, slot), {}).result()
+
+    def export_state(self, slot: int) -> State:
+        return as_state(self.request(Call("export", self.stage.name, slot), {}).result().arrays)
+
+    def import_state(self, slot: int, state: State, length: int) -> None:
+        own = {cache.key: state[cache.key] for cache in self.stage.caches if cache.key in state}
+        self.request(Call("import", self.stage.name, slot, length), as_arrays(own)).result()
+
+    def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        raise NotImplementedError("its passes go out as whole legs")
+
+
+class RemotePipeline(Pipeline):
+    submit_prefill = Stepper.submit_prefill  # the cache is handed over when it is first decoded
+
+    def _legs(
+        self,
+        route: Sequence[Engine],
+        live: Arrays,
+        chunks: Sequence[Chunk],
+        wanted: sampling.Draws | None = None,
+    ) -> list[Leg]:
+        def send(first: RemoteEngine, rest: Sequence[Stage]) -> Future[None]:
+            landed: Future[None] = Future()
+            message = Pass(tuple([stage.name for stage in rest]), wanted)
+            arrays = still_live(live, rest) | chunk_table(chunks)
+            first.request(message, arrays).add_done_callback(partial(take, landed))
+            return landed
+
+        def take(landed: Future[None], reply: Future[Frame]) -> None:
+            if error := reply.exception():
+                landed.set_exception(error)
+                return
+            live.update(reply.result().arrays)
+            landed.set_result(None)
+
+        legs: list[Leg] = []
+        for index, engine in enumerate(route):
+            if not isinstance(engine, RemoteEngine):
+                legs += super()._legs([engine], live, chunks)
+            elif not index or not isinstance(route[index - 1], RemoteEngine):
+                legs.append((engine.stage.device, partial(send, engine, [e.stage for e in route[index:]])))
+        return legs
+
+    def _pass(
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], takers: Takers
+    ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
+        if takers is None or not isinstance(route[-1], RemoteEngine) or not _can_choose(takers):
+            return super()._pass(route, live, chunks, takers)
+        wanted, texts = sampling.draws_of(live["in.ids"][0].tolist(), chunks, takers)
+        live.update(texts)
+        return self._legs(route, live, chunks, wanted), partial(sampling.rows_of, live)
+
+
+def _can_choose(takers: Sequence[Answer | None]) -> bool:
+    return not any(answer and answer.request.keep_logits for answer in takers)

@@ -1,0 +1,159 @@
+"""A host's loaded stages, and what a frame may ask of them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..engines import Chunk, Engine, State, open_engine
+from ..engines.base import DERIVED, Arrays
+from ..errors import not_finite
+from ..executor.pipeline import check_ids
+from ..format.manifest import Manifest, Stage
+from ..generation.settings import Settings
+from ..integrity.files import Files
+from ..integrity.hardware import fingerprint
+from ..integrity.watch import Watch
+from . import sampling
+from .frames import Call, Done, FrameError, Pass
+from .parts import files_for
+
+_CHUNKS = "pass.chunks"
+
+
+class Stages:
+    def __init__(self, folder: Path, manifest: Manifest, host: str) -> None:
+        assert manifest.deployment
+        self._manifest, self._places = manifest, manifest.deployment.devices
+        self.files = Files(folder, files_for(folder, manifest, host))
+        self.watch, self.hardware = Watch(self.files), ""
+        self._all = {stage.name: stage for stage in manifest.stages}
+        self.own = {name: stage for name, stage in self._all.items() if self.host_of(name) == host}
+        self._engines: dict[str, Engine] = {}
+        self.slots = 0
+
+    def load(self, slots: int) -> None:
+        """Standby stages too, so that a change of plan loads nothing."""
+        if slots <= self.slots:
+            return
+        with self.files.reading():  # if they are another bundle's by now, the loaded stages stay
+            self._engines, self.slots = {}, 0
+            self.watch.start()
+            engines = {
+                name: open_engine(stage, self.files.folder, slots, self._manifest.max_context)
+                for name, stage in self.own.items()
+            }
+        self._engines, self.slots, self.hardware = engines, slots, fingerprint(list(self.own.values()))
+
+    def free(self) -> None:
+        """Every slot, since a runner counts only the cache memory that it has used itself."""
+        for engine in self._engines.values():
+            for slot in range(self.slots):
+                engine.free(slot)
+
+    def host_of(self, stage: str) -> str | None:
+        return self._places[self._all[stage].device].host
+
+    def stage_for(self, message: Pass | Call) -> Stage:
+        names = [message.stage] if isinstance(message, Call) else message.route
+        if not names or names[0] not in self._engines or len(self._all.keys() & names) < len(names):
+            raise FrameError(f"this host does not begin the route {names!a:.200}")
+        return self.own[names[0]]
+
+    def step(self, message: Pass, live: Arrays) -> tuple[Pass | Done, Arrays]:
+        """Runs the route's first stage. Returns what is left of the pass, and the tensors that it needs."""
+        name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
+        self._check_inputs(self.own[name], chunks, live)
+        outputs = self._engines[name].step(live, chunks)
+        live, spoilt = live | outputs, message.spoilt
+        if chunks and not spoilt and not all(map(_finite, outputs.values())):
+            spoilt = self.own[name].place
+        if rest:
+            return Pass(rest, message.draws, spoilt), still_live(live, [self._all[later] for later in rest])
+        if chunks and spoilt and not _finite(live["out.logits"]):
+            raise not_finite(spoilt)
+        if message.draws is None or not chunks:
+            return Done(), still_live(live, [])
+        return Done(), sampling.choose(live, chunks, message.draws, self._settings)
+
+    def call(self, message: Call, arrays: Arrays) -> Arrays:
+        engine = self._engines[message.stage]
+        if not 0 <= message.slot < self.slots or message.number < 0:
+            raise FrameError(f"there is no slot {message.slot}, or no length {message.number}")
+        if message.name == "fork":
+            engine.fork(message.slot, message.number)
+        elif message.name == "free":
+            engine.free(message.slot)
+        elif message.name == "import":
+            engine.import_state(message.slot, as_state(arrays), message.number)
+        else:
+            return as_arrays(engine.export_state(message.slot))
+        return {}
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        assert self._manifest.decoder
+        return Settings(**self._manifest.decoder.generation)
+
+    def _check_inputs(self, stage: Stage, chunks: Sequence[Chunk], live: Arrays) -> None:
+        """The engines trust sizes and indices, and would read outside their buffers."""
+        manifest = self._manifest
+        if bool(chunks) != bool(manifest.decoder):
+            raise FrameError("a decoder's pass needs chunks, and no other has any")
+        sizes = (
+            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
+        )
+        limits = {f"in.{spec.name}": spec.limit for spec in manifest.inputs}
+        if manifest.decoder:
+            limits["in.ids"] = manifest.decoder.vocabulary
+        for spec in (spec for spec in stage.inputs if not (chunks and spec.name in DERIVED)):
+            array = live.get(spec.name)
+            if array is None or array.dtype != spec.dtype or not self._fits(array, spec.shape, sizes):
+                raise FrameError(f"{stage.place} needs {spec.name}={spec.dtype}{list(spec.shape)}")
+            if (limit := limits.get(spec.name)) and array.size:
+                check_ids([array.item(array.argmin()), array.item(array.argmax())], limit)
+
+    def _fits(self, array: np.ndarray, shape: Sequence[int | str], sizes: dict[str, int]) -> bool:
+        axes = self._manifest.axes
+        return array.ndim == len(shape) and all(
+            size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size))
+            and (dim not in axes or axes[str(dim)].low <= size <= axes[str(dim)].high)
+            for dim, size in zip(shape, array.shape, strict=True)
+        )
+
+
+def still_live(live: Arrays, later: Sequence[Stage]) -> Arrays:
+    read = {tensor.name for stage in later for tensor in stage.inputs}
+    kept = ("out.", "pass.") if later else "out."
+    return {name: array for name, array in live.items() if name in read or name.startswith(kept)}
+
+
+def chunk_table(chunks: Sequence[Chunk]) -> Arrays:
+    rows = [(chunk.slot, chunk.position, chunk.count, chunk.keep) for chunk in chunks]
+    return {_CHUNKS: np.array(rows, np.int64)} if rows else {}
+
+
+def as_arrays(state: State) -> Arrays:
+    return {
+        f"{side}:{key}": array for key, pair in state.items() for side, array in zip("kv", pair, strict=True)
+    }
+
+
+def as_state(arrays: Arrays) -> State:
+    keys = [name[2:] for name in arrays if name.startswith("k:") and f"v:{name[2:]}" in arrays]
+    return {key: (arrays[f"k:{key}"], arrays[f"v:{key}"]) for key in keys}
+
+
+def _chunks_in(live: Arrays) -> list[Chunk]:
+    if (table := live.get(_CHUNKS)) is None:
+        return []
+    if table.dtype != np.int64 or table.shape[1:] != (4,):
+        raise FrameError(f"{_CHUNKS} must be int64[chunks, 4]")
+    return [Chunk(*row) for row in table.tolist()]
+
+
+def _finite(array: np.ndarray) -> bool:
+    """-inf is left to masks. `argmax` stops at a NaN, and runs far less code than `max`."""
+    return array.dtype.kind != "f" or not array.size or array.item(array.argmax()) < math.inf

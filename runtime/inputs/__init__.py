@@ -1,0 +1,1 @@
+"""From what a caller gives to what a model takes: arrays, text, images and audio."""

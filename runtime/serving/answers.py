@@ -1,0 +1,244 @@
+"""Serves a decoder: one thread steps one batch, which requests join and leave between any two passes."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..bundle import Bundle
+from ..generation.best_of.request import Contest
+from ..generation.scheduler import Batch
+from ..generation.sequence import Answer, Logprobs
+from ..telemetry.energy import Energy
+from ..telemetry.sensors import SensorError
+from .requests import Refusal
+from .service import Service
+
+_PROBE = -1  # as a client
+
+
+@dataclass(frozen=True)
+class Order:
+    """What one request asks for."""
+
+    answers: Sequence[Answer]  # the samples of the first prompt, then those of the second
+    choices: int  # how many of them go back
+    prompt_tokens: int
+    stream: bool = False
+    stream_usage: bool = False
+    logprobs: bool = False
+    contests: Sequence[Contest] = ()  # for the best of N: one for each prompt, over the same answers
+    explain: bool = False
+    counted: bool = True  # in the metrics, which a health check is not
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What an answer has gained since it was last reported."""
+
+    index: int
+    text: str
+    logprobs: Sequence[Logprobs]
+    finish: str | None
+    selection: dict[str, Any] | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    """Iterating gives its answers' growth. Each comes whole, unless it is streamed and needs no choosing."""
+
+    order: Order
+    client: int
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    events: "asyncio.Queue[Growth | Refusal | None]" = field(default_factory=asyncio.Queue)
+    accepted_s: float = field(default_factory=time.perf_counter)
+    ended: bool = False
+
+    async def __aiter__(self) -> AsyncIterator[Growth]:
+        while event := await self.events.get():
+            if isinstance(event, Refusal):
+                raise event
+            yield event
+
+    def send(self, growth: Growth) -> None:
+        self.post(self.events.put_nowait, growth)
+
+    def post(self, call: Callable[..., object], *arguments: object) -> None:
+        """From the batch's thread to the server's, which may have stopped during the pass."""
+        with contextlib.suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(call, *arguments)
+
+
+@dataclass
+class _Member:
+    job: Job
+    index: int
+    contest: Contest | None
+    starts_prompt: bool  # the first of the samples that share it
+    tokens: int = 0  # so far; with `pieces`, what has been reported
+    pieces: int = 0
+
+
+class Answers(Service):
+    def __init__(
+        self, bundle: Bundle, name: str, waiting: int, most_body_bytes: int, energy: Energy, reuse: bool
+    ) -> None:
+        super().__init__(bundle, name, bundle.pipeline.slots + waiting, most_body_bytes, energy)
+        self._reuse = reuse
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # a job again: its client has left
+        self._members: dict[Answer, _Member] = {}
+        self._thread = threading.Thread(target=self._serve, args=(self._new_batch(),), daemon=True)
+        self._thread.start()
+
+    def submit(self, order: Order, client: int) -> Job:
+        self._accept(len(order.answers))
+        self._inbox.put(job := Job(order, client))
+        return job
+
+    def cancel(self, job: Job) -> None:
+        if not job.ended:
+            self.metrics.cancelled.inc()
+            self._end(job, Refusal(499, "the client has left"))
+            self._inbox.put(job)
+
+    async def probe(self) -> None:
+        # Two tokens, so that it finds the last probe's slot by its prefix, and evicts no more conversations.
+        answers = self.bundle.answers([0, 0], max_new_tokens=2, ignore_eos=True, generation_config=False)
+        async for _ in self.submit(Order(answers, 1, 2, counted=False), _PROBE):
+            pass
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _end(self, job: Job, refusal: Refusal | None = None) -> None:
+        if not job.ended:
+            job.ended = True
+            self._release(len(job.order.answers))
+            if refusal is None:
+                self._passed()
+            job.events.put_nowait(refusal)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._end(job, self._failed(error))
+
+    # All below runs in the batch's thread.
+
+    def _new_batch(self) -> Batch:
+        return self.bundle.batch(self.bundle.pipeline.slots, reuse=self._reuse)
+
+    def _serve(self, batch: Batch) -> None:
+        while self._read_inbox(batch):
+            try:
+                self._step(batch)
+            except Exception as error:  # the caches are now in doubt, so every answer ends
+                jobs, self._members = {member.job for member in self._members.values()}, {}
+                for job in jobs:
+                    job.post(self._fail, job, error)
+                batch = self._new_batch()
+        batch.close()
+
+    def _read_inbox(self, batch: Batch) -> bool:
+        while not self._members or not self._inbox.empty():
+            if (job := self._inbox.get()) is None:
+                return False
+            if job.ended:
+                self._drop(job, batch)
+            else:
+                self._admit(job, batch)
+        return True
+
+    def _admit(self, job: Job, batch: Batch) -> None:
+        answers, contests = job.order.answers, job.order.contests
+        contest_of = {answer: contest for contest in contests for answer in contest.answers}
+        for index, answer in enumerate(answers):
+            first = not index or answer.request is not answers[index - 1].request
+            self._members[answer] = _Member(job, index, contest_of.get(answer), first)
+        batch.assign(answers, job.client)
+        batch.add(() if contests else answers)
+        for contest in contests:
+            contest.advance(batch)
+
+    def _drop(self, job: Job, batch: Batch) -> None:
+        for answer in job.order.answers:
+            self._members.pop(answer, None)
+            batch.remove(answer)
+
+    def _step(self, batch: Batch) -> None:
+        """The answers that a pass serves share its energy equally."""
+        before_j = self._joules(batch)
+        grown = batch.step() if self._members else []
+        spent_j = self._joules(batch) - before_j
+        contests: dict[Contest, Job] = {}
+        for answer in grown:
+            if member := self._members.get(answer):
+                self._report(answer, member)
+                if member.contest:
+                    member.contest.spent_j += spent_j / len(grown)
+                    contests[member.contest] = member.job
+        for contest, job in contests.items():
+            if contest.advance(batch):
+                self._announce(contest, job)
+
+    def _joules(self, batch: Batch) -> float:
+        """Read only for the contests, so a meter that fails ends only them."""
+        jobs = {member.job for member in self._members.values() if member.contest}
+        try:
+            return self.energy.joules() if jobs else 0.0
+        except SensorError as error:
+            for job in jobs:
+                self._drop(job, batch)
+                job.post(self._end, job, Refusal(503, str(error), "meter_failed"))
+            return 0.0
+
+    def _report(self, answer: Answer, member: _Member) -> None:
+        job, new = member.job, answer.logprobs[member.tokens :]
+        if job.order.counted:
+            self._count(answer, member)
+        member.tokens = len(answer.ids)
+        if member.contest:
+            return
+        if job.order.stream:
+            text, member.pieces = "".join(answer.pieces[member.pieces :]), len(answer.pieces)
+            if text or new or answer.finish:
+                job.send(Growth(member.index, text, new, answer.finish))
+        elif answer.finish:
+            job.send(_whole(member.index, answer))
+        if answer.finish:
+            self._retire([answer], job)
+
+    def _count(self, answer: Answer, member: _Member) -> None:
+        metrics = self.metrics
+        if not member.tokens:
+            metrics.first_token.observe(time.perf_counter() - member.job.accepted_s)
+            metrics.tokens.labels("prompt").inc(len(answer.request.prompt) * member.starts_prompt)
+            metrics.tokens.labels("reused").inc(answer.reused_tokens * member.starts_prompt)
+        metrics.tokens.labels("generated").inc(len(answer.ids) - member.tokens)
+        if answer.finish and answer.per_token_s is not None:
+            metrics.per_token.observe(answer.per_token_s)
+
+    def _announce(self, contest: Contest, job: Job) -> None:
+        order = job.order
+        wanted = order.choices // len(order.contests)
+        for place, verdict in enumerate(contest.verdicts[:wanted]):
+            report = None if place else contest.report(self.energy, order.explain)
+            job.send(
+                _whole(order.contests.index(contest) * wanted + place, contest.drawn[verdict.index], report)
+            )
+        self._retire(contest.answers, job)
+
+    def _retire(self, answers: Sequence[Answer], job: Job) -> None:
+        for answer in answers:
+            del self._members[answer]
+        if not any(other in self._members for other in job.order.answers):
+            if job.order.counted:
+                self.metrics.latency.observe(time.perf_counter() - job.accepted_s)
+            job.post(self._end, job)
+
+
+def _whole(index: int, answer: Answer, selection: dict[str, Any] | None = None) -> Growth:
+    return Growth(index, "".join(answer.pieces), answer.logprobs, answer.finish, selection)

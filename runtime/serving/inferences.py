@@ -1,0 +1,55 @@
+"""Serves a model with no decode phase, with as many requests in flight as its plan has."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from ..bundle import Bundle
+from ..engines.base import Arrays
+from ..errors import BundleError
+from ..inputs import feeds
+from ..telemetry.energy import Energy
+from .requests import Refusal
+from .service import Service
+
+
+class Inferences(Service):
+    def __init__(self, bundle: Bundle, name: str, waiting: int, most_body_bytes: int, energy: Energy) -> None:
+        super().__init__(bundle, name, bundle.overlap + waiting, most_body_bytes, energy)
+        self._pipeline, self._in_flight = bundle.pipeline, asyncio.Semaphore(bundle.overlap)
+        # A hot or a lost device holds a submission up, and health checks must still be answered.
+        self._entry = ThreadPoolExecutor(1)
+
+    async def infer(self, arrays: Arrays, abandoned: Callable[[], bool]) -> Arrays:
+        """`arrays` conform to the manifest."""
+        start_s, results = time.perf_counter(), await self._in_turn(arrays, abandoned)
+        self.metrics.latency.observe(time.perf_counter() - start_s)
+        return results
+
+    async def probe(self) -> None:
+        manifest = self.bundle.manifest
+        await self._in_turn(feeds.sample(manifest, feeds.typical_sizes(manifest)), lambda: False)
+
+    async def _in_turn(self, arrays: Arrays, abandoned: Callable[[], bool]) -> Arrays:
+        self._accept(1)
+        try:
+            async with self._in_flight:
+                if abandoned():
+                    self.metrics.cancelled.inc()
+                    raise Refusal(499, "the client has left")
+                return await self._run(arrays)
+        finally:
+            self._release(1)
+
+    async def _run(self, arrays: Arrays) -> Arrays:
+        try:
+            with self.bundle.watch:
+                flight = await asyncio.wrap_future(self._entry.submit(self._pipeline.submit_forward, arrays))
+                results = await asyncio.wrap_future(flight)
+        except Exception as error:
+            if type(error) is BundleError:  # a check in the graph, as of an index: the stages are sound
+                raise Refusal(400, str(error)) from None
+            raise self._failed(error) from error
+        self._passed()
+        return results

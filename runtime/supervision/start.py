@@ -1,0 +1,48 @@
+"""Opens a bundle that has workers, standby plans or sensors."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..executor.base import Stepper
+from ..format.manifest import Manifest
+from ..links import REPLICA_PORTS, Links
+from .replicas import Replicas, slots_of_each
+from .supervisor import Health, Supervisor
+
+
+def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> Stepper:
+    if links.replicas == 1:
+        return Supervisor(folder, manifest, slots, links)
+    held = slots_of_each(slots, links.replicas)
+    with contextlib.ExitStack() as opened:
+        copies = [
+            opened.enter_context(
+                contextlib.closing(Supervisor(folder, manifest, held, links, k * REPLICA_PORTS))
+            )
+            for k in range(links.replicas)
+        ]
+        stranded = [copy for copy in copies if copy.health()[0] is Health.STRANDED]
+        for copy in stranded[len(copies) // 2 :]:  # the others have room for half
+            copy.settle()
+        opened.pop_all()
+    return Replicas(manifest, slots, copies)
+
+
+def each_plan(opened: Stepper, only_up: bool = False) -> Iterator[tuple[str, Stepper]]:
+    """Every plan of every replica, under a name for readers."""
+    for number, copy in enumerate(_copies(opened)):
+        for name, pipeline in copy.each_plan(only_up):
+            yield f"replica {number}, plan {name!r}" if copy is not opened else f"plan {name!r}", pipeline
+
+
+def workers_of(opened: Stepper) -> list[str]:
+    """Those that are up, with their hardware. Replicas share their machines."""
+    return sorted({worker for copy in _copies(opened) for worker in copy.workers()})
+
+
+def _copies(opened: Stepper) -> Sequence[Supervisor]:
+    if isinstance(opened, Replicas):
+        return opened.copies
+    assert isinstance(opened, Supervisor)
+    return [opened]

@@ -1,0 +1,270 @@
+"""Runs whichever plan the policy chooses. It keeps each slot's tokens, to rebuild a cache by replay."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from ..engines import Chunk
+from ..engines.base import Arrays
+from ..errors import BundleError, LostError, StageError
+from ..executor.base import Stepper, Takers
+from ..executor.pipeline import Pipeline
+from ..format.manifest import Manifest, Plan
+from ..links import Links
+from .in_flight import Flights
+from .policy import Policy
+from .power import PowerLimit
+from .resources import Rig
+
+T = TypeVar("T")
+# In heartbeats: how long a device that is back must stay so, and how long to wait when no plan can run.
+_HOLD, _GRACE = 4, 2
+_log = logging.getLogger("qplan")
+
+
+class Health(enum.IntEnum):
+    SOUND = 0
+    DOUBTED = 1  # its best plan has a device that has lately failed or come back
+    STRANDED = 2  # no plan can run
+
+
+class Supervisor(Stepper):
+    def __init__(self, folder: Path, manifest: Manifest, slots: int, links: Links, ports: int = 0) -> None:
+        super().__init__(manifest, slots)
+        assert manifest.deployment
+        self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
+        self._tokens: list[list[int]] = [[] for _ in range(slots)]
+        self._lock = threading.RLock()
+        rig = self._rig = Rig(folder, manifest, slots, links, ports)
+        self._network, self._pipelines = rig.network, rig.pipelines
+        power = PowerLimit(self._deployment, rig.read_meters, links.replicas)
+        hold_s = _HOLD * links.heartbeat_s
+        self._policy = Policy(manifest, rig.read_sensors, rig.down, time.monotonic, hold_s, power)
+        # A cycle would keep the engines and the workers until the next collection of garbage.
+        this = weakref.proxy(self)
+        self._flights = Flights(self._lock, partial(Supervisor._retrying, this), self._policy.governor.worked)
+        self.tracked: list[str] = []
+        self._switches = 0
+        self.plan: Plan = self._policy.plans[0]
+        self._enter(self.plan)
+        try:
+            if self._network:
+                self._network.await_start()
+            if links.replicas == 1 or self._choose()[0]:  # others may stand in for a stranded replica
+                self.settle()
+        except BaseException:
+            self.close()
+            raise
+        for why in dict.fromkeys(rig.down().values()):
+            _log.warning("going on without %s", why)
+
+    @property
+    def switches(self) -> int:
+        return self._switches
+
+    @property
+    def temperatures(self) -> dict[str, float]:
+        return dict(self._policy.governor.temperatures)
+
+    def health(self) -> tuple[Health, str]:
+        """With why, if it is not sound."""
+        with self._lock:
+            plan, cause = self._choose()
+            if plan is None:
+                return Health.STRANDED, cause
+            doubts = self._policy.doubts(plan)
+            return Health.DOUBTED if doubts else Health.SOUND, doubts
+
+    def settle(self) -> None:
+        """Starts afresh on the best plan. Raises if none can run."""
+        with self._lock:
+            self._settle(restart=True)
+
+    def track_devices(self) -> list[str]:
+        self.tracked = []
+        return self.tracked
+
+    def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        return self._run(lambda: self._pipeline.forward(inputs))
+
+    def submit_forward(self, inputs: Mapping[str, np.ndarray]) -> Future[Arrays]:
+        with self._lock:
+            return self._submit(lambda: self._pipeline.submit_forward(inputs), ())
+
+    def step(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, takers: Takers = None
+    ) -> np.ndarray:
+        rows = self._run(lambda: self._replayed(chunks).step(ids, chunks, phase, takers))
+        self._record(ids, chunks)
+        return rows
+
+    def submit(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
+    ) -> Future[np.ndarray]:
+        with self._lock:
+            self._flights.before_rewinding(chunks, self.length)
+            slots = [chunk.slot for chunk in chunks]
+            future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, takers), slots)
+            self._record(ids, chunks)
+            return future
+
+    def length(self, slot: int) -> int:
+        self._check_slot(slot)
+        return len(self._tokens[slot])
+
+    def fork(self, source: int, target: int) -> None:
+        self._check_slot(target)
+        self._run(lambda: self._replayed([Chunk(source, self.length(source), 1)]).fork(source, target))
+        self._tokens[target] = list(self._tokens[source])
+
+    def tokens(self, slot: int) -> list[int]:
+        return list(self._tokens[slot])
+
+    def adopt(self, slot: int, tokens: list[int]) -> None:
+        """The slot holds these from now on. They are read when it is next stepped."""
+        self.free(slot)
+        self._tokens[slot] = tokens
+
+    def free(self, slot: int) -> None:
+        self._check_slot(slot)
+        self._run(lambda: self._pipeline.free(slot))
+        self._tokens[slot] = []
+
+    def close(self) -> None:
+        if self._network:
+            self._network.close()
+
+    def workers(self) -> list[str]:
+        """Each one that is up, with the fingerprint of its hardware."""
+        statuses = self._network.statuses() if self._network else {}
+        return [f"{host}={status.hardware}" for host, status in statuses.items()]
+
+    def each_plan(self, only_up: bool = False) -> Iterator[tuple[str, Pipeline]]:
+        """For checking them, with no failover. The caches are lost.
+
+        A worker that is down or a broken sensor is an error, unless `only_up` asks for those that can run.
+        """
+        down = self._rig.down()
+        if not only_up and (problems := [*down.values(), *self._rig.read_sensors()[1].values()]):
+            raise BundleError("; ".join(dict.fromkeys(problems)))
+        current = self.plan
+        for plan in self._policy.plans:
+            if down.keys().isdisjoint(self._policy.devices[plan.name]):
+                self._enter(plan)
+                yield plan.name, self._pipeline
+        self._enter(current)
+
+    def _run(self, work: Callable[[], T]) -> T:
+        with self._lock:
+            self._flights.drain()
+            self._pace()
+            start_s = time.monotonic()
+            result = self._retrying(work, None)
+            self._policy.governor.worked(start_s, time.monotonic())
+            return result
+
+    def _submit(self, start: Callable[[], Future[T]], slots: Sequence[int]) -> Future[T]:
+        self._pace()
+        self._note_devices()
+        return self._flights.add(start, slots)
+
+    def _pace(self) -> None:
+        self._settle()
+        while pause_s := self._policy.pause_s(self.plan):
+            self._flights.drain()
+            time.sleep(pause_s)
+            self._settle()
+
+    def _retrying(self, work: Callable[[], T], fault: StageError | None) -> T:
+        """Each plan gets a turn, and one more for a link that came straight back."""
+        for _ in range(len(self._pipelines) + 2):
+            if fault:
+                self._policy.blame(fault)
+                self._settle(restart=True, fault=fault)
+            try:
+                result = work()
+            except StageError as error:
+                fault = error
+            else:
+                self._note_devices()
+                return result
+        assert fault
+        self._policy.blame(fault)
+        self._enter(self.plan)
+        raise fault
+
+    def _settle(self, restart: bool = False, fault: StageError | None = None) -> None:
+        """Moves to the plan that the policy wants. With `restart`, even the current one starts afresh."""
+        plan, cause = self._choose()
+        if plan is self.plan and not restart and not self._lapsed:
+            return
+        if not restart:
+            self._flights.drain()  # a failure among them may itself change the plan
+            plan, cause = self._choose()
+        patience_s = time.monotonic() + self._grace_s
+        while plan is None and self._network and (left_s := patience_s - time.monotonic()) > 0:
+            self._network.await_change(min(left_s, 0.05))
+            plan, cause = self._choose()
+        if plan is None:
+            raise self._stranded(cause)
+        if plan is not self.plan:
+            self._switches += 1
+            _log.warning("switching from the plan %r to %r: %s", self.plan.name, plan.name, cause)
+        elif fault:
+            _log.warning("starting the plan %r again: %s", plan.name, fault)
+        if plan is not self.plan or restart or self._lapsed:
+            self._enter(plan)
+
+    def _choose(self) -> tuple[Plan | None, str]:
+        plan, cause = self._policy.choose(self.plan)
+        self._lapsed |= plan is None
+        return plan, cause
+
+    def _enter(self, plan: Plan) -> None:
+        self.plan, self._pipeline = plan, self._pipelines[plan.name]
+        self._lapsed = False  # there has been a time when no plan could run, so the caches are gone
+        self.engines, self.routes = self._pipeline.engines, self._pipeline.routes
+        for pipeline in self._pipelines.values():
+            pipeline.forget()
+        if self._network:
+            self._network.use(
+                {host for name in self.devices if (host := self._deployment.devices[name].host)}
+            )
+
+    def _stranded(self, cause: str) -> LostError:
+        down = self._rig.down()
+        lost = [engine.stage for engine in self.engines if engine.stage.device in down]
+        cure = "start it with `run.py worker`" + (
+            "" if self._policy.plans[1:] else ", or compile with survive_failures"
+        )
+        what = " and ".join(stage.place for stage in lost) or "a stage"
+        return LostError(f"{what} is down, and no standby plan can run: {cause}; {cure}", list(down))
+
+    def _replayed(self, chunks: Sequence[Chunk]) -> Pipeline:
+        """The current plan, with its cache rebuilt as far as each chunk needs."""
+        pipeline = self._pipeline
+        for chunk in chunks:
+            held = pipeline.length(chunk.slot)
+            if missing := self._tokens[chunk.slot][held : max(0, chunk.position)]:
+                pipeline.prefill(chunk.slot, missing, held, takers=[None])
+        return pipeline
+
+    def _record(self, ids: Sequence[int], chunks: Sequence[Chunk]) -> None:
+        start = 0
+        for chunk in chunks:
+            self._tokens[chunk.slot][chunk.position :] = ids[start : start + chunk.count]
+            start += chunk.count
+
+    def _note_devices(self) -> None:
+        self.tracked += [name for name in self._policy.devices[self.plan.name] if name not in self.tracked]

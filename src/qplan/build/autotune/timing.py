@@ -1,0 +1,243 @@
+"""Times each engine on a model's own layers and weights, through the back end and engine that bundles use."""
+
+import contextlib
+import gc
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from onnx_ir.tensor_adapters import from_torch_dtype
+
+from qplan.build.autotune.lock import Measured
+from qplan.build.autotune.sample import Piece
+from qplan.build.emit.stage import write_stage
+from qplan.data.plan import Stage
+from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
+from qplan.errors import EngineError, QplanError, raise_if_exhausted
+from qplan.passes.layers import LayerNodes
+from qplan.passes.program import Program, shape, size_at, value
+from qplan.runtime.engines import Chunk, Engine, State, open_engine
+from qplan.runtime.engines.base import Arrays
+from qplan.runtime.errors import BundleError
+from qplan.runtime.format import manifest
+from qplan.system.scratch import scratch_folder
+from qplan.target import contention, system
+
+_ROUNDS = (3, 7)  # the least and the most, after one that warms up
+_TURNS_S = 1.0  # for each engine; rounds beyond the least end here
+_TOGETHER_BYTES = 512 * 2**20  # of all engines' files, which they may hold twice over
+_DECODE_STEPS = 8  # in a round, after one that wakes the threads
+_LEAST_TURN_S = 0.01  # a shorter forward pass is repeated
+
+Round = dict[str, float]  # seconds for the whole model, by phase, "export" and "import"
+
+
+class BusyError(Exception):
+    """Other processes had the cores, so a trial would say nothing of the engines."""
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One piece, emitted for one engine."""
+
+    stage: manifest.Stage
+    piece: Piece
+    inputs: Mapping[int, Arrays]  # by the number of tokens
+    encodes: bool
+
+
+@dataclass(frozen=True)
+class _Loaded(_Sample):
+    engine: Engine
+    state: State
+
+
+def run_trial(
+    program: Program,
+    layers: tuple[LayerNodes, ...],
+    pieces: Sequence[Piece],
+    candidates: Sequence[Device],
+    workload: Workload,
+) -> tuple[dict[Backend, Measured], dict[str, str]]:
+    """Each candidate's figures, or why it has none. Raises `BusyError` if other processes disturb it."""
+    threads = max((device.threads or system.usable_cpus() for device in candidates), default=1)
+    if not contention.falls_quiet(threads):
+        raise BusyError
+    samples: dict[Backend, list[_Sample]] = {}
+    rounds: dict[Backend, list[Round]] = {}
+    failed: dict[str, str] = {}
+    with _folder() as folder:
+        for device in candidates:
+            with _noting(failed, device.backend, device.place):
+                samples[device.backend] = [
+                    _emit(program, layers, p, device, workload, folder) for p in pieces
+                ]
+        # Engines take turns, so that a slow spell falls on all alike, unless that would take too much memory.
+        small = sum(path.stat().st_size for path in folder.rglob("*")) <= _TOGETHER_BYTES
+        for group in [samples] if small else [{name: own} for name, own in samples.items()]:
+            rounds |= _time(program, group, workload, folder, threads, failed)
+            gc.collect()  # an engine may be part of a cycle
+    return {backend: summarise(own) for backend, own in rounds.items()}, failed
+
+
+def _time(
+    program: Program,
+    samples: Mapping[Backend, Sequence[_Sample]],
+    workload: Workload,
+    folder: Path,
+    threads: int,
+    failed: dict[str, str],
+) -> dict[Backend, list[Round]]:
+    """The rounds of each engine that runs. The others are added to `failed`."""
+    loaded: dict[Backend, list[_Loaded]] = {}
+    for backend, own in samples.items():
+        with _noting(failed, backend, program.place):
+            loaded[backend] = [_load(each, program.max_context, workload, folder) for each in own]
+    if not contention.falls_quiet(threads):
+        raise BusyError
+    rounds: dict[Backend, list[Round]] = {backend: [] for backend in loaded}
+    timed = _encoded_turn if program.source else _decoder_turn
+    watch, deadline = contention.Watch(threads), float("inf")
+    for count in range(_ROUNDS[1] + 1):
+        for backend, stages in ((name, own) for name, own in loaded.items() if name not in failed):
+            with _noting(failed, backend, program.place):
+                rounds[backend].append(timed(stages, workload) if program.decoder else _forward_turn(stages))
+        deadline = min(deadline, time.perf_counter() + _TURNS_S * len(loaded))
+        if count >= _ROUNDS[0] and time.perf_counter() > deadline:
+            break
+    if watch.was_busy():
+        raise BusyError
+    return {backend: own[1:] for backend, own in rounds.items() if backend not in failed}
+
+
+@contextlib.contextmanager
+def _noting(failed: dict[str, str], backend: Backend, place: str) -> Iterator[None]:
+    try:
+        yield
+    except (EngineError, BundleError) as error:
+        raise_if_exhausted(error, place)
+        failed[backend] = str(error)
+
+
+@contextlib.contextmanager
+def _folder() -> Iterator[Path]:
+    try:
+        with scratch_folder(Path(tempfile.gettempdir()), "qplan-trial-") as folder:
+            yield folder
+    except OSError as error:
+        raise QplanError(
+            f"the temporary folder: the trial's stages cannot be written: {error.strerror or error};"
+            " free some space, or set TMPDIR to another folder"
+        ) from error
+
+
+def summarise(rounds: Sequence[Round]) -> Measured:
+    """To three figures, as the lock file keeps them: the first build decides on what later ones read."""
+
+    def rounded(seconds: float) -> float:
+        return float(f"{seconds:.3g}")
+
+    def figure(name: str) -> dict[str, float]:
+        seconds = [turn.get(name, 0.0) for turn in rounds]
+        fastest = min(seconds)
+        return {"seconds": rounded(fastest), "noise_s": rounded(statistics.median(seconds) - fastest)}
+
+    phases = {name: figure(name) for name in rounds[0] if name not in ("export", "import")}
+    handover = {f"{name}_s": figure(name)["seconds"] for name in ("export", "import")}
+    return Measured.model_validate({"phases": phases, **handover})
+
+
+def _emit(
+    program: Program,
+    layers: tuple[LayerNodes, ...],
+    piece: Piece,
+    device: Device,
+    workload: Workload,
+    folder: Path,
+) -> _Sample:
+    span = Stage(device.name, piece.start, piece.stop)
+    stage = write_stage(program, layers, span, device, workload, folder).stage
+    counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.decoder else {1}
+    inputs = {count: _inputs(program, {tensor.name for tensor in stage.inputs}, count) for count in counts}
+    return _Sample(stage, piece, inputs, layers[piece.start].encodes)
+
+
+def _load(sample: _Sample, max_context: int, workload: Workload, folder: Path) -> _Loaded:
+    random, length = np.random.default_rng(0), min(workload.prompt_tokens + workload.new_tokens, max_context)
+    state: State = {}
+    for cache in sample.stage.caches:
+        keys, values = random.standard_normal((2, cache.kv_heads, length, cache.head_size), np.float32)
+        state[cache.key] = keys, values
+    engine = open_engine(sample.stage, folder, 1, max_context)
+    engine.remember(0, sample.inputs[1])
+    return _Loaded(**vars(sample), engine=engine, state=state)
+
+
+def _inputs(program: Program, names: set[str], tokens: int) -> Arrays:
+    """Floats are random. Any other input takes its default, or 0, which is in every table."""
+    sizes = program.typical_sizes | ({program.symbol("tokens"): tokens} if program.decoder else {})
+    fills = {f"in.{spec.name}": spec.fill for spec in program.inputs}
+    random, arrays = np.random.default_rng(0), {}
+    for node in program.graph.nodes:
+        name = f"in.{node.target}" if node.op == "placeholder" else f"cut.{node.name}"
+        if name in names:
+            dims = [size_at(dim, sizes) for dim in shape(node)]
+            dtype = from_torch_dtype(value(node).dtype).numpy()
+            made = random.standard_normal(dims) if dtype.kind == "f" else np.full(dims, fills.get(name) or 0)
+            arrays[name] = np.asarray(made, dtype)
+    return arrays
+
+
+def _timed(stages: Sequence[_Loaded], call: Callable[[_Loaded], object], phase: str = "") -> float:
+    seconds = 0.0
+    for stage in stages:
+        start = time.perf_counter()
+        call(stage)
+        seconds += (time.perf_counter() - start) * stage.piece.scale_in(phase)
+    return seconds
+
+
+def _forward_turn(stages: Sequence[_Loaded], phase: str = "forward") -> Round:
+    passes: list[float] = []
+    while sum(passes) < _LEAST_TURN_S:
+        passes.append(_timed(stages, lambda stage: stage.engine.step(stage.inputs[1]), phase))
+    return {"forward": statistics.median(passes)}
+
+
+def _encoded_turn(stages: Sequence[_Loaded], workload: Workload) -> Round:
+    """The prompt goes through the encoder alone."""
+    turn = _decoder_turn([stage for stage in stages if not stage.encodes], replace(workload, prompt_tokens=1))
+    encoder = _forward_turn([stage for stage in stages if stage.encodes], "prefill")
+    return {**turn, "prefill": turn["prefill"] + encoder["forward"]}
+
+
+def _decoder_turn(stages: Sequence[_Loaded], workload: Workload) -> Round:
+    """Cost is linear in the context, so the prompt's middle chunk and the middle tokens stand for all."""
+
+    def fill(length: int) -> float:
+        return _timed(stages, lambda stage: stage.engine.import_state(0, stage.state, length))
+
+    def step(position: int, count: int, phase: str) -> float:
+        return _timed(
+            stages, lambda stage: stage.engine.step(stage.inputs[count], [Chunk(0, position, count)]), phase
+        )
+
+    prompt, max_context = workload.prompt_tokens, stages[0].engine.max_context
+    first = max(0, min(prompt + workload.new_tokens // 2, max_context - _DECODE_STEPS - 1))
+    fill(first)
+    tokens = [
+        step(position, 1, "decode") for position in range(first, min(first + _DECODE_STEPS + 1, max_context))
+    ]
+
+    count = min(prompt, PREFILL_CHUNK)
+    fill((prompt - count) // 2)
+    return {
+        "prefill": step((prompt - count) // 2, count, "prefill") * prompt / count,
+        "decode": statistics.median(tokens[-_DECODE_STEPS:]),
+        "import": fill(prompt),
+        "export": _timed(stages, lambda stage: stage.engine.export_state(0)),
+    }

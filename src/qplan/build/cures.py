@@ -1,0 +1,111 @@
+"""Ends a refusal for memory with an engine or a precision that fits. Each is planned before it is named."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from qplan.backends import backend_for
+from qplan.build.autotune.tuner import Selection
+from qplan.build.planning import Planned, Traced
+from qplan.data.request import Options
+from qplan.data.target import Backend, Limits, Precision, Target, Workload
+from qplan.data.units import format_bytes
+from qplan.errors import NoPlanError, NoRoomError, QplanError
+
+# By each engine's name for the CPU, the leanest first.
+_ENGINES: dict[Backend, str] = {"tvm": "llvm", "onnx": "CPUExecutionProvider", "openvino": "CPU"}
+_PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # widest first
+
+
+@dataclass(frozen=True)
+class _Cure:
+    text: str
+    changes_engine: bool
+    meets_limits: bool
+
+
+@contextmanager
+def suggesting(traced: Traced, target: Target, options: Options) -> Iterator[None]:
+    """`traced` is the model before quantisation."""
+    try:
+        yield
+    except NoRoomError as error:
+        options.progress("looking for an engine or a precision that fits")
+        raise NoRoomError(f"{error}\n{_advice(traced, target, options)}") from None
+
+
+def _advice(traced: Traced, target: Target, options: Options) -> str:
+    """The cure that loses least, and beside it the first that keeps the engines."""
+    stated, found = target.workload, list[_Cure]()
+    for workload in _workloads(stated, traced.program.decoder):
+        if found and workload.cache != stated.cache:
+            break
+        for variant in _with_engines(replace(target, workload=workload)):
+            if variant != target and (cure := _tried(traced, target, variant, options)):
+                found.append(cure)
+                break
+        if any(cure.meets_limits and not cure.changes_engine for cure in found):
+            break
+    if passing := [cure for cure in found if cure.meets_limits]:
+        shown = dict.fromkeys([passing[0], *(cure for cure in passing if not cure.changes_engine)])
+        return f"It would fit with {', or with '.join(cure.text for cure in shown)}."
+    if found:
+        return f"It would fit with {found[0].text}, but miss the limits."
+    engines = ", and no other engine on a CPU," * any(d.kind == "cpu" for d in target.devices.values())
+    return f"No narrower precision{engines} would make it fit."
+
+
+def _workloads(stated: Workload, decoder: bool) -> Iterator[Workload]:
+    """Ever narrower weights, and last a narrower cache too."""
+    narrower = _PRECISIONS[_PRECISIONS.index(stated.weights) :]
+    weights = narrower if stated.activations == "fp32" else narrower[:1]  # integer ones need int8 weights
+    yield from (replace(stated, weights=each) for each in weights)
+    caches = _PRECISIONS[_PRECISIONS.index(stated.cache or "fp32") + 1 : -1]  # no engine holds int4
+    yield from (replace(stated, weights=weights[-1], cache=each) for each in caches if decoder)
+
+
+def _with_engines(target: Target) -> Iterator[Target]:
+    """As it is, and then with its CPUs on each engine. An `auto` device tries its engines by itself."""
+    yield target
+    for backend, runs_on in _ENGINES.items():
+        moved = {
+            name: replace(device, backend=backend, runs_on=runs_on)
+            for name, device in target.devices.items()
+            if device.kind == "cpu" and device.runs_on in _ENGINES.values()
+            if device.backend != backend and not device.engines
+        }
+        if moved:
+            yield replace(target, devices={**target.devices, **moved})
+
+
+def _tried(traced: Traced, stated: Target, variant: Target, options: Options) -> _Cure | None:
+    def plan(target: Target) -> Planned:
+        return Selection(traced, target, options.lock, options.remeasure).settle(traced)
+
+    meets_limits = True
+    try:
+        try:
+            planned = plan(variant)
+        except NoPlanError as error:
+            if isinstance(error, NoRoomError) or variant.limits == Limits():
+                raise
+            planned, meets_limits = plan(replace(variant, limits=Limits())), False
+        held = planned.decision.prediction.memory_bytes
+        used = {*held, *(planned.draft.decision.prediction.memory_bytes if planned.draft else ())}
+        moved = [d for name, d in variant.devices.items() if name in used and d != stated.devices[name]]
+        for device in moved:
+            backend_for(device).check(device)
+    except QplanError:
+        return None
+    changes = [
+        f"--{key} {value}"
+        for key in ("weights", "cache")
+        if (value := getattr(variant.workload, key)) != getattr(stated.workload, key)
+    ]
+    if moved:
+        changes.append(f"`backend: {moved[0].backend}` for {', '.join(device.name for device in moved)}")
+    if not changes:
+        return None
+    sizes = ", ".join(f"{name} ~{format_bytes(size)}" for name, size in held.items())
+    return _Cure(f"{' and '.join(changes)} ({sizes})", bool(moved), meets_limits)

@@ -1,0 +1,81 @@
+"""What a bundle holds for other hosts, standby plans and sensors."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from qplan import templates
+from qplan.data.plan import Decision, Plan, Stage, Standby
+from qplan.data.target import Device, Target
+from qplan.runtime.format import manifest
+from qplan.runtime.hosts import install, parts
+from qplan.runtime.telemetry.energy import cuda_index
+
+_LINKS, _NVML = "pyzmq>=27.3", "nvidia-ml-py>=13.620.70"
+
+
+def stage_name(stage: Stage) -> str:
+    return f"{stage.device}.{stage.start}-{stage.stop}{'.prefill' if stage.prefill else ''}"
+
+
+def phases_of(plan: Plan) -> dict[str, list[str]]:
+    return {phase: [stage_name(stage) for stage in used] for phase, used in plan.phases.items()}
+
+
+def home_of(device: Device) -> Path:
+    """The folder of its stages. A host's is whole by itself, so that it can be shipped."""
+    return Path(*([parts.HOSTS, device.host] if device.host else []), "stages", device.backend)
+
+
+def described(contents: manifest.Manifest, decision: Decision, target: Target) -> manifest.Manifest:
+    used = [target.devices[name] for name in dict.fromkeys(stage.device for stage in contents.stages)]
+    if not (decision.standbys or any(device.host or device.sensor for device in used)):
+        return contents
+    named: dict[str, Decision | Standby] = {"main": decision} | {s.name: s for s in decision.standbys}
+    deployment = manifest.Deployment(
+        hosts={device.host: target.hosts[device.host] for device in used if device.host},
+        devices={d.name: manifest.Device(d.host, d.sensor, d.max_temperature_c) for d in used},
+        plans=[
+            manifest.Plan(name, phases_of(each.plan), each.prediction.power_w) for name, each in named.items()
+        ],
+        idle_power_w=sum(e.idle_power_w for group in (target.devices, target.pools) for e in group.values()),
+        power_limit_w=target.limits.power_w,
+    )
+    return dataclasses.replace(contents, deployment=deployment)
+
+
+def requirements(contents: manifest.Manifest, host: str | None) -> set[str]:
+    """Beside its engines'. NVML serves a sensor, and the runner's meter of its own GPUs."""
+    hosts, devices = (d.hosts, d.devices) if (d := contents.deployment) else ({}, {})
+    sensed = any((each.sensor or "").startswith("nvml:") for each in devices.values() if each.host == host)
+    metered = host is None and any(
+        cuda_index(stage) is not None and not (devices and devices[stage.device].host)
+        for stage in contents.stages
+    )
+    needed = {_LINKS: hosts, _NVML: sensed or metered}
+    return {name for name, wanted in needed.items() if wanted}
+
+
+def write_parts(contents: manifest.Manifest, needs: Mapping[str | None, Sequence[str]], folder: Path) -> None:
+    """`needs`: the requirements of the runner, and of each host."""
+    for host, lines in needs.items():
+        files = {parts.RUNNER_REQUIREMENTS: templates.render("requirements.txt", requirements=lines)}
+        if host:
+            own = f"{parts.HOSTS}/{host}"
+            files = {
+                f"{own}/requirements.txt": files[parts.RUNNER_REQUIREMENTS],
+                f"{own}/qplan-{host}.service": _unit(contents, host),
+            }
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def _unit(contents: manifest.Manifest, host: str) -> str:
+    """Its worker's systemd unit, with the right to open the GPUs and NPUs that its stages run on."""
+    assert contents.deployment
+    own = [stage for stage in contents.stages if contents.deployment.devices[stage.device].host == host]
+    used = {stage.runs_on for stage in own}.difference(manifest.CPUS)
+    nvidia = any(cuda_index(stage) is not None for stage in own)
+    groups = ["video", "render", *["fastrpc"] * ("QNNExecutionProvider" in used)] if used else []
+    home = f"{install.PREFIX}/{parts.part_name(host)}/current"
+    return templates.render("worker.service", host=host, home=home, nvidia=nvidia, groups=groups)

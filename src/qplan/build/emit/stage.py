@@ -1,0 +1,144 @@
+"""Lowers one stage, has its back end emit it, and describes the result."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+import onnx_ir as ir
+
+from qplan import backends
+from qplan.build.emit import deployment
+from qplan.data.plan import Stage
+from qplan.data.stage import HISTORY, Artifact, dims_of, dtype_of
+from qplan.data.target import Device, Workload
+from qplan.data.weights import CODES
+from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
+from qplan.passes.effective_precision import held_on
+from qplan.passes.hook import NO_DUMP, Hook
+from qplan.passes.layers import LayerNodes
+from qplan.passes.lower import lower_stage
+from qplan.passes.program import Program
+from qplan.runtime.format import manifest
+
+
+@dataclasses.dataclass(frozen=True)
+class Verified:
+    """Where one stage is verified."""
+
+    stage: str
+    device: str
+    built_for: str
+    ran_on: str
+    how: Literal["itself", "same file on the CPU", "twin"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Emitted:
+    stage: manifest.Stage
+    artifact: Artifact
+    suits_drafts: bool  # whether several tokens in a pass are cheap, and cannot change which token is best
+
+    @property
+    def runnable(self) -> manifest.Stage:
+        """The stage as the build machine can run it."""
+        if (other := self.artifact.stand_in) is None:
+            return self.stage
+        options = {**self.stage.options, **other.options}
+        return dataclasses.replace(self.stage, runs_on=other.runs_on, options=options)
+
+    @property
+    def steady(self) -> "Emitted":
+        """For a figure that the bundle records. Only TVM's results are the same on any number of threads."""
+        if self.stage.backend == "tvm":
+            return self
+        return dataclasses.replace(self, stage=dataclasses.replace(self.stage, threads=1))
+
+    @property
+    def verified(self) -> Verified:
+        stage, other = self.stage, self.artifact.stand_in
+        built_for = self.artifact.built_for or stage.runs_on
+        if other is None:
+            return Verified(stage.name, stage.device, built_for, built_for, "itself")
+        return Verified(stage.name, stage.device, built_for, other.ran_on or other.runs_on, other.how)
+
+
+def write_stage(
+    program: Program,
+    layers: tuple[LayerNodes, ...],
+    stage: Stage,
+    device: Device,
+    workload: Workload,
+    folder: Path,
+    phases: Collection[str] = ("prefill", "decode"),
+    hook: Hook = NO_DUMP,
+) -> Emitted:
+    """`phases` are those that run it: with static shapes, each needs a graph of its own."""
+    holds = held_on(program, device, workload)
+    name = deployment.stage_name(stage)
+    graph = hook.run(
+        f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds.cache
+    )
+    graph = backends.with_checks(dataclasses.replace(graph, arithmetic=holds.arithmetic), device)
+    widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
+    widths = [1] if program.source else widths  # its decoder's prompt is a few tokens
+    inputs, outputs = (
+        [_tensor(value) for value in side if not str(value.name).startswith(HISTORY)]
+        for side in (graph.graph.inputs, graph.graph.outputs)
+    )
+    # Only TVM's CPU kernels sum in one order at every width. Rounding magnifies the others' last bits.
+    rounds = (
+        any(weight.precision in CODES for weight in graph.narrow.values())
+        or (bool(graph.caches) and graph.cache_precision != "fp32")
+        or graph.arithmetic != "fp32"
+    )
+    # With static shapes, a draft costs a whole chunk, or a pass for each token.
+    suits_drafts = not device.static_shapes and (device.runs_on == "llvm" or not rounds)
+    home = deployment.home_of(device)
+    (folder / home).mkdir(parents=True, exist_ok=True)
+    try:
+        artifact = backends.emit(graph, device, folder / home, widths)
+    except OSError:
+        raise
+    except Exception as error:  # each engine has exception types of its own
+        raise_if_exhausted(error, device.place)
+        cause = (
+            str(error)
+            if isinstance(error, QplanError)
+            else f"{first_line(error)}; try another back end for them"
+        )
+        span = f"{layers[stage.start].name} to {layers[stage.stop - 1].name}"
+        raise EngineError(
+            f"{device.place}: the {device.backend} back end cannot compile the layers {span}: {cause}",
+            device.name,
+            device.backend,
+        ) from error
+    caches = [
+        manifest.Cache(cache.key, cache.kv_heads, cache.head_size, cache.window) for cache in graph.caches
+    ]
+    caches += [
+        manifest.Cache(each.key, 1, math.ceil(each.width / 2), max(each.lags) + 1, each.lags, each.width)
+        for each in graph.histories
+    ]
+    file = (home / artifact.file).as_posix()
+    return Emitted(
+        manifest.Stage(
+            graph.name,
+            device.name,
+            device.backend,
+            device.runs_on,
+            device.threads,
+            file,
+            inputs,
+            outputs,
+            caches,
+            {**artifact.options, "arithmetic": holds.arithmetic},
+        ),
+        artifact,
+        suits_drafts,
+    )
+
+
+def _tensor(value: ir.Value) -> manifest.Tensor:
+    return manifest.Tensor(str(value.name), dtype_of(value), dims_of(value))

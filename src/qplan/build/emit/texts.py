@@ -1,0 +1,50 @@
+"""What lets a text encoder's bundle take text: its tokenizer, and how it tells the texts of a pair apart."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from qplan.passes.model import Model
+from qplan.runtime.format import manifest
+from qplan.runtime.inputs.texts import SEGMENTS, segments
+
+_TOKENIZER = "tokenizer.json"
+_TRIALS = (("one text", "and a longer one"), ("one text", None))
+
+
+def described(model: Model, contents: manifest.Manifest, folder: Path) -> manifest.Manifest:
+    """A model of pairs must be given its token_type_ids, unless the runner can make them from the ids."""
+    form, shapes = None, {spec.name: spec.shape for spec in contents.inputs}
+    known = not model.reads_pairs
+    if (text := model.text) and len(shapes.get("input_ids", ())) == 2:
+        (folder / _TOKENIZER).write_text(text.tokenizer_json, encoding="utf-8")
+        length = shapes["input_ids"][1]
+        longest = min(text.longest, length if isinstance(length, int) else contents.axes[length].high)
+        form = manifest.Text(
+            _TOKENIZER, longest, text.pad_id, text.pad_left, text.prefix, text.has_segments, None
+        )
+        known = known or not text.has_segments
+        if not known and (fitted := _with_separator(form, text.tokenizer_json)):
+            form, known = fitted, True
+    inputs = [
+        spec if known or spec.name != SEGMENTS else dataclasses.replace(spec, fill=None)
+        for spec in contents.inputs
+    ]
+    return dataclasses.replace(contents, inputs=inputs, text=form)
+
+
+def _with_separator(form: manifest.Text, tokenizer_json: str) -> manifest.Text | None:
+    """With the token, if any, by which the runner's `segments` gives the tokenizer's own token_type_ids."""
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    rows = [tokenizer.encode(*texts) for texts in _TRIALS]
+    cases = [{"input_ids": np.array(row.ids), SEGMENTS: np.array(row.type_ids)} for row in rows]
+    specials = (token for token, added in zip(rows[0].ids, rows[0].special_tokens_mask, strict=True) if added)
+    for token in (None, *specials):
+        fitted = dataclasses.replace(form, separator_id=token)
+        if all(np.array_equal(segments(fitted, case), case[SEGMENTS]) for case in cases):
+            return fitted
+    return None

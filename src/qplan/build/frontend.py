@@ -1,0 +1,58 @@
+"""From a model as the user names it to its canonical graph, cut into layers."""
+
+import dataclasses
+
+from qplan.build import budget, capabilities
+from qplan.build.cache import traces
+from qplan.build.cache.job import Job
+from qplan.build.emit import draft as drafting
+from qplan.build.emit import images
+from qplan.build.planning import Traced
+from qplan.data.plan import Search
+from qplan.data.request import Options, Source
+from qplan.data.target import Target
+from qplan.passes.canonical import canonicalise
+from qplan.passes.context import fit_context
+from qplan.passes.hook import NO_DUMP, Hook
+from qplan.passes.layers import find_layers
+from qplan.passes.load import load
+from qplan.passes.model import Model
+from qplan.passes.program import Program
+from qplan.passes.seq2seq import fitting
+from qplan.passes.trace import trace
+
+
+def trace_model(
+    source: Source,
+    target: Target,
+    search: Search = Search(),
+    options: Options = Options(),
+    weights: bool = False,
+    hook: Hook = NO_DUMP,
+    job: Job | None = None,
+) -> tuple[Traced, Target]:
+    """Also returns the target, fitted to the model's context. With a `job`, traces are cached."""
+    progress, length, draft = options.progress, target.workload.prompt_tokens, None
+    progress(f"loading {source.name}")
+    model = load(source, length, weights, search.seed, budget.free_memory_bytes())
+    model, target = fitting.fit(model, target) if model.encoder else (model, fit_context(model, target))
+    context = target.workload.max_context
+    capabilities.check_activations(target, decoder=model.decoder is not None)
+
+    def traced(model: Model, search: Search, draft: Traced | None) -> Traced:
+        def afresh() -> Program:
+            progress(f"tracing {model.place}")
+            return canonicalise(hook.run("trace", trace, model, context or 0), hook)
+
+        program = traces.reusing(job, model, context or 0, afresh) if job else afresh()
+        return Traced(model, program, hook.run("find_layers", find_layers, program), search, draft)
+
+    if options.draft:
+        progress(f"loading the draft, {options.draft.name}")
+        small = load(options.draft, length, weights, search.seed, budget.free_memory_bytes())
+        small = drafting.paired(model, small, context, weights)
+        draft = traced(small, drafting.search_for(search, target), None)
+    main = traced(model, search, draft)
+    main = dataclasses.replace(main, model=images.attached(model, main.program, options))
+    progress(f"planning {len(main.layers)} layers")
+    return main, target

@@ -1,0 +1,66 @@
+"""From a traced model to a plan, on a target whose engines are settled."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Node
+
+from qplan.build import summary
+from qplan.build.emit import draft as drafting
+from qplan.build.emit import seq2seq
+from qplan.data.plan import Decision, Search
+from qplan.data.precisions import rotates
+from qplan.data.profile import Profile
+from qplan.data.target import Target
+from qplan.passes.costs import profile_on
+from qplan.passes.layers import LayerNodes
+from qplan.passes.model import Model
+from qplan.passes.program import Program
+from qplan.passes.quantise.matrices import is_product
+from qplan.passes.seq2seq import costs as encoded_costs
+from qplan.planner import choose_plan
+from qplan.planner.standby import with_standbys
+
+
+@dataclass(frozen=True)
+class Traced:
+    model: Model
+    program: Program
+    layers: tuple[LayerNodes, ...]
+    search: Search
+    draft: "Traced | None"
+
+
+@dataclass(frozen=True)
+class Planned(Traced):
+    draft: "Planned | None"
+    target: Target
+    costs: Profile
+    decision: Decision
+    summary: dict[str, Any]  # as `--json` prints it
+
+    def rotating(self) -> frozenset[Node]:
+        """The products that run only where rotated weights are quicker. Any other engine loses by them."""
+        others = {
+            index
+            for stage in self.decision.plan.stages
+            if not rotates(stage.device_in(self.target))
+            for index in range(stage.start, stage.stop)
+        }
+        own = (layer for index, layer in enumerate(self.layers) if index not in others)
+        return frozenset(node for layer in own for node in layer.nodes if is_product(node))
+
+
+def decide(traced: Traced, target: Target) -> Planned:
+    model, program, layers = traced.model, traced.program, traced.layers
+    # The trials are of the main model.
+    draft = decide(traced.draft, drafting.target_for(replace(target, trials={}))) if traced.draft else None
+    if model.encoder:
+        costs = encoded_costs.profile_on(program, layers, target, seq2seq.opening_passes(model))
+    else:
+        costs = profile_on(program, layers, target)
+    room = target.less(draft.decision.prediction.memory_bytes, "the draft's share") if draft else target
+    decision = with_standbys(costs, room, traced.search, choose_plan(costs, room, traced.search))
+    record = summary.summarise(model, program, target, costs, decision, draft.summary if draft else None)
+    record["notes"] += seq2seq.notes(model)
+    return Planned(model, program, layers, traced.search, draft, target, costs, decision, record)

@@ -1,0 +1,88 @@
+"""The steps that only a lossy compile has: samples, quantisation, and the record of both."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Node
+
+from qplan.build.quantisation import quality
+from qplan.build.quantisation.samples import Samples, gather
+from qplan.build.verify.runner import Steps
+from qplan.data.target import Target
+from qplan.errors import QplanError, first_line, raise_if_exhausted
+from qplan.passes.interpret import as_inputs
+from qplan.passes.model import Model
+from qplan.passes.program import Program, byte_size, is_constant
+from qplan.passes.quantise import Kept, quantise
+from qplan.passes.quantise.outliers import mark_outlier_caches
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    program: Program
+    kept: Sequence[Kept]
+    samples: Samples
+    kl_limit: float | None
+
+
+def narrow_model(
+    model: Model,
+    program: Program,
+    target: Target,
+    file: Path | None,
+    seed: int,
+    progress: Callable[[str], None],
+    quantise: Callable[..., tuple[Program, list[Kept]]] = quantise,
+    rotating: Collection[Node] = (),
+) -> Narrowed | None:
+    """None if nothing lossy is asked for."""
+    if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
+        return None
+    limit = quality.kl_limit(program, target)
+    samples = gather(model, program, file, seed)
+    calibration, probes = (
+        [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
+    )
+    try:
+        mark_outlier_caches(program, target.workload.cache or "fp16")
+        found = quantise(program, target.workload, calibration, probes, seed, progress, rotating)
+        return Narrowed(*found, samples, limit)
+    except OSError as error:
+        raise QplanError(
+            f"{model.place}: no temporary file fits beside the bundle: {error.strerror or error};"
+            " free some space, or choose another folder with -o"
+        ) from error
+    except (RuntimeError, IndexError, MemoryError) as error:
+        raise_if_exhausted(error, model.place)
+        raise QplanError(
+            f"{model.place}: PyTorch fails while calibrating on {samples.origin}: {first_line(error)};"
+            " check the samples, or use --weights fp16, which needs no calibration"
+        ) from error
+
+
+def report(model: Model, narrowed: Narrowed, pipeline: Steps, target: Target) -> dict[str, Any]:
+    """The summary's `quality` and `quantisation`. Raises if the quality is outside its limit."""
+    program = narrowed.program
+    measured = quality.measure(model, program, pipeline, narrowed.samples)
+    quality.enforce(measured, narrowed.kl_limit, target)
+    stored: Counter[str] = Counter()
+    whole = 0
+    for node in program.graph.nodes:
+        if is_constant(node) and not all(map(is_constant, node.users)):
+            narrow, size = program.narrow.get(node), int(byte_size(node))
+            stored[narrow.precision if narrow else "fp32"] += narrow.bytes if narrow else size
+            whole += size
+    return {
+        "quality": {**dataclasses.asdict(measured), "kl_limit": narrowed.kl_limit},
+        "quantisation": {
+            "weight_bytes": stored.total(),
+            "fp32_weight_bytes": whole,
+            "bytes_by_precision": dict(stored.most_common()),
+            "kept": [dataclasses.asdict(matrix) for matrix in narrowed.kept],
+            "integer_activations": len(program.activations),
+        },
+    }

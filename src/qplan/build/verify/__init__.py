@@ -1,0 +1,1 @@
+"""Runs a bundle as a device would, and compares it with PyTorch."""

@@ -1,0 +1,93 @@
+"""Steps a decoder through its cache in each way that its runner does, for verification."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from qplan.build.verify.reference import shapes
+from qplan.build.verify.runner import Steps
+from qplan.runtime.engines import Chunk
+from qplan.runtime.engines.base import Arrays
+from qplan.runtime.executor.base import DECODE, PREFILL
+from qplan.runtime.format.manifest import Decoder, Manifest
+from qplan.runtime.inputs import feeds
+
+TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
+_LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here
+_PAST_WINDOW = 16
+_BRIEF_TOKENS = 10  # of the answers to an encoder's other sources
+# The last tokens: a chunk wide enough for the threaded prefill kernels, a draft, and single ones.
+_CHUNK_TOKENS, _DRAFT_TOKENS, _SINGLE_TOKENS = 40, 5, 7
+
+
+@dataclass(frozen=True)
+class Step:
+    case: int
+    kind: str
+    places: list[int]
+    logits: np.ndarray
+    what: str  # for a message
+
+
+def random_cases(contents: Manifest, decoder: Decoder) -> list[Arrays]:
+    """One long sequence, past any sliding window; for an encoder-decoder, also brief ones."""
+    windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
+    past_window = max((window + _PAST_WINDOW for window in windows if window <= _LONGEST_WINDOW), default=0)
+    length = min(decoder.max_context, max(TOKENS, past_window))
+    ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
+    first, *others = _sources(contents)
+    return [{"ids": ids[None], **first}, *({"ids": ids[None, :_BRIEF_TOKENS], **each} for each in others)]
+
+
+def hardened(case: Arrays, decoder: Decoder) -> Arrays:
+    """With the vocabulary's first and last token, and a run of one token, whose attention scores tie."""
+    ids = case["ids"].copy()
+    run = ids[0, ids.shape[1] // 4 :][: ids.shape[1] // 8]
+    run[:], run[:1], run[1:2] = ids[0, 0], 0, decoder.vocabulary - 1
+    return {**case, "ids": ids}
+
+
+def stepped(pipeline: Steps, contents: Manifest, decoder: Decoder, cases: Sequence[Arrays]) -> Iterator[Step]:
+    # The least source goes first, since an engine may keep a kernel that it chose for one token.
+    for index, case in sorted(enumerate(cases), key=lambda pair: np.size(pair[1].get("source", 0))):
+        if contents.encoder:
+            pipeline.encode(0, case["source"])
+        source = f" for {shapes({contents.inputs[0].name: case['source']})}" if contents.encoder else ""
+        for kind, places, logits in _steps(pipeline, case["ids"][0].tolist(), decoder):
+            yield Step(
+                index, kind, places, logits, f"the logits of tokens {min(places)} to {max(places)}{source}"
+            )
+
+
+def _sources(contents: Manifest) -> list[Arrays]:
+    """An encoder's, of a small, the least and the largest size. A second shows a result that was kept."""
+    if contents.encoder is None:
+        return [{}]
+    axes = contents.axes.items()
+    sizes = [{name: axis.sizes[: _BRIEF_TOKENS + 1][-1] for name, axis in axes}]
+    sizes += [{name: axis.low for name, axis in axes}]
+    sizes += [{name: axis.high for name, axis in axes}] if axes else []
+    name = contents.inputs[0].name
+    return [{"source": feeds.sample(contents, each, seed)[name]} for seed, each in enumerate(sizes)]
+
+
+def _steps(pipeline: Steps, ids: list[int], decoder: Decoder) -> Iterator[tuple[str, list[int], np.ndarray]]:
+    """Yields each pass's kind, its positions and their logits."""
+    last = len(ids) - 1
+    singles = max(1, len(ids) - _SINGLE_TOKENS)
+    draft = max(1, singles - _DRAFT_TOKENS)
+    chunk = max(draft // 2, draft - _CHUNK_TOKENS)
+    edges = sorted({*range(0, chunk, decoder.prefill_chunk), chunk, draft, *range(singles, last + 1)})
+    for start, stop in pairwise(edges):
+        whole = Chunk(0, start, stop - start, stop - start)
+        logits = pipeline.step(ids[start:stop], [whole], PREFILL if start < draft else DECODE)
+        kind = "a prefill" if start < chunk else "a second prefill" if start < draft else "a draft"
+        yield kind if start < singles else "a decode step", list(range(start, stop)), logits.copy()
+    # Slot 0 takes other tokens and rewinds, so that the fork goes wrong if it reads that slot's cache.
+    pipeline.fork(0, 1)
+    others = [(token + 1) % decoder.vocabulary for token in ids[singles:]]
+    pipeline.step(others, [Chunk(0, singles, len(others))], DECODE)
+    both = [Chunk(0, singles, 1), Chunk(1, last, 1)]
+    yield "a batch", [singles, last], pipeline.step([ids[singles], ids[last]], both, DECODE).copy()

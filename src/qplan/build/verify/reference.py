@@ -1,0 +1,251 @@
+"""What the emitted stages are held to: eager PyTorch or, where they are lossy, the narrowed program."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from qplan.data.plan import Plan
+from qplan.data.target import Device, Precision, Target
+from qplan.data.weights import BITS
+from qplan.errors import QplanError, TraceError, first_line
+from qplan.passes import ops
+from qplan.passes.effective_precision import held_on
+from qplan.passes.interpret import Call, as_inputs, call, interpret
+from qplan.passes.layers import LayerNodes
+from qplan.passes.lazy import dense
+from qplan.passes.model import Model
+from qplan.passes.ops import aten
+from qplan.passes.program import Program, ancestors, is_call, scope, value
+from qplan.passes.quantise.engine_rounding import as_engines_round
+from qplan.passes.quiet import quiet
+from qplan.runtime.check import TOLERANCE, error_of, largest
+from qplan.runtime.engines.base import Arrays
+
+# An engine rounds differently from the simulation, so its error is another draw of the same noise.
+MARGIN = 4
+_ENOUGH_DRAWS = 16
+WIDEST_TOLERANCE = 0.5  # beyond this, a wrong kernel could pass
+# A root mean square over this many values varies far less between draws than their largest does.
+RMS_MARGIN, ENOUGH_FOR_RMS = 3, 1024
+_LARGEST_HALF = 65504
+# Products, and the norms that read the residual stream. No mask, out of range on purpose, meets them.
+_HALVED = (
+    *(aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default),
+    *(aten.layer_norm.default, aten.rms_norm.default, ops.cached_attention),
+)
+
+Case = tuple[Arrays, list[np.ndarray]]  # inputs, with eager PyTorch's answers
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Both are shares of the output's largest magnitude."""
+
+    largest: float = TOLERANCE
+    rms: float | None = None
+
+
+@dataclass(frozen=True)
+class Reference:
+    model: Model
+    program: Program
+    cache: Precision
+    halved: Mapping[Node, Device] = field(default_factory=dict)  # the nodes of devices that compute in fp16
+
+    @property
+    def lossy(self) -> bool:
+        return bool(self.program.narrow or self.halved) or (self.program.decoder and self.cache != "fp32")
+
+    @property
+    def name(self) -> str:
+        return "PyTorch with the stored weights" if self.program.narrow else "PyTorch"
+
+    @property
+    def _decisions(self) -> set[str]:
+        """The integer outputs that depend on a narrowed weight, such as an argmax."""
+        return {
+            name
+            for name, node in zip(self.program.output_names, self.program.outputs, strict=True)
+            if not value(node).is_floating_point() and self.program.narrow.keys() & ancestors([node])
+        }
+
+    def check_graph(self, cases: Sequence[Case]) -> None:
+        """Raises unless the traced graph, with the model's own weights, gives PyTorch's answers."""
+        program = dataclasses.replace(self.program, narrow={}, activations={})
+        for arrays, answers in cases:
+            for (name, found), answer in zip(interpreted(program, arrays).items(), answers, strict=True):
+                if (error := error_of(found, answer)) > TOLERANCE:
+                    how, cure = difference(found, answer, error, TOLERANCE)
+                    raise TraceError(
+                        f"{self.model.place}: the traced graph differs from PyTorch in `{name}` for"
+                        f" {shapes(arrays)} {how}, so no bundle was written; {cure}"
+                    )
+
+    def expect(self, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Tolerance]]:
+        """The outputs due from the stages, and their tolerances.
+
+        A lossy output's tolerance is of its largest value in all the cases: in one, it may be near zero.
+        """
+        program = self.program
+        exact: list[Arrays] = [dict(zip(program.output_names, answer, strict=True)) for _, answer in cases]
+        if not self.lossy:
+            return exact, dict.fromkeys(program.output_names, Tolerance())
+        self.check_graph(cases)
+        expected = [self.stored(arrays) for arrays, _ in cases]
+        rounded = [self.rounded(arrays) for arrays, _ in cases]
+        # Rounding may tip a near tie, and the float outputs show a wrong kernel better.
+        skipped = self._decisions if any(array.dtype.kind == "f" for array in exact[0].values()) else set()
+        noise = {
+            name: error_of(pooled(rounded, name), pooled(expected, name))
+            for name in program.output_names
+            if name not in skipped
+        }
+        # An output of a few values gives too few draws of its own noise.
+        tolerances = {
+            name: TOLERANCE
+            + MARGIN * (own if pooled(expected, name).size >= _ENOUGH_DRAWS else 2 * max(noise.values()))
+            for name, own in noise.items()
+        }
+        return expected, {
+            name: Tolerance(
+                min(tolerance, WIDEST_TOLERANCE),
+                self._rms_limit(pooled(rounded, name), pooled(expected, name)),
+            )
+            for name, tolerance in tolerances.items()
+        }
+
+    def stored(self, arrays: Arrays, watch: Callable[[Call], Call] = lambda each: each) -> Arrays:
+        """The outputs with the weights as the bundle holds them, and no other rounding."""
+        return interpreted(self.program, arrays, watch(call))
+
+    def rounded(self, arrays: Arrays, watch: Callable[[Call], Call] = lambda each: each) -> Arrays:
+        """Likewise, with the rounding that engines add."""
+        return interpreted(self.program, arrays, watch(self._as_devices_round()))
+
+    def redrawn(self, arrays: Arrays) -> np.ndarray:
+        """The logits of each of a decoder's sequences at its last token, each under another rounding."""
+        inputs, length = as_inputs(self.program, arrays), arrays["ids"].shape[1]
+        inputs["rows"] = inputs["rows"][length - 1 :: length]
+        with torch.no_grad():
+            return interpret(self.program, inputs, self._as_devices_round(jitter=True))[0][0].numpy()
+
+    def _as_devices_round(self, jitter: bool = False) -> Call:
+        """A CPU that stands in for a device computes in fp32, so only this shows what fp16 would do there."""
+        engines = as_engines_round(self.program, self.cache, jitter)
+
+        def half(node: Node, x: Any) -> Any:
+            if not isinstance(x, torch.Tensor) or not x.is_floating_point():
+                return x
+            x = dense(x)
+            if (peak := largest(x.numpy())) > _LARGEST_HALF:
+                raise QplanError(
+                    f"{self.halved[node].place}: it computes in fp16, which ends at 65,504, and values reach"
+                    f" {peak:.3g} in {scope(node) or 'the top module'}; put that layer on a CPU with --split,"
+                    " or on a GPU with --weights fp32"
+                )
+            return x.half().float()
+
+        def compute(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+            if node not in self.halved or not is_call(node, *_HALVED):
+                return engines(node, args, kwargs)
+            return half(node, engines(node, [half(node, x) for x in args], kwargs))
+
+        return compute
+
+    def _rms_limit(self, rounded: np.ndarray, expected: np.ndarray) -> float | None:
+        """None with integer activations, whose simulation only guesses at the size of the noise."""
+        if expected.dtype.kind != "f" or expected.size < ENOUGH_FOR_RMS or self.program.activations:
+            return None
+        return TOLERANCE + RMS_MARGIN * rms_error(rounded, expected)
+
+
+def rms_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Over the largest expected magnitude. `error_of` judges the values that are not finite."""
+    errors = np.subtract(found, expected, out=np.zeros_like(expected), where=np.isfinite(expected))
+    errors /= largest(expected)
+    return float(np.sqrt(np.square(errors, out=errors).mean(dtype=np.float64)))
+
+
+def difference(found: np.ndarray, expected: np.ndarray, error: float, tolerance: float) -> tuple[str, str]:
+    """How they differ, and what in a model can cause that."""
+    if (found.shape, found.dtype) == (expected.shape, expected.dtype):
+        return (
+            f"by {error:.1e} of the largest value, over the limit of {tolerance:.1e}",
+            "check that forward keeps no state between calls",
+        )
+    return (
+        f"as {found.dtype}{list(found.shape)} against {expected.dtype}{list(expected.shape)}",
+        "check that forward does not squeeze a dynamic axis",
+    )
+
+
+def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
+    parts = [case[name].reshape(-1) for case in cases]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)  # a decoder's logits are large
+
+
+def reference_for(
+    model: Model, program: Program, layers: Sequence[LayerNodes], plan: Plan, target: Target
+) -> Reference:
+    holds = {stage: held_on(program, stage.device_in(target), target.workload) for stage in plan.stages}
+    halved = {
+        node: stage.device_in(target)
+        for stage in plan.stages
+        if holds[stage].arithmetic == "fp16"
+        for layer in layers[stage.start : stage.stop]
+        for node in layer.nodes
+    }
+    return Reference(
+        model, program, min((each.cache for each in holds.values()), key=BITS.__getitem__), halved
+    )
+
+
+def eager(model: Model, arrays: Arrays) -> list[np.ndarray]:
+    try:
+        with quiet(), torch.no_grad():  # on copies: a model may change its input in place
+            result = model.eager({name: torch.tensor(array) for name, array in arrays.items()})
+    except Exception as error:
+        raise QplanError(
+            f"{model.place}: PyTorch itself fails on {shapes(arrays)}: {first_line(error)};"
+            " narrow the inputs' ranges"
+        ) from error
+    return [
+        dense(leaf).detach().numpy() for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
+    ]
+
+
+def answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]:
+    """A model may take roots of its input, or read True as padding and find nothing left."""
+    positive = {name: np.asarray(np.abs(array)) for name, array in arrays.items()}
+    inverted = {
+        name: np.asarray(~array) if array.dtype == bool else array for name, array in positive.items()
+    }
+    failure = QplanError(
+        f"{model.place}: PyTorch itself gives NaN for random inputs of {shapes(arrays)},"
+        " so a bundle cannot be verified; check the weights"
+    )
+    for attempt in (arrays, positive, inverted):
+        try:
+            expected = eager(model, attempt)
+        except QplanError as error:
+            failure = error
+        else:
+            if not any(np.isnan(array).any() for array in expected):
+                return attempt, expected
+    raise failure
+
+
+def shapes(arrays: Arrays) -> str:
+    return ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
+
+
+def interpreted(program: Program, arrays: Arrays, compute: Call = call) -> Arrays:
+    with torch.no_grad():
+        outputs = interpret(program, as_inputs(program, arrays), compute)
+    return {name: output.numpy() for name, output in zip(program.output_names, outputs, strict=True)}

@@ -1,1 +1,0 @@
-"""Writes a bundle, verifies it against PyTorch, and puts it in place."""

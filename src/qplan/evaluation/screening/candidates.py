@@ -1,0 +1,121 @@
+"""Which of many models and precisions are worth trying on a target: the front of quality against cost."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from qplan.build.autotune.tuner import Selection
+from qplan.build.frontend import trace_model
+from qplan.build.summary import name_of
+from qplan.data.plan import Prediction, Search
+from qplan.data.request import Options, Source
+from qplan.data.target import Precision, Target
+from qplan.errors import QplanError
+from qplan.evaluation.screening.scores import Scores
+from qplan.planner.cost.intervals import remarks
+
+FORMAT, VERSION = "qplan-screen", 1
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: str
+    weights: Precision
+    score: float | None
+    prediction: Prediction | None  # None: no plan passes
+    devices: tuple[str, ...] = ()
+    dropped: str | None = None  # why
+
+
+def screen(
+    sources: Sequence[Source],
+    precisions: Sequence[Precision],
+    target: Target,
+    scores: Scores,
+    progress: Callable[[str], None] = lambda _: None,
+) -> dict[str, Any]:
+    """Cheapest first, by the cost that the target's objective seeks."""
+    cost = {"energy": "energy_j", "throughput": "requests_per_s"}.get(
+        target.objective.name or "", "latency_s"
+    )
+    notes, names = [*target.notes, *scores.notes], set[str]()
+    found: list[Candidate] = []
+    for source in sources:
+        found += _planned(source, precisions, target, scores, progress, notes, names)
+    notes += scores.unused(names)
+    candidates = short_list(found, cost, scores.higher_is_better)
+    if len(target.devices) > 1:
+        notes.append(
+            "energy includes the idle power of every device in the target, used or not, and the links"
+        )
+    if any(each.score is None and each.prediction for each in candidates):
+        notes.append("a candidate with no score is kept, as nothing is known of its quality; give --scores")
+    if len({each.prediction.basis for each in candidates if each.prediction}) > 1:
+        notes.append("calibrated candidates are not weighed against the others; calibrate for them all")
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "cost": cost,
+        "score": {"name": scores.name, "higher_is_better": scores.higher_is_better},
+        "candidates": [asdict(each) for each in candidates],
+        "notes": list(dict.fromkeys(notes)),
+    }
+
+
+def short_list(candidates: Sequence[Candidate], cost: str, higher_is_better: bool) -> list[Candidate]:
+    """Drops each that another equals or beats on both cost and score. Those with no plan come last.
+
+    A cost from the data sheet and a calibrated one do not compare, so neither drops the other.
+    """
+
+    def spent(each: Candidate) -> float:
+        return getattr(each.prediction, cost) * (-1 if cost == "requests_per_s" else 1)
+
+    def loss(each: Candidate) -> float:
+        return (each.score or 0.0) * (-1 if higher_is_better else 1)
+
+    ranked = []
+    leaders: dict[str, Candidate] = {}
+    planned = ((each, each.prediction.basis) for each in candidates if each.prediction)
+    for each, basis in sorted(planned, key=lambda pair: (spent(pair[0]), loss(pair[0]))):
+        best = leaders.get(basis)
+        if each.score is None:
+            ranked.append(each)
+        elif best and loss(best) <= loss(each) and (spent(best), loss(best)) != (spent(each), loss(each)):
+            reason = f"{best.model} at {best.weights} scores no worse, and is predicted to cost no more"
+            ranked.append(replace(each, dropped=reason))
+        else:
+            ranked.append(each)
+            leaders[basis] = each
+    return [*ranked, *(each for each in candidates if not each.prediction)]
+
+
+def _planned(
+    source: Source,
+    precisions: Sequence[Precision],
+    target: Target,
+    scores: Scores,
+    progress: Callable[[str], None],
+    notes: list[str],
+    names: set[str],
+) -> Iterator[Candidate]:
+    """Traces once for all the precisions. Adds its figures' grounds to `notes`, and its names to `names`."""
+    traced, fitted = trace_model(source, target, Search(), Options(progress=progress))
+    name = name_of(traced.model)
+    names |= {source.name, name}
+    notes += [f"{name}: {note}" for note in fitted.notes if note not in target.notes]
+    for weights in precisions:
+        score = scores.of((source.name, name), weights)
+        activations = fitted.workload.activations if weights == "int8" else "fp32"
+        narrowed = replace(
+            fitted, workload=replace(fitted.workload, weights=weights, activations=activations)
+        )
+        try:
+            planned = Selection(traced, narrowed, None).settle(traced)
+        except QplanError as error:
+            yield Candidate(source.name, weights, score, None, dropped=str(error).partition("\n")[0])
+        else:
+            prediction, stages = planned.decision.prediction, planned.decision.plan.stages
+            notes += remarks(prediction, planned.costs, planned.target, len(stages) > 1)
+            devices = tuple(dict.fromkeys(stage.device for stage in stages))
+            yield Candidate(source.name, weights, score, prediction, devices)
