@@ -9,7 +9,7 @@ from typing import Any
 
 from models import Model
 from options import Options
-from race import Contestant
+from race import EngineVariant
 from shell import run
 
 BACKENDS = {"auto": "auto", "ort": "onnx", "ov": "openvino", "tvm": "tvm"}
@@ -49,9 +49,9 @@ class Bundle:
         items = sum(c["kv_heads"] * c["head_size"] * min(tokens, c["window"] or tokens) for c in caches)
         return 2 * items * _ITEM_BYTES[self.manifest["workload"]["cache"]]
 
-    def contestant(self, slots: int = 1) -> Contestant:
+    def contestant(self, slots: int = 1) -> EngineVariant:
         settings = {"path": self.path, "slots": slots}
-        return Contestant(self.name, [sys.executable], "bundle.Bundle", settings, self.weight_bytes())
+        return EngineVariant(self.name, [sys.executable], "bundle.Bundle", settings, self.weight_bytes())
 
 
 def compiled(options: Options, model: Model, name: str, *arguments: object) -> Path:

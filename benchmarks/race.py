@@ -18,7 +18,7 @@ _CLEARLY_SLOWER = 0.85
 
 
 @dataclass(frozen=True)
-class Contestant:
+class EngineVariant:
     name: str
     launcher: Sequence[object]  # a command that runs Python
     driver: str  # MODULE.CLASS, in drivers/
@@ -33,7 +33,7 @@ class Contestant:
 class Worker:
     """Stopped between its turns, so that no thread of it spins while another contestant is timed."""
 
-    def __init__(self, contestant: Contestant) -> None:
+    def __init__(self, contestant: EngineVariant) -> None:
         self.name, self._errors = contestant.name, tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         settings = json.dumps({"threads": THREADS, **contestant.settings}, default=str)
         self._command = [*map(str, contestant.launcher), str(HERE / "drivers"), contestant.driver, settings]
@@ -62,7 +62,7 @@ class Worker:
 
 
 @contextlib.contextmanager
-def started(contestants: Sequence[Contestant]) -> Iterator[dict[str, Worker]]:
+def started(contestants: Sequence[EngineVariant]) -> Iterator[dict[str, Worker]]:
     """They load side by side. One that fails ends the race, since the ratio without it could flatter."""
     with contextlib.ExitStack() as stack:
         workers = {c.name: stack.enter_context(contextlib.closing(Worker(c))) for c in contestants}

@@ -22,9 +22,9 @@ from qplan.evaluation.journal import Journal, open_journal
 from qplan.evaluation.questions import READERS, Question
 from qplan.evaluation.rows import Data
 from qplan.evaluation.run import identity
-from qplan.evaluation.trials import Method, contest_of
+from qplan.evaluation.trials import Method, candidates_of
 from qplan.runtime import Bundle, BundleError
-from qplan.runtime.generation.best_of.candidates import Candidate, votes
+from qplan.runtime.generation.best_of.candidates import SampledAnswer, votes
 from qplan.runtime.generation.best_of.cascade import rank
 from qplan.runtime.generation.best_of.rules import Rules
 from qplan.runtime.generation.best_of.stopping import is_convincing, next_wave
@@ -37,8 +37,8 @@ MOST_LOSS = 0.01  # of accuracy, for stopping early
 @dataclasses.dataclass(frozen=True)
 class Stored:
     question: Question
-    greedy: Candidate
-    samples: Sequence[Candidate]
+    greedy: SampledAnswer
+    samples: Sequence[SampledAnswer]
 
 
 # From a question's samples: the chance of being right, and the tokens drawn for it.
@@ -56,14 +56,18 @@ def draw(
         if todo and len(batch) < method.best_of and time.process_time() < deadline_s:
             index, question = todo.pop(0)
             both = (dataclasses.replace(method, best_of=1), method)
-            running[index] = [a for each in both for a in contest_of(bundle, question, index, each).answers]
+            running[index] = [
+                a for each in both for a in candidates_of(bundle, question, index, each).answers
+            ]
             batch.add(running[index])
         batch.step()
         for index in [index for index, answers in running.items() if all(each.finish for each in answers)]:
-            journal.add(index, {"answers": [dataclasses.asdict(Candidate.of(a)) for a in running.pop(index)]})
+            journal.add(
+                index, {"answers": [dataclasses.asdict(SampledAnswer.of(a)) for a in running.pop(index)]}
+            )
 
 
-def any_of(pick: Callable[[Stored], Sequence[Candidate]], join: Callable[[list[bool]], float]) -> Way:
+def any_of(pick: Callable[[Stored], Sequence[SampledAnswer]], join: Callable[[list[bool]], float]) -> Way:
     def way(stored: Stored) -> tuple[float, int]:
         pool = pick(stored)
         return join([stored.question.is_right(each) for each in pool]), sum(each.tokens for each in pool)
@@ -182,7 +186,7 @@ def main() -> None:
         with open_journal(arguments.work / f"samples-{task}.jsonl", run) as journal:
             if float(minutes):
                 draw(bundle, questions, method, journal, float(minutes))
-        answers = {i: [Candidate(**each) for each in r["answers"]] for i, r in journal.records.items()}
+        answers = {i: [SampledAnswer(**each) for each in r["answers"]] for i, r in journal.records.items()}
         sets[task] = {i: Stored(questions[i], greedy, samples) for i, (greedy, *samples) in answers.items()}
         note(f"{task}: {len(answers)} questions are stored")
         if len(answers) < 2:

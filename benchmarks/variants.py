@@ -6,7 +6,7 @@ from pathlib import Path
 import exports
 import peers
 from models import Model
-from race import Contestant
+from race import EngineVariant
 
 _LLAMA = {
     "flash": {"flash": True},
@@ -21,7 +21,7 @@ _OPENVINO = (("paged", "u8"), ("paged", "f16"), ("stateful", "f16"))  # its atte
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
-def every_peer(model: Model, precision: str, context: int, names: Sequence[str]) -> list[Contestant]:
+def every_peer(model: Model, precision: str, context: int, names: Sequence[str]) -> list[EngineVariant]:
     return [
         *(llama(model, precision, context) if "llama" in names else ()),
         *(ort_genai(model, precision) if "ort" in names else ()),
@@ -29,10 +29,10 @@ def every_peer(model: Model, precision: str, context: int, names: Sequence[str])
     ]
 
 
-def llama(model: Model, precision: str, context: int, **more: object) -> list[Contestant]:
+def llama(model: Model, precision: str, context: int, **more: object) -> list[EngineVariant]:
     path = exports.gguf(model, precision)
     return [
-        Contestant(
+        EngineVariant(
             f"llama.cpp {exports.GGUF_TYPES[precision]} ({label})",
             peers.llama_launcher(model.work),
             "llama.Llama",
@@ -45,21 +45,23 @@ def llama(model: Model, precision: str, context: int, **more: object) -> list[Co
     ]
 
 
-def ort_genai(model: Model, precision: str, chunk: int | None = None) -> list[Contestant]:
+def ort_genai(model: Model, precision: str, chunk: int | None = None) -> list[EngineVariant]:
     """`chunk` changes only its prefill."""
     if precision not in exports.ORT_PRECISIONS:
         return []
     name = f"onnxruntime-genai (chunks of {chunk})" if chunk else "onnxruntime-genai"
     path = exports.ort_genai(model, precision)
     launcher, size = [peers.python(model.work)], _bytes(path, "model.onnx*")
-    return [Contestant(name, launcher, "ort_genai.OrtGenai", {"path": path, "chunk": chunk}, size)]
+    return [EngineVariant(name, launcher, "ort_genai.OrtGenai", {"path": path, "chunk": chunk}, size)]
 
 
-def ov_genai(model: Model, precision: str, kinds: Sequence[tuple[str, str]] = _OPENVINO) -> list[Contestant]:
+def ov_genai(
+    model: Model, precision: str, kinds: Sequence[tuple[str, str]] = _OPENVINO
+) -> list[EngineVariant]:
     """At fp32 it must compute in fp32. Otherwise it chooses the fastest precisions that the CPU has."""
     path, exact = exports.ov_genai(model, precision), _EXACT if precision == "fp32" else {}
     return [
-        Contestant(
+        EngineVariant(
             f"OpenVINO GenAI ({attention}, {cache} cache)",
             [peers.python(model.work)],
             "ov_genai.OvGenai",

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 import sympy
 from torch.fx import Node
 
-from qplan.data.precisions import Held
+from qplan.data.precisions import EffectivePrecisions
 from qplan.data.profile import CacheCost, ExpertCost, Layer, Profile, Scaled
 from qplan.data.target import Target, Workload
 from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
 from qplan.passes.cost_rules import VIEWS, bytes_of, flops_of
-from qplan.passes.effective_precision import cache_of, held_on
+from qplan.passes.effective_precision import cache_of, effective_precisions
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.ops import aten
 from qplan.passes.program import (
@@ -38,22 +38,24 @@ _UNCACHED = ops.attention, aten.scaled_dot_product_attention.default
 def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
     """The profile, with what it becomes on each device whose engine holds other precisions than it says."""
     workload = target.workload
-    stated = Held(workload.weights, workload.cache or ("fp32" if workload.weights == "fp32" else "fp16"))
+    stated = EffectivePrecisions(
+        workload.weights, workload.cache or ("fp32" if workload.weights == "fp32" else "fp16")
+    )
     cached = functools.cache(lambda holds: profile(program, layers, workload, holds, every_expert=True))
 
-    def at(holds: Held) -> Profile:
-        return cached(Held(holds.weights, holds.cache, rotates=holds.rotates))
+    def at(holds: EffectivePrecisions) -> Profile:
+        return cached(EffectivePrecisions(holds.weights, holds.cache, rotates=holds.rotates))
 
     on_device, on_prefill, refusals = {}, {}, {}
     for name, device in target.devices.items():
         try:
-            holds = held_on(program, device, workload)
+            holds = effective_precisions(program, device, workload)
         except QplanError as error:
             refusals[name] = str(error)
         else:
             on_device[name] = at(holds).layers
         if device.prefill:
-            holds = held_on(program, device.prefill, workload)
+            holds = effective_precisions(program, device.prefill, workload)
             on_prefill[name] = at(holds).layers
     own = profile(program, layers, workload, stated) if _active_shares(program) else at(stated)
     return dataclasses.replace(own, on_device=on_device, on_prefill=on_prefill, refusals=refusals)
@@ -63,7 +65,7 @@ def profile(
     program: Program,
     layers: tuple[LayerNodes, ...],
     workload: Workload,
-    holds: Held | None = None,
+    holds: EffectivePrecisions | None = None,
     every_expert: bool = False,
 ) -> Profile:
     """An operator with no rule is charged its bytes and one FLOP for each four of them, and is reported.
@@ -71,7 +73,7 @@ def profile(
     A mixture of experts is costed by its active ones or, as the engines run it, by `every_expert`.
     """
     shares = {} if every_expert else _active_shares(program)
-    holds = holds or Held(workload.weights, workload.cache or "fp32")
+    holds = holds or EffectivePrecisions(workload.weights, workload.cache or "fp32")
     uncosted: dict[str, str] = {}
     matrices = held_bytes(program, workload, holds.weights, holds.rotates)
 

@@ -5,7 +5,7 @@ import dataclasses
 from torch.fx import Node
 
 from qplan.data.inputs import Axis, Input, axes_of
-from qplan.data.precisions import Held, held
+from qplan.data.precisions import EffectivePrecisions, held
 from qplan.data.target import Device, Precision, Workload
 from qplan.errors import QplanError
 from qplan.passes import ops
@@ -15,7 +15,7 @@ from qplan.passes.program import Program, arguments, is_call, scope, shape, valu
 from qplan.passes.quantise.matrices import find_matrices
 
 
-def held_on(program: Program, device: Device, workload: Workload) -> Held:
+def effective_precisions(program: Program, device: Device, workload: Workload) -> EffectivePrecisions:
     """Raises if the device cannot take the program."""
     if program.source and (reason := _unfit_for_an_encoder(program.source, device, workload)):
         raise QplanError(f"{device.place}: {reason}")
@@ -31,12 +31,12 @@ def held_on(program: Program, device: Device, workload: Workload) -> Held:
     return _beside_outliers(program, device, holds) if holds.cache == "int8" else holds
 
 
-def cache_of(node: Node, holds: Held) -> Precision:
+def cache_of(node: Node, holds: EffectivePrecisions) -> Precision:
     """The precision of one attention's cache."""
     return "fp16" if holds.cache == "int8" and node.meta.get("outliers") else holds.cache
 
 
-def _beside_outliers(program: Program, device: Device, holds: Held) -> Held:
+def _beside_outliers(program: Program, device: Device, holds: EffectivePrecisions) -> EffectivePrecisions:
     """They are known only once a compile has read the weights."""
     wide = [scope(node) for node in calls(program, ops.cached_attention) if node.meta.get("outliers")]
     if not wide:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from qplan.passes.matmul import Rows, tiled_gradient, tiled_linear
+from qplan.passes.matmul import MatmulRows, tiled_gradient, tiled_linear
 
 aten = torch.ops.aten
 _ALIASES = {aten.alias.default, aten.detach.default, aten.clone.default}
@@ -32,9 +32,9 @@ class WriteError(RuntimeError):
 
 
 class LazyWeight(Tensor):
-    open: Callable[[], Rows]  # what it returns holds memory until it is dropped
+    open: Callable[[], MatmulRows]  # what it returns holds memory until it is dropped
 
-    def __new__(cls, shape: tuple[int, ...], opener: Callable[[], Rows]) -> Self:
+    def __new__(cls, shape: tuple[int, ...], opener: Callable[[], MatmulRows]) -> Self:
         made = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         made.open = opener
         return made
@@ -70,7 +70,7 @@ class LazyWeight(Tensor):
         return func(*args, **kwargs)
 
 
-def rows_of(tensor: Tensor) -> Rows:
+def rows_of(tensor: Tensor) -> MatmulRows:
     return tensor.open() if isinstance(tensor, LazyWeight) else tensor
 
 
@@ -98,7 +98,7 @@ class _Linear(torch.autograd.Function):
     """Its backward pass reads the weight again, so autograd keeps no copy of it."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, opener: Callable[[], Rows]) -> Tensor:
+    def forward(context: Any, x: Tensor, opener: Callable[[], MatmulRows]) -> Tensor:
         context.opener, context.columns = opener, x.shape[-1]
         return tiled_linear(x.detach(), opener())
 
@@ -142,7 +142,7 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
     return LazyWeight(blank.shape, lambda: result(None)) if blank.dtype == torch.float32 else result(None)
 
 
-def _looked_up(table: Rows, ids: Tensor, width: int) -> Tensor:
+def _looked_up(table: MatmulRows, ids: Tensor, width: int) -> Tensor:
     if isinstance(table, Tensor):
         return F.embedding(ids, table).float()
     wanted, places = ids.unique(return_inverse=True)

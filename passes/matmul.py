@@ -16,7 +16,7 @@ _LEAST_FOR_ONEDNN = 2**24  # multiplications: it generates code for each new sha
 _LEAST_FOR_BF16 = 2**30
 
 
-class Rows(Protocol):
+class MatmulRows(Protocol):
     """A matrix whose rows can be had on demand, in any float type."""
 
     def __len__(self) -> int: ...
@@ -43,7 +43,7 @@ def _has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def tiled_linear(x: Tensor, weight: Rows) -> Tensor:
+def tiled_linear(x: Tensor, weight: MatmulRows) -> Tensor:
     """`x @ weight.T`, without ever holding the whole weight in the type of `x`."""
     tiles, x = _tiles(len(weight), x.shape[-1]), x.contiguous()
     if len(tiles) == 1:
@@ -57,7 +57,7 @@ def tiled_linear(x: Tensor, weight: Rows) -> Tensor:
     return result
 
 
-def tiled_gradient(gradient: Tensor, weight: Rows, columns: int) -> Tensor:
+def tiled_gradient(gradient: Tensor, weight: MatmulRows, columns: int) -> Tensor:
     """`gradient @ weight`: the backward pass of `tiled_linear`."""
 
     def part(rows: slice) -> Tensor:

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from qplan.data.inputs import Input, axes_of
-from qplan.data.weights import Grid, Narrow
+from qplan.data.weights import QuantisedWeight, QuantParams
 from qplan.passes.lazy import LazyWeight, dense
 from qplan.passes.quantised_weight import dequantised
 from qplan.passes.sizes import Sizes
@@ -37,8 +37,12 @@ class Program:
     output_names: tuple[str, ...]
     axis_names: Mapping[sympy.Symbol, str]
     max_context: int = 0  # 0 for a model with no phases
-    narrow: Mapping[Node, Narrow] = field(default_factory=dict)  # the constants that were quantised
-    activations: Mapping[Node, Grid] = field(default_factory=dict)  # the results that are rounded to 8 bits
+    quantised: Mapping[Node, QuantisedWeight] = field(
+        default_factory=dict
+    )  # the constants that were quantised
+    activations: Mapping[Node, QuantParams] = field(
+        default_factory=dict
+    )  # the results that are rounded to 8 bits
     positions_in_keys: list[str] = field(default_factory=list)  # the modules whose ALiBi rides in their keys
     source: Input | None = None  # an encoder-decoder's, as its user names it; its placeholder is `source`
 
@@ -76,11 +80,11 @@ class Program:
         return dense(self.lazily_stored(node))
 
     def lazily_stored(self, node: Node) -> Any:
-        if (narrow := self.narrow.get(node)) is None:
+        if (quantised := self.quantised.get(node)) is None:
             return self.lazily(node)
-        matrix = dequantised(narrow)
+        matrix = dequantised(quantised)
         # A reshaped one is widened whole, where a plain matrix is read a tile at a time.
-        return matrix if narrow.shape == shape(node) else matrix.reshape(shape(node))
+        return matrix if quantised.shape == shape(node) else matrix.reshape(shape(node))
 
     def evaluate(self, node: Node, given: Mapping[Node, torch.Tensor] | None = None) -> Any:
         """Computes a constant, or a node whose inputs are `given`."""

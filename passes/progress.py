@@ -6,7 +6,7 @@ from collections.abc import Callable
 _EVERY_S = 10
 
 
-class Meter:
+class ProgressMeter:
     """Announces the step, and then repeats it now and then, with the estimate in brackets."""
 
     def __init__(self, progress: Callable[[str], None], step: str, total: float) -> None:

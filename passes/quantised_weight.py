@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from qplan.data import rotation
-from qplan.data.weights import Narrow
+from qplan.data.weights import QuantisedWeight
 from qplan.passes.lazy import LazyWeight
 from qplan.passes.matmul import matmul
 
 
-def dequantised(narrow: Narrow) -> LazyWeight:
-    return LazyWeight(narrow.shape, lambda: _Rows(narrow))
+def dequantised(quantised: QuantisedWeight) -> LazyWeight:
+    return LazyWeight(quantised.shape, lambda: _Rows(quantised))
 
 
 def rotate(x: Tensor, back: bool = False) -> Tensor:
@@ -22,18 +22,18 @@ def rotate(x: Tensor, back: bool = False) -> Tensor:
 
 
 class _Rows:
-    def __init__(self, narrow: Narrow) -> None:
-        self._narrow, self._codes = narrow, narrow.codes
+    def __init__(self, quantised: QuantisedWeight) -> None:
+        self._narrow, self._codes = quantised, quantised.codes
 
     def __len__(self) -> int:
         return len(self._codes)
 
     def __getitem__(self, rows: slice) -> Tensor:
-        narrow = self._narrow
-        if narrow.scales is None:
+        quantised = self._narrow
+        if quantised.scales is None:
             return torch.from_numpy(self._codes[rows])
         part = dataclasses.replace(
-            narrow, values=self._codes[rows], scales=narrow.scales[rows], rotated=False
+            quantised, values=self._codes[rows], scales=quantised.scales[rows], rotated=False
         )
         found = torch.from_numpy(part.widen())
-        return rotate(found, back=True) if narrow.rotated else found
+        return rotate(found, back=True) if quantised.rotated else found

@@ -39,7 +39,7 @@ class FixedSizeError(Exception):
         self.place, self.module, self.axes = place, module, axes
 
 
-class Watch:
+class TraceWatch:
     """Follows which of the model's modules is running."""
 
     def __init__(self) -> None:
@@ -84,9 +84,9 @@ def _models_line(where: FrameType | BaseException) -> tuple[FrameType, int] | No
 
 
 @contextlib.contextmanager
-def explained(place: str, module: Any, scope_of: Callable[[str], str], decoder: bool) -> Iterator[Watch]:
+def explained(place: str, module: Any, scope_of: Callable[[str], str], decoder: bool) -> Iterator[TraceWatch]:
     """`module` is the one being traced, and `scope_of` shortens the path of one inside it."""
-    watch = Watch()
+    watch = TraceWatch()
     with contextlib.ExitStack() as hooks:
         for path, part in module.named_modules() if isinstance(module, torch.nn.Module) else ():
             enter = functools.partial(watch.enter, scope_of(path) or "the top module")
@@ -101,7 +101,7 @@ def explained(place: str, module: Any, scope_of: Callable[[str], str], decoder: 
             raise QplanError(f"{place}: {cause_of(error, watch, decoder)}") from error
 
 
-def cause_of(error: Exception, watch: Watch, decoder: bool) -> str:
+def cause_of(error: Exception, watch: TraceWatch, decoder: bool) -> str:
     """With its cure. `watch` is as the error left it."""
     if isinstance(error, UncachedError):
         return f"{watch.module} {error}"

@@ -53,7 +53,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Grid:
+class SizeGrid:
     """Every combination of some axes' sizes. Each axis lies along one dimension of its arrays."""
 
     def __init__(self, sizes: Mapping[sympy.Symbol, np.ndarray], complete: bool = True) -> None:
@@ -94,13 +94,13 @@ class Sizes:
         """How many combinations of sizes it depends on."""
         return math.prod(len(self.axes[symbol].sizes) for symbol in expression.free_symbols)
 
-    def grid(self, expressions: Collection[Any], near: Point | None = None, merged: bool = True) -> Grid:
+    def grid(self, expressions: Collection[Any], near: Point | None = None, merged: bool = True) -> SizeGrid:
         """Every combination of the sizes of the axes that they name, or a sample if there are too many."""
         lines, complete = self._lines(expressions, MOST_POINTS, near, merged)
         while math.prod(map(len, lines.values())) > MOST_POINTS:
             longest, complete = max(lines, key=lambda symbol: len(lines[symbol])), False
             lines[longest] = _sampled(lines[longest], len(lines[longest]) // 2, _numbers_in(expressions))
-        return Grid(lines, complete)
+        return SizeGrid(lines, complete)
 
     def lines(self, expressions: Collection[Any], most: int) -> dict[sympy.Symbol, np.ndarray]:
         """For each axis that they name, up to `most` sizes that they tell apart."""
@@ -175,7 +175,7 @@ def _parts_of_one_axis(expression: Any) -> Iterator[Any]:
 
 def _distinct(symbol: sympy.Symbol, sizes: np.ndarray, parts: Sequence[Any]) -> np.ndarray:
     """The first of each set of sizes for which all the parts are the same."""
-    line, kinds = Grid({symbol: sizes}), np.zeros(len(sizes), np.int64)
+    line, kinds = SizeGrid({symbol: sizes}), np.zeros(len(sizes), np.int64)
     for part in parts:
         values = np.unique(np.broadcast_to(line.of(part), sizes.shape), return_inverse=True)[1]
         _, firsts, kinds = np.unique(kinds * len(sizes) + values, return_index=True, return_inverse=True)

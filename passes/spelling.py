@@ -15,7 +15,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
 from qplan.passes.program import Dim, Program, expression
-from qplan.passes.sizes import Grid, Sizes
+from qplan.passes.sizes import SizeGrid, Sizes
 
 _PROBES = 8  # sizes at which expressions are told apart quickly
 _MOST_CORRECTIONS = 64
@@ -74,7 +74,7 @@ class Spelling:
         picked = [
             np.array([span[(len(span) - 1) * at // (count - 1)] for at in range(count)]) for span in spans
         ]
-        return *symbols, Grid(dict(zip(symbols, picked, strict=True))).of(size).tobytes()
+        return *symbols, SizeGrid(dict(zip(symbols, picked, strict=True))).of(size).tobytes()
 
 
 def in_whole_numbers(size: Any, sizes: Sizes) -> Any:

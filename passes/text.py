@@ -40,9 +40,11 @@ def _line(program: Program, node: Node, names: Mapping[Any, Any]) -> str:
         made = f"{operator}({', '.join(given)})"
     else:
         made = f"{'input' if node.op == 'placeholder' else 'weight'} {node.target}"
-    if narrow := program.narrow.get(node):
-        made += f" as {narrow.precision}" + ("" if narrow.scales is None else f" in groups of {narrow.group}")
-        made += ", rotated" * narrow.rotated
+    if quantised := program.quantised.get(node):
+        made += f" as {quantised.precision}" + (
+            "" if quantised.scales is None else f" in groups of {quantised.group}"
+        )
+        made += ", rotated" * quantised.rotated
     if grid := program.activations.get(node):
         made += f" as uint8 with scale {grid.scale!r} and zero {grid.zero}"
     return f"%{node.name}: {_form(value(node), names)} = {made}{f'  # {scope(node)}' if scope(node) else ''}"
@@ -73,11 +75,11 @@ def _stage_lines(stage: StageGraph) -> Iterator[str]:
     yield from (f"{state}" for state in (*stage.caches, *stage.histories))
     yield from (f"{typed(tensor)} = input" for tensor in stage.graph.inputs)
     for tensor in stage.graph.initializers.values():
-        narrow, known = stage.narrow.get(tensor), tensor.const_value
+        quantised, known = stage.quantised.get(tensor), tensor.const_value
         if isinstance(known, ir.Tensor) and known.size <= 16:
             yield f"{typed(tensor)} = {known.numpy().tolist()}"
         else:
-            yield f"{typed(tensor)} = weight{f' as {narrow.precision}' if narrow else ''}"
+            yield f"{typed(tensor)} = weight{f' as {quantised.precision}' if quantised else ''}"
     for node in stage.graph:
         given = ["None" if operand is None else f"%{operand.name}" for operand in node.inputs]
         given += [f"{name}={attribute.value!r}" for name, attribute in node.attributes.items()]

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from qplan.data.plan import Alternative, Decision, Plan, Prediction, Search, Stage
+from qplan.data.plan import Alternative, Decision, Plan, PlannedStage, Prediction, Search
 from qplan.data.profile import Profile
 from qplan.data.target import Objective, Target
 from qplan.errors import NoRoomError
@@ -116,7 +116,9 @@ def _weighed(predictor: Predictor, layout: Layout) -> Alternative:
     target, (prediction, groups) = predictor.target, predictor.predict(layout)
     phases = {
         phase: tuple(
-            Stage(name, start, stop, prefill=phase == "prefill" and target.devices[name].prefill is not None)
+            PlannedStage(
+                name, start, stop, prefill=phase == "prefill" and target.devices[name].prefill is not None
+            )
             for name, start, stop in spans(placement)
         )
         for phase, placement in zip(predictor.profile.phases, (layout[0], layout[-1]), strict=False)

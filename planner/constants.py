@@ -11,7 +11,7 @@ _MIB = 2**20
 
 
 @dataclass(frozen=True)
-class Memory:
+class EngineMemory:
     """What an engine holds at its peak, beside the weights and the cache."""
 
     resident_bytes: int  # with no model loaded
@@ -28,17 +28,17 @@ class Memory:
 PROCESS_BYTES = 30 * _MIB  # Python, NumPy and the runtime, which each engine's resident size includes
 TOKENIZER_BYTES = 520  # for each token of the vocabulary
 SERVER_BYTES = 16 * _MIB  # the HTTP libraries, with which a decoder must still fit
-CPU_MEMORY: Mapping[Backend, Memory] = {
-    "onnx": Memory(70 * _MIB, 4 * _MIB, {"int8": 0.31, "int4": 0.58}, 1.0, True, 1.1, 1.8, 0.75),
-    "openvino": Memory(
+CPU_MEMORY: Mapping[Backend, EngineMemory] = {
+    "onnx": EngineMemory(70 * _MIB, 4 * _MIB, {"int8": 0.31, "int4": 0.58}, 1.0, True, 1.1, 1.8, 0.75),
+    "openvino": EngineMemory(
         100 * _MIB, 24 * _MIB, {"fp32": 1.35, "fp16": 1.15, "int8": 1.15, "int4": 1.25}, 1.0, False, 1.9, 2.4
     ),
-    "tvm": Memory(52 * _MIB, scratch=0.2, scores=0.35),
+    "tvm": EngineMemory(52 * _MIB, scratch=0.2, scores=0.35),
 }
-ACCELERATOR_MEMORY: Mapping[Backend, Memory] = {
-    "onnx": Memory(60 * _MIB),
-    "openvino": Memory(200 * _MIB),
-    "tvm": Memory(80 * _MIB),
+ACCELERATOR_MEMORY: Mapping[Backend, EngineMemory] = {
+    "onnx": EngineMemory(60 * _MIB),
+    "openvino": EngineMemory(200 * _MIB),
+    "tvm": EngineMemory(80 * _MIB),
 }
 
 
@@ -71,7 +71,7 @@ ENGINES: Mapping[Backend, Rates] = {
 GPU = Rates(0.37, 0.92, 7.3e-6, 50e-6, attention_cost=4.8, cache_cost=2.1, wide_share=0.21)
 
 
-def memory_of(device: Device) -> Memory:
+def memory_of(device: Device) -> EngineMemory:
     return (CPU_MEMORY if device.kind == "cpu" else ACCELERATOR_MEMORY)[device.backend]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qplan.data.rates import Head, Rates
+from qplan.data.rates import CostModel, Rates
 from qplan.planner.cost.arithmetic import Array
 from qplan.planner.cost.timing import Load, layer_seconds
 
@@ -42,7 +42,7 @@ class Run(NamedTuple):
         return float(self.load.counts @ (by_pass + rates.stage_s))
 
 
-class Request(NamedTuple):
+class TimedRequest(NamedTuple):
     """By phase, the median of its rounds."""
 
     model: str
@@ -96,10 +96,10 @@ def descend(errors: Callable[[Array], Array], size: int) -> Array:
 
 def calibrate(
     assumed: Rates,
-    requests: Sequence[Request],
-    earlier: Mapping[str, Head] | None = None,
+    requests: Sequence[TimedRequest],
+    earlier: Mapping[str, CostModel] | None = None,
     same_device: bool = False,
-) -> dict[str, Head]:
+) -> dict[str, CostModel]:
     """A head for each phase, starting from the `earlier` ones if there are any.
 
     The margin comes from how well each request is predicted without it.
@@ -108,7 +108,7 @@ def calibrate(
     priors = {phase: earlier[phase].rates if earlier else prior for phase in requests[0].runs}
     doubts = _DOUBTS if not earlier else _SAME_DEVICE if same_device else _ANOTHER_DEVICE
 
-    def fitted(seen: Sequence[Request]) -> dict[str, Rates]:
+    def fitted(seen: Sequence[TimedRequest]) -> dict[str, Rates]:
         return _heads(_levelled(priors, seen) if earlier and not same_device else priors, doubts, seen)
 
     without = [fitted([other for other in requests if other is not each]) for each in requests]
@@ -126,11 +126,11 @@ def calibrate(
             squares += [deviation**2] * _EARLIER_REQUESTS
             least = min(deviation, _ONE_MODEL)  # more runs of one model say no more of the others
         deviation = max(least, math.sqrt(np.mean(squares)))
-        heads[phase] = Head(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * deviation)))
+        heads[phase] = CostModel(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * deviation)))
     return heads
 
 
-def _levelled(priors: Mapping[str, Rates], requests: Sequence[Request]) -> dict[str, Rates]:
+def _levelled(priors: Mapping[str, Rates], requests: Sequence[TimedRequest]) -> dict[str, Rates]:
     """Most of the difference between two devices is one factor."""
     ratios = [run.seconds / run.predicted_s(priors[p]) for each in requests for p, run in each.runs.items()]
     return {phase: slowed(rates, float(np.median(ratios or [1.0]))) for phase, rates in priors.items()}
@@ -147,7 +147,7 @@ def slowed(rates: Rates, factor: float) -> Rates:
 
 
 def _heads(
-    priors: Mapping[str, Rates], doubts: Mapping[str, float], requests: Sequence[Request]
+    priors: Mapping[str, Rates], doubts: Mapping[str, float], requests: Sequence[TimedRequest]
 ) -> dict[str, Rates]:
     """Both phases first, so that what one cannot see, such as decode's arithmetic, comes from the other."""
     runs = {phase: [each.runs[phase] for each in requests] for phase in priors}

@@ -10,7 +10,7 @@ from qplan.data.target import Target
 from qplan.data.units import format_bytes
 from qplan.errors import NoPlanError, NoRoomError, QplanError
 from qplan.planner.cost.energy import thermal_yield
-from qplan.planner.cost.limits import Miss, misses
+from qplan.planner.cost.limits import MissedLimit, misses
 from qplan.planner.cost.memory import MemoryModel
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.support import calibration_of, lacking, why_unusable
@@ -203,7 +203,7 @@ def _missed_limits(prediction: Prediction, target: Target) -> Iterator[str]:
         )
 
 
-def _basis(miss: Miss, prediction: Prediction, target: Target) -> str:
+def _basis(miss: MissedLimit, prediction: Prediction, target: Target) -> str:
     found = (
         calibration_of(target.devices[name], "decode", target.workload) for name in prediction.memory_bytes
     )

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, permutations
 
-from qplan.data.plan import Decision, Plan, Search, Stage, Standby
+from qplan.data.plan import Decision, Plan, PlannedStage, Search, Standby
 from qplan.data.profile import Profile
 from qplan.data.target import Limits, Target
 from qplan.data.units import format_bytes, format_seconds
@@ -157,7 +157,7 @@ def _devices(plan: Plan) -> list[str]:
     return list(dict.fromkeys(stage.device for stage in plan.stages))
 
 
-def _pin(route: Sequence[Stage], instead: dict[str, str]) -> str:
+def _pin(route: Sequence[PlannedStage], instead: dict[str, str]) -> str:
     return ",".join(f"{instead.get(s.device, s.device)}:{s.stop - s.start}" for s in route)
 
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .errors import BundleError, require
-from .executor.base import Stepper
+from .executor.base import Executor
 from .executor.pipeline import Pipeline
-from .format.manifest import FILE, Decoder, read_manifest
+from .format.manifest import FILE, DecoderEntry, read_manifest
 from .generation.budget import CacheBudget, slots_within
 from .generation.sampling import Sampling
-from .generation.scheduler import Batch
-from .generation.sequence import Answer, Completion, Request, check_prompt
-from .generation.settings import Settings
-from .generation.speculation.draft import Draft
+from .generation.scheduler import Scheduler
+from .generation.sequence import Completion, Request, TokenSequence, check_prompt
+from .generation.settings import GenerationSettings
+from .generation.speculation.draft import DraftModel
 from .generation.speculation.pacing import PassCosts
 from .hosts.parts import files_for
 from .inputs import feeds
@@ -28,7 +28,7 @@ from .inputs.texts import Texts
 from .inputs.tokenizer import Message, Tokenizer
 from .integrity.files import Files
 from .integrity.first_start import check_once
-from .integrity.watch import Watch
+from .integrity.watch import WeightsWatch
 from .links import Links
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ MOST_SLOTS = 16  # unless the plan or the caller asks for more
 class Generation:
     """Iterate over it for the text as it comes; `result()` runs it to its end."""
 
-    def __init__(self, answer: Answer, pieces: Iterator[str], devices: list[str]) -> None:
+    def __init__(self, answer: TokenSequence, pieces: Iterator[str], devices: list[str]) -> None:
         self._answer, self._pieces, self._devices = answer, pieces, devices
 
     def __iter__(self) -> Iterator[str]:
@@ -76,7 +76,7 @@ class Bundle:
         self.folder, self._slots, self._grows = Path(folder), slots or 1, slots is None
         self.manifest = read_manifest(self.folder)
         self.files = Files(self.folder, files_for(self.folder, self.manifest, None))
-        self.watch = Watch(self.files)
+        self.watch = WeightsWatch(self.files)
         self.links, deployment = links or Links(), self.manifest.deployment
         if (self.links.ray or self.links.replicas > 1) and not (deployment and deployment.hosts):
             raise BundleError(
@@ -89,11 +89,11 @@ class Bundle:
         self._budget: CacheBudget | None = None  # None while each slot may hold a full context
         self._energies: dict[str, Energy] = {}
         self._costs = PassCosts()
-        self._current: Batch | None = None
+        self._current: Scheduler | None = None
         self._devices: list[str] = []  # that have run the current batch
 
     @functools.cached_property
-    def pipeline(self) -> Stepper:
+    def pipeline(self) -> Executor:
         """Loaded on first use, so that a bad request is refused at once."""
         with contextlib.ExitStack() as unwinding:
             with self.files.reading():
@@ -105,7 +105,7 @@ class Bundle:
         self._budget = CacheBudget(self.overlap, self.manifest.max_context) if shared else None
         return pipeline
 
-    def _load(self) -> Stepper:
+    def _load(self) -> Executor:
         folder = self.files.folder
         if self.manifest.deployment is None:
             return Pipeline(folder, self.manifest, self._slots)
@@ -138,12 +138,12 @@ class Bundle:
         self.close()
 
     @functools.cached_property
-    def draft(self) -> Draft | None:
+    def draft(self) -> DraftModel | None:
         if self.decoder.draft is None:
             return None
         with self.files.reading():  # its files are among this bundle's, and it cannot change an answer
             bundle = Bundle(self.files.folder / self.decoder.draft)
-            return Draft(bundle._load(), bundle.decoder)
+            return DraftModel(bundle._load(), bundle.decoder)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -160,11 +160,11 @@ class Bundle:
             return labels_of(self.files.folder, self.manifest)
 
     @functools.cached_property
-    def settings(self) -> Settings:
-        return Settings.of(self.decoder)
+    def settings(self) -> GenerationSettings:
+        return GenerationSettings.of(self.decoder)
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> DecoderEntry:
         if self.manifest.decoder is None:
             raise BundleError("this model does not generate text; use `infer`")
         return self.manifest.decoder
@@ -280,10 +280,10 @@ class Bundle:
         **options: Any,
     ) -> "Selection":
         """Draws up to `count` answers, and chooses one. `select` holds settings of the choice."""
-        from .generation.best_of.request import Contest, hold
+        from .generation.best_of.request import BestOfN, hold
         from .generation.best_of.rules import Rules
 
-        contest = Contest.of(self, prompt, count, Rules.of(select or {}), **options)
+        contest = BestOfN.of(self, prompt, count, Rules.of(select or {}), **options)
         return hold(contest, self, self.energy(meter))
 
     def energy(self, meter: str) -> "Energy":
@@ -308,7 +308,7 @@ class Bundle:
         speculation: bool | None = None,
         logprobs: int | None = None,
         generation_config: bool = True,
-    ) -> list[Answer]:
+    ) -> list[TokenSequence]:
         """Checks a request, and returns its samples, ready to join a batch.
 
         `prompt` is text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
@@ -318,12 +318,12 @@ class Bundle:
         decoder, encoder, sampling, source = self.decoder, self.manifest.encoder, sampling or Sampling(), None
         if encoder:
             from .seq2seq.decoder_prompt import Forcing
-            from .seq2seq.encoder_input import Source
+            from .seq2seq.encoder_input import EncoderInput
 
-            source = Source.of(self.manifest, prompt, self.encode, lambda: self._filters)
+            source = EncoderInput.of(self.manifest, prompt, self.encode, lambda: self._filters)
         ids = source.opening if source else self.encode(prompt)
         check_prompt(decoder, ids)
-        settings = self.settings if generation_config else Settings()
+        settings = self.settings if generation_config else GenerationSettings()
         count = (settings.max_new_tokens or decoder.new_tokens) if max_new_tokens is None else max_new_tokens
         _check_count("max_new_tokens", count)
         _check_count("samples", samples)
@@ -342,9 +342,11 @@ class Bundle:
         request = Request(
             ids, count, sampling, stops, eos_ids, keep_logits, speculation, logprobs, settings, source=source
         )
-        return [Answer(request, sample, decoder.max_context, self.tokenizer) for sample in range(samples)]
+        return [
+            TokenSequence(request, sample, decoder.max_context, self.tokenizer) for sample in range(samples)
+        ]
 
-    def batch(self, size: int = MOST_SLOTS, draft: bool = True, reuse: bool = False) -> Batch:
+    def batch(self, size: int = MOST_SLOTS, draft: bool = True, reuse: bool = False) -> Scheduler:
         """An empty batch for about `size` answers at once. It takes the cache over from any earlier one.
 
         With `reuse`, a prompt skips whatever beginning it shares with an earlier answer in this batch.
@@ -360,11 +362,11 @@ class Bundle:
         replicas = self.links.replicas
         options: dict[str, Any] = {"reuse": reuse, "budget": self._budget, "watch": self.watch}
         if size > 1 and self.overlap > 1 and len(self.pipeline.devices) * replicas > 1:
-            from .generation.overlap import OverlappedBatch
+            from .generation.overlap import PipelinedScheduler
 
-            self._current = OverlappedBatch(*parts, groups=self.manifest.groups, **options)
+            self._current = PipelinedScheduler(*parts, groups=self.manifest.groups, **options)
         else:
-            self._current = Batch(*parts, **options)
+            self._current = Scheduler(*parts, **options)
         return self._current
 
     def encode(self, prompt: Prompt, as_text: bool = False) -> list[int]:
@@ -415,7 +417,7 @@ def _check_count(name: str, number: object) -> None:
         raise BundleError(f"{name} is {number}; it must be a whole number of 1 or more")
 
 
-def _pieces(batch: Batch, answer: Answer) -> Iterator[str]:
+def _pieces(batch: Scheduler, answer: TokenSequence) -> Iterator[str]:
     while not answer.finish:
         sent = len(answer.pieces)
         batch.step()

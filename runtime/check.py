@@ -8,7 +8,7 @@ import numpy as np
 
 from .engines import Chunk
 from .errors import WrongResultError
-from .executor.base import Stepper
+from .executor.base import Executor
 from .format.manifest import check_files
 from .hosts.parts import HOSTS, files_for
 from .inputs.feeds import conform
@@ -49,17 +49,17 @@ def save_known_answer(
     inputs: Mapping[str, np.ndarray],
     outputs: Mapping[str, np.ndarray],
     tolerances: Mapping[str, float],
-    narrowed: bool,
+    quantised: bool,
 ) -> None:
     """A decoder's input is `ids`, and its output the logits of the last two of them.
 
     Outputs with no tolerance are not checked.
-    `narrowed`: PyTorch gave the answer with the weights as stored, rather than the model's own.
+    `quantised`: PyTorch gave the answer with the weights as stored, rather than the model's own.
     """
     arrays = {f"in.{name}": array for name, array in inputs.items()}
     arrays |= {f"out.{name}": thinned(outputs[name]) for name in tolerances}
     arrays |= {f"tolerance.{name}": np.array(tolerance) for name, tolerance in tolerances.items()}
-    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, narrowed=narrowed, **arrays)
+    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, narrowed=quantised, **arrays)
 
 
 def check(bundle: "Bundle") -> Iterator[str]:
@@ -81,7 +81,7 @@ def check(bundle: "Bundle") -> Iterator[str]:
         yield from (f"draft: {line}" for line in check(type(bundle)(folder / manifest.decoder.draft)))
 
 
-def check_plan(bundle: "Bundle", pipeline: Stepper) -> Iterator[str]:
+def check_plan(bundle: "Bundle", pipeline: Executor) -> Iterator[str]:
     for engine in pipeline.engines:
         yield f"{engine.stage.place} loads"
     with np.load(bundle.files.folder / KNOWN_ANSWER) as known:

@@ -9,7 +9,7 @@ import pytest
 from harness import qplan
 
 from qplan.calibration import models
-from qplan.calibration.results import Request
+from qplan.calibration.results import RequestResult
 from qplan.data.rates import Rates
 from qplan.data.target import Device
 from qplan.planner.fitting import Run
@@ -40,7 +40,7 @@ def tiny_models():
 
 
 def seconds_of(run, rates=TRUE):
-    request = Request.model_validate({**run, "samples": []})
+    request = RequestResult.model_validate({**run, "samples": []})
     return {p: Run(request.load(_DYNAMIC, p), 1e10, 1e9, 1).predicted_s(rates) for p in run["heads"]}
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from qplan.runtime.format import manifest
-from qplan.runtime.hosts.sensors import Reading
+from qplan.runtime.hosts.sensors import SensorReading
 from qplan.runtime.supervision.governor import phi
 from qplan.runtime.supervision.policy import Policy
 from qplan.runtime.supervision.power import PowerLimit
@@ -66,7 +66,7 @@ def simulate(rule, devices, ambient_c=25.0, power_limit_w=None, seconds=1800.0, 
 
     def read():
         for host, (meter, share) in enumerate(hosts):
-            readings[host] = meter and Reading(meter, share * joules, now)
+            readings[host] = meter and SensorReading(meter, share * joules, now)
         return {name: chip.celsius for name, chip in devices.items()}, {}
 
     contents = manifest_of(devices, power_limit_w)
@@ -91,8 +91,8 @@ def simulate(rule, devices, ambient_c=25.0, power_limit_w=None, seconds=1800.0, 
 
 
 def manifest_of(devices, power_limit_w):
-    stages = [manifest.Stage(name, name, "onnx", "", None, "", [], [], [], {}) for name in devices]
-    plans = [manifest.Plan(name, {"forward": [name]}, chip.busy_w) for name, chip in devices.items()]
-    sensed = dict.fromkeys(devices, manifest.Device(None, "simulated", THROTTLE_C))
+    stages = [manifest.StageEntry(name, name, "onnx", "", None, "", [], [], [], {}) for name in devices]
+    plans = [manifest.PlanEntry(name, {"forward": [name]}, chip.busy_w) for name, chip in devices.items()]
+    sensed = dict.fromkeys(devices, manifest.DeviceEntry(None, "simulated", THROTTLE_C))
     deployment = manifest.Deployment({}, sensed, plans, 0.0, power_limit_w)
     return manifest.Manifest([], {}, [], None, stages, plans[0].phases, {}, deployment=deployment)

@@ -10,12 +10,15 @@ import threading
 import time
 from types import SimpleNamespace
 
-from qplan.runtime.serving.server import Settings, listen, server_for
+from qplan.runtime.serving.server import ServerSettings, listen, server_for
 
 
 @contextlib.contextmanager
 def serving(bundle, **settings):
-    with listen("127.0.0.1", 0, ()) as listener, server_for(bundle, Settings("tiny", **settings)) as server:
+    with (
+        listen("127.0.0.1", 0, ()) as listener,
+        server_for(bundle, ServerSettings("tiny", **settings)) as server,
+    ):
         port, thread = listener.getsockname()[1], threading.Thread(target=server.run, args=([listener],))
         thread.start()
 

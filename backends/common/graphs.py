@@ -106,8 +106,8 @@ def _extract(
         opset_imports=dict(stage.graph.opset_imports),
         name=f"{stage.name}.{role}",
     )
-    narrow = {copies[weight]: form for weight, form in stage.narrow.items() if weight in copies}
-    return dataclasses.replace(stage, name=f"{stage.name}.{role}", graph=graph, narrow=narrow)
+    quantised = {copies[weight]: form for weight, form in stage.quantised.items() if weight in copies}
+    return dataclasses.replace(stage, name=f"{stage.name}.{role}", graph=graph, quantised=quantised)
 
 
 def _needed(

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qplan.backends.common import quantised_weights
 from qplan.backends.common.plain_onnx import Expansion, operands
 from qplan.data.stage import dims_of
-from qplan.data.weights import ROW_CODES
+from qplan.data.weights import ROW_QUANT_RANGE
 
 _LARGEST_BIAS = 2**30  # in steps of the accumulator; the products get the other half of its range
 
@@ -24,12 +24,12 @@ class Product:
 def product_of(e: Expansion, node: ir.Node) -> Product | None:
     """None unless both operands of this Conv or Linear are integers."""
     x, weight, bias = operands(node, 3)
-    source, form = x.producer(), e.stage.narrow.get(weight)
+    source, form = x.producer(), e.stage.quantised.get(weight)
     if source is None or source.op_type != "DequantizeLinear":
         return None
     if form is None or form.precision != "int8" or form.scales is None or form.scales.shape[1] > 1:
         return None
-    if np.abs(form.codes).max() > ROW_CODES[1]:  # a row of one short group
+    if np.abs(form.codes).max() > ROW_QUANT_RANGE[1]:  # a row of one short group
         return None
     step, scales = _numbers(source.inputs[1]), form.scales[:, 0].astype(np.float32)
     # Engines add the bias in the accumulator's units, so a row that is nearly dead needs a coarser scale.

@@ -37,7 +37,7 @@ class Expansion:
     def run(self) -> None:
         """Afterwards nothing reads the float32 form of a narrow weight."""
         self.replace_nodes()
-        for weight in self.stage.narrow:
+        for weight in self.stage.quantised:
             # Each reader gets operators of its own: OpenVINO does not fuse those that are shared.
             for reader, index in weight.uses():
                 self.anchor = reader

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qplan.data.stage import dims_of
-from qplan.data.weights import GROUP, Narrow
+from qplan.data.weights import GROUP, QuantisedWeight
 
 if TYPE_CHECKING:
     from qplan.backends.common.plain_onnx import Expansion
@@ -17,27 +17,29 @@ if TYPE_CHECKING:
 BITS = {"int8": 8, "int4": 4}
 
 
-def in_blocks(narrow: Narrow) -> Narrow:
+def in_blocks(quantised: QuantisedWeight) -> QuantisedWeight:
     """The same integer matrix with a scale for every GROUP columns."""
-    assert narrow.scales is not None
-    if narrow.group == GROUP:
-        return narrow
-    starts = np.arange(0, narrow.shape[1], GROUP)
-    assert narrow.scales.shape[1] == 1 or narrow.group % GROUP == 0
-    return Narrow(narrow.precision, narrow.values, narrow.scales[:, starts // narrow.group])
+    assert quantised.scales is not None
+    if quantised.group == GROUP:
+        return quantised
+    starts = np.arange(0, quantised.shape[1], GROUP)
+    assert quantised.scales.shape[1] == 1 or quantised.group % GROUP == 0
+    return QuantisedWeight(
+        quantised.precision, quantised.values, quantised.scales[:, starts // quantised.group]
+    )
 
 
-def padded_columns(narrow: Narrow) -> int:
+def padded_columns(quantised: QuantisedWeight) -> int:
     """A short last group is filled up with zeros."""
-    return narrow.shape[1] + -narrow.shape[1] % narrow.group
+    return quantised.shape[1] + -quantised.shape[1] % quantised.group
 
 
-def packed(narrow: Narrow, offset: int = 0) -> np.ndarray:
+def packed(quantised: QuantisedWeight, offset: int = 0) -> np.ndarray:
     """The bytes of the padded codes plus `offset`. Of two 4-bit codes, the first takes the low half."""
-    codes = np.pad(narrow.codes, ((0, 0), (0, padded_columns(narrow) - narrow.shape[1])))
+    codes = np.pad(quantised.codes, ((0, 0), (0, padded_columns(quantised) - quantised.shape[1])))
     flat = codes.reshape(-1).view(np.uint8)
     flat += np.uint8(offset)
-    if narrow.precision == "int8":
+    if quantised.precision == "int8":
         return flat
     flat = np.append(flat, np.uint8(0)) if len(flat) % 2 else flat
     return (flat[::2] & 15) | (flat[1::2] << 4)
@@ -63,12 +65,12 @@ def as_half(e: Expansion, value: ir.Value) -> ir.Value:
 
 
 def is_integer(e: Expansion, weight: ir.Value) -> bool:
-    return weight in e.stage.narrow and e.stage.narrow[weight].precision in BITS
+    return weight in e.stage.quantised and e.stage.quantised[weight].precision in BITS
 
 
 def halves(e: Expansion, weight: ir.Value) -> ir.Value:
     """An fp16 weight, in its own shape."""
-    form, shape = e.stage.narrow[weight], [int(dim) for dim in dims_of(weight)]
+    form, shape = e.stage.quantised[weight], [int(dim) for dim in dims_of(weight)]
     return e.initializer(f"{weight.name}.halves", lazily(lambda: form.codes, ir.DataType.FLOAT16, shape))
 
 
@@ -77,37 +79,38 @@ def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
 
     This is the form that OpenVINO keeps compressed.
     """
-    parts, name = [e.stage.narrow[weight] for weight in weights], "+".join(str(w.name) for w in weights)
-    narrow, steps = parts[0], np.concatenate([part.scales for part in parts if part.scales is not None])
+    parts, name = [e.stage.quantised[weight] for weight in weights], "+".join(str(w.name) for w in weights)
+    quantised, steps = parts[0], np.concatenate([part.scales for part in parts if part.scales is not None])
     rows, groups = steps.shape
     outer = [rows, groups] if groups > 1 else [rows]
-    dtype = ir.DataType.INT8 if narrow.precision == "int8" else ir.DataType.INT4
+    dtype = ir.DataType.INT8 if quantised.precision == "int8" else ir.DataType.INT4
     codes = e.initializer(
-        f"{name}.codes", lazily(lambda: np.concatenate([*map(packed, parts)]), dtype, [*outer, narrow.group])
+        f"{name}.codes",
+        lazily(lambda: np.concatenate([*map(packed, parts)]), dtype, [*outer, quantised.group]),
     )
     scales = e.initializer(f"{name}.scales", ir.Tensor(steps.reshape(*outer, 1)))
     result = e.op("Mul", as_float(e, codes), as_float(e, scales))
-    return e.op("Reshape", result, e.constant([rows, groups * narrow.group])) if groups > 1 else result
+    return e.op("Reshape", result, e.constant([rows, groups * quantised.group])) if groups > 1 else result
 
 
-def trimmed(e: Expansion, value: ir.Value, narrow: Narrow) -> ir.Value:
+def trimmed(e: Expansion, value: ir.Value, quantised: QuantisedWeight) -> ir.Value:
     """Drops the padding from the last axis."""
-    columns = narrow.shape[1]
-    if padded_columns(narrow) == columns:
+    columns = quantised.shape[1]
+    if padded_columns(quantised) == columns:
         return value
     return e.op("Slice", value, *(e.constant([n]) for n in (0, columns, -1)))
 
 
 def widened(e: Expansion, weight: ir.Value) -> ir.Value:
     """For any reader. An engine computes it once, on loading, unless it knows the pattern."""
-    narrow = e.stage.narrow[weight]
-    if narrow.precision == "fp16":
+    quantised = e.stage.quantised[weight]
+    if quantised.precision == "fp16":
         return as_float(e, halves(e, weight))
-    result = trimmed(e, matrix(e, weight), narrow)
+    result = trimmed(e, matrix(e, weight), quantised)
     return result if len(dims_of(weight)) == 2 else e.op("Reshape", result, e.constant(dims_of(weight)))
 
 
 def looks_up_rows(e: Expansion, gather: ir.Node) -> bool:
     table = gather.inputs[0]
     assert table is not None
-    return table in e.stage.narrow and len(dims_of(table)) == 2 and not gather.attributes.get_int("axis")
+    return table in e.stage.quantised and len(dims_of(table)) == 2 and not gather.attributes.get_int("axis")

@@ -14,7 +14,9 @@ from qplan.data.stage import DOMAIN, StageGraph, dims_of
 
 def spell_out(stage: StageGraph) -> StageGraph:
     """Afterwards each weight is an ordinary one, that of the rotated input."""
-    plain = {w: dataclasses.replace(form, rotated=False) for w, form in stage.narrow.items() if form.rotated}
+    plain = {
+        w: dataclasses.replace(form, rotated=False) for w, form in stage.quantised.items() if form.rotated
+    }
     e, turned = Expansion(stage, {}), {}
     for weight, form in plain.items():
         weight.const_value = quantised_weights.lazily(form.widen, ir.DataType.FLOAT, [*form.shape])
@@ -26,7 +28,7 @@ def spell_out(stage: StageGraph) -> StageGraph:
             e.anchor = node
             turned[x] = _rotated(e, x)
         node.replace_input_with(0, turned[x])
-    return dataclasses.replace(stage, narrow={**stage.narrow, **plain})
+    return dataclasses.replace(stage, quantised={**stage.quantised, **plain})
 
 
 def _rotated(e: Expansion, x: ir.Value) -> ir.Value:

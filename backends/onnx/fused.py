@@ -47,7 +47,7 @@ def _cuda_linear(e: Expansion, node: ir.Node) -> ir.Value:
 def _integer_product(
     e: Expansion, x: ir.Value, weight: ir.Value, bias: ir.Value | None, half: bool = False, **more: int
 ) -> ir.Value:
-    rows, columns = e.stage.narrow[weight].shape
+    rows, columns = e.stage.quantised[weight].shape
     codes, scales, bits = _blocks(e, weight)
     layout = {"N": rows, "K": columns, "bits": bits, "block_size": GROUP, **more}
     scales = scales if half else quantised_weights.as_float(e, scales)
@@ -56,7 +56,7 @@ def _integer_product(
 
 def _integer_rows(e: Expansion, node: ir.Node) -> ir.Value:
     table, indices = operands(node, 2)
-    blocks = quantised_weights.in_blocks(e.stage.narrow[table])
+    blocks = quantised_weights.in_blocks(e.stage.quantised[table])
     codes, scales, bits = _blocks(e, table, lookup=True)
     layout = {"bits": bits, "block_size": GROUP, "gather_axis": 0, "quantize_axis": 1}
     rows = e.op(
@@ -67,7 +67,7 @@ def _integer_rows(e: Expansion, node: ir.Node) -> ir.Value:
 
 def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Value, ir.Value, int]:
     """Unsigned codes, fp16 scales and bits. Both shapes have the same bytes, so a tied table is one file."""
-    blocks = quantised_weights.in_blocks(e.stage.narrow[weight])
+    blocks = quantised_weights.in_blocks(e.stage.quantised[weight])
     assert blocks.scales is not None
     bits, (rows, groups) = quantised_weights.BITS[blocks.precision], blocks.scales.shape
     size = GROUP * bits // 8

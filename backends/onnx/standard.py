@@ -10,12 +10,12 @@ import onnx_ir as ir
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.plain_onnx import Expansion, Rule, operands
 from qplan.data.stage import dims_of
-from qplan.data.weights import GROUP, Narrow
+from qplan.data.weights import GROUP, QuantisedWeight
 
 
 def in_halves(e: Expansion, weight: ir.Value) -> bool:
     """Whether the product with this weight is in fp16. What lies between products stays in fp32."""
-    return e.stage.arithmetic == "fp16" and weight in e.stage.narrow
+    return e.stage.arithmetic == "fp16" and weight in e.stage.quantised
 
 
 def convolution(e: Expansion, node: ir.Node) -> ir.Value | None:
@@ -54,7 +54,7 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value:
     half, rows = in_halves(e, weight), dims_of(weight)[0]
     if quantised_weights.is_integer(e, weight):
         codes, scales = _blocks(e, weight)
-        form = e.stage.narrow[weight]
+        form = e.stage.quantised[weight]
         assert form.scales is not None
         if form.scales.shape[1] > 1 or form.precision == "int4":
             scales = scales if half else quantised_weights.as_float(e, scales)
@@ -73,7 +73,7 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value:
 
 def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Value, ir.Value]:
     """Codes [inputs, outputs] and fp16 scales. At 4 bits the outputs are even, and a lookup gets bytes."""
-    blocks = quantised_weights.in_blocks(e.stage.narrow[weight])
+    blocks = quantised_weights.in_blocks(e.stage.quantised[weight])
     assert blocks.scales is not None
     (rows, columns), nibbles = blocks.shape, blocks.precision == "int4"
     rows += nibbles and rows % 2
@@ -81,7 +81,7 @@ def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Va
     if lookup and nibbles:
         dtype, width = ir.DataType.UINT8, rows // 2
     codes = quantised_weights.lazily(
-        lambda: quantised_weights.packed(Narrow(blocks.precision, blocks.codes.T, group=rows)),
+        lambda: quantised_weights.packed(QuantisedWeight(blocks.precision, blocks.codes.T, group=rows)),
         dtype,
         [columns, width],
     )

@@ -83,7 +83,7 @@ def _write(
         _name_nodes(model)
         _stabilise_sorts(model)
         ov.save_model(model, folder / f"{name}.xml", compress_to_fp16=False)
-    precisions = {weight.precision for stage in stages for weight in stage.narrow.values()}
+    precisions = {weight.precision for stage in stages for weight in stage.quantised.values()}
     if "fp16" in precisions:
         _keep_halves(folder / f"{name}.xml")
 
@@ -207,7 +207,7 @@ def _keep_halves(path: Path) -> None:
 def _linear(e: Expansion, node: ir.Node) -> ir.Value | None:
     """Pads the input to whole groups: a weight that had to be trimmed would be widened on loading."""
     x, weight, bias = operands(node, 3)
-    form = e.stage.narrow.get(weight)
+    form = e.stage.quantised.get(weight)
     if form is None or form.precision == "fp16":
         return None
     if extra := quantised_weights.padded_columns(form) - form.shape[1]:
@@ -228,12 +228,12 @@ def _partner(e: Expansion, gate: ir.Node) -> ir.Node | None:
 
     def layout(node: ir.Node) -> object:
         x, weight, bias = operands(node, 3)
-        form = e.stage.narrow.get(weight)
+        form = e.stage.quantised.get(weight)
         return (x, form.precision, form.shape, form.group) if form and bias is None else node
 
     x, weight = operands(gate, 2)[:2]
     gated = [reader.op_type for reader in gate.outputs[0].consumers()] == ["Activation"]
-    if not gated or e.stage.narrow[weight].group % 2:  # 4-bit rows would not end on a byte
+    if not gated or e.stage.quantised[weight].group % 2:  # 4-bit rows would not end on a byte
         return None
     others = (node for node in x.consumers() if node.op_type == "Linear" and node is not gate)
     return next((node for node in others if node.outputs[0].uses() and layout(node) == layout(gate)), None)
@@ -242,10 +242,10 @@ def _partner(e: Expansion, gate: ir.Node) -> ir.Node | None:
 def _gather(e: Expansion, node: ir.Node) -> ir.Value | None:
     """Trims the rows and not the table, for the same reason."""
     table, indices = operands(node, 2)
-    if not quantised_weights.looks_up_rows(e, node) or e.stage.narrow[table].precision == "fp16":
+    if not quantised_weights.looks_up_rows(e, node) or e.stage.quantised[table].precision == "fp16":
         return None
     return quantised_weights.trimmed(
-        e, e.op("Gather", quantised_weights.matrix(e, table), indices), e.stage.narrow[table]
+        e, e.op("Gather", quantised_weights.matrix(e, table), indices), e.stage.quantised[table]
     )
 
 

@@ -52,7 +52,7 @@ def emit_graphs(name: str, graphs: Sequence[StageGraph], device: Device, folder:
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     if device.runs_on != "llvm":
         return _emit_for_cuda(stage, device, folder)
-    tiled = any(form.rotated or form.precision == "fp16" for form in stage.narrow.values())
+    tiled = any(form.rotated or form.precision == "fp16" for form in stage.quantised.values())
     libraries, builds = [], builds_for(device, tiled)
     stored: Stored = {}
     for isa in builds:

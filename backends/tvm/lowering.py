@@ -24,7 +24,7 @@ def lower(
     stage: StageGraph, isa: Isa, folder: Path, stored: Stored, gpu: bool = False
 ) -> tuple[Any, list[dict[str, object]]]:
     """Returns the module, and the weight files in the order that `main` takes them."""
-    own, widen_for = (portable.PRODUCTS, portable.widen_for) if gpu else (matmuls.RULES, matrices.widen_for)
+    own, widen_for = (portable.MATMULS, portable.widen_for) if gpu else (matmuls.RULES, matrices.widen_for)
     table = {**rules.RULES, **(portable.RULES if gpu else {})}
     # These take any form that ONNX allows. A GPU sums in a tree, and is slow with float64.
     general = {**arithmetic.RULES, **reductions.rules("float32" if gpu else "float64")}

@@ -8,7 +8,7 @@ from tvm import relax, te, tirx
 
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import matmul
-from qplan.backends.tvm.kernels.matmul import Matrix, Step
+from qplan.backends.tvm.kernels.matmul import MatmulStep, Matrix
 from qplan.backends.tvm.matrices import is_multiplied, matrix, rows_of
 from qplan.backends.tvm.rules import Rule, grid, is_row_norm, norm_of, snapped
 from qplan.data.stage import EXPORTED, dims_of, dtype_of
@@ -16,15 +16,15 @@ from qplan.data.stage import EXPORTED, dims_of, dtype_of
 
 def _epilogue(
     f: Function, node: ir.Node, get: Callable[[ir.Value], Any]
-) -> tuple[list[ir.Value], tuple[Step, ...]]:
+) -> tuple[list[ir.Value], tuple[MatmulStep, ...]]:
     """The values that the kernel takes on, with its result last, and the steps that lead there."""
     chain, steps = [node.outputs[0]], []
     while len(uses := chain[-1].uses()) == 1:
         user, position = next(iter(uses))
         if user.op_type == "Activation":
-            steps.append(Step(user.attributes["kind"].as_string()))
+            steps.append(MatmulStep(user.attributes["kind"].as_string()))
         elif (restored := snapped(user)) is not None:
-            steps.append(Step("Snap", grid(user)))
+            steps.append(MatmulStep("Snap", grid(user)))
             chain.append(user.outputs[0])
             user = restored
         elif user.op_type in ("Add", "Mul") and user.outputs[0].shape == chain[-1].shape:
@@ -32,9 +32,9 @@ def _epilogue(
             if other is None or other.shape != chain[-1].shape:
                 break
             if other in f.values:
-                steps.append(Step(user.op_type, get(other)))
+                steps.append(MatmulStep(user.op_type, get(other)))
             elif _is_sibling(node, other):
-                steps.append(Step(user.op_type, matrix(f, *other.producer().inputs[1:])))  # type: ignore[union-attr]
+                steps.append(MatmulStep(user.op_type, matrix(f, *other.producer().inputs[1:])))  # type: ignore[union-attr]
                 chain.insert(0, other)
             else:
                 break
@@ -127,7 +127,7 @@ def _gather(f: Function, node: Any) -> Any:
     """Rows of a packed table. Indices wrap around, as in the plain rule."""
     table, indices = node.inputs
     axis = node.attributes.get_int("axis")
-    if axis != 0 or len(dims_of(table)) != 2 or not (is_multiplied(table) or table in f.stage.narrow):
+    if axis != 0 or len(dims_of(table)) != 2 or not (is_multiplied(table) or table in f.stage.quantised):
         return None
     return rows_of(f, table, f.get(indices), f.shape_of(node.outputs[0]))
 

@@ -21,44 +21,44 @@ from qplan.data.weights import GROUP
 
 def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
     """[N, K], or a filter [N, C, *window] read with its channels last."""
-    narrow, panel, (rows, channels, *window) = f.stage.narrow.get(weight), f.isa.panel, _sizes(weight)
+    quantised, panel, (rows, channels, *window) = f.stage.quantised.get(weight), f.isa.panel, _sizes(weight)
     taps, bias = math.prod(window), None if bias is None else f.get(bias)
 
     def channels_last(array: np.ndarray) -> np.ndarray:
         return array.reshape(rows, channels, taps).swapaxes(1, 2).reshape(rows, -1)
 
     if (
-        narrow
-        and narrow.scales is None
+        quantised
+        and quantised.scales is None
         and pair_dot(f.isa)
         and is_multiplied(weight)
-        and not narrow.has_outliers
+        and not quantised.has_outliers
     ):
-        scales = functools.cache(lambda: pair_scales(narrow.codes, panel))
-        packed = f.weight((weight, "pairs"), lambda: pack_pairs(narrow.codes, scales(), panel))
+        scales = functools.cache(lambda: pair_scales(quantised.codes, panel))
+        packed = f.weight((weight, "pairs"), lambda: pack_pairs(quantised.codes, scales(), panel))
         return Matrix(packed, Layout("fp16", 2), bias, scales=f.weight((weight, "scales"), scales))
-    if narrow is None or narrow.scales is None:
-        read = weight.const_value.numpy if narrow is None else lambda: narrow.codes
+    if quantised is None or quantised.scales is None:
+        read = weight.const_value.numpy if quantised is None else lambda: quantised.codes
         packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel, channels))
-        return Matrix(packed, Layout("fp32" if narrow is None else "fp16"), bias)
-    if narrow.rotated:
-        dot, steps = dot_for(f.isa, narrow.precision), narrow.scales
-        layout = Layout(narrow.precision, dot.depth, dot.unsigned, narrow.group)
-        packed = f.weight((weight, layout), lambda: pack_integers(narrow, layout, panel))
+        return Matrix(packed, Layout("fp32" if quantised is None else "fp16"), bias)
+    if quantised.rotated:
+        dot, steps = dot_for(f.isa, quantised.precision), quantised.scales
+        layout = Layout(quantised.precision, dot.depth, dot.unsigned, quantised.group)
+        packed = f.weight((weight, layout), lambda: pack_integers(quantised, layout, panel))
         return Matrix(
             packed, layout, bias, scales=f.weight((weight, "scales"), lambda: by_panel(steps, panel))
         )
-    if taps == 1 or (narrow.scales.shape[1] == 1 and channels % GROUP == 0):
-        dot = dot_for(f.isa, narrow.precision)
-        layout = Layout(narrow.precision, dot.depth, dot.unsigned)
+    if taps == 1 or (quantised.scales.shape[1] == 1 and channels % GROUP == 0):
+        dot = dot_for(f.isa, quantised.precision)
+        layout = Layout(quantised.precision, dot.depth, dot.unsigned)
         packed = f.weight(
             (weight, layout),
-            lambda: pack_integers(replace(narrow, values=channels_last(narrow.codes)), layout, panel),
+            lambda: pack_integers(replace(quantised, values=channels_last(quantised.codes)), layout, panel),
         )
         return Matrix(packed, layout, bias)
     # Its groups run across the window, where a pixel's do not. It is widened for the length of each call.
-    layout = Layout(narrow.precision)
-    packed = f.weight((weight, "across"), lambda: pack_integers(narrow, layout, panel))
+    layout = Layout(quantised.precision)
+    packed = f.weight((weight, "across"), lambda: pack_integers(quantised, layout, panel))
     shape = [1, -(-rows // panel) * channels * taps, panel]
     return Matrix(f.call(integers.widen, shape, packed, layout, channels * taps, taps), Layout("fp32"), bias)
 
@@ -71,7 +71,7 @@ def rows_of(f: Function, table: ir.Value, ids: Any, shape: list[Any]) -> Any:
 def widen_for(f: Function, node: ir.Node) -> None:
     """Lets an operator with no kernel of its own read narrow weights, which stay narrow in the bundle."""
     for weight in node.inputs:
-        if weight not in f.stage.narrow or weight in f.values:
+        if weight not in f.stage.quantised or weight in f.values:
             continue
         assert weight is not None
         rows, channels, *window = sizes = _sizes(weight)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qplan.data.target import Precision
-from qplan.data.weights import GROUP, RUN, Narrow
+from qplan.data.weights import GROUP, RUN, QuantisedWeight
 
 STREAMS = 4
 LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit codes, at most
@@ -82,7 +82,7 @@ def _tiles(matrix: np.ndarray, panel: int, length: int) -> Iterator[np.ndarray]:
     return (_padded(matrix[start : start + panel], panel, length) for start in range(0, len(matrix), panel))
 
 
-def pack_integers(weight: Narrow, layout: Layout, panel: int) -> np.ndarray:
+def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int) -> np.ndarray:
     assert weight.scales is not None
     codes: np.ndarray = _padded(weight.codes, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
     panels, groups = len(codes) // panel, codes.shape[1] // GROUP

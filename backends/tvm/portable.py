@@ -15,7 +15,7 @@ from qplan.data.stage import dims_of
 
 def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     """A matrix's tensors as the GPU holds them, and how to read an element of it from those."""
-    form = f.stage.narrow.get(weight)
+    form = f.stage.quantised.get(weight)
     if form is None:
         return [f.get(weight)], lambda floats, row, column: floats[0](row, column)
     if form.scales is None:
@@ -57,7 +57,7 @@ def _gather(f: Function, node: Any) -> Any:
     """Indices wrap around, as on the CPU."""
     table, indices = node.inputs
     axis = node.attributes.get_int("axis")
-    if axis or table not in f.stage.narrow or len(dims_of(table)) != 2:
+    if axis or table not in f.stage.quantised or len(dims_of(table)) != 2:
         return None
     (tensors, element), (rows, width) = _stored(f, table), f.shape_of(table)
 
@@ -72,7 +72,7 @@ def _gather(f: Function, node: Any) -> Any:
 def widen_for(f: Function, node: ir.Node) -> None:
     """Any other reader gets a narrow weight widened for the length of the call."""
     for weight in filter(None, node.inputs):
-        if weight in f.stage.narrow and weight not in f.values:
+        if weight in f.stage.quantised and weight not in f.values:
             f.values[weight] = _widened(f, weight)
 
 
@@ -108,7 +108,7 @@ def _norm(f: Function, node: Any) -> Any:
     return f.emit(y if bias is None else op.add(y, bias))
 
 
-PRODUCTS: dict[str, rules.Rule] = {"Linear": _linear, "Gather": _gather}
+MATMULS: dict[str, rules.Rule] = {"Linear": _linear, "Gather": _gather}
 RULES: dict[str, rules.Rule] = {
     "Attention": _attention,
     "LayerNormalization": _norm,

@@ -11,7 +11,7 @@ import numpy as np
 from bundles import Bundle
 from models import Model
 from options import Options
-from race import Contestant, race, started
+from race import EngineVariant, race, started
 from report import Result, fastest, ratio, table
 
 from sections import Measure
@@ -39,7 +39,9 @@ def forward(options: Options, model: Model) -> Measure:
         "OpenVINO, from ONNX": ("open_vino", plain / "model.onnx"),
     }
     field = [
-        Contestant(name, [sys.executable], "plain.Forward", {"engine": engine, "path": path, "sample": plain})
+        EngineVariant(
+            name, [sys.executable], "plain.Forward", {"engine": engine, "path": path, "sample": plain}
+        )
         for name, (engine, path) in ({b.name: ("bundle", b.path) for b in ours} | peers).items()
     ]
 

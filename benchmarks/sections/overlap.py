@@ -10,7 +10,7 @@ import exports
 from bundles import Bundle
 from models import Model
 from options import Options
-from race import Contestant, race, started
+from race import EngineVariant, race, started
 from report import Result, ratio, table
 
 from sections import Measure
@@ -37,7 +37,7 @@ def overlap(options: Options, model: Model) -> Measure:
         for backend in options.backends
     ]
     field = [
-        Contestant(each.name, [sys.executable], "plain.Stream", {"path": each.path, "sample": plain})
+        EngineVariant(each.name, [sys.executable], "plain.Stream", {"path": each.path, "sample": plain})
         for group in groups
         for each in group
     ]

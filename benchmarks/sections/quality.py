@@ -13,7 +13,7 @@ import numpy as np
 import variants
 from models import Model
 from options import Options
-from race import Contestant, started
+from race import EngineVariant, started
 from report import Result, mib, ratio, table
 from shell import HERE, run
 
@@ -65,7 +65,7 @@ def quality(options: Options, model: Model) -> Measure:
     return measure
 
 
-def llama_scores(options: Options, model: Model, precision: str) -> tuple[Contestant, Scores]:
+def llama_scores(options: Options, model: Model, precision: str) -> tuple[EngineVariant, Scores]:
     """Without flash attention, which can sum in fp16 and so would add to its error."""
     reference = _reference(options, model)
     peer = next(c for c in variants.llama(model, precision, TOKENS) if not c.settings["flash"])
@@ -89,7 +89,7 @@ def _reference(options: Options, model: Model) -> Path:
     return model.made(f"reference-{digest}-{options.windows}", lambda path: run(*job, path))
 
 
-def _score(contestant: Contestant, reference: Path) -> Scores:
+def _score(contestant: EngineVariant, reference: Path) -> Scores:
     scores: Scores = {"kl": [], "top1": []}
     with started([contestant]) as workers, tempfile.TemporaryDirectory() as folder:
         for path in sorted(reference.glob("*.npz")):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import bundles
 from models import Model
 from options import Options
-from race import Contestant, started, turns
+from race import EngineVariant, started, turns
 from report import Result, ratio, table
 
 from sections import Measure
@@ -52,7 +52,7 @@ def speculation(options: Options, model: Model) -> Measure:
     return measure
 
 
-def _rounds(contestant: Contestant, rounds: int) -> dict[str, list[dict[str, dict]]]:
+def _rounds(contestant: EngineVariant, rounds: int) -> dict[str, list[dict[str, dict]]]:
     with started([contestant]) as workers:
         worker = workers[contestant.name]
         worker.call("answer", _PROMPTS["repeat"][0], 16, True)  # warms up

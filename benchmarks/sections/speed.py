@@ -10,7 +10,7 @@ import variants
 from bundles import Bundle
 from models import Model
 from options import Options
-from race import Contestant, Rates, Worker, race, started
+from race import EngineVariant, Rates, Worker, race, started
 from report import Result, fastest, figure, mib, ratio, table
 
 from sections import Measure
@@ -95,7 +95,7 @@ def decode_race(
     return race(workers, play, rounds, rivals, patience=4)
 
 
-def finalists(options: Options, model: Model, peers: list[Contestant]) -> list[Contestant]:
+def finalists(options: Options, model: Model, peers: list[EngineVariant]) -> list[EngineVariant]:
     """At int8: the fastest peer after the short prompt, and those that lasted after the long one.
 
     All of them, if the speed section has never run.
@@ -110,7 +110,7 @@ def finalists(options: Options, model: Model, peers: list[Contestant]) -> list[C
     return [peer for peer in peers if peer.name == winner or len(rates[LONG][peer.name]) == rounds]
 
 
-def _races(options: Options, model: Model, precision: str, field: list[Contestant]) -> dict[str, Rates]:
+def _races(options: Options, model: Model, precision: str, field: list[EngineVariant]) -> dict[str, Rates]:
     peers = [c for c in field if not c.ours]
     rivals = [[peer.name for peer in peers], *(_alike(c.weight_bytes, peers) for c in field if c.ours)]
     with started(field) as workers:
@@ -129,7 +129,7 @@ def _races(options: Options, model: Model, precision: str, field: list[Contestan
     return rates
 
 
-def _alike(weight_bytes: int, peers: list[Contestant]) -> list[str]:
+def _alike(weight_bytes: int, peers: list[EngineVariant]) -> list[str]:
     return [peer.name for peer in peers if abs(weight_bytes / peer.weight_bytes - 1) <= 0.1]
 
 
@@ -139,7 +139,7 @@ def _row(
     name: str,
     rates: Rates,
     ours: Bundle,
-    peers: list[Contestant],
+    peers: list[EngineVariant],
     machine: Limits,
 ) -> list[object]:
     peers = [peer for peer in peers if peer.name in rates]

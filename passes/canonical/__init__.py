@@ -46,7 +46,7 @@ def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
         distances.tabulate_biases,
         cross.spell_out_cross_attention,
         causal.recognise_causal,
-        conv_state.recognise_history,
+        conv_state.recognise_conv_state,
         positions.recognise_positions,
         attention.recognise_attention,
         linear.unflatten_linear,

@@ -92,7 +92,7 @@ def refused_values(program: Program) -> dict[str, list[Special]]:
     refused = {}
     for node in program.graph.find_nodes(op="placeholder"):
         # Rounding a matmul's input to integers loses a NaN.
-        if values := node.meta.get("refuses_if_quantised" if program.narrow else "refuses"):
+        if values := node.meta.get("refuses_if_quantised" if program.quantised else "refuses"):
             refused[program.source.name if program.source else str(node.target)] = values
     return refused
 

@@ -16,7 +16,7 @@ from qplan.passes.dynamic.conditions import Condition, Conditions
 from qplan.passes.dynamic.operators import LongPools, Shapes
 from qplan.passes.quick_linear import QuickLinears
 from qplan.passes.recurrent import WholeRecurrences
-from qplan.passes.refusals import FixedSizeError, Watch, models_frame
+from qplan.passes.refusals import FixedSizeError, TraceWatch, models_frame
 from qplan.passes.sizes import Point, Sizes
 
 _FEW_VALUES = 4  # a number that the model takes from its sizes may have so many; each is traced
@@ -34,7 +34,7 @@ class Exporter:
         module: torch.nn.Module,
         inputs: tuple[Input, ...],
         sizes: Sizes,
-        watch: Watch,
+        watch: TraceWatch,
         finish: Callable[[ExportedProgram], ExportedProgram],
     ) -> None:
         self._module, self._inputs, self._sizes = module, inputs, sizes

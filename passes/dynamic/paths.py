@@ -16,7 +16,14 @@ from qplan.passes.dynamic.conditions import Condition
 from qplan.passes.dynamic.equivalence import Comparison
 from qplan.passes.dynamic.export import Exporter
 from qplan.passes.program import Program
-from qplan.passes.refusals import NO_CACHE, FixedSizeError, UncachedError, Watch, cause_of, depends_on_values
+from qplan.passes.refusals import (
+    NO_CACHE,
+    FixedSizeError,
+    TraceWatch,
+    UncachedError,
+    cause_of,
+    depends_on_values,
+)
 from qplan.passes.sizes import Point, Sizes, holds_at
 
 _MOST_PATHS = 24
@@ -48,7 +55,7 @@ class Paths:
     sizes: Sizes
     decoder: bool
     exporter: Exporter
-    watch: Watch
+    watch: TraceWatch
     convert: Callable[[ExportedProgram], Program]
 
     def general(self) -> Program:

@@ -53,7 +53,7 @@ def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool
     return Model(place, program, eager, declared, notes=notes)
 
 
-def _inputs(program: ExportedProgram, place: str, narrowed: Mapping[str, Input]) -> tuple[Input, ...]:
+def _inputs(program: ExportedProgram, place: str, quantised_model: Mapping[str, Input]) -> tuple[Input, ...]:
     """The program's own inputs. `--input` can name a dynamic axis and narrow its range, and no more."""
     nodes = [
         n for n in program.graph.find_nodes(op="placeholder") if n.name in program.graph_signature.user_inputs
@@ -63,13 +63,15 @@ def _inputs(program: ExportedProgram, place: str, narrowed: Mapping[str, Input])
         raise QplanError(
             f"{place}: every input must be a tensor of {', '.join(DTYPES)}; export it again with such inputs"
         )
-    if unknown := narrowed.keys() - {node.name for node in nodes}:
+    if unknown := quantised_model.keys() - {node.name for node in nodes}:
         raise QplanError(
             f"{place}: it has no input `{min(unknown)}`; its inputs are {', '.join(n.name for n in nodes)}"
         )
     axes: dict[Dim, int | Axis] = {}
-    for node, dtype in sorted(zip(nodes, dtypes, strict=True), key=lambda pair: pair[0].name not in narrowed):
-        given = narrowed.get(node.name)
+    for node, dtype in sorted(
+        zip(nodes, dtypes, strict=True), key=lambda pair: pair[0].name not in quantised_model
+    ):
+        given = quantised_model.get(node.name)
         fits = given is None or (given.dtype == dtype and len(given.shape) == len(shape(node)))
         for index, dim in enumerate(shape(node)):
             wanted = given.shape[index] if given and fits else None

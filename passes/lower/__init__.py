@@ -77,7 +77,9 @@ def lower_stage(
     context = 0 if layers[start].encodes else program.max_context
     caches, histories = tuple(builder.caches), tuple(builder.histories)
     checks = {str(count.name): message for count, message in builder.checks.items()}
-    return StageGraph(name, graph, caches, context, builder.narrow, cache, histories=histories, checks=checks)
+    return StageGraph(
+        name, graph, caches, context, builder.quantised, cache, histories=histories, checks=checks
+    )
 
 
 def _stage_inputs(program: Program, nodes: list[Node], results: list[Node]) -> list[Node]:

@@ -13,7 +13,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.fx import Node
 
 from qplan.data.stage import CHECK, DOMAIN, Cache, History
-from qplan.data.weights import Narrow
+from qplan.data.weights import QuantisedWeight
 from qplan.passes.program import Dim, Program, expression, is_constant, shape, value
 from qplan.passes.spelling import Spelling
 
@@ -30,7 +30,7 @@ class Builder:
         self.histories: list[History] = []
         self.state_outputs: list[ir.Value] = []
         self.checks: dict[ir.Value, str] = {}
-        self.narrow: dict[ir.Value, Narrow] = {}
+        self.quantised: dict[ir.Value, QuantisedWeight] = {}
         self.inputs = [
             self._typed(
                 ir.Value(name=f"in.{node.target}" if node.op == "placeholder" else f"cut.{node.name}"), node
@@ -130,15 +130,15 @@ class Builder:
     def _weight(self, node: Node) -> ir.Value:
         """Computed only while a back end reads it, so the rearranged weights never all exist at once."""
 
-        narrow = self.program.narrow.get(node)
+        quantised = self.program.quantised.get(node)
 
         def compute() -> ir.Tensor:
             return ir.Tensor(self.program.stored(node).contiguous().numpy())
 
         dtype = from_torch_dtype(value(node).dtype)
         weight = self._initializer(f"w.{node.name}", ir.LazyTensor(compute, dtype, ir.Shape(shape(node))))
-        if narrow:
-            self.narrow[weight] = narrow
+        if quantised:
+            self.quantised[weight] = quantised
         return weight
 
     def _initializer(self, name: str, tensor: Any) -> ir.Value:

@@ -11,13 +11,13 @@ from torch.fx import Node
 
 from qplan.data.rotation import BLOCK
 from qplan.data.target import Precision, Workload
-from qplan.data.weights import Narrow
+from qplan.data.weights import QuantisedWeight
 from qplan.errors import QplanError
 from qplan.passes import heap, threads
 from qplan.passes.interpret import Inputs
 from qplan.passes.lazy import as_stored
 from qplan.passes.program import Program, ancestors, scope, value
-from qplan.passes.progress import Meter
+from qplan.passes.progress import ProgressMeter
 from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.feedback import feedback_for
 from qplan.passes.quantise.hessians import Hessian, hessians
@@ -27,15 +27,15 @@ from qplan.passes.quantise.matrices import (
     bytes_at,
     can_rotate,
     find_matrices,
-    is_product,
+    is_matmul,
     spare_share,
     whole_rows,
 )
-from qplan.passes.quantise.rounding import narrow
+from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.quantise.sensitivity import harm_by_matrix
 from qplan.passes.quantise.workspace import Workspace
 
-__all__ = ["Kept", "Workspace", "quantise"]
+__all__ = ["KeptMatrix", "Workspace", "quantise"]
 
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 _RANGE = (2.0**-12, 65504.0)
@@ -43,7 +43,7 @@ _HESSIANS_AT_ONCE = 4  # as many as a transformer block has, of which the widest
 
 
 @dataclass(frozen=True)
-class Kept:
+class KeptMatrix:
     """A matrix that has more bits than were asked for."""
 
     name: str
@@ -60,7 +60,7 @@ def quantise(
     progress: Callable[[str], None] = lambda _: None,
     rotating: Collection[Node] = (),
     workspace: Workspace | None = None,
-) -> tuple[Program, list[Kept]]:
+) -> tuple[Program, list[KeptMatrix]]:
     """Rounding is fitted to `calibration`, and its harm is then measured on `probes`.
 
     A matrix is rotated first if it can be, and only nodes in `rotating` read it. Those that `workspace`
@@ -70,7 +70,7 @@ def quantise(
         return program, []
     matrices, workspace = find_matrices(program), workspace or Workspace()
     unfit = {weight: reason for weight in matrices if (reason := _unfit(program, weight))}
-    kept = [Kept(_name(matrices[weight]), "fp32", reason) for weight, reason in unfit.items()]
+    kept = [KeptMatrix(_name(matrices[weight]), "fp32", reason) for weight, reason in unfit.items()]
     matrices = {weight: readers for weight, readers in matrices.items() if weight not in unfit}
     rotated = {
         weight
@@ -78,18 +78,18 @@ def quantise(
         if all(reader in rotating for reader in readers) and can_rotate(weight, readers, workload)
     }
     with torch.no_grad():
-        narrowed = _round_all(program, matrices, rotated, workload, calibration, progress, workspace)
+        quantised_model = _round_all(program, matrices, rotated, workload, calibration, progress, workspace)
         if workload.activations == "int8":
             progress("calibrating activations")
-            products = {reader for readers in matrices.values() for reader in readers if is_product(reader)}
+            products = {reader for readers in matrices.values() for reader in readers if is_matmul(reader)}
             program = dataclasses.replace(
                 program, activations=calibrate_activations(program, products, calibration)
             )
         if spare_share(workload) and probes:
             work = 2 * len(probes) * sum(value(w).numel() * len(readers) for w, readers in matrices.items())
-            meter = Meter(progress, "measuring each matrix's sensitivity", work)
+            meter = ProgressMeter(progress, "measuring each matrix's sensitivity", work)
             harm = harm_by_matrix(
-                dataclasses.replace(program, narrow=narrowed),
+                dataclasses.replace(program, quantised=quantised_model),
                 matrices,
                 probes,
                 seed,
@@ -97,14 +97,16 @@ def quantise(
                 lambda weight: meter.advance(value(weight).numel()),
             )
             wider = WIDER[workload.weights]
-            budget = sum(allowance(w, matrices[w], workload, narrowed[w].rotated) for w in matrices)
-            for weight in _worth_widening(narrowed, harm, wider, budget):
+            budget = sum(allowance(w, matrices[w], workload, quantised_model[w].rotated) for w in matrices)
+            for weight in _worth_widening(quantised_model, harm, wider, budget):
                 matrix = program.lazily(weight).flatten(1)
-                narrowed[weight] = workspace.spilled(narrow(matrix, wider, rotated=narrowed[weight].rotated))
+                quantised_model[weight] = workspace.spilled(
+                    quantise_matrix(matrix, wider, rotated=quantised_model[weight].rotated)
+                )
                 share = harm[weight] / sum(harm.values())
-                kept.append(Kept(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
+                kept.append(KeptMatrix(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
     heap.trim()
-    return dataclasses.replace(program, narrow=narrowed), kept
+    return dataclasses.replace(program, quantised=quantised_model), kept
 
 
 def _round_all(
@@ -115,21 +117,23 @@ def _round_all(
     calibration: Sequence[Inputs],
     progress: Callable[[str], None],
     workspace: Workspace,
-) -> dict[Node, Narrow]:
-    def round_alike(job: tuple[Hessian | None, list[Node]]) -> dict[Node, Narrow]:
+) -> dict[Node, QuantisedWeight]:
+    def round_alike(job: tuple[Hessian | None, list[Node]]) -> dict[Node, QuantisedWeight]:
         hessian, found = job[0], {}
         feedback = functools.cache(lambda turn: feedback_for(hessian, turn) if hessian else None)
         for weight in job[1]:
             matrix, whole = program.lazily(weight).flatten(1), whole_rows(matrices[weight], workload)
             turn = weight in rotated and _bears_rotation(matrix, hessian)
-            found[weight] = workspace.spilled(narrow(matrix, workload.weights, feedback(turn), whole, turn))
+            found[weight] = workspace.spilled(
+                quantise_matrix(matrix, workload.weights, feedback(turn), whole, turn)
+            )
         return found
 
     left = {weight: readers for weight, readers in matrices.items() if weight not in workspace.rounded}
     step = f"rounding {len(matrices)} matrices"
     if len(left) < len(matrices):
         step = f"rounding the last {len(left)} of {len(matrices)} matrices"
-    meter = Meter(progress, step, sum(value(weight).numel() for weight in left))
+    meter = ProgressMeter(progress, step, sum(value(weight).numel() for weight in left))
     cases = () if workload.weights == "fp16" else calibration
     # Matrices that read one input come one after another, and share its Hessian.
     runs = groupby(hessians(program, left, cases), lambda pair: pair[1] or pair[0])
@@ -153,14 +157,17 @@ def _bears_rotation(matrix: torch.Tensor, hessian: Hessian | None) -> bool:
 
 
 def _worth_widening(
-    narrowed: Mapping[Node, Narrow], harm: Mapping[Node, float], wider: Precision, budget: float
+    quantised_model: Mapping[Node, QuantisedWeight],
+    harm: Mapping[Node, float],
+    wider: Precision,
+    budget: float,
 ) -> list[Node]:
     """The most harm for each added byte first, while the budget lasts, and none that is below the mean."""
     added = {
         weight: bytes_at(weight, wider, rotated=found.rotated) - found.bytes
-        for weight, found in narrowed.items()
+        for weight, found in quantised_model.items()
     }
-    spare = budget - sum(found.bytes for found in narrowed.values())
+    spare = budget - sum(found.bytes for found in quantised_model.values())
     mean = sum(harm.values()) / max(1, sum(added.values()))
     chosen = []
     for weight in sorted(harm, key=lambda weight: -harm[weight] / max(1, added[weight])):

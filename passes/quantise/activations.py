@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qplan.data.weights import Grid
+from qplan.data.weights import QuantParams
 from qplan.errors import QplanError
 from qplan.passes.interpret import Inputs, walk
 from qplan.passes.ops import aten
@@ -26,10 +26,10 @@ _SHRINKS = torch.linspace(1, 0.25, 16)  # of the range that was seen
 
 def calibrate_activations(
     program: Program, products: Collection[Node], cases: Sequence[Inputs]
-) -> dict[Node, Grid]:
+) -> dict[Node, QuantParams]:
     """`products` are the convolutions and linear layers that have integer weights."""
     places = _places(program, products)
-    grids: dict[Node, Grid] = {}
+    grids: dict[Node, QuantParams] = {}
     for node, results in walk(program, cases):
         if node in places:
             source: Any = node.args[0] if is_call(node, *_KEEP_VALUES) else None
@@ -52,7 +52,7 @@ def _places(program: Program, products: Collection[Node]) -> set[Node]:
     return places
 
 
-def _best_grid(program: Program, node: Node, results: list[Tensor]) -> Grid:
+def _best_grid(program: Program, node: Node, results: list[Tensor]) -> QuantParams:
     """The range with the least squared error. It holds 0 exactly, for padding and ReLU."""
     if not all(x.isfinite().all() for x in results):
         raise QplanError(
@@ -61,7 +61,7 @@ def _best_grid(program: Program, node: Node, results: list[Tensor]) -> Grid:
         )
     low, high = min(0.0, *(float(x.min()) for x in results)), max(0.0, *(float(x.max()) for x in results))
     if high - low < 1e-20:
-        return Grid(1.0, 0)
+        return QuantParams(1.0, 0)
     counts = sum(torch.histc(x, _BINS, low, high) for x in results)
     centres = low + (torch.arange(_BINS) + 0.5) * ((high - low) / _BINS)
     scales, zero = _SHRINKS[:, None] * ((high - low) / 255), round(-low / (high - low) * 255)
@@ -69,4 +69,4 @@ def _best_grid(program: Program, node: Node, results: list[Tensor]) -> Grid:
     # Zeros are exact; other values are rounded by a twelfth of a step squared, on average.
     rounded = sum(int(x.count_nonzero()) for x in results)
     errors = (counts * clipped.square()).sum(1) + rounded * scales[:, 0].square() / 12
-    return Grid(float(scales[errors.argmin(), 0]), zero)
+    return QuantParams(float(scales[errors.argmin(), 0]), zero)

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from qplan.data.target import Precision
-from qplan.data.weights import CACHE_CODES, CODES, GROUP, RUN
+from qplan.data.weights import CACHE_QUANT_MAX, GROUP, QUANT_RANGE, RUN
 from qplan.passes import ops
 from qplan.passes.interpret import Call, call
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
-from qplan.passes.quantise.matrices import is_product
+from qplan.passes.quantise.matrices import is_matmul
 from qplan.passes.quantised_weight import rotate
 
 _JITTER = 0.05
@@ -36,20 +36,20 @@ def as_engines_round(program: Program, cache: Precision, jitter: bool = False) -
         if node.meta.get("outliers"):
             return tensor.half().float()
         if cache == "fp16":
-            return rounded(tensor.half().float(), tensor.shape[-1], CACHE_CODES["int16"])
-        return rounded(tensor, tensor.shape[-1], CACHE_CODES["int8"])
+            return rounded(tensor.half().float(), tensor.shape[-1], CACHE_QUANT_MAX["int16"])
+        return rounded(tensor, tensor.shape[-1], CACHE_QUANT_MAX["int8"])
 
     def compute(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if is_call(node, ops.cached_attention):
             return ops.attend_within_sequences(*args, **kwargs, stored=functools.partial(stored, node))  # type: ignore[misc]
-        if is_product(node) and node.args[0] not in program.activations:
-            narrow = program.narrow.get(node.args[1])  # type: ignore[arg-type]
-            if narrow and narrow.rotated:
-                args[0] = rotate(rounded(rotate(args[0]), narrow.group, 127), back=True)
-            elif narrow and narrow.precision in CODES:
+        if is_matmul(node) and node.args[0] not in program.activations:
+            quantised = program.quantised.get(node.args[1])  # type: ignore[arg-type]
+            if quantised and quantised.rotated:
+                args[0] = rotate(rounded(rotate(args[0]), quantised.group, 127), back=True)
+            elif quantised and quantised.precision in QUANT_RANGE:
                 channels = -1 if is_call(node, aten.linear.default) else 1
                 args[0] = rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
-            elif narrow and is_call(node, aten.linear.default) and not narrow.has_outliers:
+            elif quantised and is_call(node, aten.linear.default) and not quantised.has_outliers:
                 args[0] = rounded(args[0], RUN, 32767, order=2)
         result = call(node, args, kwargs)
         if grid := program.activations.get(node):

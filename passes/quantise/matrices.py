@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from qplan.data import rotation
 from qplan.data.target import Precision, Workload
-from qplan.data.weights import BITS, CODES, GROUP, stored_bytes
+from qplan.data.weights import BITS, GROUP, QUANT_RANGE, stored_bytes
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
 
@@ -43,19 +43,19 @@ def _reads_as_matrix(reader: Node, weight: Node) -> bool:
     return places == [_ARGUMENT.get(reader.target)]
 
 
-def is_product(node: Node) -> bool:
+def is_matmul(node: Node) -> bool:
     return is_call(node, aten.linear.default, aten.convolution.default)
 
 
 def whole_rows(readers: list[Node], workload: Workload) -> bool:
     """A product of integers can be scaled only once it is summed, so it has one scale for each row."""
-    return workload.activations == "int8" and any(map(is_product, readers))
+    return workload.activations == "int8" and any(map(is_matmul, readers))
 
 
 def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
     products = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in readers)
     fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
-    return products and fits and workload.weights in CODES and workload.activations != "int8"
+    return products and fits and workload.weights in QUANT_RANGE and workload.activations != "int8"
 
 
 def bytes_at(weight: Node, precision: Precision, one_scale_a_row: bool = False, rotated: bool = False) -> int:
@@ -87,13 +87,13 @@ def held_bytes(
 
     Until the program is quantised, nobody knows which matrices keep more bits, so all share the spare bytes.
     """
-    if program.narrow:
+    if program.quantised:
         # Elsewhere, a rotated matrix may have its scales repeated for every GROUP.
         return {
-            weight: narrow.bytes
-            if BITS[narrow.precision] >= BITS[least] and (rotates or not narrow.rotated)
-            else bytes_at(weight, max(narrow.precision, least, key=BITS.__getitem__))
-            for weight, narrow in program.narrow.items()
+            weight: quantised.bytes
+            if BITS[quantised.precision] >= BITS[least] and (rotates or not quantised.rotated)
+            else bytes_at(weight, max(quantised.precision, least, key=BITS.__getitem__))
+            for weight, quantised in program.quantised.items()
         }
     if least == "fp32":
         return {}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qplan.data.target import Precision
-from qplan.data.weights import CACHE_CODES
+from qplan.data.weights import CACHE_QUANT_MAX
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
 from qplan.passes.lazy import as_stored
@@ -21,7 +21,7 @@ _UNUSUAL = 4  # tokens, by each measure
 _ROWS = 4096  # of an embedding table at a time
 # By cache: the largest integer; and the root mean square errors that rounding to such integers may cause,
 # in a head's scores, and relative to a channel of the values.
-_LIMITS = {"fp16": (CACHE_CODES["int16"], 0.005, 0.002), "int8": (CACHE_CODES["int8"], 0.25, 0.06)}
+_LIMITS = {"fp16": (CACHE_QUANT_MAX["int16"], 0.005, 0.002), "int8": (CACHE_QUANT_MAX["int8"], 0.25, 0.06)}
 
 
 def mark_outlier_caches(program: Program, cache: Precision) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qplan.data import rotation
 from qplan.data.target import Precision
-from qplan.data.weights import CODES, GROUP, ROW_CODES, Deferred, Narrow
+from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, Deferred, QuantisedWeight
 from qplan.passes.lazy import as_stored
 from qplan.passes.matmul import matmul, rough_type
 from qplan.passes.quantise.feedback import PANEL, Feedback
@@ -24,19 +24,19 @@ _TILE_VALUES = 2**17  # what stays in the CPU's cache
 _TILE_ROWS, _MOST_TILE_VALUES = 2048, 2**25
 
 
-def narrow(
+def quantise_matrix(
     matrix: Tensor,
     precision: Precision,
     feedback: Feedback | None = None,
     whole_rows: bool = False,
     rotated: bool = False,
-) -> Narrow:
+) -> QuantisedWeight:
     """Keeps the error of `input @ matrix.T` small for inputs like those behind `feedback`, or for any."""
     rows, columns = matrix.shape
     if precision == "fp16":
-        return Narrow(precision, Deferred((rows, columns), lambda: as_stored(matrix).half().numpy()))
+        return QuantisedWeight(precision, Deferred((rows, columns), lambda: as_stored(matrix).half().numpy()))
     group = rotation.run_for(columns) if rotated else columns if whole_rows else GROUP
-    limits = ROW_CODES if whole_rows else CODES[precision]
+    limits = ROW_QUANT_RANGE if whole_rows else QUANT_RANGE[precision]
     codes, scales = torch.empty(rows, columns, dtype=torch.int8), []
     height = max(1, min(_TILE_ROWS, _MOST_TILE_VALUES // columns) if feedback else _TILE_VALUES // columns)
     for stored, result in zip(as_stored(matrix).split(height), codes.split(height), strict=True):
@@ -56,13 +56,13 @@ def narrow(
         )
         result.copy_(rounded[:, :columns])
         scales.append((searched if fixed is None else fixed).half())
-    return Narrow(precision, codes.numpy(), torch.cat(scales).contiguous().numpy(), group, rotated)
+    return QuantisedWeight(precision, codes.numpy(), torch.cat(scales).contiguous().numpy(), group, rotated)
 
 
 def _alone(tile: Tensor, precision: Precision, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
     groups = tile.reshape(-1, GROUP).T.contiguous()
     scales = _search(groups, torch.ones(GROUP), precision) if fixed is None else fixed.flatten()
-    codes = (groups * _inverse(scales)).round_().clamp_(*CODES[precision])
+    codes = (groups * _inverse(scales)).round_().clamp_(*QUANT_RANGE[precision])
     return codes.T.reshape(tile.shape), scales.reshape(len(tile), -1)
 
 
@@ -114,7 +114,7 @@ def _search(
     unit = groups * _inverse(peak)
     best_fit, best = torch.zeros_like(peak), torch.zeros_like(peak)
     for code in peaks[precision]:
-        codes = (unit * code).round_().clamp_(*CODES[precision])
+        codes = (unit * code).round_().clamp_(*QUANT_RANGE[precision])
         # The least-squares scale for these codes.
         scale = (importance @ (codes * unit)) / (importance @ codes.square()).clamp_(min=1e-30)
         fit = 1 / (importance @ codes.mul_(scale).sub_(unit).square_())

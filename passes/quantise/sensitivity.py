@@ -37,8 +37,8 @@ def harm_by_matrix(
 
     What the backward pass needs waits on disk, in `scratch`. `advance` hears of each matrix in each pass.
     """
-    exact, rounded = dataclasses.replace(program, narrow={}), as_engines_round(program, "fp32")
-    weight_of = {reader: weight for weight in program.narrow for reader in matrices[weight]}
+    exact, rounded = dataclasses.replace(program, quantised={}), as_engines_round(program, "fp32")
+    weight_of = {reader: weight for weight in program.quantised for reader in matrices[weight]}
     generator = torch.Generator().manual_seed(seed)
     harm: defaultdict[Node, float] = defaultdict(float)
     dials: list[tuple[Node, Tensor]] = []

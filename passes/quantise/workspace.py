@@ -7,21 +7,21 @@ from pathlib import Path
 from torch.fx import Node
 
 from qplan.data.spill import Spill
-from qplan.data.weights import CODES, Narrow, compact, from_compact
+from qplan.data.weights import QUANT_RANGE, QuantisedWeight, compact, from_compact
 
 
 class Workspace:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder  # for temporary files; by default, the system's
         self.spill = Spill(folder)
-        self.rounded: dict[Node, Narrow] = {}
+        self.rounded: dict[Node, QuantisedWeight] = {}
 
-    def add(self, found: Mapping[Node, Narrow]) -> None:
+    def add(self, found: Mapping[Node, QuantisedWeight]) -> None:
         self.rounded |= found
 
-    def spilled(self, narrow: Narrow) -> Narrow:
+    def spilled(self, quantised: QuantisedWeight) -> QuantisedWeight:
         """The same matrix, with its codes on disk. fp16 values are made from the model's own on demand."""
-        if narrow.precision not in CODES:
-            return narrow
-        load = self.spill.put(compact(narrow.codes, narrow.precision))
-        return dataclasses.replace(narrow, values=from_compact(load, narrow.shape, narrow.precision))
+        if quantised.precision not in QUANT_RANGE:
+            return quantised
+        load = self.spill.put(compact(quantised.codes, quantised.precision))
+        return dataclasses.replace(quantised, values=from_compact(load, quantised.shape, quantised.precision))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from qplan.data.plan import Basis, Ground
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
-from qplan.planner.cost.support import head_of
+from qplan.planner.cost.support import cost_model_of
 from qplan.planner.placement import Route
 
 _WEAKEST_FIRST: tuple[Ground, ...] = ("busy probe", "datasheet", "probe", "trial", "calibrated")
@@ -13,7 +13,7 @@ _WEAKEST_FIRST: tuple[Ground, ...] = ("busy probe", "datasheet", "probe", "trial
 
 def ground_of(device: Device, profile: Profile, phase: str, target: Target) -> Ground:
     """A calibration comes before a trial, since it has an interval and follows the device's condition."""
-    if head_of(device, profile, phase, target.workload):
+    if cost_model_of(device, profile, phase, target.workload):
         return "calibrated"
     if (device.name, device.in_phase(phase).backend) in target.trials:
         return "trial"

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from qplan.data.plan import Prediction
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
-from qplan.data.timed import FAMILY_OF, head_names
+from qplan.data.timed import FAMILY_OF, cost_model_names
 from qplan.planner.cost.arithmetic import Number
 from qplan.planner.cost.basis import ground_of
-from qplan.planner.cost.steady_state import Timing
-from qplan.planner.cost.support import calibration_of, head_of
+from qplan.planner.cost.steady_state import SteadyTiming
+from qplan.planner.cost.support import calibration_of, cost_model_of
 from qplan.planner.placement import Route
 
 
@@ -19,12 +19,16 @@ class Intervals:
     def __init__(self, profile: Profile, target: Target) -> None:
         workload = target.workload
         self._stretches = [
-            {n: h.stretch for n, d in target.devices.items() if (h := head_of(d, profile, phase, workload))}
+            {
+                n: h.stretch
+                for n, d in target.devices.items()
+                if (h := cost_model_of(d, profile, phase, workload))
+            }
             for phase in profile.phases
         ]
 
-    def ends(self, routes: Sequence[Route], timing: Timing, sign: int = 1) -> dict[str, Number]:
-        """Of the 90% interval, by `Timing`'s field: the upper ends, or with a `sign` of -1 the lower."""
+    def ends(self, routes: Sequence[Route], timing: SteadyTiming, sign: int = 1) -> dict[str, Number]:
+        """The 90% interval by `SteadyTiming`'s field: the upper ends, or with a `sign` of -1 the lower."""
         if not any(self._stretches):
             return {}
         factors = [
@@ -48,7 +52,7 @@ def remarks(prediction: Prediction, profile: Profile, target: Target, crosses: b
     used = [target.devices[name] for name in prediction.temperature_c]
     if not any(device.calibrations or device.condition for device in target.devices.values()):
         return
-    if not head_names(profile):
+    if not cost_model_names(profile):
         yield "calibration and conditions: not used, as no encoder-decoder or recurrent model is timed"
         return
     for device in used:
@@ -63,9 +67,11 @@ def _basis(device: Device, profile: Profile, target: Target) -> str:
         target.workload,
         ", ".join(f"{key} {value:g}" for key, value in device.condition.items()),
     )
-    heads = {phase: head for phase in profile.phases if (head := head_of(device, profile, phase, workload))}
+    heads = {
+        phase: head for phase in profile.phases if (head := cost_model_of(device, profile, phase, workload))
+    }
     if not (found := calibration_of(device, "decode", workload)) or profile.phases[-1] not in heads:
-        family = FAMILY_OF[head_names(profile)[profile.phases[-1]]]
+        family = FAMILY_OF[cost_model_names(profile)[profile.phases[-1]]]
         tried = ground_of(device, profile, profile.phases[-1], target) == "trial"
         return (
             f"{device.backend} at {workload.weights} is not calibrated for {family}, so its times rest on the"

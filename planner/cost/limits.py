@@ -22,7 +22,7 @@ _CHECKED: Mapping[str, tuple[str, _Format]] = {
 }
 
 
-class Miss(NamedTuple):
+class MissedLimit(NamedTuple):
     key: str
     predicted: float
     allowed: float
@@ -42,11 +42,11 @@ def stated(limits: Limits, decoder: bool) -> list[tuple[str, float]]:
     return [(field, allowed) for field in fields if (allowed := getattr(limits, field)) is not None]
 
 
-def misses(prediction: Prediction, limits: Limits) -> list[Miss]:
+def misses(prediction: Prediction, limits: Limits) -> list[MissedLimit]:
     """A calibrated figure counts at the upper end of its interval."""
     upper = {field: high for field, (_, high) in prediction.interval.items()}
     return [
-        Miss(key, predicted, allowed, formatter, field in upper)
+        MissedLimit(key, predicted, allowed, formatter, field in upper)
         for key, (field, formatter) in _CHECKED.items()
         if (allowed := getattr(limits, field)) is not None
         and (predicted := upper.get(field, getattr(prediction, field))) is not None

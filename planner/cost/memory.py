@@ -11,7 +11,7 @@ from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
 from qplan.planner.constants import PROCESS_BYTES, SERVER_BYTES, TOKENIZER_BYTES, memory_of
 from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
-from qplan.planner.cost.resident import Held, held_by
+from qplan.planner.cost.resident import Resident, held_by
 from qplan.planner.placement import Route
 
 
@@ -27,7 +27,7 @@ class Budget:
 class _Tables:
     """The bytes of any run of layers, as one engine holds them. The square tables take [start, stop]."""
 
-    def __init__(self, layers: Sequence[Layer], held: Sequence[Held], context: int) -> None:
+    def __init__(self, layers: Sequence[Layer], held: Sequence[Resident], context: int) -> None:
         edges = np.arange(len(layers) + 1)
         self.layers, self.held = layers, held
         self.cache = prefix_sums(  # of a sequence

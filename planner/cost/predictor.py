@@ -13,7 +13,7 @@ from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.energy import cpq_penalty
 from qplan.planner.cost.intervals import Intervals
 from qplan.planner.cost.memory import MemoryModel
-from qplan.planner.cost.steady_state import SteadyState, Timing
+from qplan.planner.cost.steady_state import SteadyState, SteadyTiming
 from qplan.planner.cost.workflow import Workflow
 from qplan.planner.placement import Layout, Placement, Route, routes_of, spans
 
@@ -63,7 +63,9 @@ class Predictor:
         timing = outcomes[0][0]
         for other, _ in outcomes[1:]:
             better = other.period_s < timing.period_s
-            timing = Timing(*(ops.where(better, new, old) for new, old in zip(other, timing, strict=True)))
+            timing = SteadyTiming(
+                *(ops.where(better, new, old) for new, old in zip(other, timing, strict=True))
+            )
         excess, upper = 0.0, self._intervals.ends(routes, timing) if self._limits else {}
         for field, allowed in self._limits:
             excess = excess + ops.max(0.0, (upper.get(field, getattr(timing, field)) - allowed) / allowed)
@@ -130,7 +132,7 @@ class Predictor:
 
     def _outcomes(
         self, routes: Sequence[Route], width: int, ops: Arithmetic, warm: bool
-    ) -> tuple[Number, list[tuple[Timing, Mapping[str, Number]]]]:
+    ) -> tuple[Number, list[tuple[SteadyTiming, Mapping[str, Number]]]]:
         """The overflow; and for each way to group the requests, the timing and the temperatures that move."""
         memory, requests, groupings = self.memory, 1, [1]
         if self._overlapped:

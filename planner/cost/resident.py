@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qplan.data.profile import Layer, Step
-from qplan.planner.constants import Memory
+from qplan.planner.constants import EngineMemory
 
 _HEAD_SIZE = 64  # assumed, of attention that has no cache
 
 
-class Held(NamedTuple):
+class Resident(NamedTuple):
     weights: Mapping[str, int]  # by identity, with the engine's copies
     scratch_bytes: int
 
 
-def held_by(memory: Memory, layers: Sequence[Layer], weights: str, context: int, chunk: int) -> list[Held]:
+def held_by(
+    memory: EngineMemory, layers: Sequence[Layer], weights: str, context: int, chunk: int
+) -> list[Resident]:
     """At the widest pass, with the context full."""
     users, tokens, found = Counter(key for layer in layers for key in layer.weights), min(context, chunk), []
     for layer in layers:
@@ -35,5 +37,5 @@ def held_by(memory: Memory, layers: Sequence[Layer], weights: str, context: int,
             scratch += max(fixed, *layer.weights.values(), 0)
         else:
             scratch += memory.forward_scratch * fixed
-        found.append(Held(held, round(scratch)))
+        found.append(Resident(held, round(scratch)))
     return found

@@ -10,11 +10,11 @@ from qplan.data.plan import LayerScore
 from qplan.data.precisions import computing_rate
 from qplan.data.profile import Layer, Profile, Scaled
 from qplan.data.target import Device, Target
-from qplan.data.timed import head_names
+from qplan.data.timed import cost_model_names
 from qplan.planner.constants import Constants
 from qplan.planner.cost.arithmetic import Array, prefix_sums
 from qplan.planner.cost.energy import dasi, gpu_power_w, nominal_power_w
-from qplan.planner.cost.support import calibration_of, head_of
+from qplan.planner.cost.support import calibration_of, cost_model_of
 from qplan.planner.cost.timing import Load, Passes, layer_seconds, load_of, passes_of, static_passes
 
 _TOKEN = Scaled(per_sequence=8)  # a decoder samples beside its head, so only the id travels back
@@ -76,14 +76,14 @@ def phase_table(
 
     layers, dynamic = profile.layers, passes_of(phase, workload, batch, profile.encoding)
     alone = passes_of(phase, workload, 1, profile.encoding)
-    convolves = "convolution" in head_names(profile).values()
+    convolves = "convolution" in cost_model_names(profile).values()
     work, saturation = {}, {}
     for device in (each.in_phase(phase) for each in devices):
         static = device.static_shapes and profile.decoder
         passes = static_passes(phase, workload, batch, device.chunk, profile.encoding) if static else dynamic
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
-        head = head_of(device, profile, phase, workload)  # its rates are shares of the stated peak
+        head = cost_model_of(device, profile, phase, workload)  # its rates are shares of the stated peak
         peak = device.peak_flops[workload.weights] if head else computing_rate(device, workload)
         assumed = constants.rates_of(
             device, workload.weights, workload.activations, profile.decoder, convolves

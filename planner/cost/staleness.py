@@ -5,10 +5,10 @@ from collections.abc import Collection
 from qplan.data.profile import Profile
 from qplan.data.rates import Stale
 from qplan.data.target import Device, Target
-from qplan.data.timed import head_names
+from qplan.data.timed import cost_model_names
 from qplan.errors import NoPlanError
 from qplan.planner.cost.limits import stated
-from qplan.planner.cost.support import head_of
+from qplan.planner.cost.support import cost_model_of
 
 
 def check_fresh(devices: Collection[str], profile: Profile, target: Target) -> None:
@@ -31,8 +31,8 @@ def _is_missed(stale: Stale, device: Device, profile: Profile, target: Target) -
     ):
         return False
     return any(
-        name in stale.heads and not head_of(device, profile, phase, workload)
-        for phase, name in head_names(profile).items()
+        name in stale.heads and not cost_model_of(device, profile, phase, workload)
+        for phase, name in cost_model_names(profile).items()
     )
 
 

@@ -17,7 +17,7 @@ _SETTLED_C = 0.05
 _MOST_WARMING_STEPS = 30
 
 
-class Timing(NamedTuple):
+class SteadyTiming(NamedTuple):
     energy_j: Number
     latency_s: Number
     period_s: Number  # between two finished requests
@@ -75,7 +75,7 @@ class SteadyState:
         groups: int,
         ops: Arithmetic,
         warm: bool,
-    ) -> tuple[Timing, Mapping[str, Number]]:
+    ) -> tuple[SteadyTiming, Mapping[str, Number]]:
         """Warms the devices from rest until `T = ambient + R * P` holds, as Φ raises P in its turn."""
         chips = self._chips
         stress = {device: each / chips[device].rest_phi for device, each in penalty.items()}
@@ -104,7 +104,7 @@ class SteadyState:
         requests: int,
         groups: int,
         ops: Arithmetic,
-    ) -> tuple[Timing, dict[str, Number]]:
+    ) -> tuple[SteadyTiming, dict[str, Number]]:
         """`stress` is the CPQ penalty over Φ. Also gives each device's energy above idle."""
         most, chips, runs = ops.max, self._chips, self.runs
         shares = 1, runs[DECODE] * groups / requests, runs[HANDOVER]  # a batch shares a decode pass
@@ -147,7 +147,7 @@ class SteadyState:
         # The first decoded token fetches the cache, so the mean token bears a share of that.
         handover_s = stretch * runs[HANDOVER] * run_s[HANDOVER]
         per_token_s = stretch * run_s[DECODE] + handover_s / (runs[DECODE] or 1)
-        return Timing(
+        return SteadyTiming(
             energy_j,
             latency_s,
             period_s,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from qplan.data.profile import Profile
-from qplan.data.rates import Calibration, Head
+from qplan.data.rates import Calibration, CostModel
 from qplan.data.target import Device, Target, Workload
-from qplan.data.timed import head_names
+from qplan.data.timed import cost_model_names
 
 
 def why_unusable(device: Device, profile: Profile, target: Target) -> str | None:
@@ -26,9 +26,9 @@ def calibration_of(device: Device, phase: str, workload: Workload) -> Calibratio
     return device.in_phase(phase).calibration(workload.weights, workload.activations)
 
 
-def head_of(device: Device, profile: Profile, phase: str, workload: Workload) -> Head | None:
+def cost_model_of(device: Device, profile: Profile, phase: str, workload: Workload) -> CostModel | None:
     found = calibration_of(device, phase, workload)
-    return found.heads.get(head_names(profile).get(phase, "")) if found else None
+    return found.heads.get(cost_model_names(profile).get(phase, "")) if found else None
 
 
 def lacking(device: Device, profile: Profile) -> list[str]:

@@ -103,8 +103,8 @@ def _empty(placement: Placement) -> Iterator[Placement]:
     return (_shift(placement, i, j, placement[i][1]) for i, j in permutations(range(len(placement)), 2))
 
 
-def _shift(placement: Placement, giver: int, taker: int, layers: int) -> Placement:
+def _shift(placement: Placement, giver: int, sampler: int, layers: int) -> Placement:
     stages = list(placement)
     stages[giver] = stages[giver][0], stages[giver][1] - layers
-    stages[taker] = stages[taker][0], stages[taker][1] + layers
+    stages[sampler] = stages[sampler][0], stages[sampler][1] + layers
     return tuple(stages)

@@ -1,9 +1,9 @@
 """Keeps a twin's times out of a calibration."""
 
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 
 
-def twin_cause(stage: Stage) -> str | None:
+def twin_cause(stage: StageEntry) -> str | None:
     """Why this machine would run the stage's twin, whose times say nothing of the device's own code."""
     if stage.backend != "tvm":
         return None

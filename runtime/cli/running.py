@@ -126,7 +126,7 @@ def serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
     planned = bundle.manifest.overlap
     default = (planned if planned > 1 else SERVED_SLOTS) * bundle.links.replicas
     slots = (arguments.slots or default) if bundle.manifest.decoder else 1
-    settings = server.Settings(
+    settings = server.ServerSettings(
         name, keys, arguments.queue, arguments.max_body, arguments.reuse, arguments.meter, tls
     )
     with Bundle(bundle.folder, slots, bundle.links, within_plan=not arguments.slots) as served:

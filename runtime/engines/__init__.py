@@ -5,9 +5,9 @@ import platform
 from pathlib import Path
 
 from ..errors import BundleError
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import Chunk, Engine, State, gist
-from .conv_state import HistoryEngine
+from .conv_state import ConvStateEngine
 from .plain import open_graphs
 
 _ENGINES = {
@@ -22,8 +22,8 @@ _ENGINES = {
 __all__ = ["Chunk", "Engine", "State", "open_engine"]
 
 
-def open_engine(stage: Stage, folder: Path, slots: int, max_context: int) -> Engine:
-    def load(part: Stage) -> Engine:
+def open_engine(stage: StageEntry, folder: Path, slots: int, max_context: int) -> Engine:
+    def load(part: StageEntry) -> Engine:
         variant = part.options.get("engine") or part.runs_on.partition(":")[0]
         if variant == "paged" and platform.machine().lower() not in ("x86_64", "amd64"):
             variant = "stateful"  # the same file, built for x86 and moved: paging it here would need SVE
@@ -31,12 +31,12 @@ def open_engine(stage: Stage, folder: Path, slots: int, max_context: int) -> Eng
         engine = getattr(importlib.import_module(f".{module}", __package__), name)
         return engine(part, (folder / stage.file).with_name(Path(part.file).name), slots, max_context)
 
-    def load_whole(whole: Stage) -> Engine:
+    def load_whole(whole: StageEntry) -> Engine:
         return open_graphs(whole, load, slots, max_context) if "graphs" in whole.options else load(whole)
 
     try:
         if any(cache.lags for cache in stage.caches):
-            return HistoryEngine(stage, load_whole, slots, max_context)
+            return ConvStateEngine(stage, load_whole, slots, max_context)
         return load_whole(stage)
     except BundleError:
         raise

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import BundleError, StageError, WrongResultError
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 
 Arrays = dict[str, np.ndarray]
 # By cache key: float32 keys, with rope applied, and values, each [kv_heads, length, head_size].
@@ -43,7 +43,7 @@ class Engine(ABC):
 
     most_tokens: int | None = None  # it runs a longer chunk in pieces
 
-    def __init__(self, stage: Stage, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, slots: int, max_context: int) -> None:
         self.stage, self.max_context = stage, max_context
         self.lengths = [0] * slots
         self._input_names = [tensor.name for tensor in stage.inputs]

@@ -10,16 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..format.manifest import Stage, Tensor
+from ..format.manifest import StageEntry, Tensor
 from .base import Arrays, Chunk, Engine, reserve
 from .pages import release
 from .plain import dynamic_axes, joined, pieces
 
 
-class HistoryEngine(Engine):
+class ConvStateEngine(Engine):
     """As state, a row's first half stands where a key would, and its second half where a value would."""
 
-    def __init__(self, stage: Stage, load: Callable[[Stage], Engine], slots: int, max_context: int) -> None:
+    def __init__(
+        self, stage: StageEntry, load: Callable[[StageEntry], Engine], slots: int, max_context: int
+    ) -> None:
         super().__init__(stage, slots, max_context)
         self._histories = [cache for cache in stage.caches if cache.lags]
         inputs, outputs = [*stage.inputs], [*stage.outputs]

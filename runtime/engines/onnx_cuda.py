@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import BundleError, require
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import NONE, Arrays, Chunk
 from .onnx_runtime import OnnxEngine
 
@@ -69,7 +69,7 @@ class _Rows:
 
 
 class CudaEngine(OnnxEngine):
-    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         self._index = int(stage.runs_on.partition(":")[2] or 0)
         try:
             super().__init__(stage, file, slots, max_context)

@@ -8,13 +8,13 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import BundleError, require
-from ..format.manifest import NVIDIA, Stage
+from ..format.manifest import NVIDIA, StageEntry
 
 _QNN, _QNN_MODULE = "QNNExecutionProvider", "onnxruntime_qnn"
 _SYSTEMS = {"DmlExecutionProvider": "Windows", "CoreMLExecutionProvider": "macOS"}
 
 
-def runtime_for(stage: Stage) -> ModuleType:
+def runtime_for(stage: StageEntry) -> ModuleType:
     """Raises unless it has the stage's provider."""
     provider = stage.runs_on.partition(":")[0]
     on_jetpack_6 = provider in NVIDIA and platform.machine() == "aarch64" and sys.version_info[:2] == (3, 10)
@@ -34,7 +34,7 @@ def runtime_for(stage: Stage) -> ModuleType:
     raise BundleError(f"{stage.place}: this onnxruntime has only {', '.join(available)}; {cure}")
 
 
-def added_plug_in(stage: Stage, options: Any) -> bool:
+def added_plug_in(stage: StageEntry, options: Any) -> bool:
     """Whether its provider is a plug-in. That goes into the session's options: by name, the CPU would run."""
     if not _is_plugged(stage):
         return False
@@ -46,7 +46,7 @@ def added_plug_in(stage: Stage, options: Any) -> bool:
     return True
 
 
-def _is_plugged(stage: Stage) -> bool:
+def _is_plugged(stage: StageEntry) -> bool:
     return stage.runs_on == _QNN and importlib.util.find_spec(_QNN_MODULE) is not None
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..cpus import usable_cpus
 from ..errors import BundleError
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import Arrays, Chunk, Engine
 from .onnx_providers import added_plug_in, runtime_for
 from .pages import release
@@ -39,7 +39,7 @@ class _Bound:
 
 
 class OnnxEngine(Engine):
-    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         self._session = _open(stage, file)
         dtype = {"fp32": np.float32, "fp16": np.float16}[stage.options["cache"]]
@@ -116,7 +116,7 @@ class OnnxEngine(Engine):
                 buffer[slot, :, :length, size:] = 0
 
 
-def _open(stage: Stage, file: Path) -> Any:
+def _open(stage: StageEntry, file: Path) -> Any:
     ort = runtime_for(stage)
     provider, _, index = stage.runs_on.partition(":")
     settings = {"device_id": index} if index else {}

@@ -9,14 +9,14 @@ import numpy as np
 
 from ..cpus import usable_cpus
 from ..errors import BundleError, require
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import Arrays
 
 _EXACT_INTEGERS = 2**24  # it does integer arithmetic in float32
 
 
 class Compiled:
-    def __init__(self, stage: Stage, model: Any, cache: Path | None = None) -> None:
+    def __init__(self, stage: StageEntry, model: Any, cache: Path | None = None) -> None:
         core, properties = _core(), {**stage.options["properties"], "PERFORMANCE_HINT": "LATENCY"}
         if stage.runs_on == "CPU":
             # Pinned threads would stay pinned while another engine's stage runs.
@@ -42,8 +42,8 @@ class Compiled:
         }
         self._stage = stage
 
-    def request(self) -> "Request":
-        return Request(self.model.create_infer_request(), self._ports, self._stage)
+    def request(self) -> "InferRequest":
+        return InferRequest(self.model.create_infer_request(), self._ports, self._stage)
 
 
 @functools.cache
@@ -57,10 +57,10 @@ def _aliases(name: str) -> tuple[str, ...]:
     return name, name.partition(".")[0], f"{name}.0"
 
 
-class Request:
+class InferRequest:
     """Copies inputs into tensors that stay set, since OpenVINO's `infer(inputs)` is slow to dispatch."""
 
-    def __init__(self, raw: Any, ports: Mapping[str, Any], stage: Stage) -> None:
+    def __init__(self, raw: Any, ports: Mapping[str, Any], stage: StageEntry) -> None:
         self.raw, self._ports = raw, ports
         self._outputs = [tensor.name for tensor in stage.outputs]
         self._check_integers = (

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import require
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import NONE, Arrays, Chunk, Engine, positions_of
 from .openvino_cache import cache_folder
-from .openvino_compiled import Compiled, Request
+from .openvino_compiled import Compiled, InferRequest
 
 _MOST_DISCARDED = 128  # rows; they cost memory and time as if they were context
 _DISCARDED = np.iinfo(np.int64).max  # as a position: later than any token that could look at it
@@ -21,12 +21,12 @@ _BEAMS = np.zeros(1, np.int32)
 
 
 class OpenVinoEngine(Engine):
-    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         self._ov = require("openvino")
         model = self._graph_in(file) if "graph" in stage.options else str(file)
         self._model = Compiled(stage, model, cache_folder(file))
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, InferRequest] = {}
         self._positions = [np.zeros(0, np.int64)] * slots  # of each row of a slot's state
         self._windows = {cache.window or 0 for cache in stage.caches}
 
@@ -85,7 +85,7 @@ class OpenVinoEngine(Engine):
             masks[f"mask.{window}"] = np.where(seen, np.float32(0), np.float32(-np.inf))[None, None]
         return masks
 
-    def _request(self, slot: int) -> Request:
+    def _request(self, slot: int) -> InferRequest:
         if slot not in self._requests:
             self._requests[slot] = self._model.request()
         return self._requests[slot]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BundleError, require
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import Arrays, Chunk, Engine, positions_of, reserve
 from .openvino_compiled import Compiled
 from .pages import release
@@ -25,7 +25,7 @@ _ROWS = {"f32": (np.float32, 0), "f16": (np.float16, 0), "u8": (np.uint8, _HEADE
 class PagedEngine(Engine):
     """A slot owns a fixed run of blocks, in caches shaped [blocks, kv_heads, block size, head size]."""
 
-    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         model = require("openvino").Core().read_model(file)
         names = _page(model, stage)
@@ -102,7 +102,7 @@ def _as_bytes(rows: np.ndarray, width: int) -> np.ndarray:
     return np.concatenate([header.view(np.uint8), codes], -1)
 
 
-def _page(model: Any, stage: Stage) -> list[list[str]]:
+def _page(model: Any, stage: StageEntry) -> list[list[str]]:
     """Rewrites the model, and returns the names of each cache's key and value inputs."""
     require("openvino._offline_transformations").paged_attention_transformation(model)
     nodes = [node for node in model.get_ordered_ops() if node.get_type_name() == "PagedAttentionExtension"]

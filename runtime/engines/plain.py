@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import BundleError
-from ..format.manifest import Stage, Tensor
+from ..format.manifest import StageEntry, Tensor
 from .base import Arrays, Chunk, Engine, reserve
 
 _MOST_TOKENS = 512  # in a pass of a dynamic graph, whose scratch may be sized for no more
 _PARTS = ("key", "value")
 
 
-def open_graphs(stage: Stage, load: Callable[[Stage], Engine], slots: int, max_context: int) -> Engine:
+def open_graphs(
+    stage: StageEntry, load: Callable[[StageEntry], Engine], slots: int, max_context: int
+) -> Engine:
     shared = {key: setting for key, setting in stage.options.items() if key != "graphs"}
     graphs = {
         role: load(
@@ -42,7 +44,7 @@ def open_graphs(stage: Stage, load: Callable[[Stage], Engine], slots: int, max_c
 class ItemEngine(Engine):
     """A model with no phases, on a graph for one item of its batch."""
 
-    def __init__(self, stage: Stage, graph: Engine) -> None:
+    def __init__(self, stage: StageEntry, graph: Engine) -> None:
         super().__init__(stage, 1, 0)
         self._graph = graph
 
@@ -64,7 +66,7 @@ class ItemEngine(Engine):
 class _Decoder(Engine):
     """Each pass takes one piece of one sequence."""
 
-    def __init__(self, stage: Stage, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         stepped = [tensor for tensor in stage.inputs if not _is_encoded(tensor)]
         self._graphs, self._axes = graphs, dynamic_axes(stepped)
@@ -142,7 +144,7 @@ class _Decoder(Engine):
 class StaticEngine(_Decoder):
     """Every pass reads the whole context, and no mask stops a NaN. So rows that are not in use are zero."""
 
-    def __init__(self, stage: Stage, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
         super().__init__(stage, graphs, slots, max_context)
         self._widths = sorted(int(role.partition(".")[2]) for role in graphs if role != "head")
         self.most_tokens, self._rows = self._widths[-1], np.arange(max_context)
@@ -200,7 +202,7 @@ class GrowingEngine(_Decoder):
     The first row is zero and always masked, since some kernels take no empty tensor.
     """
 
-    def __init__(self, stage: Stage, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
         super().__init__(stage, graphs, slots, max_context)
         self._caches: dict[int, dict[str, Any]] = {}  # by slot, from its first use
 

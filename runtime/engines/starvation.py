@@ -17,15 +17,15 @@ _PATIENCE, _LONGEST_S = 20, 60.0  # so that trying every thread again costs a tw
 _CALM_RUNS = 4  # in a row with nothing else to run, which end the wait early
 
 
-class Reading(NamedTuple):
+class CpuTimes(NamedTuple):
     wall_s: float
     cpu_s: float
     switches: int
 
     @staticmethod
-    def now() -> "Reading":
+    def now() -> "CpuTimes":
         switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
-        return Reading(time.monotonic(), time.thread_time(), switches)
+        return CpuTimes(time.monotonic(), time.thread_time(), switches)
 
 
 def others_are_running() -> bool:
@@ -44,7 +44,7 @@ class Starvation(threading.local):
     def __init__(self, busy: Callable[[], bool] = others_are_running) -> None:
         self._busy = busy
 
-    def threads(self, wanted: int, now: Reading) -> int:
+    def threads(self, wanted: int, now: CpuTimes) -> int:
         if now.wall_s < self._until_s:
             self._calm_runs = 0 if self._busy() else self._calm_runs + 1
             if self._calm_runs < _CALM_RUNS:
@@ -52,7 +52,7 @@ class Starvation(threading.local):
         self._until_s, self._calm_runs = 0.0, 0
         return wanted
 
-    def note(self, before: Reading, after: Reading) -> None:
+    def note(self, before: CpuTimes, after: CpuTimes) -> None:
         """Takes in a run on several threads."""
         wall_s, cpu_s, switches = (late - early for early, late in zip(before, after, strict=True))
         if switches >= _SWITCHES and cpu_s < _STARVED * wall_s:

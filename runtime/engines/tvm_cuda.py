@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import BundleError
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import NONE, Arrays, Chunk, Engine, gist
 from .libraries import load_library
 from .tvm_library import cpu_mismatch, load_runtime, runtime_file
@@ -51,7 +51,7 @@ class _Rows:
 
 
 class TvmCudaEngine(Engine):
-    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         ffi, twin = load_runtime(), stage.runs_on == "llvm"
         library = stage.options["libraries"][-1 if twin else 0]
@@ -101,7 +101,7 @@ def _call(name: str, *arguments: Any) -> Any:
     return load_runtime().get_global_func(f"runtime.{name}")(*arguments)
 
 
-def _load_cuda(stage: Stage) -> None:
+def _load_cuda(stage: StageEntry) -> None:
     cure = "install NVIDIA's driver and the CUDA 13 runtime, or compile for a CPU"
     try:
         ctypes.CDLL(str(runtime_file("libtvm_runtime_cuda.so")))
@@ -113,7 +113,7 @@ def _load_cuda(stage: Stage) -> None:
         raise BundleError(f"{stage.place}: CUDA finds no GPU {stage.options['gpu']} here; {cure}")
 
 
-def _kernels(stage: Stage, file: Path) -> bytes:
+def _kernels(stage: StageEntry, file: Path) -> bytes:
     """Machine code if it suits this GPU, since a driver compiles no PTX from a later CUDA than its own."""
     ptx = file.with_suffix(".ptx").read_bytes()
     release, target = (re.search(pattern, ptx) for pattern in (_RELEASE, _TARGET))

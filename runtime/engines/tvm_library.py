@@ -17,11 +17,11 @@ import numpy as np
 
 from ..cpus import allowed_cpus, usable_cpus
 from ..errors import BundleError, require
-from ..format.manifest import Stage
+from ..format.manifest import StageEntry
 from .base import Arrays, Chunk, Engine, reserve
 from .libraries import load_library
 from .pages import release
-from .starvation import Reading, Starvation
+from .starvation import CpuTimes, Starvation
 
 _CPU, _NAIVE_ALLOCATOR = 1, 1  # the pooled allocator would keep a set of buffers for every length it has seen
 _SHARED_CORES = -3  # an affinity mode of TVM's thread pool
@@ -37,7 +37,7 @@ _starvation = Starvation()
 
 
 class TvmEngine(Engine):
-    def __init__(self, stage: Stage, file: Path, slots: int, max_context: int) -> None:
+    def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
         library = file.with_name(_library(stage))
         self._ffi = load_runtime()
@@ -65,12 +65,12 @@ class TvmEngine(Engine):
         arrays = list(inputs.values())
         if self._caches:
             arrays.append(np.array([[chunk.slot for chunk in chunks for _ in range(chunk.count)]], np.int64))
-        threads = _starvation.threads(self._threads, before := Reading.now())
+        threads = _starvation.threads(self._threads, before := CpuTimes.now())
         if getattr(_pool, "threads", 0) != threads:
             _size_pool(threads)
         results = self._main(*(self._ffi.from_dlpack(_aligned(array)) for array in arrays), *self._resident)
         if threads > 1:
-            _starvation.note(before, Reading.now())
+            _starvation.note(before, CpuTimes.now())
         return {
             tensor.name: np.from_dlpack(result)
             for tensor, result in zip(self.stage.outputs, results, strict=True)
@@ -122,13 +122,13 @@ def _size_pool(threads: int) -> None:
     ffi = load_runtime()
     allowed = allowed_cpus()
     cpus = ffi.Array(map(str, range(len(allowed))))
-    narrow = allowed[1:] and not hasattr(_pool, "threads")
+    quantised = allowed[1:] and not hasattr(_pool, "threads")
     try:
-        if narrow:
+        if quantised:
             os.sched_setaffinity(0, allowed[1:])
         ffi.get_global_func("runtime.config_threadpool")(_SHARED_CORES, threads, cpus)
     finally:
-        if narrow:
+        if quantised:
             os.sched_setaffinity(0, allowed)
     _pool.threads = threads
 
@@ -155,7 +155,7 @@ def _aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _library(stage: Stage) -> str:
+def _library(stage: StageEntry) -> str:
     """The device's own library, or else the build machine's twin of it."""
     own, *twins = stage.options["libraries"][-1 if stage.options.get("twin") else 0 :]
     if not (mismatch := cpu_mismatch(own)):

@@ -16,13 +16,13 @@ from ..format.manifest import Manifest
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from ..generation.sequence import Answer
+    from ..generation.sequence import TokenSequence
 
 PREFILL, DECODE = "prefill", "decode"
-ENCODE = "encode"  # an encoder-decoder's first phase, which `Stepper.encode` runs
+ENCODE = "encode"  # an encoder-decoder's first phase, which `Executor.encode` runs
 # For each chunk, the answer that will take its rows, or None if nothing will. A head on another host then
-# chooses the tokens itself, and each row is a `Choice` in place of logits. `Answer.take` accepts either.
-Takers = Sequence["Answer | None"] | None
+# chooses the tokens itself, and each row is a `Choice` in place of logits. A sequence takes either.
+Samplers = Sequence["TokenSequence | None"] | None
 
 
 def phase_of(chunks: Sequence[Chunk]) -> str:
@@ -30,7 +30,7 @@ def phase_of(chunks: Sequence[Chunk]) -> str:
     return DECODE if all(chunk.count == 1 and chunk.position for chunk in chunks) else PREFILL
 
 
-class Stepper(ABC):
+class Executor(ABC):
     """One thread may use it at a time.
 
     The `submit` calls return at once, and overlap with each other. Every other call waits for them first.
@@ -69,13 +69,13 @@ class Stepper(ABC):
 
     @abstractmethod
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
     ) -> np.ndarray:
         """`ids` are the chunks' tokens end to end. Returns a row of logits for each token that they keep."""
 
     @abstractmethod
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
     ) -> Future[np.ndarray]:
         """As `step`. A slot's passes must not be in flight in both phases at once."""
 
@@ -105,20 +105,25 @@ class Stepper(ABC):
             engine.remember(slot, live)
 
     def prefill(
-        self, slot: int, ids: Sequence[int], position: int = 0, every_row: bool = False, takers: Takers = None
+        self,
+        slot: int,
+        ids: Sequence[int],
+        position: int = 0,
+        every_row: bool = False,
+        samplers: Samplers = None,
     ) -> np.ndarray:
         """Steps through any number of tokens. Returns the logits of the last one, or of every one."""
         rows = [
             self.step(part, [chunk], PREFILL, own).copy()
-            for part, chunk, own in self._pieces(slot, ids, position, every_row, takers)
+            for part, chunk, own in self._pieces(slot, ids, position, every_row, samplers)
         ]
         return np.concatenate(rows) if every_row else rows[-1]
 
     def submit_prefill(
-        self, slot: int, ids: Sequence[int], position: int = 0, takers: Takers = None
+        self, slot: int, ids: Sequence[int], position: int = 0, samplers: Samplers = None
     ) -> list[Future[np.ndarray]]:
         """A pass for each piece of a prompt."""
-        pieces = self._pieces(slot, ids, position, False, takers)
+        pieces = self._pieces(slot, ids, position, False, samplers)
         return [self.submit(part, [chunk], PREFILL, own) for part, chunk, own in pieces]
 
     def _check_slot(self, slot: int) -> None:
@@ -126,12 +131,12 @@ class Stepper(ABC):
             raise BundleError(f"there is no slot {slot}; load the bundle with more than {self.slots}")
 
     def _pieces(
-        self, slot: int, ids: Sequence[int], position: int, every_row: bool, takers: Takers
-    ) -> list[tuple[Sequence[int], Chunk, Takers]]:
+        self, slot: int, ids: Sequence[int], position: int, every_row: bool, samplers: Samplers
+    ) -> list[tuple[Sequence[int], Chunk, Samplers]]:
         assert self._manifest.decoder is not None
         size, pieces = self._manifest.decoder.prefill_chunk, []
         for start in range(0, len(ids), size):
             part, wanted = ids[start : start + size], every_row or start + size >= len(ids)
             chunk = Chunk(slot, position + start, len(part), len(part) if every_row else 1)
-            pieces.append((part, chunk, takers if wanted else [None]))
+            pieces.append((part, chunk, samplers if wanted else [None]))
         return pieces

@@ -14,18 +14,18 @@ from ..engines import Chunk, Engine, State, open_engine
 from ..engines.base import Arrays
 from ..errors import BundleError, not_finite
 from ..format.manifest import Manifest
-from .base import DECODE, PREFILL, Stepper, Takers, phase_of
+from .base import DECODE, PREFILL, Executor, Samplers, phase_of
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from .stage_threads import Leg, Relay
+    from .stage_threads import StageTask, StageThreads
 
 T = TypeVar("T")
 _OTHER = {PREFILL: DECODE, DECODE: PREFILL}
 
 
-class Pipeline(Stepper):
+class Pipeline(Executor):
     """One plan. Where its phases run on different stages, a slot's state follows it from one to the other."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Pipeline(Stepper):
             for phase, route in self.routes.items()
         }
         self._current = {phase: [0] * slots for phase in self.routes}
-        self._relay: Relay | None = None
+        self._relay: StageThreads | None = None
 
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         return self._run(*self._forward_job(inputs))
@@ -57,22 +57,22 @@ class Pipeline(Stepper):
         return self._submit(*self._forward_job(inputs))
 
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
     ) -> np.ndarray:
         phase = phase_of(chunks) if phase is None else phase
-        logits = self._run(*self._step_job(ids, chunks, phase, takers))
+        logits = self._run(*self._step_job(ids, chunks, phase, samplers))
         self._note(chunks, phase)
         return logits
 
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
     ) -> Future[np.ndarray]:
-        future = self._submit(*self._step_job(ids, chunks, phase, takers))
+        future = self._submit(*self._step_job(ids, chunks, phase, samplers))
         self._note(chunks, phase)
         return future
 
     def submit_prefill(
-        self, slot: int, ids: Sequence[int], position: int = 0, takers: Takers = None
+        self, slot: int, ids: Sequence[int], position: int = 0, samplers: Samplers = None
     ) -> list[Future[np.ndarray]]:
         """The last pass hands the cache over too, ahead of later prompts."""
         *earlier, (part, last, _) = self._pieces(slot, ids, position, False, None)
@@ -85,7 +85,7 @@ class Pipeline(Stepper):
             if engine in self._own[PREFILL]:
                 state.update(engine.export_state(slot))
 
-        legs: list[Leg] = [
+        legs: list[StageTask] = [
             (device, partial(step_and_export, engine, step))
             for engine, (device, step) in zip(self.routes[PREFILL], steps, strict=True)
         ]
@@ -137,14 +137,14 @@ class Pipeline(Stepper):
             engine.import_state(slot, state, length)
         self._current[PREFILL][slot], self._current[DECODE][slot] = 0, length
 
-    def _forward_job(self, inputs: Mapping[str, np.ndarray]) -> tuple[list[Leg], Callable[[], Arrays]]:
+    def _forward_job(self, inputs: Mapping[str, np.ndarray]) -> tuple[list[StageTask], Callable[[], Arrays]]:
         live, outputs = {f"in.{name}": array for name, array in inputs.items()}, self._manifest.outputs
         route = next(iter(self.routes.values()))
         return self._legs(route, live, ()), lambda: {name: live[f"out.{name}"] for name in outputs}
 
     def _step_job(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers
-    ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers
+    ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
         if not len(ids) or len(ids) != sum([chunk.count for chunk in chunks]):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
         check_ids(ids, self.vocabulary)
@@ -155,36 +155,36 @@ class Pipeline(Stepper):
                 raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
             if chunk.position > self._current[phase][chunk.slot]:
                 self._hand_over(chunk.slot, phase, chunk.position)
-        return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, takers)
+        return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, samplers)
 
     def _note(self, chunks: Sequence[Chunk], phase: str) -> None:
         current, other = self._current[phase], self._current[_OTHER[phase]]
         for chunk in chunks:
             current[chunk.slot], other[chunk.slot] = chunk.end, min(other[chunk.slot], chunk.position)
 
-    def _legs(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[Leg]:
+    def _legs(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:
         def run(engine: Engine) -> None:
             live.update(engine.step(live, chunks))
 
         return [(engine.stage.device, partial(run, engine)) for engine in route]
 
     def _pass(
-        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], takers: Takers
-    ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], samplers: Samplers
+    ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
         return self._legs(route, live, chunks), partial(_logits, route, live)
 
-    def _run(self, legs: Sequence[Leg], result: Callable[[], T]) -> T:
+    def _run(self, legs: Sequence[StageTask], result: Callable[[], T]) -> T:
         self._drain()
         for _, work in legs:
             if (elsewhere := work()) is not None:
                 cast("Future[object]", elsewhere).result()
         return result()
 
-    def _submit(self, legs: Sequence[Leg], result: Callable[[], T]) -> Future[T]:
+    def _submit(self, legs: Sequence[StageTask], result: Callable[[], T]) -> Future[T]:
         if self._relay is None:
-            from .stage_threads import Relay  # most runs need no threads, and start sooner without
+            from .stage_threads import StageThreads  # most runs need no threads, and start sooner without
 
-            self._relay = Relay(self.devices)
+            self._relay = StageThreads(self.devices)
         return self._relay.submit(legs, result)
 
     def _drain(self) -> None:

@@ -5,12 +5,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
-Leg = tuple[
+StageTask = tuple[
     str, Callable[[], object]
 ]  # a device, and its part of a job; one that runs elsewhere gives a future
 
 
-class Relay:
+class StageThreads:
     """Each device serves its queue in order, so jobs that take the same route never overtake each other.
 
     The caller bounds the jobs in flight, and with them every queue. A limit on each queue would deadlock
@@ -21,7 +21,7 @@ class Relay:
         self._threads = {device: ThreadPoolExecutor(1, f"qplan {device}") for device in devices}
         self._flying: list[Future] = []
 
-    def submit(self, legs: Sequence[Leg], result: Callable[[], T]) -> "Future[T]":
+    def submit(self, legs: Sequence[StageTask], result: Callable[[], T]) -> "Future[T]":
         """Runs the legs in turn, and then `result`. An error ends the job, and goes to its future."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
@@ -34,7 +34,7 @@ class Relay:
             wait(self._flying)
             self._flying = []
 
-    def _run(self, legs: Sequence[Leg], result: Callable[[], T], future: "Future[T]") -> None:
+    def _run(self, legs: Sequence[StageTask], result: Callable[[], T], future: "Future[T]") -> None:
         try:
             outcome = legs[0][1]()
         except BaseException as error:
@@ -46,7 +46,11 @@ class Relay:
             self._go_on(legs[1:], result, future, None)
 
     def _go_on(
-        self, rest: Sequence[Leg], result: Callable[[], T], future: "Future[T]", failure: BaseException | None
+        self,
+        rest: Sequence[StageTask],
+        result: Callable[[], T],
+        future: "Future[T]",
+        failure: BaseException | None,
     ) -> None:
         try:
             if failure:

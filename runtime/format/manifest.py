@@ -32,13 +32,13 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Input(Tensor):
+class InputEntry(Tensor):
     fill: int | None = None  # its value when the caller leaves it out; None: it is required
     limit: int | None = None  # it indexes a table of this many rows
 
 
 @dataclass(frozen=True)
-class Axis:
+class AxisEntry:
     low: int
     high: int
     typical: int
@@ -50,7 +50,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Cache:
+class CacheEntry:
     key: str
     kv_heads: int
     head_size: int
@@ -60,7 +60,7 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageEntry:
     name: str
     device: str
     backend: str
@@ -69,7 +69,7 @@ class Stage:
     file: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    caches: Sequence[Cache]
+    caches: Sequence[CacheEntry]
     options: Mapping[str, Any]
     seal: str = field(init=False)
 
@@ -82,7 +82,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class DecoderEntry:
     vocabulary: int
     max_context: int
     prefill_chunk: Count
@@ -109,7 +109,7 @@ class Audio:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class EncoderEntry:
     """An encoder-decoder's. Its source is the manifest's one input; `encoded/opening.py` reads the rest."""
 
     start_id: int
@@ -151,7 +151,7 @@ class Images:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextEntry:
     """How text becomes a text encoder's inputs."""
 
     tokenizer: str
@@ -182,14 +182,14 @@ class File:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceEntry:
     host: str | None  # None: in the runner's own process
     sensor: str | None
     max_temperature_c: float
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanEntry:
     name: str
     phases: Mapping[str, Sequence[str]]
     power_w: float  # predicted
@@ -200,28 +200,28 @@ class Deployment:
     """Only a bundle with workers, standby plans or sensors has one."""
 
     hosts: Mapping[str, str]  # addresses
-    devices: Mapping[str, Device]
-    plans: Sequence[Plan]  # in order of preference, the main one first
+    devices: Mapping[str, DeviceEntry]
+    plans: Sequence[PlanEntry]  # in order of preference, the main one first
     idle_power_w: float
     power_limit_w: float | None
 
 
 @dataclass(frozen=True)
 class Manifest:
-    inputs: Sequence[Input]
-    axes: Mapping[str, Axis]
+    inputs: Sequence[InputEntry]
+    axes: Mapping[str, AxisEntry]
     outputs: Sequence[str]
-    decoder: Decoder | None
-    stages: Sequence[Stage]
+    decoder: DecoderEntry | None
+    stages: Sequence[StageEntry]
     phases: Mapping[str, Sequence[str]]  # the names of the stages that each phase runs, in order
     files: Mapping[str, File]
     overlap: Count = 1  # the requests that the plan has in flight; above 1, its stages work at the same time
     groups: Count = 1  # the batches that those decode in, each at another stage
     deployment: Deployment | None = None
-    encoder: Encoder | None = None
+    encoder: EncoderEntry | None = None
     images: Images | None = None
     refuses: Mapping[str, Sequence[Literal["nan", "inf", "-inf"]]] = field(default_factory=dict)  # by input
-    text: Text | None = None
+    text: TextEntry | None = None
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..engines import Chunk
 from ..engines.base import Arrays
-from ..executor.base import DECODE, Stepper
-from .scheduler import Batch, SharedPrompt
-from .sequence import Answer
+from ..executor.base import DECODE, Executor
+from .scheduler import Scheduler, SharedPrompt
+from .sequence import TokenSequence
 
 
-def frames(pipeline: Stepper, requests: Iterable[Arrays], in_flight: int) -> Iterator[Arrays]:
+def frames(pipeline: Executor, requests: Iterable[Arrays], in_flight: int) -> Iterator[Arrays]:
     """The results in order. A request is read only when there is room for it."""
     flying: deque[Future[Arrays]] = deque()
     source = iter(requests)
@@ -39,11 +39,11 @@ def frames(pipeline: Stepper, requests: Iterable[Arrays], in_flight: int) -> Ite
 @dataclass(frozen=True, eq=False)
 class _Flight:
     passes: "list[Future[np.ndarray]]"  # the last has a row of logits for each answer
-    answers: dict[int, Answer]  # by slot
+    answers: dict[int, TokenSequence]  # by slot
     prompt: SharedPrompt | None = None  # if it is a prefill
 
 
-class OverlappedBatch(Batch):
+class PipelinedScheduler(Scheduler):
     """Prompts enter as slots come free, beside up to `groups` decode passes. Work goes on between steps."""
 
     _LOOKAHEAD = sys.maxsize  # an answer in flight cannot be preempted, so each has room to its end
@@ -58,7 +58,7 @@ class OverlappedBatch(Batch):
         wait([flight.passes[-1] for flight in self._flights])
         super().close()
 
-    def step(self) -> list[Answer]:
+    def step(self) -> list[TokenSequence]:
         """Starts all that can start, and waits for one pass. Returns the answers that grew."""
         if self._flights:
             self._busy_s += self._clock() - self._returned_s
@@ -66,7 +66,7 @@ class OverlappedBatch(Batch):
         self._returned_s = self._clock()
         return grown
 
-    def _advance(self) -> list[Answer]:
+    def _advance(self) -> list[TokenSequence]:
         if not self._flights and len(self) <= 1:  # nothing to overlap, and it may speculate
             return super()._advance()
         self._speculator = None
@@ -83,7 +83,7 @@ class OverlappedBatch(Batch):
     def _flying_slots(self) -> set[int]:
         return {slot for flight in self._flights for slot in flight.answers}
 
-    def _send_prompts(self) -> Answer | None:
+    def _send_prompts(self) -> TokenSequence | None:
         """Returns an answer that could start from another sample's prefill."""
         while self._can_start():
             answer, prompt = self._waiting[0]
@@ -94,7 +94,7 @@ class OverlappedBatch(Batch):
             self._waiting.popleft()
             slot, kept = self._prepare(answer, self._free_slots())
             self._running[slot] = answer
-            passes = self._pipeline.submit_prefill(slot, prompt.ids[kept:], kept, prompt.takers(answer))
+            passes = self._pipeline.submit_prefill(slot, prompt.ids[kept:], kept, prompt.samplers(answer))
             self._flights.append(_Flight(passes, {slot: answer}, prompt))
         return None
 
@@ -110,7 +110,7 @@ class OverlappedBatch(Batch):
                 _Flight([self._pipeline.submit(ids, chunks, DECODE, [*group.values()])], group)
             )
 
-    def _land(self, flight: _Flight) -> list[Answer]:
+    def _land(self, flight: _Flight) -> list[TokenSequence]:
         self._flights.remove(flight)
         try:
             *_, rows = [future.result() for future in flight.passes]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .sequence import Answer
+from .sequence import TokenSequence
 
 _LEAST_COPIED = 32  # tokens; fewer are as quick to compute again
 
@@ -17,23 +17,23 @@ class Place(NamedTuple):
     tokens: int
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self) -> None:
-        self._answers: dict[int, Answer] = {}  # by slot, the longest unused first
-        self._clients = weakref.WeakKeyDictionary[Answer, int]()
+        self._answers: dict[int, TokenSequence] = {}  # by slot, the longest unused first
+        self._clients = weakref.WeakKeyDictionary[TokenSequence, int]()
 
-    def assign(self, answers: Iterable[Answer], client: int) -> None:
+    def assign(self, answers: Iterable[TokenSequence], client: int) -> None:
         """Only a client's own prompts continue from its answers: what is skipped tells what was asked."""
         self._clients.update(dict.fromkeys(answers, client))
 
-    def note(self, slot: int, answer: Answer) -> None:
+    def note(self, slot: int, answer: TokenSequence) -> None:
         self.forget(slot)
         self._answers[slot] = answer
 
     def forget(self, slot: int) -> None:
         self._answers.pop(slot, None)
 
-    def place(self, new: Answer, free: Sequence[int]) -> Place:
+    def place(self, new: TokenSequence, free: Sequence[int]) -> Place:
         """A prompt takes over the slot that it continues. It copies one that it only begins like."""
         readable = np.array(new.request.prompt[:-1])  # the last token must run, for its logits
         shared = {
@@ -50,7 +50,7 @@ class Prefixes:
         return Place(slot, source, tokens if tokens >= _LEAST_COPIED or slot == source else 0)
 
 
-def _shared(prompt: np.ndarray, answer: Answer) -> int:
+def _shared(prompt: np.ndarray, answer: TokenSequence) -> int:
     held = np.array([*answer.request.prompt, *answer.ids][: min(answer.position, len(prompt))])
     differs = np.flatnonzero(held != prompt[: len(held)])
     return int(differs[0]) if len(differs) else len(held)

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..engines import Chunk
 from ..errors import BundleError
-from ..executor.base import DECODE, Stepper, Takers
+from ..executor.base import DECODE, Executor, Samplers
 from .budget import CacheBudget
-from .prefix_cache import Prefixes
-from .sequence import Answer, Choice
-from .speculation.draft import Draft
+from .prefix_cache import PrefixCache
+from .sequence import Choice, TokenSequence
+from .speculation.draft import DraftModel
 from .speculation.pacing import PassCosts
 from .speculation.speculator import Speculator
 
@@ -27,7 +27,7 @@ class SharedPrompt:
     logits: np.ndarray | None = None  # of its last token
     samples: int = 0
 
-    def takers(self, answer: Answer) -> Takers:
+    def samplers(self, answer: TokenSequence) -> Samplers:
         """Several samples need the logits themselves."""
         return [answer] if self.samples == 1 else None
 
@@ -35,7 +35,7 @@ class SharedPrompt:
         self.logits = None if isinstance(row, Choice) else row
 
 
-class Batch:
+class Scheduler:
     """Takes over the pipeline's slots. Answers beyond their number wait, and start as slots come free.
 
     Under a `budget` they also wait for memory. When the running ones outgrow it, the latest is preempted:
@@ -46,9 +46,9 @@ class Batch:
 
     def __init__(
         self,
-        pipeline: Stepper,
+        pipeline: Executor,
         costs: PassCosts,
-        draft: Draft | None = None,
+        draft: DraftModel | None = None,
         clock: Callable[[], float] = time.perf_counter,
         reuse: bool = False,
         budget: CacheBudget | None = None,
@@ -59,12 +59,12 @@ class Batch:
         `watch` encloses each pass.
         """
         self._budget, self._watch = budget, watch or contextlib.nullcontext()
-        self._prefixes = Prefixes() if reuse else None
+        self._prefixes = PrefixCache() if reuse else None
         self._pipeline, self._costs, self._draft, self._clock = pipeline, costs, draft, clock
-        self._waiting: deque[tuple[Answer, SharedPrompt]] = deque()
-        self._running: dict[int, Answer] = {}  # by slot
+        self._waiting: deque[tuple[TokenSequence, SharedPrompt]] = deque()
+        self._running: dict[int, TokenSequence] = {}  # by slot
         self._prompts: dict[int, SharedPrompt] = {}  # by slot; it stays there after its answer has left
-        self._joined_s: dict[Answer, float] = {}
+        self._joined_s: dict[TokenSequence, float] = {}
         self._busy_s = 0.0  # time between steps is the caller's, not the model's
         self._speculator: Speculator | None = None
         self._closed = False
@@ -77,7 +77,7 @@ class Batch:
         """The answers that have not ended."""
         return len(self._joined_s)
 
-    def add(self, samples: Sequence[Answer]) -> None:
+    def add(self, samples: Sequence[TokenSequence]) -> None:
         """Samples of a request share its prefill: if they stand together, or while a slot still holds it."""
         for index, answer in enumerate(samples):
             if not index or answer.request is not samples[index - 1].request:
@@ -87,12 +87,12 @@ class Batch:
             self._waiting.append((answer, prompt))
             self._joined_s[answer] = self._busy_s
 
-    def assign(self, answers: Sequence[Answer], client: int) -> None:
+    def assign(self, answers: Sequence[TokenSequence], client: int) -> None:
         """Before they are added. Prefixes are reused only within a client."""
         if self._prefixes:
             self._prefixes.assign(answers, client)
 
-    def remove(self, answer: Answer) -> None:
+    def remove(self, answer: TokenSequence) -> None:
         """Gives up on an answer. One that ends leaves by itself."""
         self._joined_s.pop(answer, None)
         running = len(self._running)
@@ -105,7 +105,7 @@ class Batch:
         self._closed, self._speculator = True, None
         vars(self).pop("_pipeline", None)  # a stream that is kept must not keep old engines loaded
 
-    def step(self) -> list[Answer]:
+    def step(self) -> list[TokenSequence]:
         """Starts one waiting answer, or else runs one pass for all the others. Returns those that grew."""
         if self._closed:
             raise BundleError("a later request has taken over this one's cache; finish each before the next")
@@ -121,7 +121,7 @@ class Batch:
                 self.remove(answer)
         return grown
 
-    def _advance(self) -> list[Answer]:
+    def _advance(self) -> list[TokenSequence]:
         if self._can_start():
             return [self._start_next()]
         self._make_room_to_grow()
@@ -141,7 +141,7 @@ class Batch:
         busy |= {slot: self._soon(answer) for slot, answer in self._running.items()}
         return self._budget.fits(busy, self._soon(self._waiting[0][0]))
 
-    def _start_next(self) -> Answer:
+    def _start_next(self) -> TokenSequence:
         """A slot that has run a sample of this prompt still begins with it; decoding rewinds to there."""
         (answer, prompt), free = self._waiting[0], self._free_slots()
         holders = [slot for slot, held in self._prompts.items() if held is prompt]
@@ -152,14 +152,16 @@ class Batch:
         elif row is None or not self._copy(holders[0], slot, answer, len(prompt.ids)):
             slot, kept = self._prepare(answer, free)
             prompt.keep(
-                row := self._pipeline.prefill(slot, prompt.ids[kept:], kept, takers=prompt.takers(answer))[0]
+                row := self._pipeline.prefill(
+                    slot, prompt.ids[kept:], kept, samplers=prompt.samplers(answer)
+                )[0]
             )
         answer.take(row)
         self._seat(slot, answer, prompt)
         self._waiting.popleft()
         return answer
 
-    def _prepare(self, answer: Answer, free: Sequence[int]) -> tuple[int, int]:
+    def _prepare(self, answer: TokenSequence, free: Sequence[int]) -> tuple[int, int]:
         """A slot for its prompt, and the number of its tokens that are there already."""
         slot, source, kept = free[0], free[0], 0
         if self._prefixes and not answer.request.source:
@@ -176,7 +178,7 @@ class Batch:
             answer.reused_tokens = kept
         return slot, kept
 
-    def _copy(self, source: int, slot: int, answer: Answer, useful: int) -> bool:
+    def _copy(self, source: int, slot: int, answer: TokenSequence, useful: int) -> bool:
         """A whole slot, for its first `useful` tokens. False if that would take too much of the budget."""
         if self._budget:
             tokens = max(self._pipeline.length(source), self._soon(answer))
@@ -186,7 +188,7 @@ class Batch:
         self._pipeline.fork(source, slot)
         return True
 
-    def _soon(self, answer: Answer) -> int:
+    def _soon(self, answer: TokenSequence) -> int:
         """The tokens that it is given room for."""
         return answer.position + 1 + min(answer.remaining, self._LOOKAHEAD)
 
@@ -228,12 +230,12 @@ class Batch:
         self._pipeline.free(slot)
         self._budget.release(slot)
 
-    def _seat(self, slot: int, answer: Answer, prompt: SharedPrompt) -> None:
+    def _seat(self, slot: int, answer: TokenSequence, prompt: SharedPrompt) -> None:
         self._prompts[slot], self._running[slot] = prompt, answer
         if self._prefixes:
             self._prefixes.note(slot, answer)
 
-    def _decode_one(self) -> Answer:
+    def _decode_one(self) -> TokenSequence:
         """Only a lone answer speculates: several already share the cost of reading the weights."""
         ((slot, answer),) = self._running.items()
         if not answer.request.speculation:
@@ -243,7 +245,7 @@ class Batch:
         self._speculator.advance(slot)
         return answer
 
-    def _decode_all(self) -> list[Answer]:
+    def _decode_all(self) -> list[TokenSequence]:
         self._speculator = None  # it would miss these tokens
         if self._needs_neighbours:
             self._close_gaps()

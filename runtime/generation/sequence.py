@@ -9,14 +9,14 @@ import numpy as np
 
 from ..errors import BundleError
 from ..executor.pipeline import check_ids
-from ..format.manifest import Decoder
+from ..format.manifest import DecoderEntry
 from ..inputs.tokenizer import Tokenizer
 from .sampling import Sampler, Sampling
-from .settings import Settings
+from .settings import GenerationSettings
 from .stops import StopStrings
 
 if TYPE_CHECKING:
-    from ..seq2seq.encoder_input import Source
+    from ..seq2seq.encoder_input import EncoderInput
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Request:
     keep_logits: bool
     speculation: bool
     logprobs: int | None = None  # how many alternatives to note beside each token's own
-    settings: Settings = field(default_factory=Settings)
-    source: "Source | None" = None  # an encoder-decoder's real prompt; `prompt` is then its opening
+    settings: GenerationSettings = field(default_factory=GenerationSettings)
+    source: "EncoderInput | None" = None  # an encoder-decoder's real prompt; `prompt` is then its opening
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Completion:
     logprobs: list[Logprobs] | None = None  # one for each new token, if they were asked for
 
 
-def check_prompt(decoder: Decoder, prompt: Sequence[int]) -> None:
+def check_prompt(decoder: DecoderEntry, prompt: Sequence[int]) -> None:
     if not prompt:
         raise BundleError("the prompt is empty; give at least one token")
     if len(prompt) > decoder.max_context:
@@ -102,7 +102,7 @@ def check_prompt(decoder: Decoder, prompt: Sequence[int]) -> None:
     check_ids(prompt, decoder.vocabulary)
 
 
-class Answer:
+class TokenSequence:
     """One sample of a request. A `Batch` gives it logits until `finish` is set."""
 
     def __init__(self, request: Request, sample: int, max_context: int, tokenizer: Tokenizer | None) -> None:

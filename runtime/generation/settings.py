@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ..errors import BundleError
-from ..format.manifest import Decoder
+from ..format.manifest import DecoderEntry
 from .sampling import Sampling
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class GenerationSettings:
     """The defaults do nothing. Whether to sample, and at what temperature, is always the caller's choice."""
 
     sequence_bias: Sequence[tuple[Sequence[int], float]] = ()
@@ -32,9 +32,9 @@ class Settings:
     min_p: float | None = None
 
     @staticmethod
-    def of(decoder: Decoder) -> Settings:
+    def of(decoder: DecoderEntry) -> GenerationSettings:
         try:
-            settings = Settings(**decoder.generation)
+            settings = GenerationSettings(**decoder.generation)
             settings.adjust(np.zeros(decoder.vocabulary, np.float32), [0], [], [0])
             settings.completed(Sampling(temperature=1))
         except (TypeError, ValueError, IndexError) as error:

@@ -17,8 +17,8 @@ import numpy as np
 from ..engines.base import Arrays
 from ..errors import BundleError
 from ..format.records import build
-from .sampling import Draws
-from .sensors import Reading
+from .sampling import ChunkSampling
+from .sensors import SensorReading
 
 PROTOCOL = 2
 MOST_BYTES = 1 << 30
@@ -58,7 +58,7 @@ class Pass:
     """
 
     route: tuple[str, ...]  # the stages that have yet to run
-    draws: Draws | None = None  # only the head reads them
+    draws: ChunkSampling | None = None  # only the head reads them
     spoilt: str | None = None  # the first stage that gave NaN or infinity
 
 
@@ -89,7 +89,7 @@ class Status:
     busy: Sequence[str]  # the devices that are in the middle of a job
     temperatures: Mapping[str, float]
     broken: Mapping[str, str]  # by device, why its sensor gives no reading
-    energy: Reading | None
+    energy: SensorReading | None
     hardware: str = ""  # its fingerprint
 
 

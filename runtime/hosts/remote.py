@@ -8,11 +8,11 @@ import numpy as np
 
 from ..engines import Chunk, Engine, State
 from ..engines.base import Arrays
-from ..executor.base import Stepper, Takers
+from ..executor.base import Executor, Samplers
 from ..executor.pipeline import Pipeline
-from ..executor.stage_threads import Leg
-from ..format.manifest import Stage
-from ..generation.sequence import Answer
+from ..executor.stage_threads import StageTask
+from ..format.manifest import StageEntry
+from ..generation.sequence import TokenSequence
 from . import sampling
 from .frames import Call, Frame, Message, Pass
 from .network import Network
@@ -20,7 +20,7 @@ from .stages import as_arrays, as_state, chunk_table, still_live
 
 
 class RemoteEngine(Engine):
-    def __init__(self, stage: Stage, network: Network, host: str) -> None:
+    def __init__(self, stage: StageEntry, network: Network, host: str) -> None:
         super().__init__(stage, 0, 0)  # the worker keeps the books
         self.request: Callable[[Message, Arrays], Future[Frame]] = partial(network.request, host)
 
@@ -42,16 +42,16 @@ class RemoteEngine(Engine):
 
 
 class RemotePipeline(Pipeline):
-    submit_prefill = Stepper.submit_prefill  # the cache is handed over when it is first decoded
+    submit_prefill = Executor.submit_prefill  # the cache is handed over when it is first decoded
 
     def _legs(
         self,
         route: Sequence[Engine],
         live: Arrays,
         chunks: Sequence[Chunk],
-        wanted: sampling.Draws | None = None,
-    ) -> list[Leg]:
-        def send(first: RemoteEngine, rest: Sequence[Stage]) -> Future[None]:
+        wanted: sampling.ChunkSampling | None = None,
+    ) -> list[StageTask]:
+        def send(first: RemoteEngine, rest: Sequence[StageEntry]) -> Future[None]:
             landed: Future[None] = Future()
             message = Pass(tuple([stage.name for stage in rest]), wanted)
             arrays = still_live(live, rest) | chunk_table(chunks)
@@ -65,7 +65,7 @@ class RemotePipeline(Pipeline):
             live.update(reply.result().arrays)
             landed.set_result(None)
 
-        legs: list[Leg] = []
+        legs: list[StageTask] = []
         for index, engine in enumerate(route):
             if not isinstance(engine, RemoteEngine):
                 legs += super()._legs([engine], live, chunks)
@@ -74,14 +74,14 @@ class RemotePipeline(Pipeline):
         return legs
 
     def _pass(
-        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], takers: Takers
-    ) -> tuple[list[Leg], Callable[[], np.ndarray]]:
-        if takers is None or not isinstance(route[-1], RemoteEngine) or not _can_choose(takers):
-            return super()._pass(route, live, chunks, takers)
-        wanted, texts = sampling.draws_of(live["in.ids"][0].tolist(), chunks, takers)
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], samplers: Samplers
+    ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
+        if samplers is None or not isinstance(route[-1], RemoteEngine) or not _can_choose(samplers):
+            return super()._pass(route, live, chunks, samplers)
+        wanted, texts = sampling.sampling_of(live["in.ids"][0].tolist(), chunks, samplers)
         live.update(texts)
         return self._legs(route, live, chunks, wanted), partial(sampling.rows_of, live)
 
 
-def _can_choose(takers: Sequence[Answer | None]) -> bool:
-    return not any(answer and answer.request.keep_logits for answer in takers)
+def _can_choose(samplers: Sequence[TokenSequence | None]) -> bool:
+    return not any(answer and answer.request.keep_logits for answer in samplers)

@@ -10,15 +10,15 @@ import numpy as np
 from ..engines import Chunk
 from ..engines.base import Arrays
 from ..generation.sampling import Sampler, Sampling
-from ..generation.sequence import Answer, Choice, Logprobs
-from ..generation.settings import Settings
+from ..generation.sequence import Choice, Logprobs, TokenSequence
+from ..generation.settings import GenerationSettings
 
 Natural = Annotated[int, range(2**31)]
 _NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingParams:
     """How an answer chooses its tokens. It is the same for all of them."""
 
     sampling: Sampling
@@ -28,22 +28,24 @@ class Draw:
     eos_ids: tuple[int, ...]
 
 
-Draws = tuple[Draw | None, ...]  # for each chunk
+ChunkSampling = tuple[SamplingParams | None, ...]  # for each chunk
 
 
-def draws_of(
-    ids: Sequence[int], chunks: Sequence[Chunk], takers: Sequence[Answer | None]
-) -> tuple[Draws, Arrays]:
+def sampling_of(
+    ids: Sequence[int], chunks: Sequence[Chunk], samplers: Sequence[TokenSequence | None]
+) -> tuple[ChunkSampling, Arrays]:
     """With each text that the generation config reads. Drafted tokens count in it as accepted."""
     texts = {
         _text(chunk): np.array([*answer.request.prompt, *answer.ids, *ids[end - chunk.keep + 1 : end]], "i4")
-        for chunk, end, answer in zip(chunks, accumulate(c.count for c in chunks), takers, strict=True)
+        for chunk, end, answer in zip(chunks, accumulate(c.count for c in chunks), samplers, strict=True)
         if answer and answer.request.settings.adjusts
     }
-    return tuple(_draw(answer) if answer else None for answer in takers), texts
+    return tuple(_draw(answer) if answer else None for answer in samplers), texts
 
 
-def choose(live: Arrays, chunks: Sequence[Chunk], draws: Draws, settings: Settings) -> Arrays:
+def choose(
+    live: Arrays, chunks: Sequence[Chunk], draws: ChunkSampling, settings: GenerationSettings
+) -> Arrays:
     """On the worker: a token for each row of logits, and its logprobs where they are wanted."""
     choices = list(_choices(live, chunks, draws, settings))
     arrays = {"tokens": np.array([choice.token if choice else _NO_TOKEN for choice in choices], np.int64)}
@@ -67,13 +69,15 @@ def _text(chunk: Chunk) -> str:
     return f"pass.text.{chunk.slot}"
 
 
-def _draw(answer: Answer) -> Draw:
+def _draw(answer: TokenSequence) -> SamplingParams:
     request = answer.request
-    return Draw(*answer.sampler.seeded, len(request.prompt), request.logprobs, tuple(request.eos_ids))
+    return SamplingParams(
+        *answer.sampler.seeded, len(request.prompt), request.logprobs, tuple(request.eos_ids)
+    )
 
 
 def _choices(
-    live: Arrays, chunks: Sequence[Chunk], draws: Draws, settings: Settings
+    live: Arrays, chunks: Sequence[Chunk], draws: ChunkSampling, settings: GenerationSettings
 ) -> Iterator[Choice | None]:
     rows = iter(live["out.logits"][0])
     for chunk, draw in zip(chunks, draws, strict=True):

@@ -16,12 +16,12 @@ _log = logging.getLogger("qplan")
 
 
 @dataclass(frozen=True)
-class Reading:
+class SensorReading:
     meter: str  # workers that share a machine read the same one
     joules: float  # since its process opened it
     seconds: float  # by that machine's clock, since a reading reaches the runner late
 
-    def follows(self, before: "Reading") -> bool:
+    def follows(self, before: "SensorReading") -> bool:
         """Not if its process has restarted, or its machine, whose clock then starts again too."""
         return self.meter == before.meter and self.joules >= before.joules
 
@@ -57,23 +57,23 @@ class OwnMeter:
         assert deployment
         own = [stage for stage in manifest.stages if deployment.devices[stage.device].host == host]
         self.has_devices, self._energy = bool(own), None
-        self.latest: Reading | None = None
+        self.latest: SensorReading | None = None
         self._moved_s = 0.0
         if own and deployment.power_limit_w is not None:
             energy = open_energy(folder, replace(manifest, stages=own, deployment=None))
             self._energy = energy if energy.basis == METERED else None
             self._name = f"{energy.source} on {_machine()}"
 
-    def read(self) -> Reading | None:
+    def read(self) -> SensorReading | None:
         try:
             if self._energy:
-                self.latest = self._moving(Reading(self._name, self._energy.joules(), time.monotonic()))
+                self.latest = self._moving(SensorReading(self._name, self._energy.joules(), time.monotonic()))
         except SensorError as error:
             _log.warning("%s; from now on, limits.power is kept by the predicted watts", error)
             self.latest = self._energy = None
         return self.latest
 
-    def _moving(self, now: Reading) -> Reading:
+    def _moving(self, now: SensorReading) -> SensorReading:
         """A counter that stands still, as a virtual machine's may, would pass for 0 W and lift the limit."""
         if not self.latest or now.joules != self.latest.joules:
             self._moved_s = now.seconds

@@ -11,11 +11,11 @@ from ..engines import Chunk, Engine, State, open_engine
 from ..engines.base import DERIVED, Arrays
 from ..errors import not_finite
 from ..executor.pipeline import check_ids
-from ..format.manifest import Manifest, Stage
-from ..generation.settings import Settings
+from ..format.manifest import Manifest, StageEntry
+from ..generation.settings import GenerationSettings
 from ..integrity.files import Files
 from ..integrity.hardware import fingerprint
-from ..integrity.watch import Watch
+from ..integrity.watch import WeightsWatch
 from . import sampling
 from .frames import Call, Done, FrameError, Pass
 from .parts import files_for
@@ -23,12 +23,12 @@ from .parts import files_for
 _CHUNKS = "pass.chunks"
 
 
-class Stages:
+class HostStages:
     def __init__(self, folder: Path, manifest: Manifest, host: str) -> None:
         assert manifest.deployment
         self._manifest, self._places = manifest, manifest.deployment.devices
         self.files = Files(folder, files_for(folder, manifest, host))
-        self.watch, self.hardware = Watch(self.files), ""
+        self.watch, self.hardware = WeightsWatch(self.files), ""
         self._all = {stage.name: stage for stage in manifest.stages}
         self.own = {name: stage for name, stage in self._all.items() if self.host_of(name) == host}
         self._engines: dict[str, Engine] = {}
@@ -56,7 +56,7 @@ class Stages:
     def host_of(self, stage: str) -> str | None:
         return self._places[self._all[stage].device].host
 
-    def stage_for(self, message: Pass | Call) -> Stage:
+    def stage_for(self, message: Pass | Call) -> StageEntry:
         names = [message.stage] if isinstance(message, Call) else message.route
         if not names or names[0] not in self._engines or len(self._all.keys() & names) < len(names):
             raise FrameError(f"this host does not begin the route {names!a:.200}")
@@ -93,11 +93,11 @@ class Stages:
         return {}
 
     @functools.cached_property
-    def _settings(self) -> Settings:
+    def _settings(self) -> GenerationSettings:
         assert self._manifest.decoder
-        return Settings(**self._manifest.decoder.generation)
+        return GenerationSettings(**self._manifest.decoder.generation)
 
-    def _check_inputs(self, stage: Stage, chunks: Sequence[Chunk], live: Arrays) -> None:
+    def _check_inputs(self, stage: StageEntry, chunks: Sequence[Chunk], live: Arrays) -> None:
         """The engines trust sizes and indices, and would read outside their buffers."""
         manifest = self._manifest
         if bool(chunks) != bool(manifest.decoder):
@@ -124,7 +124,7 @@ class Stages:
         )
 
 
-def still_live(live: Arrays, later: Sequence[Stage]) -> Arrays:
+def still_live(live: Arrays, later: Sequence[StageEntry]) -> Arrays:
     read = {tensor.name for stage in later for tensor in stage.inputs}
     kept = ("out.", "pass.") if later else "out."
     return {name: array for name, array in live.items() if name in read or name.startswith(kept)}

@@ -18,7 +18,7 @@ from .keys import Keys
 from .loop import Loop
 from .sensors import OwnMeter, Thermometers
 from .sockets import Line, listening, receive, send, shifted
-from .stages import Stages
+from .stages import HostStages
 
 _LEAST_BEAT_S, _MOST_BEAT_S = 0.01, 3600.0
 _log = logging.getLogger("qplan")
@@ -32,7 +32,7 @@ class Worker:
         deployment = manifest.deployment
         assert deployment
         self._host, self._keys = host, keys
-        self._stages, self._thermometers = Stages(folder, manifest, host), Thermometers(manifest, host)
+        self._stages, self._thermometers = HostStages(folder, manifest, host), Thermometers(manifest, host)
         self._meter, self._loop = OwnMeter(folder, manifest, host), Loop()
         self._bundle = self._stages.files.digest
         self.address = shifted(deployment.hosts[host], ports)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BundleError, WrongResultError
-from ..format.manifest import Input, Manifest
+from ..format.manifest import InputEntry, Manifest
 from .texts import SEGMENTS, segments
 
 _SPECIALS = {"nan": "NaN", "inf": "infinity", "-inf": "minus infinity"}
@@ -75,7 +75,7 @@ def typical_sizes(manifest: Manifest) -> dict[str, int]:
     return {name: axis.typical for name, axis in manifest.axes.items()}
 
 
-def _typed(spec: Input, array: np.ndarray) -> np.ndarray:
+def _typed(spec: InputEntry, array: np.ndarray) -> np.ndarray:
     """Floats of any width become float32, and whole numbers convert if no value changes."""
     kinds = "f" if spec.dtype == "float32" else "biu"
     with np.errstate(over="ignore"):  # to infinity, as in PyTorch
@@ -104,11 +104,11 @@ def _check_finite(name: str, array: np.ndarray, refused: Sequence[str]) -> None:
             )
 
 
-def _shape(spec: Input, sizes: Mapping[str, int]) -> list[int]:
+def _shape(spec: InputEntry, sizes: Mapping[str, int]) -> list[int]:
     return [dim if isinstance(dim, int) else sizes[dim] for dim in spec.shape]
 
 
-def _describe(manifest: Manifest, spec: Input) -> str:
+def _describe(manifest: Manifest, spec: InputEntry) -> str:
     spans = {
         name: f"{name}:{axis.low}..{axis.high}" + (f"/{axis.step}" if axis.step > 1 else "")
         for name, axis in manifest.axes.items()

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import BundleError, require
-from ..format.manifest import Manifest, Text
+from ..format.manifest import Manifest, TextEntry
 from .tokenizer import checked
 
 SEGMENTS = "token_type_ids"
 
 
-def segments(form: Text, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
+def segments(form: TextEntry, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     """The token_type_ids that the tokenizer gave with these `input_ids`: 1 in the second text of a pair."""
     ids = arrays["input_ids"]
     ends = ids == form.separator_id

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BundleError, require
-from ..format.manifest import Decoder
+from ..format.manifest import DecoderEntry
 from ..generation.detokenizer import Detokenizer, fallback_byte
 from . import chat_template
 
@@ -21,7 +21,7 @@ _BYTE_LEVEL |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, decoder: Decoder) -> None:
+    def __init__(self, folder: Path, decoder: DecoderEntry) -> None:
         assert decoder.tokenizer is not None
         self._decoder, self._lock = decoder, threading.Lock()
         # Both are read now, since a later compile may replace the folder.

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..errors import StageError, WrongResultError
-from ..executor.base import Stepper
+from ..executor.base import Executor
 from .hardware import fingerprint
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 KNOWN_ANSWER = "check.npz"
 
 
-def check_once(bundle: "Bundle", pipeline: Stepper) -> None:
+def check_once(bundle: "Bundle", pipeline: Executor) -> None:
     """Of every plan whose workers are up. Other hardware, engines or workers make it a first time again."""
     manifest, memo = bundle.manifest, bundle.files.memo
     if KNOWN_ANSWER not in manifest.files:  # it is still being built, or only serves to time an engine

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..format.manifest import CPUS, Stage
+from ..format.manifest import CPUS, StageEntry
 
 _ENGINES = {"onnx": "onnxruntime", "openvino": "openvino", "tvm": "tvm_ffi"}
 _PROCESSOR = re.compile(r"^(?:model name|model|cpu family|flags|Features|CPU \w+)\s*:.*$", re.MULTILINE)
@@ -24,7 +24,7 @@ _ACCELERATORS = {
 }
 
 
-def fingerprint(stages: Sequence[Stage]) -> str:
+def fingerprint(stages: Sequence[StageEntry]) -> str:
     """Of this machine, and the engines that have loaded these stages."""
     engines = {(s.backend, s.runs_on, _release(_ENGINES.get(s.backend, s.backend))) for s in stages}
     parts: list[object] = [platform.machine(), platform.release(), sorted(engines), np.__version__]

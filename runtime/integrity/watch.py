@@ -27,11 +27,11 @@ _IN_MODIFY = 2
 _PERIOD_S = 1.0  # for what inotify cannot see, such as another machine's write to a network share
 _EARLY_CHECKS = 4  # look at every file. A process that ends by then is spared closing inotify, which is slow
 _FAREWELL_S = 2.0  # after SIGBUS, for a server to tell its clients
-_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_watches: "weakref.WeakSet[WeightsWatch]" = weakref.WeakSet()
 _dying = threading.Lock()
 
 
-class Watch:
+class WeightsWatch:
     """A `with` block around a pass raises, before the pass or after it, if the weights are not the bundle's.
 
     `fault` is then set for good.

@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ..errors import BundleError
-from ..format.manifest import Encoder
-from ..generation.settings import Settings
+from ..format.manifest import EncoderEntry
+from ..generation.settings import GenerationSettings
 
 DETECTED = -1  # in place of the language's token, until the model has heard the source
 
 
-def opening(encoder: Encoder, language: str | None = None, task: str | None = None) -> list[int]:
+def opening(encoder: EncoderEntry, language: str | None = None, task: str | None = None) -> list[int]:
     """A language or a task, the caller's or the config's, replaces the config's forced tokens."""
     language = encoder.language if language is None else language
     task = encoder.task if task is None else task
@@ -41,13 +41,13 @@ def _named(kind: str, name: object, tokens: Mapping[str, int]) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Forcing(Settings):
+class Forcing(GenerationSettings):
     first_id: int | None = None
     last_id: int | None = None  # for an answer that reaches `count` tokens
     count: int = 0
 
     @staticmethod
-    def beside(settings: Settings, encoder: Encoder, count: int) -> Forcing:
+    def beside(settings: GenerationSettings, encoder: EncoderEntry, count: int) -> Forcing:
         return Forcing(
             **vars(settings), first_id=encoder.forced_first_id, last_id=encoder.forced_last_id, count=count
         )

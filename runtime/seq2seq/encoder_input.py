@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import BundleError
-from ..executor.base import Stepper
+from ..executor.base import Executor
 from ..executor.pipeline import check_ids
 from ..format.manifest import Manifest
 from ..inputs import audio, feeds
@@ -19,7 +19,7 @@ from .decoder_prompt import DETECTED, opening
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class EncoderInput:
     array: np.ndarray
     opening: list[int]
     languages: Sequence[int]  # their tokens, if the second of the opening is to be detected
@@ -27,7 +27,7 @@ class Source:
     @staticmethod
     def of(
         manifest: Manifest, prompt: Any, encode: Callable[[Any], list[int]], filters: Callable[[], np.ndarray]
-    ) -> Source:
+    ) -> EncoderInput:
         """`encode` turns a prompt of text into token ids, and `filters` gives the mel filters for sound."""
         assert manifest.encoder
         (spec,), speech = manifest.inputs, prompt if isinstance(prompt, Speech) else None
@@ -44,9 +44,9 @@ class Source:
         else:
             raise BundleError(f"this model's encoder takes no text; {_how_to_prompt(manifest)}")
         languages = sorted({*manifest.encoder.languages.values()}) if DETECTED in ids else []
-        return Source(array, [languages[0] if token == DETECTED else token for token in ids], languages)
+        return EncoderInput(array, [languages[0] if token == DETECTED else token for token in ids], languages)
 
-    def load(self, pipeline: Stepper, slot: int) -> int:
+    def load(self, pipeline: Executor, slot: int) -> int:
         """Returns how many tokens of the opening are in the slot. Detecting its language changes that."""
         pipeline.encode(slot, self.array)
         if not self.languages:

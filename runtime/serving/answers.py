@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..bundle import Bundle
-from ..generation.best_of.request import Contest
-from ..generation.scheduler import Batch
-from ..generation.sequence import Answer, Logprobs
+from ..generation.best_of.request import BestOfN
+from ..generation.scheduler import Scheduler
+from ..generation.sequence import Logprobs, TokenSequence
 from ..telemetry.energy import Energy
 from ..telemetry.sensors import SensorError
 from .requests import Refusal
@@ -25,13 +25,13 @@ _PROBE = -1  # as a client
 class Order:
     """What one request asks for."""
 
-    answers: Sequence[Answer]  # the samples of the first prompt, then those of the second
+    answers: Sequence[TokenSequence]  # the samples of the first prompt, then those of the second
     choices: int  # how many of them go back
     prompt_tokens: int
     stream: bool = False
     stream_usage: bool = False
     logprobs: bool = False
-    contests: Sequence[Contest] = ()  # for the best of N: one for each prompt, over the same answers
+    contests: Sequence[BestOfN] = ()  # for the best of N: one for each prompt, over the same answers
     explain: bool = False
     counted: bool = True  # in the metrics, which a health check is not
 
@@ -48,7 +48,7 @@ class Growth:
 
 
 @dataclass(eq=False)
-class Job:
+class ServedRequest:
     """Iterating gives its answers' growth. Each comes whole, unless it is streamed and needs no choosing."""
 
     order: Order
@@ -75,9 +75,9 @@ class Job:
 
 @dataclass
 class _Member:
-    job: Job
+    job: ServedRequest
     index: int
-    contest: Contest | None
+    contest: BestOfN | None
     starts_prompt: bool  # the first of the samples that share it
     tokens: int = 0  # so far; with `pieces`, what has been reported
     pieces: int = 0
@@ -89,17 +89,19 @@ class Answers(Service):
     ) -> None:
         super().__init__(bundle, name, bundle.pipeline.slots + waiting, most_body_bytes, energy)
         self._reuse = reuse
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()  # a job again: its client has left
-        self._members: dict[Answer, _Member] = {}
+        self._inbox: queue.SimpleQueue[ServedRequest | None] = (
+            queue.SimpleQueue()
+        )  # a job again: its client has left
+        self._members: dict[TokenSequence, _Member] = {}
         self._thread = threading.Thread(target=self._serve, args=(self._new_batch(),), daemon=True)
         self._thread.start()
 
-    def submit(self, order: Order, client: int) -> Job:
+    def submit(self, order: Order, client: int) -> ServedRequest:
         self._accept(len(order.answers))
-        self._inbox.put(job := Job(order, client))
+        self._inbox.put(job := ServedRequest(order, client))
         return job
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: ServedRequest) -> None:
         if not job.ended:
             self.metrics.cancelled.inc()
             self._end(job, Refusal(499, "the client has left"))
@@ -115,7 +117,7 @@ class Answers(Service):
         self._inbox.put(None)
         self._thread.join()
 
-    def _end(self, job: Job, refusal: Refusal | None = None) -> None:
+    def _end(self, job: ServedRequest, refusal: Refusal | None = None) -> None:
         if not job.ended:
             job.ended = True
             self._release(len(job.order.answers))
@@ -123,15 +125,15 @@ class Answers(Service):
                 self._passed()
             job.events.put_nowait(refusal)
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: ServedRequest, error: Exception) -> None:
         self._end(job, self._failed(error))
 
     # All below runs in the batch's thread.
 
-    def _new_batch(self) -> Batch:
+    def _new_batch(self) -> Scheduler:
         return self.bundle.batch(self.bundle.pipeline.slots, reuse=self._reuse)
 
-    def _serve(self, batch: Batch) -> None:
+    def _serve(self, batch: Scheduler) -> None:
         while self._read_inbox(batch):
             try:
                 self._step(batch)
@@ -142,7 +144,7 @@ class Answers(Service):
                 batch = self._new_batch()
         batch.close()
 
-    def _read_inbox(self, batch: Batch) -> bool:
+    def _read_inbox(self, batch: Scheduler) -> bool:
         while not self._members or not self._inbox.empty():
             if (job := self._inbox.get()) is None:
                 return False
@@ -152,28 +154,28 @@ class Answers(Service):
                 self._admit(job, batch)
         return True
 
-    def _admit(self, job: Job, batch: Batch) -> None:
+    def _admit(self, job: ServedRequest, batch: Scheduler) -> None:
         answers, contests = job.order.answers, job.order.contests
-        contest_of = {answer: contest for contest in contests for answer in contest.answers}
+        candidates_of = {answer: contest for contest in contests for answer in contest.answers}
         for index, answer in enumerate(answers):
             first = not index or answer.request is not answers[index - 1].request
-            self._members[answer] = _Member(job, index, contest_of.get(answer), first)
+            self._members[answer] = _Member(job, index, candidates_of.get(answer), first)
         batch.assign(answers, job.client)
         batch.add(() if contests else answers)
         for contest in contests:
             contest.advance(batch)
 
-    def _drop(self, job: Job, batch: Batch) -> None:
+    def _drop(self, job: ServedRequest, batch: Scheduler) -> None:
         for answer in job.order.answers:
             self._members.pop(answer, None)
             batch.remove(answer)
 
-    def _step(self, batch: Batch) -> None:
+    def _step(self, batch: Scheduler) -> None:
         """The answers that a pass serves share its energy equally."""
         before_j = self._joules(batch)
         grown = batch.step() if self._members else []
         spent_j = self._joules(batch) - before_j
-        contests: dict[Contest, Job] = {}
+        contests: dict[BestOfN, ServedRequest] = {}
         for answer in grown:
             if member := self._members.get(answer):
                 self._report(answer, member)
@@ -184,7 +186,7 @@ class Answers(Service):
             if contest.advance(batch):
                 self._announce(contest, job)
 
-    def _joules(self, batch: Batch) -> float:
+    def _joules(self, batch: Scheduler) -> float:
         """Read only for the contests, so a meter that fails ends only them."""
         jobs = {member.job for member in self._members.values() if member.contest}
         try:
@@ -195,7 +197,7 @@ class Answers(Service):
                 job.post(self._end, job, Refusal(503, str(error), "meter_failed"))
             return 0.0
 
-    def _report(self, answer: Answer, member: _Member) -> None:
+    def _report(self, answer: TokenSequence, member: _Member) -> None:
         job, new = member.job, answer.logprobs[member.tokens :]
         if job.order.counted:
             self._count(answer, member)
@@ -211,7 +213,7 @@ class Answers(Service):
         if answer.finish:
             self._retire([answer], job)
 
-    def _count(self, answer: Answer, member: _Member) -> None:
+    def _count(self, answer: TokenSequence, member: _Member) -> None:
         metrics = self.metrics
         if not member.tokens:
             metrics.first_token.observe(time.perf_counter() - member.job.accepted_s)
@@ -221,7 +223,7 @@ class Answers(Service):
         if answer.finish and answer.per_token_s is not None:
             metrics.per_token.observe(answer.per_token_s)
 
-    def _announce(self, contest: Contest, job: Job) -> None:
+    def _announce(self, contest: BestOfN, job: ServedRequest) -> None:
         order = job.order
         wanted = order.choices // len(order.contests)
         for place, verdict in enumerate(contest.verdicts[:wanted]):
@@ -231,7 +233,7 @@ class Answers(Service):
             )
         self._retire(contest.answers, job)
 
-    def _retire(self, answers: Sequence[Answer], job: Job) -> None:
+    def _retire(self, answers: Sequence[TokenSequence], job: ServedRequest) -> None:
         for answer in answers:
             del self._members[answer]
         if not any(other in self._members for other in job.order.answers):
@@ -240,5 +242,5 @@ class Answers(Service):
             job.post(self._end, job)
 
 
-def _whole(index: int, answer: Answer, selection: dict[str, Any] | None = None) -> Growth:
+def _whole(index: int, answer: TokenSequence, selection: dict[str, Any] | None = None) -> Growth:
     return Growth(index, "".join(answer.pieces), answer.logprobs, answer.finish, selection)

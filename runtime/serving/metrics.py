@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..executor.base import Stepper
+from ..executor.base import Executor
 from ..telemetry import machine
 from ..telemetry.energy import Energy
 from ..telemetry.sensors import SensorError
@@ -18,7 +18,7 @@ _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.
 class Metrics(Collector):
     """It is its own collector of what is read only when asked for."""
 
-    def __init__(self, pipeline: Stepper, energy: Energy) -> None:
+    def __init__(self, pipeline: Executor, energy: Energy) -> None:
         self._pipeline, self._energy = pipeline, energy
         self._spent_j: float | None = 0.0  # None once the meter has failed
         self._since_j: float | None = None  # while there is work

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from .answers import Answers, Growth, Job, Order
+from .answers import Answers, Growth, Order, ServedRequest
 from .openai_requests import read_order
 from .replies import EVENTS, Json, as_event, when_gone
 from .requests import Refusal, read_body
@@ -69,7 +69,7 @@ class _Reply:
             "model": service.name,
         }
 
-    async def events(self, job: Job) -> AsyncIterator[str]:
+    async def events(self, job: ServedRequest) -> AsyncIterator[str]:
         if self._chat:  # the official client needs the choices to begin in order
             for index in range(self._order.choices):
                 yield as_event({**self.head, "choices": [self.choice(Growth(index, "", (), None))]})

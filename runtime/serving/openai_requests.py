@@ -6,7 +6,7 @@ from typing import Any
 
 from ..bundle import Bundle
 from ..errors import BundleError
-from ..generation.best_of.request import Contest
+from ..generation.best_of.request import BestOfN
 from ..generation.best_of.rules import Rules
 from ..generation.sampling import Sampling
 from .answers import Order
@@ -45,7 +45,7 @@ def read_order(service: Service, body: bytes | bytearray, chat: bool) -> Order:
     service.check_size(len(given) * drawn, "best_of" if drawn > samples else "n" if samples > 1 else key)
     try:
         prompts = [_encoded(bundle, prompt, key) for prompt in given]
-        contests = [Contest.of(bundle, ids, drawn, rules, **options) for ids in prompts] if rules else []
+        contests = [BestOfN.of(bundle, ids, drawn, rules, **options) for ids in prompts] if rules else []
         # The API allows several greedy answers, though they are all alike.
         counts = [samples] if options["sampling"].temperature else [1] * samples
         answers = [answer for contest in contests for answer in contest.answers] or [

@@ -42,7 +42,7 @@ _KEEP_ALIVE_S = 75  # past the clients' own, so that none sends on a connection 
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     name: str
     api_keys: Sequence[str] = ()
     queue: int = 32
@@ -58,7 +58,7 @@ def name_of(folder: Path) -> str:
     return re.sub(r"[^\w.:-]", "-", str(name).rpartition("/")[2], flags=re.ASCII) or "model"
 
 
-def serve(bundle: Bundle, host: str, port: int, settings: Settings) -> None:
+def serve(bundle: Bundle, host: str, port: int, settings: ServerSettings) -> None:
     """Until SIGINT or SIGTERM, after which requests under way have a few seconds to end."""
     with listen(host, port, settings.api_keys) as listener, server_for(bundle, settings) as server:
         _trim_heap()
@@ -95,7 +95,7 @@ def listen(host: str, port: int, keys: Sequence[str]) -> socket.socket:
 
 
 @contextlib.contextmanager
-def server_for(bundle: Bundle, settings: Settings) -> Iterator[uvicorn.Server]:
+def server_for(bundle: Bundle, settings: ServerSettings) -> Iterator[uvicorn.Server]:
     """With the stages loaded."""
     with contextlib.ExitStack() as stack:
         name, queue, most = settings.name, settings.queue, settings.max_body_bytes

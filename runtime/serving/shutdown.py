@@ -6,7 +6,7 @@ import time
 
 import uvicorn
 
-from ..integrity.watch import Watch
+from ..integrity.watch import WeightsWatch
 
 GRACE_S = 8.0  # with what follows, within the 10 s after which Docker kills
 _FLUSH_S = 1.0  # for the errors to be sent
@@ -19,7 +19,7 @@ class Server(uvicorn.Server):
     uvicorn's own time limit would cancel the requests and leave at once, before any could say so.
     """
 
-    def __init__(self, config: uvicorn.Config, watch: Watch) -> None:
+    def __init__(self, config: uvicorn.Config, watch: WeightsWatch) -> None:
         super().__init__(config)
         self._watch = watch
 

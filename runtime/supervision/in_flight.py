@@ -23,7 +23,7 @@ class _Flight:
     result: "Future[Any]"
 
 
-class Flights:
+class InFlightSteps:
     """`add` and `drain` need `lock`. A pass ends on another thread, which must never wait for it."""
 
     def __init__(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from ..errors import LostError, StageError
-from ..format.manifest import Manifest, Plan
+from ..format.manifest import Manifest, PlanEntry
 from .governor import Governor, Read
 from .power import PowerLimit
 
@@ -48,7 +48,7 @@ class Policy:
             self._doubts[device] = now + hold_s, str(error)
             (self._cuts if isinstance(error, LostError) else self._strikes)[device] += 1
 
-    def choose(self, current: Plan) -> tuple[Plan | None, str]:
+    def choose(self, current: PlanEntry) -> tuple[PlanEntry | None, str]:
         """With the cause, if it is not the current one. None: every plan needs a device that is down."""
         self.governor.refresh()
         now, down = self._clock(), self._down()
@@ -63,17 +63,17 @@ class Policy:
                     return plan, "" if plan is current else self._cause(current, plan, troubles)
         return None, "; ".join(dict.fromkeys(down.values()))
 
-    def doubts(self, plan: Plan) -> str:
+    def doubts(self, plan: PlanEntry) -> str:
         """Why its devices cannot be trusted yet; empty if they can."""
         noted = (self._doubts[device] for device in self.devices[plan.name] if device in self._doubts)
         return "; ".join(dict.fromkeys(why for until, why in noted if self._clock() < until))
 
-    def pause_s(self, plan: Plan) -> float:
+    def pause_s(self, plan: PlanEntry) -> float:
         return self.governor.pause_s(self.devices[plan.name], plan.power_w)
 
     def _tiers(
-        self, current: Plan, troubles: Collection[str], doubted: Collection[str], down: Collection[str]
-    ) -> Iterator[tuple[Collection[str], Sequence[Plan]]]:
+        self, current: PlanEntry, troubles: Collection[str], doubted: Collection[str], down: Collection[str]
+    ) -> Iterator[tuple[Collection[str], Sequence[PlanEntry]]]:
         """Devices to avoid, and plans in order. Most passes need only the first pair."""
         yield troubles, self.plans
         staying = [current, *self.plans]  # among plans that all have their troubles, a switch gains nothing
@@ -81,10 +81,10 @@ class Policy:
         # So that a retry goes to another plan than the one that has just failed.
         yield down, sorted(staying, key=self._doubted_until)
 
-    def _doubted_until(self, plan: Plan) -> float:
+    def _doubted_until(self, plan: PlanEntry) -> float:
         return max(self._doubts.get(device, (0.0, ""))[0] for device in self.devices[plan.name])
 
-    def _cause(self, old: Plan, new: Plan, troubles: Mapping[str, str]) -> str:
+    def _cause(self, old: PlanEntry, new: PlanEntry, troubles: Mapping[str, str]) -> str:
         left = [device for device in self.devices[old.name] if device not in self.devices[new.name]]
         if causes := [troubles[device] for device in left if device in troubles]:
             return "; ".join(dict.fromkeys(causes))

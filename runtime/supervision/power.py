@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 
 from ..format.manifest import Deployment
-from ..hosts.sensors import Reading
+from ..hosts.sensors import SensorReading
 
 # In seconds at the limit: what idling may save up, and what other programs may run up meanwhile.
 _MOST_CREDIT_S, _MOST_DEBT_S = 1.0, 30.0
 
-Readings = Mapping[str | None, Reading | None]  # by host, for each that has devices and is up
+Readings = Mapping[str | None, SensorReading | None]  # by host, for each that has devices and is up
 
 
 class PowerLimit:

@@ -18,9 +18,9 @@ import numpy as np
 from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, StageError
-from ..executor.base import Stepper, Takers, phase_of
+from ..executor.base import Executor, Samplers, phase_of
 from ..format.manifest import Manifest
-from .in_flight import Flights
+from .in_flight import InFlightSteps
 from .supervisor import Health, Supervisor
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def slots_of_each(slots: int, copies: int) -> int:
     return 2 * -(-slots // copies)
 
 
-class Replicas(Stepper):
+class Replicas(Executor):
     def __init__(self, manifest: Manifest, slots: int, copies: Sequence[Supervisor]) -> None:
         super().__init__(manifest, slots)
         self.copies, self._turns = copies, itertools.count()
@@ -41,7 +41,9 @@ class Replicas(Stepper):
         self._places = [self._home(slot) for slot in range(slots)]
         self._avoided: set[Supervisor] = set()
         self._joiner, self._lock = ThreadPoolExecutor(slots, "qplan replicas"), threading.RLock()
-        self._flights = Flights(self._lock, partial(Replicas._retrying, weakref.proxy(self)), lambda *_: None)
+        self._flights = InFlightSteps(
+            self._lock, partial(Replicas._retrying, weakref.proxy(self)), lambda *_: None
+        )
 
     @property
     def switches(self) -> int:
@@ -65,20 +67,20 @@ class Replicas(Stepper):
         return self._submit(lambda: self._next().submit_forward(inputs), ())
 
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
     ) -> np.ndarray:
-        return self.submit(ids, chunks, phase or phase_of(chunks), takers).result()
+        return self.submit(ids, chunks, phase or phase_of(chunks), samplers).result()
 
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
     ) -> Future[np.ndarray]:
         if not chunks or sum(chunk.count for chunk in chunks) != len(ids):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
-        if takers and any(answer and answer.request.keep_logits for answer in takers):
-            takers = None  # every replica must give the same kind of row
+        if samplers and any(answer and answer.request.keep_logits for answer in samplers):
+            samplers = None  # every replica must give the same kind of row
         with self._lock:
             self._flights.before_rewinding(chunks, self.length)
-            return self._submit(partial(self._deal, ids, chunks, phase, takers), [c.slot for c in chunks])
+            return self._submit(partial(self._deal, ids, chunks, phase, samplers), [c.slot for c in chunks])
 
     def length(self, slot: int) -> int:
         self._check_slot(slot)
@@ -90,11 +92,11 @@ class Replicas(Stepper):
         """Between two replicas, the target reads the tokens again."""
 
         def copy_slot() -> None:
-            (giver, given), (taker, taken) = self._place(source), self._place(target)
-            if giver is taker:
+            (giver, given), (sampler, taken) = self._place(source), self._place(target)
+            if giver is sampler:
                 giver.fork(given, taken)
             else:
-                taker.adopt(taken, giver.tokens(given))
+                sampler.adopt(taken, giver.tokens(given))
 
         self._run(copy_slot)
 
@@ -127,7 +129,7 @@ class Replicas(Stepper):
         raise fault
 
     def _deal(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers
     ) -> Future[np.ndarray]:
         starts = [0, *itertools.accumulate(chunk.count for chunk in chunks)]
         places = [self._place(chunk.slot) for chunk in chunks]
@@ -139,7 +141,7 @@ class Replicas(Stepper):
                 [token for i in own for token in ids[starts[i] : starts[i + 1]]],
                 [replace(chunks[i], slot=places[i][1]) for i in own],
                 phase,
-                takers and [takers[i] for i in own],
+                samplers and [samplers[i] for i in own],
             )
             for copy, own in shares.items()
         ]

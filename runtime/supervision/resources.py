@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..hosts.network import Network
 
 
-class Rig:
+class Resources:
     """Loads every plan's stages, each once. `ports` is added to every worker's port."""
 
     def __init__(self, folder: Path, manifest: Manifest, slots: int, links: Links, ports: int) -> None:

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..executor.base import Stepper
+from ..executor.base import Executor
 from ..format.manifest import Manifest
 from ..links import REPLICA_PORTS, Links
 from .replicas import Replicas, slots_of_each
 from .supervisor import Health, Supervisor
 
 
-def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> Stepper:
+def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> Executor:
     if links.replicas == 1:
         return Supervisor(folder, manifest, slots, links)
     held = slots_of_each(slots, links.replicas)
@@ -29,19 +29,19 @@ def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> St
     return Replicas(manifest, slots, copies)
 
 
-def each_plan(opened: Stepper, only_up: bool = False) -> Iterator[tuple[str, Stepper]]:
+def each_plan(opened: Executor, only_up: bool = False) -> Iterator[tuple[str, Executor]]:
     """Every plan of every replica, under a name for readers."""
     for number, copy in enumerate(_copies(opened)):
         for name, pipeline in copy.each_plan(only_up):
             yield f"replica {number}, plan {name!r}" if copy is not opened else f"plan {name!r}", pipeline
 
 
-def workers_of(opened: Stepper) -> list[str]:
+def workers_of(opened: Executor) -> list[str]:
     """Those that are up, with their hardware. Replicas share their machines."""
     return sorted({worker for copy in _copies(opened) for worker in copy.workers()})
 
 
-def _copies(opened: Stepper) -> Sequence[Supervisor]:
+def _copies(opened: Executor) -> Sequence[Supervisor]:
     if isinstance(opened, Replicas):
         return opened.copies
     assert isinstance(opened, Supervisor)

@@ -18,14 +18,14 @@ import numpy as np
 from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, LostError, StageError
-from ..executor.base import Stepper, Takers
+from ..executor.base import Executor, Samplers
 from ..executor.pipeline import Pipeline
-from ..format.manifest import Manifest, Plan
+from ..format.manifest import Manifest, PlanEntry
 from ..links import Links
-from .in_flight import Flights
+from .in_flight import InFlightSteps
 from .policy import Policy
 from .power import PowerLimit
-from .resources import Rig
+from .resources import Resources
 
 T = TypeVar("T")
 # In heartbeats: how long a device that is back must stay so, and how long to wait when no plan can run.
@@ -39,24 +39,26 @@ class Health(enum.IntEnum):
     STRANDED = 2  # no plan can run
 
 
-class Supervisor(Stepper):
+class Supervisor(Executor):
     def __init__(self, folder: Path, manifest: Manifest, slots: int, links: Links, ports: int = 0) -> None:
         super().__init__(manifest, slots)
         assert manifest.deployment
         self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
         self._tokens: list[list[int]] = [[] for _ in range(slots)]
         self._lock = threading.RLock()
-        rig = self._rig = Rig(folder, manifest, slots, links, ports)
+        rig = self._rig = Resources(folder, manifest, slots, links, ports)
         self._network, self._pipelines = rig.network, rig.pipelines
         power = PowerLimit(self._deployment, rig.read_meters, links.replicas)
         hold_s = _HOLD * links.heartbeat_s
         self._policy = Policy(manifest, rig.read_sensors, rig.down, time.monotonic, hold_s, power)
         # A cycle would keep the engines and the workers until the next collection of garbage.
         this = weakref.proxy(self)
-        self._flights = Flights(self._lock, partial(Supervisor._retrying, this), self._policy.governor.worked)
+        self._flights = InFlightSteps(
+            self._lock, partial(Supervisor._retrying, this), self._policy.governor.worked
+        )
         self.tracked: list[str] = []
         self._switches = 0
-        self.plan: Plan = self._policy.plans[0]
+        self.plan: PlanEntry = self._policy.plans[0]
         self._enter(self.plan)
         try:
             if self._network:
@@ -103,19 +105,19 @@ class Supervisor(Stepper):
             return self._submit(lambda: self._pipeline.submit_forward(inputs), ())
 
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
     ) -> np.ndarray:
-        rows = self._run(lambda: self._replayed(chunks).step(ids, chunks, phase, takers))
+        rows = self._run(lambda: self._replayed(chunks).step(ids, chunks, phase, samplers))
         self._record(ids, chunks)
         return rows
 
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, takers: Takers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
     ) -> Future[np.ndarray]:
         with self._lock:
             self._flights.before_rewinding(chunks, self.length)
             slots = [chunk.slot for chunk in chunks]
-            future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, takers), slots)
+            future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, samplers), slots)
             self._record(ids, chunks)
             return future
 
@@ -226,12 +228,12 @@ class Supervisor(Stepper):
         if plan is not self.plan or restart or self._lapsed:
             self._enter(plan)
 
-    def _choose(self) -> tuple[Plan | None, str]:
+    def _choose(self) -> tuple[PlanEntry | None, str]:
         plan, cause = self._policy.choose(self.plan)
         self._lapsed |= plan is None
         return plan, cause
 
-    def _enter(self, plan: Plan) -> None:
+    def _enter(self, plan: PlanEntry) -> None:
         self.plan, self._pipeline = plan, self._pipelines[plan.name]
         self._lapsed = False  # there has been a time when no plan could run, so the caches are gone
         self.engines, self.routes = self._pipeline.engines, self._pipeline.routes
@@ -257,7 +259,7 @@ class Supervisor(Stepper):
         for chunk in chunks:
             held = pipeline.length(chunk.slot)
             if missing := self._tokens[chunk.slot][held : max(0, chunk.position)]:
-                pipeline.prefill(chunk.slot, missing, held, takers=[None])
+                pipeline.prefill(chunk.slot, missing, held, samplers=[None])
         return pipeline
 
     def _record(self, ids: Sequence[int], chunks: Sequence[Chunk]) -> None:

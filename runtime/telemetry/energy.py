@@ -58,7 +58,7 @@ def metered_gpus(folder: Path, contents: manifest.Manifest) -> list[int]:
     return sorted(gpus)
 
 
-def cuda_index(stage: manifest.Stage) -> int | None:
+def cuda_index(stage: manifest.StageEntry) -> int | None:
     """CUDA's number for the stage's GPU. None if it runs on something else."""
     name, _, index = stage.runs_on.partition(":")
     by_tag = stage.backend == "tvm" and name not in manifest.CPUS  # such as nvidia/geforce-rtx-3090

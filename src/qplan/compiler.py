@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from qplan.build import capabilities, publish
 from qplan.build.autotune import lock
-from qplan.build.cache.job import Job
+from qplan.build.cache.job import CompileJob
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.data.target import Target
@@ -33,13 +33,13 @@ def plan_model(
 ) -> "Planned":
     options.progress("starting PyTorch")
     from qplan.build import cures
-    from qplan.build.autotune.tuner import Selection
+    from qplan.build.autotune.tuner import Autotuner
     from qplan.build.frontend import trace_model
     from qplan.passes.hook import Hook
 
     traced, target = trace_model(source, target, search, options, weights, Hook(options.dump_dir))
     with cures.suggesting(traced, target, options):
-        return Selection(traced, target, options.lock).settle(traced)
+        return Autotuner(traced, target, options.lock).settle(traced)
 
 
 def compile_model(
@@ -49,18 +49,20 @@ def compile_model(
     publish.check_destination(output, options.dump_dir)
     # The system's temporary folder is often in memory.
     scratch = next(folder for folder in output.resolve().parents if folder.is_dir())
-    job = Job(source, capabilities.for_compiling(target, search, options.samples), search, options, scratch)
+    job = CompileJob(
+        source, capabilities.for_compiling(target, search, options.samples), search, options, scratch
+    )
     summary, measured = job.restore(output) or _build(job, output)
     notes = [*summary["assumptions"], *job.notes, *lock.keep(options.lock, measured)]
     return {**summary, "assumptions": notes, "reused": job.reused}
 
 
-def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
+def _build(job: CompileJob, output: Path) -> tuple[dict[str, Any], lock.Lock]:
     options = job.options
     options.progress("starting PyTorch")
     from qplan.build import budget, cures
     from qplan.build.assembly import Assembly, check_devices
-    from qplan.build.autotune.tuner import Selection
+    from qplan.build.autotune.tuner import Autotuner
     from qplan.build.frontend import trace_model
     from qplan.passes import hook, threads
 
@@ -69,20 +71,20 @@ def _build(job: Job, output: Path) -> tuple[dict[str, Any], lock.Lock]:
         # Load, trace, canonicalise, and cut into layers.
         traced, target = trace_model(job.source, job.target, job.search, options, True, assembly.hook, job)
         # Cost and plan, before any slow work, so that a refusal is quick.
-        selection = Selection(traced, target, options.lock, options.remeasure)
+        selection = Autotuner(traced, target, options.lock, options.remeasure)
         with cures.suggesting(traced, target, options):
             planned = selection.settle(traced)
         check_devices(planned)
         cache = job.store.folder if job.store.enabled else None
         budget.check(planned.program, planned.decision, planned.target, job.scratch, cache)
         # Quantise, and plan again: the first plan assumed which matrices keep more bits.
-        if narrowed := assembly.narrow(planned, selection.rotating(planned)):
+        if quantised_model := assembly.quantise(planned, selection.rotating(planned)):
             with cures.suggesting(traced, target, options):
-                planned = selection.settle(dataclasses.replace(traced, program=narrowed.program))
+                planned = selection.settle(dataclasses.replace(traced, program=quantised_model.program))
         # Time the engines of `auto` devices, and plan on the fastest.
         planned = selection.measure(planned, options.progress)
         # Emit, verify and write; with the next engine, if one of those fails.
         summary = selection.build(
-            planned, lambda p: assembly.publish(p, narrowed, selection.measured, output)
+            planned, lambda p: assembly.publish(p, quantised_model, selection.measured, output)
         )
     return summary, selection.measured

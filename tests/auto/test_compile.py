@@ -177,7 +177,7 @@ def test_a_busy_machine_compiles_and_keeps_nothing(monkeypatch, calm_looks):
     busy = replace(machine.this_machine()[0], busy=True)
     answers = itertools.chain([False] * calm_looks, itertools.repeat(True))
     monkeypatch.setattr(machine, "this_machine", lambda refresh: (busy, []))
-    monkeypatch.setattr(contention.Watch, "was_busy", lambda _: next(answers))
+    monkeypatch.setattr(contention.ContentionWatch, "was_busy", lambda _: next(answers))
     monkeypatch.setitem(sys.modules, "ziglang", None)  # which saves building for TVM
     summary = run("compile", *MLP)
     assert (engines(summary), summary["trials"]) == (["onnx"], {})
@@ -225,7 +225,7 @@ def test_an_engine_that_fails_on_the_whole_model_is_passed_over_from_then_on(tri
     else:
         wrong = "{name: 2 * y for name, y in infer(*a).items()}"
         result = wrong if fault == "wrong result" else "__import__('os').abort()"
-        code = f"infer = Request.infer; Request.infer = lambda *a: {result}"
+        code = f"infer = InferRequest.infer; InferRequest.infer = lambda *a: {result}"
         plant(monkeypatch, "engines/openvino_compiled.py", code)
     compiled, planned = run("compile", *MLP), run("plan", *MLP)
     assert engines(compiled) == engines(planned) == ["onnx"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.build.autotune import lock, timing
-from qplan.data.machine import Gains, Machine, Rates
+from qplan.data.machine import Gains, Machine, ProbedRates
 from qplan.errors import QplanError
 from qplan.target import machine
 
@@ -19,14 +19,16 @@ def entry(graph="a", seconds=1.0, failed=None):
         "engines": {"onnx": "1", "tvm": "2"},
     }
     figures = {"phases": {"forward": {"seconds": seconds, "noise_s": 0.0}}, "export_s": 0.0, "import_s": 0.0}
-    return lock.Entry(key=key, layers_tried=3, measured={"onnx": figures}, failed=failed or {})
+    return lock.LockEntry(key=key, layers_tried=3, measured={"onnx": figures}, failed=failed or {})
 
 
 def holding(*entries):
     return lock.Lock(entries=list(entries))
 
 
-Z80 = lock.Probed.of(Machine("Z80", "z", 1, 2**16, Rates(4e6, 1e6), Rates(4e6, 1e6), Gains(1.0, 2.0, 3.0)))
+Z80 = lock.Probed.of(
+    Machine("Z80", "z", 1, 2**16, ProbedRates(4e6, 1e6), ProbedRates(4e6, 1e6), Gains(1.0, 2.0, 3.0))
+)
 VALID = lock.render(lock.Lock(machines=[Z80], entries=[entry()]))
 entries = st.builds(entry, st.text(), st.floats(0, 1e9), st.dictionaries(st.just("tvm"), st.text()))
 json_values = st.recursive(
@@ -102,7 +104,7 @@ def test_a_machine_is_recalled_with_its_gains_or_from_version_1_without(tmp_path
     del old["machines"][0]["gains"]
     path.write_text(text := json.dumps(old))
     found, _ = lock.this_machine(path, False)
-    assert (found.rates, found.gains) == (Rates(4e6, 1e6), None)
+    assert (found.rates, found.gains) == (ProbedRates(4e6, 1e6), None)
     assert "reused" in lock.keep(path, lock.Lock(machines=[lock.Probed.of(found)], entries=[entry()]))[0]
     assert path.read_text() == text
 

@@ -2,12 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.build.autotune.rule import Choice, Figure, Timing, ranked
+from qplan.build.autotune.rule import EngineChoice, EngineTiming, TimedFigure, ranked
 from qplan.build.autotune.timing import summarise
 
 
 def timing(prefill, token, noise=0.0, handover=0.001):
-    return Timing({"prefill": Figure(prefill, noise), "decode": Figure(token)}, handover, 2 * handover)
+    return EngineTiming(
+        {"prefill": TimedFigure(prefill, noise), "decode": TimedFigure(token)}, handover, 2 * handover
+    )
 
 
 def best(decoded=100, **timings):
@@ -16,13 +18,13 @@ def best(decoded=100, **timings):
 
 def test_one_engine_is_judged_on_the_whole_request():
     timings = {"onnx": timing(1.0, 0.02, handover=9), "tvm": timing(2.0, 0.01, handover=9)}
-    assert ranked(timings, 99) == [Choice("onnx"), Choice("tvm")]
-    assert ranked(timings, 101) == [Choice("tvm"), Choice("onnx")]
+    assert ranked(timings, 99) == [EngineChoice("onnx"), EngineChoice("tvm")]
+    assert ranked(timings, 101) == [EngineChoice("tvm"), EngineChoice("onnx")]
 
 
 def test_a_pair_pays_one_export_and_the_other_import():
     choice = best(onnx=timing(1.0, 0.02, handover=0.01), tvm=timing(2.0, 0.01, handover=0.1))
-    assert choice == Choice("tvm", "onnx", pytest.approx(0.01 + 0.2))
+    assert choice == EngineChoice("tvm", "onnx", pytest.approx(0.01 + 0.2))
 
 
 @pytest.mark.parametrize(
@@ -34,11 +36,11 @@ def test_a_pair_pays_one_export_and_the_other_import():
     ],
 )
 def test_an_unclear_gain_keeps_one_engine(quick_prompts, decoded):
-    assert best(decoded, onnx=quick_prompts, tvm=timing(2.0, 0.01)) == Choice("tvm")
+    assert best(decoded, onnx=quick_prompts, tvm=timing(2.0, 0.01)) == EngineChoice("tvm")
 
 
 def test_a_request_that_decodes_nothing_has_no_pair():
-    assert best(0, onnx=timing(1.0, 0.03), tvm=timing(2.0, 0.01)) == Choice("onnx")
+    assert best(0, onnx=timing(1.0, 0.03), tvm=timing(2.0, 0.01)) == EngineChoice("onnx")
 
 
 def test_the_best_pair_may_leave_out_the_best_single_engine():
@@ -46,9 +48,9 @@ def test_the_best_pair_may_leave_out_the_best_single_engine():
 
 
 def test_a_forward_pass_takes_the_fastest():
-    assert best(0, onnx=Timing({"forward": Figure(2.0)}), tvm=Timing({"forward": Figure(1.0)})) == Choice(
-        "tvm"
-    )
+    assert best(
+        0, onnx=EngineTiming({"forward": TimedFigure(2.0)}), tvm=EngineTiming({"forward": TimedFigure(1.0)})
+    ) == EngineChoice("tvm")
 
 
 seconds = st.floats(1e-6, 10)
@@ -77,4 +79,4 @@ def test_choices_come_fastest_first_and_no_engine_is_lost(timings, decoded):
 
 def test_a_disturbed_round_shows_as_noise_and_not_in_the_figure():
     figures = summarise([{"forward": seconds} for seconds in (9.0, 1.23456, 1.5)])
-    assert figures.timing == Timing({"forward": Figure(1.23, 0.265)})
+    assert figures.timing == EngineTiming({"forward": TimedFigure(1.23, 0.265)})

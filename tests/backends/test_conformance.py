@@ -73,13 +73,13 @@ class TestDecoder:
 @every_decoder
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(SPLITS, repeat=2)))
 def test_state_is_handed_over(name, first, second, decoder_bundle):
-    giver, taker = (Sequences(name, decoder_bundle(name, SPLITS[way])) for way in (first, second))
+    giver, sampler = (Sequences(name, decoder_bundle(name, SPLITS[way])) for way in (first, second))
     giver.step((0, 0, tokens(37, 0)))
     giver.step((0, 34, [1]))
-    taker.pipeline.import_state(3, giver.pipeline.export_state(0), 35)
-    taker.held[3] = giver.held[0]
-    taker.step((3, 35, [2]))
-    taker.step((3, 36, [3, 4]))
+    sampler.pipeline.import_state(3, giver.pipeline.export_state(0), 35)
+    sampler.held[3] = giver.held[0]
+    sampler.step((3, 35, [2]))
+    sampler.step((3, 36, [3, 4]))
 
 
 @pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)

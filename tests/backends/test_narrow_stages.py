@@ -13,7 +13,7 @@ from harness import DEVICES, assert_close, target_with
 
 from qplan.backends import backend_for
 from qplan.data.stage import DOMAIN, OPSET, StageGraph, dims_of, dtype_of
-from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
+from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, QuantisedWeight
 from qplan.runtime.engines import open_engine
 from qplan.runtime.format import manifest
 
@@ -24,7 +24,7 @@ BITS = {"fp16": 16, "int8": 8.5, "int4": 4.5}
 class Sketch:
     def __init__(self):
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET, DOMAIN: 1}, name="s")
-        self.narrow, self.feeds = {}, {}
+        self.quantised, self.feeds = {}, {}
 
     def input(self, array):
         self.feeds[name := f"in.{len(self.feeds)}"] = array
@@ -38,9 +38,9 @@ class Sketch:
         self.graph.register_initializer(value)
         return value
 
-    def weight(self, narrow, shape=None):
-        value = self.constant(narrow.widen().reshape(shape or narrow.codes.shape))
-        self.narrow[value] = narrow
+    def weight(self, quantised, shape=None):
+        value = self.constant(quantised.widen().reshape(shape or quantised.codes.shape))
+        self.quantised[value] = quantised
         return value
 
     def op(self, op_type, shape, *inputs, dtype=ir.DataType.FLOAT, **attributes):
@@ -63,8 +63,10 @@ class Sketch:
             for side in (self.graph.inputs, self.graph.outputs)
         ]
         device = target_with().devices[DEVICES[backend]]
-        artifact = backend_for(device).emit(StageGraph("s", self.graph, narrow=self.narrow), device, folder)
-        stage = manifest.Stage(
+        artifact = backend_for(device).emit(
+            StageGraph("s", self.graph, quantised=self.quantised), device, folder
+        )
+        stage = manifest.StageEntry(
             name="s",
             device=device.name,
             backend=backend,
@@ -90,14 +92,14 @@ def matrix(precision, rows, columns, group=GROUP, largest=127):
     """Scales of both signs and of zero, and a row of the least code and one of the greatest."""
     rng = np.random.default_rng(rows * columns)
     if precision == "fp16":
-        return Narrow(precision, rng.standard_normal((rows, columns)).astype(np.float16))
-    low, high = np.clip(CODES[precision], -largest, largest)
+        return QuantisedWeight(precision, rng.standard_normal((rows, columns)).astype(np.float16))
+    low, high = np.clip(QUANT_RANGE[precision], -largest, largest)
     codes = rng.integers(low, high + 1, (rows, columns), np.int8)
     codes[0], codes[1] = low, high
     shape = (rows, -(-columns // group))
     scales = (rng.choice([-1, 1], shape) * rng.uniform(0.5, 1, shape) / high).astype(np.float16)
     scales[2, 0] = 0
-    return Narrow(precision, codes, scales, group)
+    return QuantisedWeight(precision, codes, scales, group)
 
 
 def whole_numbers(rows, columns):
@@ -107,7 +109,7 @@ def whole_numbers(rows, columns):
     return x
 
 
-def product_tolerance(backend, precision):
+def matmul_tolerance(backend, precision):
     """The exception: TVM rounds any input of an fp16 product to 16 bits, by half of what fp16 itself may."""
     return 2**-12 if (backend, precision) == ("tvm", "fp16") else 1e-4
 
@@ -130,7 +132,7 @@ def test_one_stage_mixes_precisions_and_odd_widths(backend, tokens, tmp_path):
             s.op("Gather", [1, 3, columns], weight, s.input(ids), axis=0),
             s.op("Mul", [1, rows, columns], s.input(x[:, :1]), weight),
         ]
-        product = x @ wide.T + bias, product_tolerance(backend, form.precision)
+        product = x @ wide.T + bias, matmul_tolerance(backend, form.precision)
         expected += [product, (wide[ids],), (x[:, :1] * wide,)]
     for found, answer in zip(s.run(backend, tmp_path, *results), expected, strict=True):
         assert_close(found, *answer)
@@ -143,7 +145,7 @@ def test_a_tied_table_is_stored_narrow_and_once(backend, precision, tmp_path):
     table, x = s.weight(form), whole_numbers(2, 256)
     logits = s.op("qplan.Linear", [1, 2, 8192], s.input(x), table)
     found = s.run(backend, tmp_path, logits, s.op("Gather", [1, 2, 256], table, s.input(ids), axis=0))
-    assert_close(found[0], x @ form.widen().T, product_tolerance(backend, precision))
+    assert_close(found[0], x @ form.widen().T, matmul_tolerance(backend, precision))
     assert_close(found[1], form.widen()[ids])
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.*") if path.suffix != ".so")
     assert 1 <= 8 * stored / form.codes.size / BITS[precision] < 1.15
@@ -162,7 +164,7 @@ def test_integer_convolutions_run_on_integers_and_do_not_saturate(backend, tmp_p
     s, shape = Sketch(), [1, 32, 6, 6]
     x = np.random.default_rng(0).integers(-3, 253, shape).astype(np.float32) / 64
     x[..., :3, :] = 252 / 64
-    form, bias = matrix("int8", 32, 288, 288, ROW_CODES[1]), np.linspace(-9, 9, 32, dtype=np.float32)
+    form, bias = matrix("int8", 32, 288, 288, ROW_QUANT_RANGE[1]), np.linspace(-9, 9, 32, dtype=np.float32)
     form.scales[3] = 6e-8  # its bias is more units of the accumulator than 32 bits hold
     source, geometry = s.rounded(s.input(x), 1 / 64, 3), {"kernel_shape": [3, 3], "pads": [1] * 4}
     geometry |= {"strides": [1, 1], "dilations": [1, 1], "group": 1}

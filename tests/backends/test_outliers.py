@@ -9,7 +9,7 @@ import transformers
 from harness import assert_close, compile_to, eager
 
 from qplan.build import quantisation
-from qplan.data.weights import Narrow
+from qplan.data.weights import QuantisedWeight
 from qplan.errors import QplanError
 from qplan.runtime import Bundle
 from qplan.runtime.engines import Chunk
@@ -91,11 +91,11 @@ def test_only_a_matrix_with_outliers_is_multiplied_as_floats(seed):
     random = np.random.default_rng(seed)
     matrix = random.standard_t(5, (300, 70)) * 0.02 * random.uniform(0.1, 10, (300, 1))
     matrix[7], matrix[random.random(matrix.shape) < 0.1] = 0, 0
-    assert not Narrow("fp16", matrix.astype(np.float16)).has_outliers
+    assert not QuantisedWeight("fp16", matrix.astype(np.float16)).has_outliers
     row, column = random.integers(8, 300), random.integers(70)
     for place, factor in ((np.s_[:, column], 1e-3), (np.s_[:, column], 0), (np.s_[:, column], 300)):
         changed = matrix.copy()
         changed[place] *= factor
-        assert Narrow("fp16", changed.astype(np.float16)).has_outliers
+        assert QuantisedWeight("fp16", changed.astype(np.float16)).has_outliers
     matrix[row, column] = 2000
-    assert Narrow("fp16", matrix.astype(np.float16)).has_outliers
+    assert QuantisedWeight("fp16", matrix.astype(np.float16)).has_outliers

@@ -165,16 +165,16 @@ def test_tvms_fp16_products_lose_nothing_but_their_rounding_to_integers(decoder_
 @pytest.mark.parametrize("case", CASES[::2], ids="-".join)
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(DEVICES, 2)))
 def test_state_is_handed_over_as_fp32(first, second, case, build):
-    giver, taker = (Sequences(*build(way, *case)) for way in (first, second))
+    giver, sampler = (Sequences(*build(way, *case)) for way in (first, second))
     giver.step((0, 0, tokens(37, 0)))
     state = giver.pipeline.export_state(0)
     assert {part.dtype for pair in state.values() for part in pair} == {np.dtype(np.float32)}
-    taker.pipeline.import_state(3, state, 35)
-    for key, pair in taker.pipeline.export_state(3).items():
+    sampler.pipeline.import_state(3, state, 35)
+    for key, pair in sampler.pipeline.export_state(3).items():
         assert_near(np.stack(pair), np.stack(state[key])[:, :, :35], 0.01)
-    taker.held[3], taker.noise = giver.held[0], max(giver.noise, taker.noise)
-    taker.step((3, 35, [2]))
-    taker.step((3, 36, [3, 4]))
+    sampler.held[3], sampler.noise = giver.held[0], max(giver.noise, sampler.noise)
+    sampler.step((3, 35, [2]))
+    sampler.step((3, 36, [3, 4]))
 
 
 @pytest.mark.parametrize("way", SPLITS)
@@ -183,7 +183,7 @@ def test_state_is_handed_over_as_fp32(first, second, case, build):
 )
 def test_forward(net, weights, way, tmp_path):
     folder, program, _ = compiled(tmp_path, f"{ZOO}:{net.__name__}", SPLITS[way], net.inputs, weights=weights)
-    assert program.narrow
+    assert program.quantised
     bundle = Bundle(folder)
     arrays = feeds.sample(bundle.manifest, dict.fromkeys(bundle.manifest.axes, 3), seed=100)
     with torch.no_grad():

@@ -15,14 +15,14 @@ from harness import ZOO, assert_close, compile_to, source, target_with
 
 from qplan import backends
 from qplan.backends.tvm.isa import ISAS
-from qplan.build.autotune.tuner import Selection
+from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import decide
 from qplan.compiler import plan_model
 from qplan.data import rotation
 from qplan.data.plan import Search
 from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.target import Workload
-from qplan.data.weights import CODES, Narrow
+from qplan.data.weights import QUANT_RANGE, QuantisedWeight
 from qplan.passes.quantise import quantise
 from qplan.runtime import Bundle
 from qplan.runtime.engines import Chunk, open_engine, tvm_library
@@ -47,11 +47,11 @@ def llama(tmp_path_factory):
 def extreme_weights():
     """Whole rows of the least and the greatest code give the greatest sums."""
     random = np.random.default_rng(0)
-    for precision, (low, high) in CODES.items():
+    for precision, (low, high) in QUANT_RANGE.items():
         codes = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
         codes[0], codes[1] = low, high
         scales = random.standard_normal((ROWS, COLUMNS // RUN)).astype(np.float16)
-        yield Narrow(precision, codes, scales, RUN, rotated=True)
+        yield QuantisedWeight(precision, codes, scales, RUN, rotated=True)
 
 
 def exact_inputs(count):
@@ -64,20 +64,20 @@ def exact_inputs(count):
 
 def products(device, folder):
     x = ir.val("x", ir.DataType.FLOAT, ["n", COLUMNS])
-    narrow = {
+    quantised = {
         ir.val(w.precision, ir.DataType.FLOAT, [ROWS, COLUMNS], const_value=ir.Tensor(w.widen())): w
         for w in extreme_weights()
     }
-    nodes = [ir.node("Linear", [x, weight], domain=DOMAIN) for weight in narrow]
+    nodes = [ir.node("Linear", [x, weight], domain=DOMAIN) for weight in quantised]
     nodes += [ir.node("Identity", node.outputs) for node in nodes]
     for number, node in enumerate(nodes):
         (y,) = node.outputs
         y.name, y.dtype, y.shape = f"y{number}", ir.DataType.FLOAT, ir.Shape(["n", ROWS])
     outputs = [node.outputs[0] for node in nodes[2:]]
-    graph = ir.Graph([x], outputs, nodes=nodes, initializers=[*narrow], opset_imports={"": 23, DOMAIN: 1})
-    artifact = backends.emit(StageGraph("products", graph, narrow=narrow), device, folder, ())
+    graph = ir.Graph([x], outputs, nodes=nodes, initializers=[*quantised], opset_imports={"": 23, DOMAIN: 1})
+    artifact = backends.emit(StageGraph("products", graph, quantised=quantised), device, folder, ())
     sides = ([manifest.Tensor(value.name, "float32", []) for value in side] for side in ([x], outputs))
-    stage = manifest.Stage(
+    stage = manifest.StageEntry(
         "s", "d", device.backend, device.runs_on, 3, artifact.file, *sides, [], artifact.options
     )
     return artifact, open_engine(stage, folder, 1, 0)
@@ -120,7 +120,7 @@ def test_only_layers_on_tvm_are_rotated_and_the_plan_knows_their_bytes(llama, ha
         plan = plan_model(source(llama), target_with(hardware(), weights="int8"), Search(pin), weights=True)
         program, _ = quantise(plan.program, Workload(weights="int8"), rotating=plan.rotating())
         return decide(replace(plan, program=program), plan.target) if rounded else plan, [
-            form.rotated for form in program.narrow.values()
+            form.rotated for form in program.quantised.values()
         ]
 
     (on_tvm, every), (_, none), (_, some) = map(rotated, ("tvm", "ort", "ort:2,tvm"))
@@ -138,7 +138,7 @@ def test_auto_rotates_a_decoder_alone_whichever_engine_the_lock_file_favours(dec
     (tmp_path / "edge.yaml").write_text("devices: {d: {backend: auto}}")
     auto = target_with(tmp_path / "edge.yaml", weights="int8")
     plan = plan_model(source(llama) if decoder else source(f"{ZOO}:Mlp", zoo.Mlp.inputs), auto)
-    selection = Selection(plan, replace(plan.target, devices=auto.devices), None)
+    selection = Autotuner(plan, replace(plan.target, devices=auto.devices), None)
     for winner in ("onnx", "tvm"):
         settled = replace(plan.target, devices={"d": auto.devices["d"].through(winner)})
         assert bool(selection.rotating(decide(plan, settled))) == decoder
@@ -156,7 +156,7 @@ def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tm
 
 @pytest.mark.parametrize("pin", ["ort", "ov", "static_ort", "cuda"])
 def test_a_layer_that_moves_after_it_was_rotated_still_verifies(pin, llama, hardware, tmp_path, monkeypatch):
-    monkeypatch.setattr(Selection, "rotating", lambda _, plan: set(plan.program.graph.nodes))
+    monkeypatch.setattr(Autotuner, "rotating", lambda _, plan: set(plan.program.graph.nodes))
     bundle = compile_to(tmp_path, llama, pin, target=hardware(), weights="int8", kl=0.05)
     assert any(b"rotated" in path.read_bytes() for path in bundle.glob("stages/*/*") if path.is_file())
 
@@ -188,7 +188,9 @@ def test_other_kinds_of_model_verify_with_rotated_weights(kind, hardware, tmp_pa
         module = transformers.T5ForConditionalGeneration(config)
     zoo.randomised(module).save_pretrained(tmp_path / "model")
     forms, emit = [], backends.emit
-    monkeypatch.setattr(backends, "emit", lambda g, *rest: forms.extend(g.narrow.values()) or emit(g, *rest))
+    monkeypatch.setattr(
+        backends, "emit", lambda g, *rest: forms.extend(g.quantised.values()) or emit(g, *rest)
+    )
     target = hardware(max_context=32)
     bundle = compile_to(tmp_path / "out", tmp_path / "model", "tvm", target=target, weights="int8")
     assert sum(form.rotated for form in forms) >= 4

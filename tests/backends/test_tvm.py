@@ -18,7 +18,7 @@ from tvm import relax, tirx
 from qplan.backends import tvm
 from qplan.backends.tvm.isa import ISAS, host_isa
 from qplan.data.stage import DOMAIN, StageGraph
-from qplan.data.weights import CODES, Narrow
+from qplan.data.weights import QUANT_RANGE, QuantisedWeight
 from qplan.errors import QplanError
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk, open_engine
@@ -40,22 +40,22 @@ def target(tmp_path, **device):
 def extreme_weight(precision, random):
     """Whole rows of the least and the greatest code, which would saturate a 16-bit sum."""
     if precision == "fp16":
-        return Narrow(precision, random.standard_normal((ROWS, COLUMNS)).astype(np.float16))
-    low, high = CODES[precision]
+        return QuantisedWeight(precision, random.standard_normal((ROWS, COLUMNS)).astype(np.float16))
+    low, high = QUANT_RANGE[precision]
     codes = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
     codes[0], codes[1] = low, high
-    return Narrow(precision, codes, random.standard_normal((ROWS, 3)).astype(np.float16))
+    return QuantisedWeight(precision, codes, random.standard_normal((ROWS, 3)).astype(np.float16))
 
 
 def products_stage(weights):
     """Each weight as a product with `x`, and as a table that `ids` index. Last, an integer activation."""
     x, ids = ir.val("x", ir.DataType.FLOAT, ["n", COLUMNS]), ir.val("ids", ir.DataType.INT64, ["n"])
-    narrow = {
+    quantised = {
         ir.val(w.precision, ir.DataType.FLOAT, [ROWS, COLUMNS], const_value=ir.Tensor(w.widen())): w
         for w in weights
     }
     nodes = []
-    for weight in narrow:
+    for weight in quantised:
         for node, width in (
             (ir.node("Linear", [x, weight], domain=DOMAIN), ROWS),
             (ir.node("Gather", [weight, ids], {"axis": 0}), COLUMNS),
@@ -69,18 +69,20 @@ def products_stage(weights):
     ]
     nodes.append(ir.node("QuantizeLinear", [x, *grid]))
     nodes.append(ir.node("DequantizeLinear", [nodes[-1].outputs[0], *grid]))
-    nodes.append(ir.node("Linear", [nodes[-1].outputs[0], [*narrow][1]], domain=DOMAIN))
+    nodes.append(ir.node("Linear", [nodes[-1].outputs[0], [*quantised][1]], domain=DOMAIN))
     for node, width in zip(nodes[-3:], (COLUMNS, COLUMNS, ROWS), strict=True):
         node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(["n", width])
-    graph = ir.Graph([x, ids], [*outputs, *nodes[-1].outputs], nodes=nodes, initializers=[*narrow, *grid])
-    return StageGraph("products", graph, narrow=narrow)
+    graph = ir.Graph([x, ids], [*outputs, *nodes[-1].outputs], nodes=nodes, initializers=[*quantised, *grid])
+    return StageGraph("products", graph, quantised=quantised)
 
 
 def opened(graph, tmp_path, **device):
     artifact = tvm.emit(graph, target_with(target(tmp_path, **device)).devices["d"], tmp_path)
     inputs = [manifest.Tensor(value.name, "", []) for value in graph.graph.inputs]
     outputs = [manifest.Tensor(str(number), "", []) for number in range(len(graph.graph.outputs))]
-    stage = manifest.Stage("s", "d", "tvm", "llvm", 3, artifact.file, inputs, outputs, [], artifact.options)
+    stage = manifest.StageEntry(
+        "s", "d", "tvm", "llvm", 3, artifact.file, inputs, outputs, [], artifact.options
+    )
     return artifact, open_engine(stage, tmp_path, 1, 0)
 
 
@@ -132,16 +134,18 @@ def test_fp16_products_are_finer_than_fp16_and_never_overflow(columns, tmp_path,
     rows = random.standard_normal((40, columns))
     rows[:16] = np.linspace(1, 2, 16)[:, None]  # one of these nearly fills its power of two
     rows[16], rows[17], rows[18, 5], rows[19], rows[20] = -60000, 0, 3000, 1e-4 * rows[19], np.eye(columns)[9]
-    narrow = Narrow("fp16", rows.astype(np.float16))
-    monkeypatch.setattr(Narrow, "has_outliers", False)  # or these extremes would be multiplied as floats
+    quantised = QuantisedWeight("fp16", rows.astype(np.float16))
+    monkeypatch.setattr(
+        QuantisedWeight, "has_outliers", False
+    )  # or these extremes would be multiplied as floats
     x = ir.val("x", ir.DataType.FLOAT, ["n", columns])
-    weight = ir.val("w", ir.DataType.FLOAT, [40, columns], const_value=ir.Tensor(narrow.widen()))
+    weight = ir.val("w", ir.DataType.FLOAT, [40, columns], const_value=ir.Tensor(quantised.widen()))
     node = ir.node("Linear", [x, weight], domain=DOMAIN)
     node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape(["n", 40])
     graph = ir.Graph([x], node.outputs, nodes=[node], initializers=[weight])
-    _, engine = opened(StageGraph("product", graph, narrow={weight: narrow}), tmp_path)
+    _, engine = opened(StageGraph("product", graph, quantised={weight: quantised}), tmp_path)
 
-    inputs, matrix = rows.astype(np.float32), narrow.widen().astype(np.float64)
+    inputs, matrix = rows.astype(np.float32), quantised.widen().astype(np.float64)
     (found,) = engine.step({"x": inputs}).values()
     errors = np.abs(found - inputs @ matrix.T)
     assert (errors <= 2e-4 * np.outer(*(np.linalg.norm(m, axis=1) for m in (inputs, matrix)))).all()

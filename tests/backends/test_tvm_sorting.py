@@ -36,7 +36,7 @@ def test_top_k_is_the_start_of_pytorchs_stable_sort(dtype, tmp_path):
     graph = StageGraph("s", ir.Graph([x], outputs, nodes=nodes, initializers=counts))
     artifact = tvm.emit(graph, target_with().devices["tvm"], tmp_path)
     sides = ([manifest.Tensor(value.name, "", []) for value in side] for side in ([x], outputs))
-    stage = manifest.Stage("s", "d", "tvm", "llvm", 3, artifact.file, *sides, [], artifact.options)
+    stage = manifest.StageEntry("s", "d", "tvm", "llvm", 3, artifact.file, *sides, [], artifact.options)
     engine, random = open_engine(stage, tmp_path, 1, 0), np.random.default_rng(0)
 
     choices = [-3, -1, 0, 2, 5, *((np.nan, np.inf, -np.inf, -0.0) if dtype == ir.DataType.FLOAT else ())]

@@ -14,8 +14,8 @@ from qplan.runtime.hosts import install
 def unit_for(backend, runs_on, folder):
     """Of a host with that one device. Another host has an NVIDIA GPU."""
     places = {"own": (backend, runs_on), "other": ("onnx", "CUDAExecutionProvider")}
-    stages = [manifest.Stage(name, name, *how, None, "", [], [], [], {}) for name, how in places.items()]
-    devices = {name: manifest.Device(name, None, 90) for name in places}
+    stages = [manifest.StageEntry(name, name, *how, None, "", [], [], [], {}) for name, how in places.items()]
+    devices = {name: manifest.DeviceEntry(name, None, 90) for name in places}
     contents = manifest.Manifest(
         [], {}, [], None, stages, {}, {}, deployment=manifest.Deployment({}, devices, [], 0.0, None)
     )

@@ -57,11 +57,11 @@ def test_an_interrupted_quantisation_resumes_and_gives_the_same_bundle(decoder_f
     def interrupt(*given, **more):
         if next(calls) == 6:
             raise KeyboardInterrupt
-        return narrow(*given, **more)
+        return quantise_matrix(*given, **more)
 
-    narrow, calls = quantise.narrow, itertools.count()
+    quantise_matrix, calls = quantise.quantise_matrix, itertools.count()
     monkeypatch.setattr(quantised_weights, "_CHECKPOINT_EVERY_S", 0)
-    monkeypatch.setattr(quantise, "narrow", interrupt)
+    monkeypatch.setattr(quantise, "quantise_matrix", interrupt)
     with pytest.raises(KeyboardInterrupt):
         build("resumed", build_cache=True)
     steps = []
@@ -77,7 +77,7 @@ def test_a_lack_of_memory_or_disk_is_told_before_any_weight_is_rounded(lacking, 
         monkeypatch.setattr(budget, "free_memory_bytes", lambda: 1000)
     else:
         monkeypatch.setattr(budget.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    monkeypatch.setattr(quantise, "narrow", None)
+    monkeypatch.setattr(quantise, "quantise_matrix", None)
     message = refusal(qplan("compile", decoder_folder("llama"), "--weights", "int4"))
     assert "takes at least" in message and lacking in message
 
@@ -85,7 +85,7 @@ def test_a_lack_of_memory_or_disk_is_told_before_any_weight_is_rounded(lacking, 
 def test_a_long_step_tells_the_time_left(monkeypatch):
     told, clock = [], iter([0, 1, 60, 300])
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    meter = progress.Meter(told.append, "rounding", 100)
+    meter = progress.ProgressMeter(told.append, "rounding", 100)
     for amount in (1, 19, 70):
         meter.advance(amount)
     assert told == ["rounding", "rounding (20%, about 4 min left)", "rounding (90%, about 30 s left)"]

@@ -19,7 +19,7 @@ from qplan.build import assembly
 from qplan.build.autotune import timing, tuner
 from qplan.build.cache import environment, traces
 from qplan.build.cache.model_files import ModelFiles
-from qplan.build.cache.store import Miss, Store, default_folder
+from qplan.build.cache.store import CacheMiss, Store, default_folder
 from qplan.build.frontend import trace_model
 from qplan.data.profile import Step
 from qplan.passes.costs import profile_on
@@ -253,7 +253,7 @@ def test_the_least_recently_used_entries_go_first():
     store.put("stage", "d", None, {"own": b"d" * 30_000})
     assert [name for name in "abcd" if store.get("stage", name)] == ["a", "c"]
     assert store.read(second) == {"own": b"a" * 8000, "shared": bytes(5000)}
-    with pytest.raises(Miss):
+    with pytest.raises(CacheMiss):
         store.read(first)
     assert len(store.notes) == 1 and "raise `qplan cache limit`" in store.notes[0]
 

@@ -108,9 +108,13 @@ def test_one_wrong_matrix_in_a_stage_is_caught(weights, decoder_folder, monkeypa
     lower_stage = emitting.lower_stage
 
     def with_swapped_columns(program, *rest):
-        weight, narrow = next((w, n) for w, n in reversed(program.narrow.items()) if n.codes.shape[1] == 72)
-        wrong = dataclasses.replace(narrow, values=narrow.codes[:, np.arange(72) ^ 1].copy())
-        return lower_stage(dataclasses.replace(program, narrow={**program.narrow, weight: wrong}), *rest)
+        weight, quantised = next(
+            (w, n) for w, n in reversed(program.quantised.items()) if n.codes.shape[1] == 72
+        )
+        wrong = dataclasses.replace(quantised, values=quantised.codes[:, np.arange(72) ^ 1].copy())
+        return lower_stage(
+            dataclasses.replace(program, quantised={**program.quantised, weight: wrong}), *rest
+        )
 
     monkeypatch.setattr(emitting, "lower_stage", with_swapped_columns)
     options = ["--weights", weights, "--target", THREE_ENGINES, "--split", "ort"]
@@ -139,9 +143,9 @@ def test_an_engine_that_widens_weights_is_costed_so_and_one_that_lacks_a_cache_i
     assert half["ort"]["memory_bytes"] == wide["ort"]["memory_bytes"]
     assert half["tvm"]["memory_bytes"]["tvm"] < wide["tvm"]["memory_bytes"]["tvm"]
     assert any("widens" in note for note in plan("--weights", "fp16", "--split", "ort")["notes"])
-    narrow = plan("--cache", "int8")
-    assert narrow["single_device"]["ort"] is None
-    assert "int8 cache" in narrow["unused"]["ort"]
+    quantised = plan("--cache", "int8")
+    assert quantised["single_device"]["ort"] is None
+    assert "int8 cache" in quantised["unused"]["ort"]
     pinned = qplan(
         "plan", decoder_folder("llama"), "--target", THREE_ENGINES, "--cache", "int8", "--split", "ort"
     )

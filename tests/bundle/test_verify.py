@@ -31,8 +31,10 @@ def reference(decoder_folder):
     @functools.cache
     def build(weights):
         plan = plan_model(source(decoder_folder("llama")), target_with(weights=weights), weights=True)
-        narrowed = quantisation.narrow_model(plan.model, plan.program, plan.target, None, 0, lambda _: None)
-        return Reference(plan.model, (narrowed or plan).program, "fp32")
+        quantised_model = quantisation.quantise_model(
+            plan.model, plan.program, plan.target, None, 0, lambda _: None
+        )
+        return Reference(plan.model, (quantised_model or plan).program, "fp32")
 
     return build
 
@@ -149,10 +151,13 @@ def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_
     assert done["tolerance"] < 0.1  # another expert moves a row by more
 
     plan = plan_model(*given, Search("ort"), weights=True)
-    narrowed = quantisation.narrow_model(
+    quantised_model = quantisation.quantise_model(
         plan.model, plan.program, plan.target, None, plan.search.seed, lambda _: None
     )
-    reference, bundle = Reference(plan.model, narrowed.program, "fp32"), Bundle(tmp_path / "build", slots=2)
+    reference, bundle = (
+        Reference(plan.model, quantised_model.program, "fp32"),
+        Bundle(tmp_path / "build", slots=2),
+    )
     verify(reference, bundle.manifest, bundle.pipeline, tmp_path)
     faulty = stepping(bundle, lambda y, ids, *_: y * (1.1 if len(ids) == 1 else 1))
     with pytest.raises(MismatchError, match="a decode step"):

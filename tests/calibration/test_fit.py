@@ -10,7 +10,7 @@ from calibrations import CALM, TRUE, feed, seconds_of, simulated
 from harness import compile_to, qplan, refusal, run_py
 from pytest import approx
 
-from qplan.calibration.results import Request
+from qplan.calibration.results import RequestResult
 from qplan.errors import QplanError
 from qplan.planner.cost.energy import dasi
 from qplan.planner.fitting import Run
@@ -43,7 +43,7 @@ def test_a_transfer_keeps_what_its_few_runs_cannot_tell(results, target):
     feed(target, simulated(decoders(results), slow))
     half = replace(slow, compute_efficiency=0.15, bandwidth_efficiency=0.2)
     few, longest = for_a(results, target, 2, rates=half, rounds=[(1, CALM)]), results["entries"][0]["runs"][3]
-    load, errors = Request.model_validate(longest).load(load_target(target).devices["a"], "prefill"), []
+    load, errors = RequestResult.model_validate(longest).load(load_target(target).devices["a"], "prefill"), []
     for options in ((), ("--like", "b:onnx")):
         feed(target, few, *options)
         predicted_s = Run(load, 1e10, 1e9, 1).predicted_s(heads(target, "a")["prefill"].rates)
@@ -143,7 +143,7 @@ def test_a_meters_readings_become_the_power_that_plans_use(results, target, deco
         load_target(target).devices["a"],
     )
     for run in found["entries"][0]["runs"]:
-        loads = {phase: Request.model_validate(run).load(device, phase) for phase in run["heads"]}
+        loads = {phase: RequestResult.model_validate(run).load(device, phase) for phase in run["heads"]}
         for sample in run["samples"]:
             sample["watts"] = {
                 p: 20 + 20 * dasi(x.flops.sum(), x.moved_bytes.sum(), 10) for p, x in loads.items()

@@ -10,7 +10,7 @@ from qplan.errors import QplanError
 from qplan.evaluation import intervals
 from qplan.evaluation.questions import READERS
 from qplan.evaluation.rows import Data
-from qplan.runtime.generation.best_of.candidates import Candidate
+from qplan.runtime.generation.best_of.candidates import SampledAnswer
 
 CHOICES = ["ice", "steam"]
 ARC = [
@@ -53,7 +53,10 @@ def test_every_layout_gives_the_same_question(tmp_path, row):
 )
 def test_what_counts_as_right(tmp_path, task, answer, right, wrong):
     (question,) = read(tmp_path, task, [{"question": "Well?", "answer": answer}])
-    assert [question.is_right(Candidate(text, 1, "eos", 0, 0, 0)) for text in (right, wrong)] == [True, False]
+    assert [question.is_right(SampledAnswer(text, 1, "eos", 0, 0, 0)) for text in (right, wrong)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_continuation_asks_for_a_plain_word(tmp_path):

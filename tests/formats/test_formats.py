@@ -10,11 +10,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 from harness import qplan, refusal, run_py
-from qplan.auto import lock
 from ruamel.yaml import YAML
 from torch import nn
 
 import qplan as api
+from qplan.build.autotune import lock
 from qplan.runtime.cli import main as runner
 from qplan.target import calibration, load_target
 

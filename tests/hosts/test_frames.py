@@ -11,9 +11,9 @@ from hypothesis.extra import numpy as arrays
 from qplan.runtime import Sampling
 from qplan.runtime.hosts import frames
 from qplan.runtime.hosts.frames import Frame, FrameError, Pass
-from qplan.runtime.hosts.sampling import Draw
+from qplan.runtime.hosts.sampling import SamplingParams
 
-DRAWS = (None, Draw(Sampling(0.5, seed=2**100), 1, 9, 2, (7,)))
+DRAWS = (None, SamplingParams(Sampling(0.5, seed=2**100), 1, 9, 2, (7,)))
 SAMPLE = Frame("s", 1, 2, Pass(("a",), DRAWS), {"x": np.ones((1, 2), np.float32)})
 ARRAYS = arrays.arrays(
     st.sampled_from(["bool", "int64", "float32"]), arrays.array_shapes(min_dims=0, min_side=0)

@@ -31,7 +31,7 @@ def test_a_worker_survives_its_own_bytes_and_stops_at_others(pair, alone, tmp_pa
 
 def test_a_worker_never_loads_a_later_bundles_stages(pair, tmp_path):
     folder = install(pair, tmp_path / "bundle")
-    own = stages.Stages(folder, read_manifest(folder), "left")
+    own = stages.HostStages(folder, read_manifest(folder), "left")
     own.load(1)
     folder.rename(tmp_path / "old")
     amend(install(pair, folder), str(largest(folder, "hosts/left/stages/**/*").relative_to(folder)), b"new")

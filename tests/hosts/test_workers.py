@@ -19,7 +19,7 @@ from qplan.data.plan import Search
 from qplan.runtime import Bundle, BundleError, Links, Sampling
 from qplan.runtime.engines import Chunk
 from qplan.runtime.format.manifest import digest, read_manifest
-from qplan.runtime.generation.settings import Settings
+from qplan.runtime.generation.settings import GenerationSettings
 from qplan.runtime.hosts import frames, sampling, stages
 from qplan.runtime.hosts.frames import Ask, Call, Done, Failed, Frame, Open, Pass, Status
 from qplan.runtime.hosts.worker import Worker
@@ -74,14 +74,14 @@ def test_every_way_to_generate_gives_the_tokens_of_one_process(pair, fleet, alon
 
 def test_the_head_applies_the_generation_config_to_drafted_rows(alone):
     (answer,) = alone.answers([5, 6], sampling=Sampling(1.0), **OPTIONS)
-    settings = Settings(repetition_penalty=9.0, no_repeat_ngram_size=2)
+    settings = GenerationSettings(repetition_penalty=9.0, no_repeat_ngram_size=2)
     answer.request = dataclasses.replace(answer.request, settings=settings)
     rows = np.random.default_rng(0).normal(size=(6, zoo.VOCABULARY)).astype(np.float32)
     rows[:, 5:7] += 9
     drafted = [answer.take(row) for row in rows]
     answer.ids.clear()
     chunks = [Chunk(0, 1, 6, 6)]
-    wanted, texts = sampling.draws_of([6, *drafted[:-1]], chunks, [answer])
+    wanted, texts = sampling.sampling_of([6, *drafted[:-1]], chunks, [answer])
     sent = frames.decode(frames.encode(Frame("", 0, 0, Pass((), wanted), texts | {"out.logits": rows[None]})))
     chosen = sampling.choose(sent.arrays, chunks, sent.message.draws, settings)
     assert [choice.token for choice in sampling.rows_of(chosen)] == drafted
@@ -190,7 +190,7 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
             chunks = chance.choice([[], [chunk()], [Chunk(0, 0, 1)], [Chunk(0, 0, 1), chunk()]])
             arrays = {"in.ids": tokens(), **stages.chunk_table(chunks)}
             arrays[chance.choice(["pass.chunks", "pass.text.0", "pass.text.0", "x"])] = tokens()
-            draw = sampling.Draw(Sampling(1.0), number(), number(), number(), (number(),))
+            draw = sampling.SamplingParams(Sampling(1.0), number(), number(), number(), (number(),))
             wanted = chance.choice([None, None, (), (None,), (draw,), (7,)])
             call = Call(
                 chance.choice(["fork", "free", "export", "import"]),
@@ -230,9 +230,9 @@ def test_an_idle_worker_uses_no_cpu_and_ends_on_sigterm(pair, fleet):
 
 def test_loading_is_not_death(pair, fleet, monkeypatch):
     fleet.kill("left")
-    load = stages.Stages.load
+    load = stages.HostStages.load
     monkeypatch.setattr(
-        stages.Stages, "load", lambda self, slots: self.slots or time.sleep(2) or load(self, slots)
+        stages.HostStages, "load", lambda self, slots: self.slots or time.sleep(2) or load(self, slots)
     )
     worker = Worker(pair, read_manifest(pair), "left", None)
     with serving(worker), Bundle(pair, links=Links(heartbeat_s=0.2, wait_s=0.7)) as split:

@@ -13,7 +13,7 @@ import zoo
 from harness import THREE_ENGINES, ZOO, assert_close, qplan, source
 
 import qplan as api
-from qplan.build.cache.job import Job
+from qplan.build.cache.job import CompileJob
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.errors import QplanError
@@ -182,7 +182,7 @@ def test_the_build_cache_keys_on_the_adapter_and_its_base(changed, by_option, lo
     given = source(base, adapter=str(folder)) if by_option else source(folder)
 
     def key():
-        job = Job(given, load_target(THREE_ENGINES), Search(), Options(build_cache=True))
+        job = CompileJob(given, load_target(THREE_ENGINES), Search(), Options(build_cache=True))
         return job.trace_key(given.name)
 
     before = key()

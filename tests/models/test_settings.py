@@ -11,15 +11,15 @@ import zoo
 
 from qplan.passes.load.generation_config import APPLIED, read_settings
 from qplan.runtime import Sampling
-from qplan.runtime.generation.sequence import Answer, Request
-from qplan.runtime.generation.settings import Settings
+from qplan.runtime.generation.sequence import Request, TokenSequence
+from qplan.runtime.generation.settings import GenerationSettings
 
 PROMPT = [7, 8, 9, 7, 8]
 
 
 def settings_of(**config):
     stored = json.dumps(read_settings(transformers.GenerationConfig(**config))[0], allow_nan=False)
-    return Settings(**json.loads(stored))
+    return GenerationSettings(**json.loads(stored))
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def greedy(module, **config):
 )
 def test_greedy_tokens_are_those_of_transformers(module, config_for):
     config = config_for(plain := greedy(module))
-    answer = Answer(
+    answer = TokenSequence(
         Request(PROMPT, 16, Sampling(), (), (1,), False, False, settings=settings_of(**config)), 0, 99, None
     )
     while not answer.finish:
@@ -75,7 +75,7 @@ def test_the_configs_cuts_apply_unless_the_caller_names_their_own():
 
 
 def test_every_setting_is_applied_or_noted():
-    assert set(APPLIED) == {field.name for field in dataclasses.fields(Settings)}
+    assert set(APPLIED) == {field.name for field in dataclasses.fields(GenerationSettings)}
     assert read_settings(transformers.GenerationConfig(num_beams=4)) == (
         {},
         ["the runner does not apply the generation config's num_beams"],

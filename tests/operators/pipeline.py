@@ -22,7 +22,7 @@ from operators.values import MAY_DECLINE, trials_of
 from qplan.build.emit import write
 from qplan.build.emit.stage import write_stage
 from qplan.data.inputs import Input
-from qplan.data.plan import Stage
+from qplan.data.plan import PlannedStage
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.costs import profile
@@ -70,7 +70,7 @@ class Compiled:
 
     def on(self, backend, folder):
         """A function from arrays to a list of arrays."""
-        target, stage = _target(), Stage(DEVICES[backend], 0, len(self.layers))
+        target, stage = _target(), PlannedStage(DEVICES[backend], 0, len(self.layers))
         device = dataclasses.replace(stage.device_in(target), threads=1)
         emitted = write_stage(self.program, self.layers, stage, device, target.workload, folder, ["forward"])
         manifest = dataclasses.replace(

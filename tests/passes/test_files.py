@@ -186,9 +186,9 @@ def test_narrow_floats_are_converted_and_budgeted_as_they_run(form, dtype, net, 
         assert_is(plan.model, net)
         return sum(sum(layer.weights.values()) for layer in plan.costs.layers), plan.model.notes
 
-    narrow, notes = weight_bytes(dtype)
+    quantised, notes = weight_bytes(dtype)
     assert notes == (f"weights stored as {str(dtype)[6:]} are read as fp32",)
-    assert weight_bytes(torch.float32) == (narrow, ())
+    assert weight_bytes(torch.float32) == (quantised, ())
 
 
 def test_cuda_tensors_open_on_a_cpu(net, path, monkeypatch):

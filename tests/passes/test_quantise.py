@@ -13,7 +13,7 @@ from torch import nn
 from qplan.compiler import plan_model
 from qplan.data.inputs import axes_of, parse_inputs
 from qplan.data.target import Workload
-from qplan.data.weights import CODES, GROUP, ROW_CODES, Narrow
+from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, QuantisedWeight
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret
@@ -23,7 +23,7 @@ from qplan.passes.quantise.engine_rounding import as_engines_round
 from qplan.passes.quantise.feedback import feedback_for
 from qplan.passes.quantise.hessians import Hessian, hessians
 from qplan.passes.quantise.matrices import find_matrices
-from qplan.passes.quantise.rounding import narrow
+from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.quantise.sensitivity import harm_by_matrix
 from qplan.passes.trace import trace
 
@@ -33,11 +33,11 @@ def program_of(module, *inputs):
 
 
 def round_to_nearest(matrix, precision):
-    (rows, columns), (low, high) = matrix.shape, CODES[precision]
+    (rows, columns), (low, high) = matrix.shape, QUANT_RANGE[precision]
     groups = np.pad(matrix, ((0, 0), (0, -columns % GROUP))).reshape(rows, -1, GROUP)
     scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / low).astype(np.float16)
     codes = np.rint(groups / scales).clip(low, high).astype(np.int8)
-    return Narrow(precision, codes.reshape(rows, -1)[:, :columns], scales[..., 0])
+    return QuantisedWeight(precision, codes.reshape(rows, -1)[:, :columns], scales[..., 0])
 
 
 def normal(*shape, seed=0):
@@ -67,7 +67,7 @@ def test_the_interpreter_matches_pytorch(net):
         assert_close(found.numpy(), answer)
 
 
-@pytest.mark.parametrize("precision", CODES)
+@pytest.mark.parametrize("precision", QUANT_RANGE)
 def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs(precision):
     matrix, mixing = normal(64, 300), normal(300, 300, seed=1) * torch.logspace(0, -2, 300)[:, None]
     seen, unseen = (normal(4000, 300, seed=seed) @ mixing for seed in (2, 3))
@@ -75,8 +75,8 @@ def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs
         float((unseen @ (torch.from_numpy(found.widen()) - matrix).T).square().mean())
         for found in (
             round_to_nearest(matrix.numpy(), precision),
-            narrow(matrix, precision),
-            narrow(matrix, precision, feedback_for(Hessian(seen, len(seen)))),
+            quantise_matrix(matrix, precision),
+            quantise_matrix(matrix, precision, feedback_for(Hessian(seen, len(seen)))),
         )
     )
     assert searched < 0.95 * nearest
@@ -86,7 +86,7 @@ def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs
 @given(
     st.integers(1, 5),
     st.integers(1, 100),
-    st.sampled_from(list(CODES)),
+    st.sampled_from(list(QUANT_RANGE)),
     st.booleans(),
     st.booleans(),
     st.sampled_from([0.0, 1e-3, 1.0, 1e4]),
@@ -95,8 +95,8 @@ def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whol
     matrix, inputs = normal(rows, columns) * size, normal(7, columns, seed=1)
     matrix[0, :32], inputs[:, 1:2] = 0, 0
     feedback = feedback_for(Hessian(inputs, 7)) if calibrated else None
-    found = narrow(matrix, "int8" if whole_rows else precision, feedback, whole_rows)
-    low, high = ROW_CODES if whole_rows else CODES[precision]
+    found = quantise_matrix(matrix, "int8" if whole_rows else precision, feedback, whole_rows)
+    low, high = ROW_QUANT_RANGE if whole_rows else QUANT_RANGE[precision]
     assert (found.codes.dtype, found.codes.shape) == (np.int8, (rows, columns))
     assert (found.scales.dtype, found.scales.shape) == (np.float16, (rows, -(-columns // found.group)))
     assert found.codes.flags.c_contiguous and found.scales.flags.c_contiguous
@@ -119,7 +119,7 @@ def test_the_estimated_harm_is_the_kl_divergence_that_a_matrix_causes(decoder_fo
     lossy, _ = quantise(program, Workload(weights="int4"))
     exact = interpret(program, case)[0].log_softmax(-1)
     for weight, harm in harm_by_matrix(lossy, find_matrices(program), [case], 0).items():
-        one = dataclasses.replace(program, narrow={weight: lossy.narrow[weight]})
+        one = dataclasses.replace(program, quantised={weight: lossy.quantised[weight]})
         found = interpret(one, case)[0].log_softmax(-1)
         assert 0.5 < harm / float(F.kl_div(found, exact, log_target=True, reduction="sum")) < 2
 
@@ -140,11 +140,11 @@ def test_the_sensitive_matrix_keeps_more_bits_and_the_result_is_repeatable(loud)
     program, cases = program_of(Branches(loud), "x=float32[64,32]"), [{"x": normal(64, 32)}]
     (first, kept), (second, _) = (quantise(program, Workload(weights="int4"), cases, cases) for _ in range(2))
     assert [(matrix.name, matrix.precision) for matrix in kept] == [(f"parts.{loud}", "int8")]
-    for weight, found in first.narrow.items():
-        np.testing.assert_array_equal(found.widen(), second.narrow[weight].widen())
+    for weight, found in first.quantised.items():
+        np.testing.assert_array_equal(found.widen(), second.quantised[weight].widen())
 
 
-@pytest.mark.parametrize("precision", CODES)
+@pytest.mark.parametrize("precision", QUANT_RANGE)
 def test_rotation_rounds_inputs_with_outliers_more_finely_in_fewer_bytes(precision):
     x = normal(512, 384)
     x[:, 5::32] *= 30
@@ -154,7 +154,7 @@ def test_rotation_rounds_inputs_with_outliers_more_finely_in_fewer_bytes(precisi
         exact, stored = (interpret(each, {"input": x})[0] for each in (program, lossy))
         rounded = interpret(lossy, {"input": x}, as_engines_round(lossy, "fp32"))[0]
         errors.append(((stored - exact).norm() / exact.norm(), (rounded - stored).norm()))
-        sizes += [form.bytes for form in lossy.narrow.values()]
+        sizes += [form.bytes for form in lossy.quantised.values()]
     assert errors[1][0] < {"int8": 0.005, "int4": 0.06}[precision]
     assert errors[1][1] < 0.7 * errors[0][1]
     assert sizes[1] < 0.96 * sizes[0]
@@ -174,7 +174,7 @@ def test_a_matrix_that_rotation_would_harm_is_left_as_it_is(gain, weight, rotate
     program, case = program_of(layer, "input=float32[512,256]"), {"input": x}
     lossy, _ = quantise(program, Workload(weights="int4"), [case], rotating=set(program.graph.nodes))
     exact, stored = (interpret(each, case)[0] for each in (program, lossy))
-    assert [form.rotated for form in lossy.narrow.values()] == [rotated]
+    assert [form.rotated for form in lossy.quantised.values()] == [rotated]
     assert (stored - exact).norm() < 0.15 * exact.norm()
 
 
@@ -196,7 +196,7 @@ class Awkward(nn.Module):
 def test_what_cannot_be_narrowed_stays_fp32(precision):
     program = program_of(Awkward(), "x=float32[8,8]")
     lossy, kept = quantise(program, Workload(weights=precision), [{"x": normal(8, 8)}])
-    assert [weight.target for weight in lossy.narrow] == ["twice.weight"]
+    assert [weight.target for weight in lossy.quantised] == ["twice.weight"]
     assert {(matrix.name, matrix.precision) for matrix in kept} == {("huge", "fp32"), ("minute", "fp32")}
 
 

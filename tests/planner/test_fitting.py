@@ -3,12 +3,12 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from qplan.data.rates import Head, Rates
+from qplan.data.rates import CostModel, Rates
 from qplan.data.target import Workload
 from qplan.planner import choose_plan
 from qplan.planner.constants import GPU
 from qplan.planner.cost.timing import load_of, passes_of
-from qplan.planner.fitting import Request, Run, calibrate, fit
+from qplan.planner.fitting import Run, TimedRequest, calibrate, fit
 
 from .problems import GIB, decoder, device, target
 
@@ -40,10 +40,10 @@ def test_what_no_run_measures_stays_as_it_was_assumed():
 
 
 def test_runs_of_one_model_never_vouch_for_others():
-    earlier, (first, *_) = {"prefill": Head(TRUE, 0.3)}, RUNS
-    repeated = [Request("m", {"prefill": first}) for _ in range(12)]
+    earlier, (first, *_) = {"prefill": CostModel(TRUE, 0.3)}, RUNS
+    repeated = [TimedRequest("m", {"prefill": first}) for _ in range(12)]
     assert calibrate(PRIOR, repeated, earlier, same_device=True)["prefill"].margin == approx(0.3)
-    slower = [Request("m", {"prefill": first._replace(seconds=2 * first.seconds)})]
+    slower = [TimedRequest("m", {"prefill": first._replace(seconds=2 * first.seconds)})]
     assert calibrate(PRIOR, slower, earlier)["prefill"].margin > 1  # without that run, it errs twofold
 
 

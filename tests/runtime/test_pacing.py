@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from qplan.runtime import Sampling
-from qplan.runtime.generation.scheduler import Batch
-from qplan.runtime.generation.sequence import Answer, Request
-from qplan.runtime.generation.speculation.draft import Draft
+from qplan.runtime.generation.scheduler import Scheduler
+from qplan.runtime.generation.sequence import Request, TokenSequence
+from qplan.runtime.generation.speculation.draft import DraftModel
 from qplan.runtime.generation.speculation.pacing import PassCosts
 
 VOCABULARY, CONTEXT, PROMPT = 4000, 4000, 40
@@ -30,10 +30,10 @@ class Scripted:
         self.routes, self.clock, self.text, self.cost, self.widths = {"decode": []}, clock, text, cost, []
         self.right = np.random.default_rng(1).random(len(text) + 1) < right
 
-    def prefill(self, slot, ids, position=0, takers=None):
+    def prefill(self, slot, ids, position=0, samplers=None):
         return self.logits([len(ids)])
 
-    def step(self, ids, chunks, phase, takers=None):
+    def step(self, ids, chunks, phase, samplers=None):
         (chunk,) = chunks
         self.clock.now += self.cost(chunk.count)
         self.widths.append(chunk.count)
@@ -62,12 +62,15 @@ def run(text, count, cost, draft=None, open_ended=True, limit=3000):
         share, right = draft
         small = ScriptedDraft(clock, text, lambda width: share * (0.9 + 0.1 * width), right)
         decoder = types.SimpleNamespace(vocabulary=VOCABULARY, max_context=CONTEXT)
-        draft = Draft(small, decoder, lambda: clock.now)
+        draft = DraftModel(small, decoder, lambda: clock.now)
     # An open-ended answer is allowed far more tokens than it takes.
     request = Request(
         text[:PROMPT], limit if open_ended else count, Sampling(), (), [-1] * open_ended, False, True
     )
-    answer, batch = Answer(request, 0, CONTEXT, None), Batch(model, PassCosts(), draft, lambda: clock.now)
+    answer, batch = (
+        TokenSequence(request, 0, CONTEXT, None),
+        Scheduler(model, PassCosts(), draft, lambda: clock.now),
+    )
     batch.add([answer])
     while len(answer.ids) < count:
         batch.step()

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from qplan.runtime import Bundle, Sampling, bundle, cli
 from qplan.runtime.executor.pipeline import Pipeline
-from qplan.runtime.generation.scheduler import Batch
+from qplan.runtime.generation.scheduler import Scheduler
 from qplan.runtime.generation.speculation import speculator
-from qplan.runtime.generation.speculation.draft import Draft
+from qplan.runtime.generation.speculation.draft import DraftModel
 from qplan.runtime.generation.speculation.lookup import Lookup
 from qplan.runtime.generation.speculation.pacing import Pacer
 
@@ -48,8 +48,10 @@ def cheap_drafts(monkeypatch):
         return step(self, *arguments)
 
     monkeypatch.setattr(Pipeline, "step", timed)
-    monkeypatch.setattr(bundle, "Batch", lambda *given, **named: Batch(*given, clock=lambda: now[0], **named))
-    monkeypatch.setattr(bundle, "Draft", lambda *arguments: Draft(*arguments, clock=lambda: now[0]))
+    monkeypatch.setattr(
+        bundle, "Scheduler", lambda *given, **named: Scheduler(*given, clock=lambda: now[0], **named)
+    )
+    monkeypatch.setattr(bundle, "DraftModel", lambda *arguments: DraftModel(*arguments, clock=lambda: now[0]))
 
 
 def both_ways(model, prompt, **options):

@@ -15,8 +15,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from qplan.runtime import BundleError, Sampling
-from qplan.runtime.format.manifest import Decoder
-from qplan.runtime.generation.sequence import Answer, Request
+from qplan.runtime.format.manifest import DecoderEntry
+from qplan.runtime.generation.sequence import Request, TokenSequence
 from qplan.runtime.inputs import chat_template
 from qplan.runtime.inputs.tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ def tokenizers(tmp_path_factory):
     for name in (*DECODERS, "byte level"):
         theirs = backend(name) if name in DECODERS else zoo.tokenizer().backend_tokenizer
         theirs.save(str(folder / name))
-        found[name] = Tokenizer(folder, Decoder(len(PIECES), 64, 1, 1, 1, [2], name, None, {})), theirs
+        found[name] = Tokenizer(folder, DecoderEntry(len(PIECES), 64, 1, 1, 1, [2], name, None, {})), theirs
     return found
 
 
@@ -57,7 +57,7 @@ def answered(tokenizers, prompt, script, stop=()):
     """By a model that says the pieces of `script`, and no more."""
     tokenizer, ids = tokenizers["byte fallback"][0], [PIECES.index(piece) for piece in script.split()]
     request = Request(tokenizer.encode(prompt), len(ids), Sampling(), stop, [2], False, False)
-    answer = Answer(request, 0, 64, tokenizer)
+    answer = TokenSequence(request, 0, 64, tokenizer)
     while not answer.finish:
         answer.take(np.eye(len(PIECES), dtype=np.float32)[ids[len(answer.ids)]])
     return answer.completion([])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.errors import QplanError
-from qplan.evaluation.screening.candidates import Candidate, short_list
+from qplan.evaluation.screening.candidates import ScreenedModel, short_list
 from qplan.evaluation.screening.scores import read_scores
 from qplan.evaluation.screening.table import read_table
 
@@ -66,7 +66,8 @@ def test_the_short_list_is_the_pareto_set(cost, higher):
     rng = random.Random(0)
     points = [(rng.randint(1, 6), rng.choice([None, *range(6)])) for _ in range(40)]
     given = [
-        Candidate("m", "fp32", score, SimpleNamespace(basis="datasheet", **{cost: c})) for c, score in points
+        ScreenedModel("m", "fp32", score, SimpleNamespace(basis="datasheet", **{cost: c}))
+        for c, score in points
     ]
     losses = [(c if cost == "latency_s" else -c, s and (-s if higher else s)) for c, s in points]
     scored = [each for each in losses if each[1] is not None]
@@ -81,7 +82,7 @@ def test_the_short_list_is_the_pareto_set(cost, higher):
 
 def test_a_data_sheets_cost_drops_no_calibrated_candidate():
     given = [
-        Candidate("m", weights, score, SimpleNamespace(basis=basis, latency_s=seconds))
+        ScreenedModel("m", weights, score, SimpleNamespace(basis=basis, latency_s=seconds))
         for weights, score, basis, seconds in (
             ("int4", 0.5, "datasheet", 1),
             ("int8", 0.5, "calibrated", 2),

@@ -8,7 +8,7 @@ import torch
 from harness import refusal, run_py
 
 from qplan.runtime import Bundle, BundleError, Sampling
-from qplan.runtime.generation.best_of.request import Contest, hold
+from qplan.runtime.generation.best_of.request import BestOfN, hold
 from qplan.runtime.generation.best_of.rules import Rules
 from qplan.runtime.telemetry.energy import Energy, open_energy
 
@@ -61,7 +61,7 @@ def test_waves_share_one_prefill_and_stop_when_convinced(bundle, passes, thresho
 )
 def test_an_energy_budget_is_kept(bundle, passes, budget_j, drawn, finish):
     rules = Rules(energy_budget_j=budget_j, stop_confidence=1, narrow_at=0.7)
-    contest = Contest.of(bundle, "a river", 16, rules, **OPTIONS, speculation=False)
+    contest = BestOfN.of(bundle, "a river", 16, rules, **OPTIONS, speculation=False)
     chosen = hold(contest, bundle, Energy(lambda: sum(passes), "metered", "a joule a token"))
     report = chosen.report
     assert (report["drawn"], report["stopped"], chosen.completion.finish) == (drawn, "energy", finish)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qplan.runtime import BundleError
-from qplan.runtime.generation.best_of.candidates import Candidate
+from qplan.runtime.generation.best_of.candidates import SampledAnswer
 from qplan.runtime.generation.best_of.cascade import rank
 from qplan.runtime.generation.best_of.finals import KINDS
 from qplan.runtime.generation.best_of.rules import Rules, parse
@@ -20,7 +20,7 @@ RIVER = "the river runs north to the sea"
 
 
 def candidate(text=RIVER, **figures):
-    return dataclasses.replace(Candidate(text, 10, "eos", 1.0, 0.5, -1.0), **figures)
+    return dataclasses.replace(SampledAnswer(text, 10, "eos", 1.0, 0.5, -1.0), **figures)
 
 
 def stages(candidates, rules):
@@ -95,7 +95,7 @@ def test_a_short_answer_can_win():
 
 _SHARE = st.floats(0, 1)
 _CANDIDATES = st.builds(
-    Candidate,
+    SampledAnswer,
     st.text("AB12 .\n", max_size=30),
     st.integers(1, 3),
     st.sampled_from(["eos", "length", "energy"]),

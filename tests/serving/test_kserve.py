@@ -16,7 +16,7 @@ from servers import serving
 
 import qplan
 from qplan.runtime import Bundle
-from qplan.runtime.format.manifest import Input, Manifest
+from qplan.runtime.format.manifest import InputEntry, Manifest
 from qplan.runtime.inputs import feeds
 from qplan.runtime.serving import kserve, shutdown
 
@@ -76,7 +76,7 @@ def test_mlservers_requests_are_answered_in_kind(server):
 
 
 def test_mlservers_columns_and_nulls_are_vectors_and_nan():
-    specs = [Input("v", "float32", [2]), Input("column", "float32", [2, 1])]
+    specs = [InputEntry("v", "float32", [2]), InputEntry("column", "float32", [2, 1])]
     column = {"datatype": "FP32", "shape": [2, 1], "data": [1.5, None]}
     body = {"parameters": {"content_type": "pd"}, "inputs": [{"name": s.name, **column} for s in specs]}
     text = bytearray(json.dumps(body).encode())

@@ -36,7 +36,7 @@ def test_half_an_hour_passes_with_no_throttle_event(names, ambient_c):
     ],
 )
 def test_a_board_runs_at_full_speed_until_near_its_throttle_point(preset, celsius, paced):
-    board = manifest.Device(None, "zone", presets()[preset].spec.max_temperature)
+    board = manifest.DeviceEntry(None, "zone", presets()[preset].spec.max_temperature)
     deployment = manifest.Deployment({}, {"a": board}, [], 0.0, None)
     rule = governor.Governor(deployment, lambda: ({"a": celsius}, {}), lambda: 1.0, PowerLimit(deployment))
     rule.refresh()

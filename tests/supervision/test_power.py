@@ -32,7 +32,7 @@ def test_a_meter_that_stands_still_does_not_lift_the_limit(manifest, watts, duty
 
 def test_a_reboot_between_two_readings_runs_up_no_debt(manifest):
     readings = [("first boot", 1, 5000), ("second boot", 50, 60), ("second boot", 51, 61)]
-    limit = PowerLimit(manifest.deployment, lambda: {"board": sensors.Reading(*readings.pop(0))})
+    limit = PowerLimit(manifest.deployment, lambda: {"board": sensors.SensorReading(*readings.pop(0))})
     while readings:
         limit.refresh()
     assert limit.duty(predicted_w=20)[0] == 1

@@ -12,7 +12,7 @@ from qplan.runtime import BundleError
 from qplan.runtime.engines import Chunk
 from qplan.runtime.errors import LostError
 from qplan.runtime.generation.sequence import Choice
-from qplan.runtime.supervision.in_flight import Flights
+from qplan.runtime.supervision.in_flight import InFlightSteps
 from qplan.runtime.supervision.policy import Policy
 from qplan.runtime.supervision.replicas import Replicas
 from qplan.runtime.supervision.supervisor import Health
@@ -28,7 +28,7 @@ def test_an_interrupt_during_a_replay_leaves_no_pass_to_wait_for():
     def retry(*_):
         raise KeyboardInterrupt
 
-    flights = Flights(lock := threading.RLock(), retry, lambda *_: None)
+    flights = InFlightSteps(lock := threading.RLock(), retry, lambda *_: None)
     with lock:
         results = [flights.add(lambda: ended(LostError("gone", ["a"])), [slot]) for slot in range(2)]
         with pytest.raises(KeyboardInterrupt):

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from qplan.errors import QplanError
 from qplan.target.catalogue import catalogue, presets
-from qplan.target.catalogue.schema import Figure
+from qplan.target.catalogue.schema import SourcedFigure
 
 DOCS = Path(__file__).parents[2] / "docs/targets.md"
 GIB = 2**30
@@ -37,7 +37,7 @@ def test_every_figure_has_an_origin_and_every_source_a_use():
     assert {name for figure in figures for name in figure.cited} == set(catalogue().sources)
     for origin in ({}, {"source": "n100", "estimate": "a guess"}):
         with pytest.raises(ValidationError, match="either its source"):
-            Figure(value="6 W", **origin)
+            SourcedFigure(value="6 W", **origin)
 
 
 def test_the_docs_list_exactly_these_chips():

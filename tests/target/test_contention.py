@@ -35,7 +35,7 @@ def test_a_process_that_spins_on_this_core_is_noticed(monkeypatch):
     with subprocess.Popen(spin, stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
-            assert contention.Watch(1).was_busy()
+            assert contention.ContentionWatch(1).was_busy()
             monkeypatch.setenv(contention.VARIABLE, "1")
             assert contention.falls_quiet(1)
         finally:

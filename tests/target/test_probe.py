@@ -67,7 +67,7 @@ def test_one_stated_rate_is_fp32s_on_a_cpu_with_a_known_instruction_set(load, ke
 @pytest.mark.parametrize("looks", [[True] * 6, [False, True]], ids=["before", "meanwhile"])
 def test_a_busy_probe_is_used_once_and_never_kept(load, monkeypatch, tmp_path, looks):
     answers = itertools.cycle(looks)
-    monkeypatch.setattr(contention.Watch, "was_busy", lambda _: next(answers))
+    monkeypatch.setattr(contention.ContentionWatch, "was_busy", lambda _: next(answers))
     target = load_target(None)
     assert target.machine.busy and "was busy" in target.notes[0]
     text = probe_yaml()

@@ -73,7 +73,7 @@ def test_an_older_driver_is_read_by_the_deprecated_call(gpu):
 
 def test_a_cuda_devices_sensor_reads_that_gpu_where_the_orders_differ(gpu):
     gpu["cuda"], gpu["others"] = [1, 0], [{"TemperatureV": 88}]
-    stage = manifest.Stage("s", "a", "onnx", "CUDAExecutionProvider", None, "", [], [], [], {})
-    deployment = manifest.Deployment({}, {"a": manifest.Device(None, "nvml:0", 90)}, [], 0.0, None)
+    stage = manifest.StageEntry("s", "a", "onnx", "CUDAExecutionProvider", None, "", [], [], [], {})
+    deployment = manifest.Deployment({}, {"a": manifest.DeviceEntry(None, "nvml:0", 90)}, [], 0.0, None)
     contents = manifest.Manifest([], {}, [], None, [stage], {}, {}, deployment=deployment)
     assert Thermometers(contents, None).read() == ({"a": 88}, {})

@@ -12,7 +12,7 @@ from tvm import tirx
 from qplan.backends.tvm.kernels import softmax
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index, lanes_of
 from qplan.backends.tvm.kernels.functions import sigmoid
-from qplan.backends.tvm.kernels.memory import Memory, Rows, shapes
+from qplan.backends.tvm.kernels.memory import CacheLayout, Rows, shapes
 from qplan.backends.tvm.kernels.norm import Row
 from qplan.backends.tvm.kernels.softmax import SEGMENT, Adjust, Visible
 from qplan.backends.tvm.kernels.stealing import tasks
@@ -33,7 +33,7 @@ class Tokens(NamedTuple):
 def cached_attention(
     k: Kernel, tokens: Tokens, buffers: tuple[Buffer, ...], cache: Cache, out: Buffer
 ) -> None:
-    work, count = _Cached(k, tokens, Memory(k, *buffers), cache, out), out.shape[1]
+    work, count = _Cached(k, tokens, CacheLayout(k, *buffers), cache, out), out.shape[1]
     k.each(count, _TOKENS_WORTH_THREADS, work.append)
     runs, longest = k.local(1, "int64"), k.local(1, "int64")
     runs.store(0, index(0))
@@ -52,7 +52,7 @@ def cached_attention(
 class _Cached:
     k: Kernel
     tokens: Tokens
-    memory: Memory
+    memory: CacheLayout
     cache: Cache
     out: Buffer
 
@@ -183,7 +183,7 @@ class _Cached:
 
 
 def _attend_whole(
-    memory: Memory,
+    memory: CacheLayout,
     stream: Expr,
     queries: Rows,
     visible: Visible,
@@ -212,7 +212,7 @@ def attention(
     (batch, tokens, width), (_, length, value_width) = q.shape, value.shape
     size, value_size, rows = width // heads, value_width // heads, k.isa.tile_rows
     keys, values = (k.workspace(batch, *shape) for shape in shapes(heads, length, size, value_size, k.isa))
-    memory = Memory(k, keys, values)
+    memory = CacheLayout(k, keys, values)
 
     with k.parallel(batch * heads) as stream, k.loop(0, length) as position:
         source, pair = k.let((stream // heads * length + position) * heads + stream % heads), memory.blank()

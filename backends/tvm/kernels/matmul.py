@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
     scales: Any = None  # one for each row, if it is held as 16-bit codes, or for each run if it is rotated
 
 
-class Step(NamedTuple):
+class MatmulStep(NamedTuple):
     """An activation; "Snap", with a scale and a zero point; or "Add" or "Mul", with a tensor of the result's
     shape, or a Matrix that multiplies the same input."""
 
@@ -51,7 +51,7 @@ _Input = _Rows | rotated.Rounded
 
 
 def linear(
-    k: Kernel, x: Buffer, how: Norm | None, matrix: Matrix, steps: Sequence[Step], out: Buffer
+    k: Kernel, x: Buffer, how: Norm | None, matrix: Matrix, steps: Sequence[MatmulStep], out: Buffer
 ) -> None:
     def read(layout: Layout) -> _Input:
         if layout.run:
@@ -76,7 +76,7 @@ def convolution(
     k: Kernel,
     x: Buffer,
     matrix: Matrix,
-    steps: Sequence[Step],
+    steps: Sequence[MatmulStep],
     geometry: Sequence[Sequence[int]],
     out: Buffer,
 ) -> None:
@@ -119,7 +119,7 @@ def _product(
     k: Kernel,
     read: Callable[[Layout], _Input],
     matrix: Matrix,
-    steps: Sequence[Step],
+    steps: Sequence[MatmulStep],
     out: Buffer,
     rows: Expr,
     batches: Expr = 1,
@@ -255,7 +255,7 @@ def _biased(sums: Expr, bias: Buffer | None, column: Expr, span: int) -> Expr:
     return sums if bias is None else sums + bias.load(column, span)
 
 
-def _finish(k: Kernel, products: list[Expr], steps: Sequence[Step], offset: Expr, span: int) -> Expr:
+def _finish(k: Kernel, products: list[Expr], steps: Sequence[MatmulStep], offset: Expr, span: int) -> Expr:
     value, *siblings = products
     for kind, operand in steps:
         if operand is None:

@@ -18,7 +18,7 @@ from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_
 from qplan.backends.tvm.kernels.dots import as_words, pair_dot
 from qplan.backends.tvm.kernels.functions import across_lanes, magnitude_bits, rounded
 from qplan.data.stage import Cache, StageGraph
-from qplan.data.weights import CACHE_CODES
+from qplan.data.weights import CACHE_QUANT_MAX
 
 _FLOATS = {"fp32": "float32", "fp16": "float16"}
 _CODES = {"fp16": "int16", "int8": "int8"}
@@ -63,7 +63,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Memory:
+class CacheLayout:
     """Addressed by `stream`: one KV head of one slot."""
 
     k: Kernel
@@ -119,7 +119,7 @@ class Memory:
             return Rows(floats, pitch, None)
         k, height = self.k, floats.shape[0] // pitch
         words, scales = k.local(floats.shape[0] // 2, "int32"), k.local(height)
-        limit = pairs.length_limit(CACHE_CODES[self.keys.dtype] * math.sqrt(pitch), pitch)
+        limit = pairs.length_limit(CACHE_QUANT_MAX[self.keys.dtype] * math.sqrt(pitch), pitch)
         with k.loop(0, height) as row:
             scales.store(
                 row, pairs.round_run(k, floats, row * pitch, count, limit, words, row * (pitch // 2))
@@ -156,14 +156,14 @@ class Memory:
 
     def _narrow(self, row: Buffer, scale: Expr) -> Buffer:
         k, size, lanes, dtype = self.k, row.shape[0], self.k.isa.lanes, self.keys.dtype
-        narrow = k.local(size, dtype)
+        quantised = k.local(size, dtype)
         if self.scales is None:
-            k.spans(size, lambda d, span: narrow.store(d, cast(row.load(d, span), dtype)))
-            return narrow
-        bits, limit = k.local(lanes, "int32"), CACHE_CODES[dtype]
+            k.spans(size, lambda d, span: quantised.store(d, cast(row.load(d, span), dtype)))
+            return quantised
+        bits, limit = k.local(lanes, "int32"), CACHE_QUANT_MAX[dtype]
         bits.store(0, k.vector(tirx.const(0, "int32")))
         k.spans(size, lambda d, n: bits.store(0, tirx.max(bits.load(0, n), magnitude_bits(row.load(d, n)))))
         largest = k.let(view(across_lanes("smax", bits.load(0, lanes)), "float32"))
         self.scales.store(scale, largest * (1 / limit))
-        k.spans(size, lambda d, n: narrow.store(d, cast(rounded(row.load(d, n), largest, limit), dtype)))
-        return narrow
+        k.spans(size, lambda d, n: quantised.store(d, cast(rounded(row.load(d, n), largest, limit), dtype)))
+        return quantised

@@ -14,7 +14,7 @@ from tvm import tirx
 
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index
 from qplan.backends.tvm.kernels.functions import across_lanes, exp
-from qplan.backends.tvm.kernels.memory import Memory, Rows
+from qplan.backends.tvm.kernels.memory import CacheLayout, Rows
 from qplan.backends.tvm.kernels.norm import Row
 
 SEGMENT = 128  # keys; their scores stay in the L1 cache
@@ -26,7 +26,7 @@ Visible = Callable[[Expr], tuple[Expr, Expr]]  # the keys that a row sees; the b
 Adjust = Callable[[Expr, Expr, Expr], Expr]  # (row, key, scores from that key on)
 
 
-def part_size(memory: Memory) -> int:
+def part_size(memory: CacheLayout) -> int:
     """A part is one row's weighted values over one segment, then its top score and the sum of its weights."""
     return memory.value_size + memory.k.isa.lanes
 
@@ -36,7 +36,7 @@ def segments(visible: Visible, rows: int) -> tuple[Expr, Expr]:
 
 
 def attend(
-    memory: Memory,
+    memory: CacheLayout,
     stream: Expr,
     segment: Expr,
     queries: Rows,
@@ -80,7 +80,7 @@ def attend(
     _weigh(memory, stream, origin, start, stop, memory.rows(scores, SEGMENT, span), parts, base)
 
 
-def merge(memory: Memory, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr) -> Row:
+def merge(memory: CacheLayout, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr) -> Row:
     """One row's result, from its parts at `base + segment * pitch`."""
     k, lanes, padded = memory.k, memory.k.isa.lanes, memory.value_size
     top, total, sums = k.local(1), k.local(1), k.zeros(padded // lanes)
@@ -100,7 +100,7 @@ def merge(memory: Memory, parts: Buffer, base: Expr, pitch: int, first: Expr, st
 
 
 def _score(
-    memory: Memory, stream: Expr, origin: Expr, start: Expr, stop: Expr, queries: Rows, scores: Buffer
+    memory: CacheLayout, stream: Expr, origin: Expr, start: Expr, stop: Expr, queries: Rows, scores: Buffer
 ) -> None:
     k, lanes, panel, depth = memory.k, memory.k.isa.lanes, memory.k.isa.panel, memory.depth
     rows, size, first = queries.height, memory.key_size, k.let(stream * memory.capacity + origin)
@@ -133,7 +133,7 @@ def _top(k: Kernel, scores: Buffer, line: Expr, count: Expr) -> Expr:
 
 
 def _exponentiate(
-    memory: Memory, stream: Expr, origin: Expr, scores: Buffer, line: Expr, count: Expr, top: Expr
+    memory: CacheLayout, stream: Expr, origin: Expr, scores: Buffer, line: Expr, count: Expr, top: Expr
 ) -> Expr:
     """Turns each score into its value's weight. Returns the sum of exp(score - top)."""
     k, lanes, total = memory.k, memory.k.isa.lanes, memory.k.zeros(1)
@@ -148,7 +148,7 @@ def _exponentiate(
 
 
 def _weigh(
-    memory: Memory,
+    memory: CacheLayout,
     stream: Expr,
     origin: Expr,
     start: Expr,

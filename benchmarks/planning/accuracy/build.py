@@ -19,7 +19,7 @@ from benchmarks.planning.accuracy.cases import (
 from qplan.build.frontend import trace_model
 from qplan.build.planning import decide
 from qplan.calibration import kit
-from qplan.calibration.job import Job
+from qplan.calibration.job import CalibrationJob
 from qplan.data.plan import Search
 from qplan.data.target import Workload
 from qplan.passes.costs import profile_on
@@ -32,7 +32,7 @@ def build(work: Path, name: str) -> None:
     target = replace(target, devices={engine: target.devices[engine] for engine in ENGINES})
     if name.startswith("kit."):
         _, family, weights = name.split(".")
-        job = Job([*target.devices.values()], [weights], [family])
+        job = CalibrationJob([*target.devices.values()], [weights], [family])
         entries, _, notes = kit.write_models(target, job, folder, print)
         (folder / "entries.json").write_text(json.dumps(entries))
         print(*notes, sep="\n")
@@ -48,7 +48,7 @@ def build(work: Path, name: str) -> None:
         whole = case.source.traced(name, CONTEXT)
     for weights in case.precisions:
         job = replace(target, workload=replace(target.workload, weights=weights))
-        in_form = functools.cache(functools.partial(kit.narrowed, whole, job.workload))
+        in_form = functools.cache(functools.partial(kit.quantised_model, whole, job.workload))
         for key, search in searches(case, weights, len(whole.layers)):
             traced = in_form(decide(replace(whole, search=search), job).rotating())
             program, layers = traced.program, traced.layers

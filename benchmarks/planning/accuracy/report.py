@@ -14,7 +14,7 @@ from benchmarks.planning.tables import show
 from qplan.calibration.fit import Like
 from qplan.data.rates import Calibration
 from qplan.data.target import Target
-from qplan.evaluation.screening.candidates import Candidate, short_list
+from qplan.evaluation.screening.candidates import ScreenedModel, short_list
 
 HELD_OUT = [name for name, case in CASES.items() if case.held_out]
 _DECODED = 63  # of the default workload's request, by which plans are chosen
@@ -188,7 +188,9 @@ def _screening(data: Data, target: Target, points: Sequence[Point]) -> Iterator[
             engine = min(plans.keys() & set(ENGINES), key=lambda name: plans[name][0])
             prediction = data.predict(target, model, f"{weights}.{engine}", length)
             for candidates, seconds in zip((predicted, measured), plans[engine], strict=True):
-                candidates.append(Candidate(model, weights, score, replace(prediction, latency_s=seconds)))
+                candidates.append(
+                    ScreenedModel(model, weights, score, replace(prediction, latency_s=seconds))
+                )
     truth = {(each.model, each.weights): each for each in short_list(measured, "latency_s", False)}
     for each in short_list(predicted, "latency_s", False):
         true = truth[each.model, each.weights]

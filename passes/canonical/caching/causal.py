@@ -16,7 +16,7 @@ from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, descendants, is_call, is_constant, shape, value
 from qplan.passes.refusals import NO_CACHE
 
-_PRODUCTS = (aten.matmul.default, aten.bmm.default)
+_MATMULS = (aten.matmul.default, aten.bmm.default)
 _SOFTMAX = (aten.softmax.int, aten._softmax.default)
 _SCALINGS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
 
@@ -73,7 +73,7 @@ def recognise_causal(program: Program) -> None:
             groups = [math.prod(shape(x)[:-2]) if grouped else _kv_heads(q, x) for x in (k, v)]
             finish(node, q, k, v, scores, groups)
 
-    for node in calls(program, *_PRODUCTS):
+    for node in calls(program, *_MATMULS):
         weights: Any
         weights, v = node.args
         softmax = _behind_views(weights)
@@ -95,7 +95,7 @@ def _read_scores(program: Program, node: Any, data: set[Node]) -> tuple[Any, _Sc
     node, tokens = _behind_views(node), program.symbol("tokens")
     square = [x for x in node.all_input_nodes if x in data and value(x).is_floating_point()]
     if (
-        is_call(node, *_PRODUCTS)
+        is_call(node, *_MATMULS)
         and shape(node)[-2:] == (tokens, tokens)
         and shape(node.args[0])[-1] != tokens
     ):

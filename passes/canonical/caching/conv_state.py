@@ -10,7 +10,7 @@ from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, scope, shape, value
 
 
-def recognise_history(program: Program) -> None:
+def recognise_conv_state(program: Program) -> None:
     """Any other convolution over tokens is left, for `state.refuse_other_state` to refuse."""
     if not program.decoder:
         return

@@ -32,16 +32,16 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Sight:
+class MaskPattern:
     window: int | None  # how many tokens one sees, itself included; None for all before it
     slopes: tuple[float, ...] = ()  # ALiBi: what each head takes off a score for each token of distance
 
 
-def read_masks(program: Program, masks: tuple[Mask, ...]) -> Sight:
+def read_masks(program: Program, masks: tuple[Mask, ...]) -> MaskPattern:
     """Every entry is checked."""
     context = program.max_context
     if masks and all(mask.source is None for mask in masks):
-        return Sight(None)
+        return MaskPattern(None)
     if context > _LONGEST:
         raise MaskError(
             f"builds its whole mask, which qplan checks for at most {_LONGEST} tokens",
@@ -54,7 +54,7 @@ def read_masks(program: Program, masks: tuple[Mask, ...]) -> Sight:
         biases = _Biases(program, masks, length)
         for head, slope in enumerate(slopes):
             window = _window(biases.of(head), slope, window)
-    return Sight(window if window < context else None, tuple(slopes) if any(slopes) else ())
+    return MaskPattern(window if window < context else None, tuple(slopes) if any(slopes) else ())
 
 
 class _Biases:

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..sequence import Answer
+from ..sequence import TokenSequence
 from .finals import KINDS
 
 CUT = "energy"  # the `finish` of one that the energy budget ended
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SampledAnswer:
     """The three means are over its tokens, and of the model's own distribution, before any temperature."""
 
     text: str
@@ -23,9 +23,9 @@ class Candidate:
     confidence: float  # the log probability, in nats
 
     @staticmethod
-    def of(answer: Answer) -> "Candidate":
+    def of(answer: TokenSequence) -> "SampledAnswer":
         steps, count = answer.logprobs, len(answer.logprobs)
-        return Candidate(
+        return SampledAnswer(
             text="".join(answer.pieces),
             tokens=count,
             finish=answer.finish or CUT,
@@ -38,5 +38,5 @@ class Candidate:
         return KINDS[kind](self.text, self.finish in ("eos", "stop"))
 
 
-def votes(candidates: Sequence[Candidate], kind: str) -> "Counter[str]":
+def votes(candidates: Sequence[SampledAnswer], kind: str) -> "Counter[str]":
     return Counter(final for each in candidates if (final := each.final(kind)) is not None)

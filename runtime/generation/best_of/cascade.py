@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .candidates import CUT, Candidate, votes
+from .candidates import CUT, SampledAnswer, votes
 from .finals import words
 from .rules import Rules
 
@@ -18,7 +18,7 @@ class Verdict:
     quality: float | None  # None if it was dropped before the consensus
 
 
-def rank(candidates: Sequence[Candidate], rules: Rules) -> list[Verdict]:
+def rank(candidates: Sequence[SampledAnswer], rules: Rules) -> list[Verdict]:
     """Every candidate: the chosen one, and then the others, those that went furthest first."""
     finals = [each.final(rules.final_answer) for each in candidates]
     pool, dropped, quality = list(range(len(candidates))), list[Verdict](), dict[int, float]()
@@ -67,7 +67,7 @@ def rank(candidates: Sequence[Candidate], rules: Rules) -> list[Verdict]:
     return [Verdict(best, "chosen", reason, finals[best], quality[best]), *ranked, *dropped]
 
 
-def _unfinished(candidate: Candidate, enough_tokens: float) -> str | None:
+def _unfinished(candidate: SampledAnswer, enough_tokens: float) -> str | None:
     cut = candidate.finish == CUT and candidate.tokens < enough_tokens
     return "the energy budget cut it short" if cut else None
 

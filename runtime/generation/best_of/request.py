@@ -8,28 +8,28 @@ from ...bundle import Bundle, Prompt
 from ...errors import BundleError
 from ...telemetry.energy import Energy
 from ..sampling import Sampling
-from ..scheduler import Batch
-from ..sequence import Answer, Completion
+from ..scheduler import Scheduler
+from ..sequence import Completion, TokenSequence
 from . import TEMPERATURE
-from .candidates import CUT, Candidate
+from .candidates import CUT, SampledAnswer
 from .cascade import Verdict, rank
 from .rules import MOST_CANDIDATES, Rules
 from .stopping import is_convincing, next_wave
 
 
-class Contest:
+class BestOfN:
     """Adds its candidates to a batch that the caller steps, and which may hold other answers too."""
 
-    def __init__(self, answers: Sequence[Answer], rules: Rules) -> None:
+    def __init__(self, answers: Sequence[TokenSequence], rules: Rules) -> None:
         self.answers, self.rules = answers, rules
         self.spent_j = 0.0  # the caller charges it
         self.stopped: str | None = None  # why it drew no more: "all drawn", "confident" or "energy"
-        self.candidates: list[Candidate] = []  # with the verdicts, once it has ended
+        self.candidates: list[SampledAnswer] = []  # with the verdicts, once it has ended
         self.verdicts: list[Verdict] = []
         self._started = 0
 
     @staticmethod
-    def of(bundle: Bundle, prompt: Prompt, count: int, rules: Rules, **options: Any) -> "Contest":
+    def of(bundle: Bundle, prompt: Prompt, count: int, rules: Rules, **options: Any) -> "BestOfN":
         """Takes the options of `Bundle.answers`."""
         if isinstance(count, int) and count > MOST_CANDIDATES:
             raise BundleError(f"the best of {count} is too many; ask for at most {MOST_CANDIDATES}")
@@ -37,19 +37,19 @@ class Contest:
             raise BundleError("the model came without a tokenizer, so it writes no final answer; name none")
         options["sampling"] = options.get("sampling") or Sampling(TEMPERATURE if count != 1 else 0.0)
         options["logprobs"] = options.get("logprobs") or 0
-        return Contest(bundle.answers(prompt, count, **options), rules)
+        return BestOfN(bundle.answers(prompt, count, **options), rules)
 
     @property
-    def drawn(self) -> list[Answer]:
+    def drawn(self) -> list[TokenSequence]:
         """In the order of `candidates`."""
         return [answer for answer in self.answers[: self._started] if answer.ids]
 
-    def advance(self, batch: Batch) -> bool:
+    def advance(self, batch: Scheduler) -> bool:
         """To call before the first step, and after each. Whether it has ended."""
         self._keep_within_budget(batch)
         if not all(answer.finish for answer in self.answers[: self._started]):
             return False
-        candidates = [Candidate.of(answer) for answer in self.drawn]
+        candidates = [SampledAnswer.of(answer) for answer in self.drawn]
         if size := self._next_size(candidates):
             batch.add(self.answers[self._started : self._started + size])
             self._started += size
@@ -77,7 +77,7 @@ class Contest:
             ]
         return report
 
-    def _next_size(self, candidates: Sequence[Candidate]) -> int:
+    def _next_size(self, candidates: Sequence[SampledAnswer]) -> int:
         total, budget_j = len(self.answers), self.rules.energy_budget_j
         size = next_wave(self._started, total, self.rules)
         if self.stopped or not self._started:
@@ -93,7 +93,7 @@ class Contest:
             self.stopped = None if size > 0 else CUT
         return 0 if self.stopped else size
 
-    def _keep_within_budget(self, batch: Batch) -> None:
+    def _keep_within_budget(self, batch: Scheduler) -> None:
         spent = self.spent_j / self.rules.energy_budget_j
         if not spent or not (drawn := self.drawn):
             return
@@ -102,7 +102,7 @@ class Contest:
             if spent < self.rules.narrow_at or any(answer.finish for answer in drawn):
                 return
             # One whole answer is worth more than several halves.
-            running.remove(max(drawn, key=lambda answer: Candidate.of(answer).confidence))
+            running.remove(max(drawn, key=lambda answer: SampledAnswer.of(answer).confidence))
         for answer in running:
             batch.remove(answer)
             answer.finish = self.stopped = CUT
@@ -114,7 +114,7 @@ class Selection:
     report: dict[str, Any]
 
 
-def hold(contest: Contest, bundle: Bundle, energy: Energy) -> Selection:
+def hold(contest: BestOfN, bundle: Bundle, energy: Energy) -> Selection:
     """Runs it alone, to its end."""
     batch = bundle.batch(len(contest.answers), draft=False)
     devices = bundle.pipeline.track_devices()

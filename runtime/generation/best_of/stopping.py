@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .candidates import Candidate, votes
+from .candidates import SampledAnswer, votes
 from .rules import Rules
 
 
@@ -14,7 +14,7 @@ def next_wave(drawn: int, total: int, rules: Rules) -> int:
     return size if rules.early_stop and left - size >= rules.wave else left
 
 
-def is_convincing(candidates: Sequence[Candidate], spent: float, rules: Rules) -> bool:
+def is_convincing(candidates: Sequence[SampledAnswer], spent: float, rules: Rules) -> bool:
     """`spent` is the share of the budget that has gone: of the samples or the energy, whichever is more."""
     leniency = 1 - rules.relax * spent
     if rules.final_answer != "none":

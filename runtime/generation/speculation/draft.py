@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from ...engines import Chunk
-from ...executor.base import DECODE, Stepper
-from ...format.manifest import Decoder
+from ...executor.base import DECODE, Executor
+from ...format.manifest import DecoderEntry
 from ..sampling import Sampler
 from .pacing import LONGEST_DRAFT, Chance, Offer
 
@@ -17,11 +17,11 @@ _PRIOR = 0.8
 _REST = 64  # tokens without a draft, after which bad acceptance is forgotten; it doubles each time
 
 
-class Draft:
+class DraftModel:
     """Follows one answer at a time, in slot 0 of its own pipeline."""
 
     def __init__(
-        self, pipeline: Stepper, decoder: Decoder, clock: Callable[[], float] = time.perf_counter
+        self, pipeline: Executor, decoder: DecoderEntry, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self._pipeline, self._decoder, self._clock = pipeline, decoder, clock
         # Timed here, a draft that is too slow to win never costs an answer anything.

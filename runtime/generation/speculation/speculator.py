@@ -8,9 +8,9 @@ distribution, nor what a seed gives.
 from collections.abc import Callable
 
 from ...engines import Chunk
-from ...executor.base import DECODE, Stepper
-from ..sequence import Acceptance, Answer
-from .draft import Draft
+from ...executor.base import DECODE, Executor
+from ..sequence import Acceptance, TokenSequence
+from .draft import DraftModel
 from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, Offer, Pacer, PassCosts
 
@@ -21,10 +21,10 @@ _LIKELY_FULL = 0.25  # an answer that has used this share of its limit is taken 
 class Speculator:
     def __init__(
         self,
-        answer: Answer,
-        pipeline: Stepper,
+        answer: TokenSequence,
+        pipeline: Executor,
         costs: PassCosts,
-        draft: Draft | None,
+        draft: DraftModel | None,
         clock: Callable[[], float],
     ) -> None:
         self.answer, self._pipeline, self._draft, self._clock = answer, pipeline, draft, clock

@@ -12,8 +12,8 @@ from qplan.backends import backend_for
 from qplan.build import capabilities, provenance, publish, quantisation, summary
 from qplan.build.autotune.lock import Lock
 from qplan.build.cache import quantised_weights
-from qplan.build.cache.job import Job
-from qplan.build.cache.stages import Stages
+from qplan.build.cache.job import CompileJob
+from qplan.build.cache.stages import StageCache
 from qplan.build.cache.tensors import Weights
 from qplan.build.emit import deployment, write
 from qplan.build.emit import draft as drafting
@@ -25,7 +25,7 @@ from qplan.build.verify.given import own_inputs
 from qplan.build.verify.reference import reference_for
 from qplan.build.verify.runner import Runner
 from qplan.build.verify.tables import suspect_sizes
-from qplan.data.plan import Stage
+from qplan.data.plan import PlannedStage
 from qplan.passes import heap, threads
 from qplan.passes.hook import Hook
 from qplan.runtime.format.manifest import File, Manifest
@@ -44,36 +44,44 @@ def check_devices(planned: Planned) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Assembly:
-    job: Job
+    job: CompileJob
     hook: Hook
     progress: Callable[[str], None]
     weights: Weights = dataclasses.field(default_factory=Weights)
 
-    def narrow(self, planned: Planned, rotating: Collection[Node]) -> quantisation.Narrowed | None:
+    def quantise(self, planned: Planned, rotating: Collection[Node]) -> quantisation.QuantisedModel | None:
         """None if nothing lossy is asked for."""
         quantise = functools.partial(
             self.hook.run, "quantise", quantised_weights.reusing, self.job, self.weights
         )
         samples, seed = self.job.options.samples, planned.search.seed
-        return quantisation.narrow_model(
+        return quantisation.quantise_model(
             planned.model, planned.program, planned.target, samples, seed, self.progress, quantise, rotating
         )
 
     def publish(
-        self, planned: Planned, narrowed: quantisation.Narrowed | None, measured: Lock, output: Path
+        self,
+        planned: Planned,
+        quantised_model: quantisation.QuantisedModel | None,
+        measured: Lock,
+        output: Path,
     ) -> dict[str, Any]:
         """Returns the plan's summary, with its verification."""
         with publish.publishing(output) as folder:
-            result, sha256 = self._build(planned, narrowed, measured, folder)
+            result, sha256 = self._build(planned, quantised_model, measured, folder)
             self.job.keep(folder, result, measured, sha256)
         return result
 
     def _build(
-        self, planned: Planned, narrowed: quantisation.Narrowed | None, measured: Lock, folder: Path
+        self,
+        planned: Planned,
+        quantised_model: quantisation.QuantisedModel | None,
+        measured: Lock,
+        folder: Path,
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """Also returns the SHA-256 of each file."""
         check_devices(planned)
-        cached = Stages(self.job, self.weights, planned.program, planned.layers, folder)
+        cached = StageCache(self.job, self.weights, planned.program, planned.layers, folder)
         with Runner(planned.model.place) as runner:
             stages = [self._emit(planned, stage, cached) for stage in planned.decision.stages]
             contents = write.describe(
@@ -91,7 +99,7 @@ class Assembly:
                 threads.warming(listed, write.files_in(folder)),
                 threads.warming(self.weights.of, planned.program.tensors.values()),
             ):
-                verified = self._verify(planned, contents, stages, narrowed, folder, runner)
+                verified = self._verify(planned, contents, stages, quantised_model, folder, runner)
             record = provenance.record(self.job, planned.program, self.weights, stages, measured)
             result = {**planned.summary, **verified, "build": record, **drafted}
             self.progress("writing the bundle")
@@ -100,7 +108,7 @@ class Assembly:
         cached.keep(sha256)
         return result, sha256
 
-    def _emit(self, planned: Planned, stage: Stage, cached: Stages) -> Emitted:
+    def _emit(self, planned: Planned, stage: PlannedStage, cached: StageCache) -> Emitted:
         program, layers, workload = planned.program, planned.layers, planned.target.workload
         device = stage.device_in(planned.target)
         phases = {
@@ -120,14 +128,14 @@ class Assembly:
         planned: Planned,
         contents: Manifest,
         stages: list[Emitted],
-        narrowed: quantisation.Narrowed | None,
+        quantised_model: quantisation.QuantisedModel | None,
         folder: Path,
         runner: Runner,
     ) -> dict[str, Any]:
         """What the summary gains."""
         model, program, layers, target = planned.model, planned.program, planned.layers, planned.target
         progress, standbys = self.progress, []
-        samples = narrowed.samples if narrowed else None
+        samples = quantised_model.samples if quantised_model else None
         own = own_inputs(model, program, self.job.options, samples, planned.search.seed)
         devices = [stage.device_in(target) for stage in planned.decision.stages]
         suspects = suspect_sizes(program, devices, target.workload)
@@ -146,16 +154,18 @@ class Assembly:
             done = verify(reference, contents, pipeline, folder, stages, own, suspects)
             pipeline.check()
         gained = {"standby": standbys, "verification": dataclasses.asdict(done)}
-        if narrowed:
-            progress(f"measuring quality on {narrowed.samples.origin}")
+        if quantised_model:
+            progress(f"measuring quality on {quantised_model.samples.origin}")
             with runner.running(contents, [each.steady for each in stages]) as pipeline:
-                gained |= quantisation.report(model, narrowed, pipeline, target)
+                gained |= quantisation.report(model, quantised_model, pipeline, target)
         return gained
 
     def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> dict[str, Any]:
         folder.mkdir()
         own = dataclasses.replace(self, progress=lambda step: self.progress(f"draft: {step}"))
-        if narrowed := own.narrow(draft, draft.rotating()):
-            draft = decide(dataclasses.replace(draft, program=narrowed.program), draft.target)
-            narrowed = dataclasses.replace(narrowed, kl_limit=None)  # a poor draft changes no answer
-        return own._build(draft, narrowed, measured, folder)[0]
+        if quantised_model := own.quantise(draft, draft.rotating()):
+            draft = decide(dataclasses.replace(draft, program=quantised_model.program), draft.target)
+            quantised_model = dataclasses.replace(
+                quantised_model, kl_limit=None
+            )  # a poor draft changes no answer
+        return own._build(draft, quantised_model, measured, folder)[0]

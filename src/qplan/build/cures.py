@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from qplan.backends import backend_for
-from qplan.build.autotune.tuner import Selection
+from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import Planned, Traced
 from qplan.data.request import Options
 from qplan.data.target import Backend, Limits, Precision, Target, Workload
@@ -81,7 +81,7 @@ def _with_engines(target: Target) -> Iterator[Target]:
 
 def _tried(traced: Traced, stated: Target, variant: Target, options: Options) -> _Cure | None:
     def plan(target: Target) -> Planned:
-        return Selection(traced, target, options.lock, options.remeasure).settle(traced)
+        return Autotuner(traced, target, options.lock, options.remeasure).settle(traced)
 
     meets_limits = True
     try:

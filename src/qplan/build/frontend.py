@@ -4,7 +4,7 @@ import dataclasses
 
 from qplan.build import budget, capabilities
 from qplan.build.cache import traces
-from qplan.build.cache.job import Job
+from qplan.build.cache.job import CompileJob
 from qplan.build.emit import draft as drafting
 from qplan.build.emit import images
 from qplan.build.planning import Traced
@@ -29,7 +29,7 @@ def trace_model(
     options: Options = Options(),
     weights: bool = False,
     hook: Hook = NO_DUMP,
-    job: Job | None = None,
+    job: CompileJob | None = None,
 ) -> tuple[Traced, Target]:
     """Also returns the target, fitted to the model's context. With a `job`, traces are cached."""
     progress, length, draft = options.progress, target.workload.prompt_tokens, None

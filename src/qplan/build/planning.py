@@ -16,7 +16,7 @@ from qplan.passes.costs import profile_on
 from qplan.passes.layers import LayerNodes
 from qplan.passes.model import Model
 from qplan.passes.program import Program
-from qplan.passes.quantise.matrices import is_product
+from qplan.passes.quantise.matrices import is_matmul
 from qplan.passes.seq2seq import costs as encoded_costs
 from qplan.planner import choose_plan
 from qplan.planner.standby import with_standbys
@@ -48,7 +48,7 @@ class Planned(Traced):
             for index in range(stage.start, stage.stop)
         }
         own = (layer for index, layer in enumerate(self.layers) if index not in others)
-        return frozenset(node for layer in own for node in layer.nodes if is_product(node))
+        return frozenset(node for layer in own for node in layer.nodes if is_matmul(node))
 
 
 def decide(traced: Traced, target: Target) -> Planned:
@@ -56,7 +56,7 @@ def decide(traced: Traced, target: Target) -> Planned:
     # The trials are of the main model.
     draft = decide(traced.draft, drafting.target_for(replace(target, trials={}))) if traced.draft else None
     if model.encoder:
-        costs = encoded_costs.profile_on(program, layers, target, seq2seq.opening_passes(model))
+        costs = encoded_costs.profile_on(program, layers, target, seq2seq.decoder_prompt_passes(model))
     else:
         costs = profile_on(program, layers, target)
     room = target.less(draft.decision.prediction.memory_bytes, "the draft's share") if draft else target

@@ -9,7 +9,7 @@ from typing import Any
 from qplan import __version__
 from qplan.build.autotune import lock
 from qplan.build.cache import digests
-from qplan.build.cache.job import Job
+from qplan.build.cache.job import CompileJob
 from qplan.build.cache.tensors import Weights
 from qplan.build.emit.stage import Emitted
 from qplan.passes.program import Program
@@ -19,9 +19,9 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir",
 
 
 def record(
-    job: Job, program: Program, weights: Weights, stages: Iterable[Emitted], measured: lock.Lock
+    job: CompileJob, program: Program, weights: Weights, stages: Iterable[Emitted], measured: lock.Lock
 ) -> dict[str, Any]:
-    exact = dataclasses.replace(program, narrow={}, activations={})
+    exact = dataclasses.replace(program, quantised={}, activations={})
     inputs = {
         **{
             role: {"revision": files.revision} if files.revision else files.sha256

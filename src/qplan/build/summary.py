@@ -9,12 +9,12 @@ from qplan.data.plan import Alternative, Decision, Plan, Standby
 from qplan.data.profile import Profile
 from qplan.data.request import short_name
 from qplan.data.target import Device, Precision, Target, Workload
-from qplan.data.timed import costs_record, head_names
+from qplan.data.timed import cost_model_names, costs_record
 from qplan.data.weights import BITS
-from qplan.passes.effective_precision import held_on, is_convolutional
+from qplan.passes.effective_precision import effective_precisions, is_convolutional
 from qplan.passes.model import Model
 from qplan.passes.program import Program
-from qplan.planner.cost.support import calibration_of, head_of, idle_w
+from qplan.planner.cost.support import calibration_of, cost_model_of, idle_w
 from qplan.target.calibration import engine_of
 from qplan.target.conditions import threads_of, whole_gate
 
@@ -38,7 +38,10 @@ def summarise(
         }
     if program.source:
         request["inputs"] = [str(program.source)]
-    holds = {stage: held_on(program, stage.device_in(target), workload) for stage in decision.plan.stages}
+    holds = {
+        stage: effective_precisions(program, stage.device_in(target), workload)
+        for stage in decision.plan.stages
+    }
     if model.decoder:
         request["cache"] = min((each.cache for each in holds.values()), key=BITS.__getitem__)
     precisions = list(dict.fromkeys(note for each in holds.values() for note in each.notes))
@@ -98,7 +101,10 @@ def _predictor(profile: Profile, target: Target, decision: Decision) -> dict[str
     for phase, stages in plan.phases.items():
         for stage in stages:
             device = stage.device_in(target)
-            found, head = calibration_of(device, phase, workload), head_of(device, profile, phase, workload)
+            found, head = (
+                calibration_of(device, phase, workload),
+                cost_model_of(device, profile, phase, workload),
+            )
             if found and head and device.host is None:
                 gates.append(
                     {
@@ -107,7 +113,7 @@ def _predictor(profile: Profile, target: Target, decision: Decision) -> dict[str
                             s.seconds[device.name] for s in decision.scores[phase][stage.start : stage.stop]
                         ),
                         "slowdown": head.slowdown,
-                        "gate": whole_gate(device, head_names(profile)[phase], head.gate),
+                        "gate": whole_gate(device, cost_model_names(profile)[phase], head.gate),
                         "baseline": dict(found.baseline),
                         "threads": threads_of(device, found.cpus),
                         "cpus": found.cpus,
@@ -115,7 +121,7 @@ def _predictor(profile: Profile, target: Target, decision: Decision) -> dict[str
                     }
                 )
     device, entry = plan.stages[0].device_in(target), None
-    if len(plan.stages) == 1 and device.host is None and (heads := head_names(profile)):
+    if len(plan.stages) == 1 and device.host is None and (heads := cost_model_names(profile)):
         entry = {
             **identity(device, workload),
             "heads": heads,

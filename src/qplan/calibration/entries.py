@@ -6,8 +6,8 @@ from statistics import median
 
 from qplan.calibration import telemetry
 from qplan.calibration.power import fit_power
-from qplan.calibration.results import Entry, Request, Results, Sample
-from qplan.data.rates import Calibration, Head
+from qplan.calibration.results import RequestResult, ResultEntry, Results, Sample
+from qplan.data.rates import Calibration, CostModel
 from qplan.data.target import Device
 from qplan.planner import fitting
 from qplan.planner.constants import CONSTANTS
@@ -19,7 +19,7 @@ _CALM = 2 * telemetry.MOVED  # two conditions that are nearer count as one
 
 
 def calibrated(
-    entry: Entry, results: Results, device: Device, like: Calibration | None = None
+    entry: ResultEntry, results: Results, device: Device, like: Calibration | None = None
 ) -> Calibration:
     """`device` has the entry's engine. A kit replaces the heads that it measures; a bench refines them."""
     known = device.calibration(entry.weights, entry.activations)
@@ -81,37 +81,44 @@ def undisturbed(stolen: Sequence[float]) -> list[int]:
     return [i for i, share in enumerate(stolen) if share <= max(MOST_STOLEN, *sorted(stolen)[:2])]
 
 
-def _carried_over(known: Calibration, device: Device, baseline: Mapping[str, float]) -> dict[str, Head]:
+def _carried_over(known: Calibration, device: Device, baseline: Mapping[str, float]) -> dict[str, CostModel]:
     """An entry has one condition, so the heads that are not measured again become predictions for it."""
     (found,) = in_condition(replace(device, calibrations=(known,)), baseline).calibrations
     return {
-        name: Head(fitting.slowed(head.rates, head.slowdown), head.stretch - 1, head.gate)
+        name: CostModel(fitting.slowed(head.rates, head.slowdown), head.stretch - 1, head.gate)
         for name, head in found.heads.items()
     }
 
 
-def _usual(entry: Entry) -> dict[str, float]:
+def _usual(entry: ResultEntry) -> dict[str, float]:
     """The middle one, by load, of the conditions that were not the kit's own doing."""
     found = [sample.figures for run in entry.runs for sample in run.samples if not sample.competing]
     return sorted(found, key=lambda figures: figures.get("load", 0.0))[(len(found) - 1) // 2]
 
 
-def _run(run: Request, phase: str, entry: Entry, device: Device, seconds: float) -> fitting.Run:
+def _run(run: RequestResult, phase: str, entry: ResultEntry, device: Device, seconds: float) -> fitting.Run:
     return fitting.Run(
         run.load(device, phase), device.peak_flops[entry.weights], device.bandwidth_bytes_s, seconds
     )
 
 
-def _timed(run: Request, entry: Entry, device: Device, samples: Sequence[Sample]) -> fitting.Request | None:
+def _timed(
+    run: RequestResult, entry: ResultEntry, device: Device, samples: Sequence[Sample]
+) -> fitting.TimedRequest | None:
     if not samples:
         return None
     samples = [samples[index] for index in undisturbed([each.stolen for each in samples])]
     medians = {phase: median(each.seconds[phase] for each in samples) for phase in run.heads}
-    return fitting.Request(run.model, {p: _run(run, p, entry, device, s) for p, s in medians.items()})
+    return fitting.TimedRequest(run.model, {p: _run(run, p, entry, device, s) for p, s in medians.items()})
 
 
 def _usual_s(
-    run: Request, phase: str, calm: Sequence[Sample], head: Head, entry: Entry, device: Device
+    run: RequestResult,
+    phase: str,
+    calm: Sequence[Sample],
+    head: CostModel,
+    entry: ResultEntry,
+    device: Device,
 ) -> float:
     """Measured if it can be, so that the static path's own error is not learned as a slowdown."""
     if calm:

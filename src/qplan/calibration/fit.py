@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qplan.calibration.entries import MOST_STOLEN, calibrated
-from qplan.calibration.results import Entry, Results, TimedLink
+from qplan.calibration.results import ResultEntry, Results, TimedLink
 from qplan.data.rates import Calibration
 from qplan.data.target import Device, Precision, Target
 from qplan.data.timed import FAMILY_OF
@@ -64,7 +64,7 @@ class Like:
 def fit(measured: Mapping[str, Results], target: Target, like: Like | None = None) -> Fitted:
     """`measured` is by place. Kits count first; then the benches of one engine and precision, together."""
     found, devices = Fitted(), dict(target.devices)
-    batches: dict[tuple[str, ...], tuple[Results, Entry]] = {}
+    batches: dict[tuple[str, ...], tuple[Results, ResultEntry]] = {}
     for place, results in sorted(measured.items(), key=lambda item: item[1].source == "bench"):
         found.links += [_link(link, target, place) for link in results.links]
         for entry in results.entries:
@@ -86,7 +86,7 @@ def fit(measured: Mapping[str, Results], target: Target, like: Like | None = Non
     return replace(found, entries=[*texts.values()], notes=[*dict.fromkeys(found.notes)])
 
 
-def _check(entry: Entry, results: Results, target: Target, place: str) -> None:
+def _check(entry: ResultEntry, results: Results, target: Target, place: str) -> None:
     device: Device | None = target.devices.get(entry.device)
     cure = "make a new kit" if results.source == "kit" else "compile for this target, and bench again"
     if not device or device.digest != entry.hardware or entry.weights not in device.peak_flops:
@@ -110,7 +110,7 @@ def _check(entry: Entry, results: Results, target: Target, place: str) -> None:
         )
 
 
-def _notes(entry: Entry, results: Results, new: Calibration, old: Calibration | None) -> list[str]:
+def _notes(entry: ResultEntry, results: Results, new: Calibration, old: Calibration | None) -> list[str]:
     notes = [f"{entry.device}'s power stays modelled: {entry.unmetered}"] if entry.unmetered else []
     if (load := new.baseline.get("load", 0.0)) >= _BUSY_LOAD:
         notes.append(

@@ -11,7 +11,7 @@ ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Job:
+class CalibrationJob:
     devices: Sequence[Device]
     precisions: Sequence[Precision]
     families: Sequence[str] = FAMILIES  # of models; with none, only links are measured

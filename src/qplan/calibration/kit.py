@@ -16,12 +16,12 @@ from qplan.build.emit import write
 from qplan.build.emit.stage import write_stage
 from qplan.build.planning import Traced, decide
 from qplan.calibration import models
-from qplan.calibration.job import Job
+from qplan.calibration.job import CalibrationJob
 from qplan.data.inputs import Axis
 from qplan.data.plan import Search
 from qplan.data.precisions import rotates
 from qplan.data.target import Device, Target, Workload
-from qplan.data.timed import costs_record, head_names
+from qplan.data.timed import cost_model_names, costs_record
 from qplan.errors import QplanError
 from qplan.passes.costs import profile_on
 from qplan.passes.interpret import as_inputs
@@ -37,7 +37,7 @@ _LOADED = 4  # times its files: an engine may widen and repack them, and other p
 
 
 def write_models(
-    target: Target, job: Job, folder: Path, progress: Callable[[str], None]
+    target: Target, job: CalibrationJob, folder: Path, progress: Callable[[str], None]
 ) -> tuple[list[dict[str, Any]], set[str], list[str]]:
     """The kit's entries, what they need from pip, and notes on what is left out."""
     entries: dict[str, dict[str, Any]] = {}
@@ -52,7 +52,7 @@ def write_models(
             workload = Workload(1, 1, models.CONTEXT, weights=weights, cache=target.workload.cache)
             if weights == "int8" and not whole.program.decoder:
                 workload = dataclasses.replace(workload, activations=target.workload.activations)
-            in_form = functools.cache(functools.partial(narrowed, whole, workload))
+            in_form = functools.cache(functools.partial(quantised_model, whole, workload))
             for device in _engines(job.devices):
                 alone = Target({device.name: device}, target.pools, workload=workload)
                 traced = in_form(frozenset(whole.program.graph.nodes if rotates(device) else ()))
@@ -90,7 +90,7 @@ def _group(entries: Mapping[str, dict[str, Any]], folder: Path, memory_bytes: in
         entry["group"] = group
 
 
-def narrowed(traced: Traced, workload: Workload, rotating: Collection[Node] = ()) -> Traced:
+def quantised_model(traced: Traced, workload: Workload, rotating: Collection[Node] = ()) -> Traced:
     """With no care for quality: only its time counts."""
     program, cases = traced.program, []
     if workload.activations == "int8":
@@ -148,4 +148,4 @@ def _runs(traced: Traced, alone: Target, model: str, lengths: Sequence[int]) -> 
         if reason := why_unusable(device, profile, alone):
             raise QplanError(reason)
         layers = costs_record(profile.layers_on(device.name))
-        yield {"model": model, **request, "heads": head_names(profile), "layers": layers}
+        yield {"model": model, **request, "heads": cost_model_names(profile), "layers": layers}

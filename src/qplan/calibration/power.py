@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from qplan.calibration.results import Entry
-from qplan.data.rates import Head, Power
+from qplan.calibration.results import ResultEntry
+from qplan.data.rates import CostModel, Power
 from qplan.data.target import Device
 from qplan.planner.constants import CONSTANTS
 from qplan.planner.cost.energy import dasi
@@ -14,7 +14,7 @@ from qplan.planner.cost.timing import layer_seconds
 _DASI_PRIOR = 0.05  # a spread of DASI as small as this says as little as the assumed slope does
 
 
-def fit_power(entry: Entry, device: Device, heads: Mapping[str, Head]) -> Power | None:
+def fit_power(entry: ResultEntry, device: Device, heads: Mapping[str, CostModel]) -> Power | None:
     """The line `floor + (full - floor) * DASI`. A run weighs by its length, since a meter lags."""
     points = np.array([*_power_points(entry, device, heads)]).reshape(-1, 3)
     if not entry.meter or not points[:, 1].any():
@@ -34,7 +34,7 @@ def fit_power(entry: Entry, device: Device, heads: Mapping[str, Head]) -> Power 
 
 
 def _power_points(
-    entry: Entry, device: Device, heads: Mapping[str, Head]
+    entry: ResultEntry, device: Device, heads: Mapping[str, CostModel]
 ) -> Iterator[tuple[float, float, float]]:
     """Each metered phase's mean DASI, watts and seconds."""
     peak, bandwidth = device.peak_flops[entry.weights], device.bandwidth_bytes_s

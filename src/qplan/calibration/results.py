@@ -83,7 +83,7 @@ class Sample(BaseModel):
         return self.condition.model_dump(exclude_none=True)
 
 
-class Request(BaseModel):
+class RequestResult(BaseModel):
     model: str
     heads: dict[_Phase, str]
     layers: list[_Layer] = Field(min_length=1)
@@ -106,14 +106,14 @@ class Request(BaseModel):
         return load_of(layers, passes_on(device, phase, workload), device.static_shapes)
 
 
-class Entry(BaseModel):
+class ResultEntry(BaseModel):
     device: str
     backend: Backend
     weights: Precision
     activations: Literal["fp32", "int8"]
     engine: str
     hardware: str
-    runs: list[Request] = Field(min_length=1, max_length=64)
+    runs: list[RequestResult] = Field(min_length=1, max_length=64)
     failure: str | None = None
     meter: _Line | None = None
     idle_w: _Watts = 0.0
@@ -142,7 +142,7 @@ class Results(BaseModel):
     processor: _Line
     arch: _Line | None = None  # the first release wrote none
     cpus: Annotated[int, Field(ge=1, le=4096)]
-    entries: list[Entry] = []
+    entries: list[ResultEntry] = []
     links: list[TimedLink] = []
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qplan.calibration.job import Job
+from qplan.calibration.job import CalibrationJob
 from qplan.calibration.results import Results, read_results
 from qplan.data.target import Device, Target
 from qplan.errors import QplanError
@@ -47,7 +47,7 @@ def chosen(target: Target, names: Sequence[str]) -> list[Device]:
     return [device for device in devices if not device.plan_only]
 
 
-def measure_here(target: Target, job: Job, progress: Progress) -> tuple[Results, list[str]]:
+def measure_here(target: Target, job: CalibrationJob, progress: Progress) -> tuple[Results, list[str]]:
     """In a process of its own, which like a bundle's has no PyTorch in it."""
     here = [device for device in job.devices if _is_here(device, target)]
     notes = [
@@ -76,7 +76,7 @@ def measure_here(target: Target, job: Job, progress: Progress) -> tuple[Results,
         return read_results(folder / "results.json"), notes
 
 
-def export_kit(target: Target, job: Job, kit: Path, progress: Progress) -> list[str]:
+def export_kit(target: Target, job: CalibrationJob, kit: Path, progress: Progress) -> list[str]:
     if job.families and len({device.host for device in job.devices}) > 1:
         raise QplanError(f"{target.source}: a kit is for one machine; name that one's devices with --device")
     if not job.families and not target.hosts:
@@ -90,7 +90,7 @@ def export_kit(target: Target, job: Job, kit: Path, progress: Progress) -> list[
             raise
 
 
-def _write_kit(target: Target, job: Job, folder: Path, progress: Progress) -> list[str]:
+def _write_kit(target: Target, job: CalibrationJob, folder: Path, progress: Progress) -> list[str]:
     """Returns a note on whatever is left out."""
     from qplan import templates
     from qplan.build.emit import write

@@ -5,7 +5,7 @@ from typing import Self
 
 
 @dataclass(frozen=True)
-class Rates:
+class ProbedRates:
     flops: float
     bytes_s: float
 
@@ -28,8 +28,8 @@ class Machine:
     arch: str
     cpus: int
     memory_bytes: int
-    rates: Rates  # on every CPU at once
-    thread_rates: Rates  # on one
+    rates: ProbedRates  # on every CPU at once
+    thread_rates: ProbedRates  # on one
     gains: Gains | None = None  # None: not measured
     busy: bool = False  # other processes disturbed the probe, so its figures are never kept
 
@@ -44,5 +44,5 @@ class Machine:
         if threads is None or threads >= self.cpus:
             return self
         one, whole = self.thread_rates, self.rates
-        rates = Rates(min(whole.flops, threads * one.flops), min(whole.bytes_s, threads * one.bytes_s))
+        rates = ProbedRates(min(whole.flops, threads * one.flops), min(whole.bytes_s, threads * one.bytes_s))
         return replace(self, cpus=threads, rates=rates)

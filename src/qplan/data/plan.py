@@ -42,7 +42,7 @@ class Search:
 
 
 @dataclass(frozen=True, order=True)
-class Stage:
+class PlannedStage:
     """Layers `start` up to, not including, `stop` on one device."""
 
     device: str
@@ -57,12 +57,12 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
-    phases: Mapping[str, tuple[Stage, ...]]
+    phases: Mapping[str, tuple[PlannedStage, ...]]
     groups: int = 1  # the batches that concurrent requests decode in, each at another stage
     overlap: int = 1  # the requests in flight at once
 
     @property
-    def stages(self) -> tuple[Stage, ...]:
+    def stages(self) -> tuple[PlannedStage, ...]:
         """Every distinct stage, in order of first use."""
         return tuple(dict.fromkeys(stage for stages in self.phases.values() for stage in stages))
 
@@ -151,6 +151,6 @@ class Decision:
         return self.plan, *(each.plan for each in self.standbys)
 
     @property
-    def stages(self) -> tuple[Stage, ...]:
+    def stages(self) -> tuple[PlannedStage, ...]:
         """Every distinct stage of every plan."""
         return tuple(dict.fromkeys(stage for plan in self.plans for stage in plan.stages))

@@ -4,7 +4,7 @@ import platform
 from dataclasses import dataclass
 
 from qplan.data.target import Device, Precision, Workload
-from qplan.data.weights import CODES
+from qplan.data.weights import QUANT_RANGE
 from qplan.errors import QplanError
 
 SOFT_CAP_NEEDS_FP32 = (
@@ -18,7 +18,7 @@ _WIDENS = "so it widens them on loading and only the files shrink"
 
 
 @dataclass(frozen=True)
-class Held:
+class EffectivePrecisions:
     weights: Precision
     cache: Precision
     notes: tuple[str, ...] = ()  # what the engine lacks, and the alternative
@@ -26,7 +26,9 @@ class Held:
     rotates: bool = False  # the integer weights that can be
 
 
-def held(device: Device, workload: Workload, soft_cap: bool = False, convolutions: bool = False) -> Held:
+def held(
+    device: Device, workload: Workload, soft_cap: bool = False, convolutions: bool = False
+) -> EffectivePrecisions:
     """Raises if the workload states a cache that the engine cannot hold.
 
     `soft_cap`: the model's attention has one. `convolutions`: they hold most of its weights.
@@ -35,8 +37,10 @@ def held(device: Device, workload: Workload, soft_cap: bool = False, convolution
     weights, weights_lack = _weights(device, workload, convolutions, arithmetic)
     cache, cache_lack = _cache(device, workload, soft_cap)
     lacks = filter(None, (weights_lack, cache_lack, arithmetic_lack))
-    rotated = rotates(device) and weights in CODES
-    return Held(weights, cache, tuple(f"{device.name}: {lack}" for lack in lacks), arithmetic, rotated)
+    rotated = rotates(device) and weights in QUANT_RANGE
+    return EffectivePrecisions(
+        weights, cache, tuple(f"{device.name}: {lack}" for lack in lacks), arithmetic, rotated
+    )
 
 
 def rotates(device: Device) -> bool:

@@ -28,7 +28,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Head:
+class CostModel:
     """The fitted rates of one phase, or of one kind of model with no phases."""
 
     rates: Rates
@@ -60,7 +60,7 @@ class Calibration:
     backend: str
     weights: str
     processor: str  # of the machine that measured it
-    heads: Mapping[str, Head]  # by the names in `data/timed.py`
+    heads: Mapping[str, CostModel]  # by the names in `data/timed.py`
     activations: str = "fp32"
     cpus: int = 1
     baseline: Mapping[str, float] = field(default_factory=dict)  # the condition that it was measured in

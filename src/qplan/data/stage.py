@@ -24,7 +24,7 @@ last inputs are `history.i.past`[1, tokens, lags, width], the rows from before t
 Ahead of those come the outputs `check.i`[1]. Each counts the faults that one check has found in this pass,
 such as indices that are out of range.
 
-Every weight is a float32 initializer. Those in `StageGraph.narrow` hold the values that their narrow form
+Every weight is a float32 initializer. Those in `StageGraph.quantised` hold the values that their narrow form
 stands for, and a back end stores that form instead. Integer activations are a QuantizeLinear straight into a
 DequantizeLinear, with one float32 scale and one uint8 zero point. The weights that they meet are int8 with a
 scale for each row; codes within -64..64 run fastest, since larger ones need a guard against saturation.
@@ -37,7 +37,7 @@ from typing import Any, Literal
 import onnx_ir as ir
 
 from qplan.data.target import Precision
-from qplan.data.weights import Narrow
+from qplan.data.weights import QuantisedWeight
 
 DOMAIN = "qplan"
 OPSET = 23
@@ -77,7 +77,7 @@ class StageGraph:
     graph: ir.Graph
     caches: tuple[Cache, ...] = ()
     max_context: int = 0  # 0 for a model with no phases
-    narrow: Mapping[ir.Value, Narrow] = field(default_factory=dict)
+    quantised: Mapping[ir.Value, QuantisedWeight] = field(default_factory=dict)
     cache_precision: Precision = "fp32"
     arithmetic: Precision = "fp32"  # or fp16, of the products at least
     histories: tuple[History, ...] = ()

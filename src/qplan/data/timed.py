@@ -16,7 +16,7 @@ FAMILY_OF = {
 }
 
 
-def head_names(profile: Profile) -> dict[str, str]:
+def cost_model_names(profile: Profile) -> dict[str, str]:
     """By phase. Empty for a model that is like none that a calibration times."""
     if profile.encoding or any("recurrent" in layer.kinds for layer in profile.layers):
         return {}

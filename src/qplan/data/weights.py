@@ -12,11 +12,11 @@ from qplan.data.target import Precision
 
 GROUP = 32  # neighbouring values of a row that share a scale
 RUN = 256  # the same at most, where TVM multiplies fp16 weights as 16-bit integers
-CODES = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
+QUANT_RANGE = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
 # For a row with one scale. x86 without VNNI adds two uint8 × int8 products in 16 bits: 2 × 255 × 64 at most.
-ROW_CODES = (-64, 64)
+ROW_QUANT_RANGE = (-64, 64)
 # The greatest code of a key or value that TVM holds as integers. 14 bits leave room for their sums in int32.
-CACHE_CODES = {"int8": 127, "int16": 8191}
+CACHE_QUANT_MAX = {"int8": 127, "int16": 8191}
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 _OCTAVE = 1024  # a float16's bits rise by this when it doubles
 # How far a row's peak may lie above its ordinary weights, and a column from the median one. Either costs 1%.
@@ -25,12 +25,12 @@ _PEAK_OCTAVES, _COLUMN_OCTAVES = 10, 6
 
 def stored_bytes(rows: int, columns: int, precision: Precision, group: int = GROUP) -> int:
     """Of a matrix with its scales, before any padding that a back end adds."""
-    scales = 2 * -(-columns // group) if precision in CODES else 0
+    scales = 2 * -(-columns // group) if precision in QUANT_RANGE else 0
     return rows * (-(-columns * BITS[precision] // 8) + scales)
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """The values of an integer activation: `(code - zero) * scale`, for codes from 0 to 255."""
 
     scale: float
@@ -46,7 +46,7 @@ class Deferred:
 
 
 @dataclass(frozen=True, eq=False)
-class Narrow:
+class QuantisedWeight:
     """The weight as a matrix, with a row for each output: `weight.reshape(len(weight), -1)`."""
 
     precision: Precision

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from qplan.evaluation.rows import Data, Row
+from qplan.evaluation.rows import Data, DataRow
 from qplan.runtime.bundle import Prompt
-from qplan.runtime.generation.best_of.candidates import Candidate
+from qplan.runtime.generation.best_of.candidates import SampledAnswer
 from qplan.runtime.generation.best_of.finals import KINDS, words
 
 _LETTERS = string.ascii_uppercase
@@ -38,7 +38,7 @@ class Question:
         advice = "\nAnswer with the letter of the right choice." if self.choices else ""
         return [{"role": "user", "content": text + advice}], ()
 
-    def is_right(self, candidate: Candidate) -> bool:
+    def is_right(self, candidate: SampledAnswer) -> bool:
         """With no kind of final answer, the text must hold an answer's words, in a row."""
         if self.kind == "none":
             text = f" {' '.join(words(candidate.text))} "
@@ -48,7 +48,7 @@ class Question:
 
 
 def _gsm8k(data: Data) -> list[Question]:
-    def question(row: Row) -> Question:
+    def question(row: DataRow) -> Question:
         text, answer = row.get("question", str), str(row.get("answer", str, int)).rpartition("####")[2]
         if not _is_number(answer):
             row.refuse("`answer` does not end in `#### NUMBER`; check --task")
@@ -61,16 +61,18 @@ def _arc(data: Data) -> list[Question]:
     return [_multiple_choice(row) for row in data.rows()]
 
 
-def _multiple_choice(row: Row) -> Question:
+def _multiple_choice(row: DataRow) -> Question:
     """In the layout of AI2's release, of the Hugging Face hub, or of llm-foundry."""
     asked = row.get("question query prompt", str, dict)
-    holder = Row(row.place, asked) if isinstance(asked, dict) else row
+    holder = DataRow(row.place, asked) if isinstance(asked, dict) else row
     text, choices = holder.get("stem question query prompt", str), holder.get("choices", list, dict)
     labels: list[Any] = list(_LETTERS[: len(choices)])
     if isinstance(choices, dict):
-        choices, labels = (Row(row.place, choices).get(key, list) for key in ("text", "label"))
+        choices, labels = (DataRow(row.place, choices).get(key, list) for key in ("text", "label"))
     elif all(isinstance(each, dict) for each in choices):
-        choices, labels = ([Row(row.place, c).get(key, str) for c in choices] for key in ("text", "label"))
+        choices, labels = (
+            [DataRow(row.place, c).get(key, str) for c in choices] for key in ("text", "label")
+        )
     if not 2 <= len(choices) == len(labels) <= len(_LETTERS) or not all(
         isinstance(each, str) and each.strip() for each in choices
     ):
@@ -98,7 +100,7 @@ def _own(data: Data) -> list[Question]:
     return [_multiple_choice(row) if row.fields.get("choices") else _open(row) for row in data.rows()]
 
 
-def _open(row: Row) -> Question:
+def _open(row: DataRow) -> Question:
     text, given = (
         row.get("prompt question messages", str, list),
         row.get("answer answers", str, int, float, list),

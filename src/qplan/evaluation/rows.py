@@ -12,7 +12,7 @@ _ROW_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _NOUNS = {str: "text", int: "a whole number", float: "a number", list: "a list", dict: "an object"}
 
 
-class Row(NamedTuple):
+class DataRow(NamedTuple):
     place: str
     fields: dict[str, Any]
 
@@ -54,7 +54,7 @@ class Data(NamedTuple):
         texts = ("" if str(r.fields.get("text")).strip() == "" else r.get("text", str) for r in self.rows())
         return "".join(text if text.endswith("\n") else f"{text}\n" for text in texts)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[DataRow]:
         if self.content.startswith(_PARQUET):
             items = self._numbered(self._parquet())
         elif (text := self._decoded()).lstrip().startswith("["):
@@ -64,7 +64,7 @@ class Data(NamedTuple):
             items = {f"{self.path}:{n}": self._json(line, n) for n, line in lines if line.strip()}
         for place in (place for place, item in items.items() if not isinstance(item, dict)):
             raise QplanError(f"{place}: it is no JSON object; write each question as {{...}}")
-        return [Row(place, item) for place, item in items.items()]
+        return [DataRow(place, item) for place, item in items.items()]
 
     def _numbered(self, items: list[Any]) -> dict[str, Any]:
         return {f"{self.path}: row {number}": item for number, item in enumerate(items, 1)}

@@ -11,7 +11,7 @@ from qplan.evaluation.questions import READERS, Question
 from qplan.evaluation.rows import Data
 from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.generation.best_of import TEMPERATURE
-from qplan.runtime.generation.best_of.request import Contest, hold
+from qplan.runtime.generation.best_of.request import BestOfN, hold
 from qplan.runtime.generation.best_of.rules import Rules
 from qplan.runtime.generation.sequence import check_prompt
 from qplan.runtime.inputs.tokenizer import Tokenizer
@@ -62,7 +62,7 @@ def trials(bundle: Bundle, data: Data, method: Method, energy: Energy, part: sli
                 question = dataclasses.replace(
                     question, kind=method.select.get("final_answer", question.kind)
                 )
-                contest_of(
+                candidates_of(
                     bundle, question, index, dataclasses.replace(method, best_of=min(method.best_of, 2))
                 )
                 found[index] = partial(_answer, bundle, question, index, method, energy)
@@ -71,11 +71,11 @@ def trials(bundle: Bundle, data: Data, method: Method, energy: Energy, part: sli
     return found
 
 
-def contest_of(bundle: Bundle, question: Question, index: int, method: Method) -> Contest:
+def candidates_of(bundle: Bundle, question: Question, index: int, method: Method) -> BestOfN:
     chat = bundle.decoder.chat_template is not None if method.chat is None else method.chat
     (prompt, stop), usual = question.prompt(chat), TEMPERATURE if method.best_of > 1 else 0.0
     temperature = usual if method.temperature is None else method.temperature
-    return Contest.of(
+    return BestOfN.of(
         bundle,
         bundle.encode(prompt, as_text=True),
         method.best_of,
@@ -87,7 +87,7 @@ def contest_of(bundle: Bundle, question: Question, index: int, method: Method) -
 
 
 def _answer(bundle: Bundle, question: Question, index: int, method: Method, energy: Energy) -> Record:
-    contest = contest_of(bundle, question, index, method)
+    contest = candidates_of(bundle, question, index, method)
     report = hold(contest, bundle, energy).report
     right = [question.is_right(candidate) for candidate in contest.candidates]
     return {

@@ -32,12 +32,12 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Link:
+class Hyperlink:
     text: str
     href: str
 
 
-Piece = str | Figure | Keyed | Code | Link
+Piece = str | Figure | Keyed | Code | Hyperlink
 Text = Sequence[Piece]
 
 

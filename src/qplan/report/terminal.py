@@ -16,11 +16,11 @@ from qplan.report.document import (
     Code,
     Document,
     Figure,
+    Hyperlink,
     Items,
     Keyed,
     Lane,
     Lanes,
-    Link,
     Paragraph,
     Piece,
     Plot,
@@ -98,7 +98,7 @@ def _piece(piece: Piece) -> tuple[str, str]:
             return f"{glyph} {visible(text)}" if glyph else visible(text), _colour(paint)
         case Code(text):
             return visible(text), ""
-        case Link(text, href):
+        case Hyperlink(text, href):
             return visible(f"{text} ({href})"), ""
     return visible(piece), ""
 

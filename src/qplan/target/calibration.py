@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import cast
 
 from qplan import __version__
-from qplan.data.rates import Calibration, Head, MeasuredLink, Power, Rates, Stale
+from qplan.data.rates import Calibration, CostModel, MeasuredLink, Power, Rates, Stale
 from qplan.data.target import Backend, Device, Precision
 from qplan.data.timed import FAMILY_OF
 from qplan.target.conditions import in_condition
-from qplan.target.devices import Entry
+from qplan.target.devices import DeclaredDevice
 from qplan.target.schema import CalibratedSpec, CalibrationSpec, HeadSpec, TargetSpec
 
 _PACKAGES: Mapping[Backend, tuple[str, ...]] = {
@@ -32,7 +32,9 @@ def engine_of(backend: Backend) -> str:
     return f"{backend} {next((each.version for each in found), 'unknown')}, qplan {__version__}"
 
 
-def calibrated(device: Device, entry: Entry, spec: CalibrationSpec | None) -> tuple[Device, list[Stale]]:
+def calibrated(
+    device: Device, entry: DeclaredDevice, spec: CalibrationSpec | None
+) -> tuple[Device, list[Stale]]:
     """The device with the entries that hold for it, and those that do not."""
     digest = _digest(device, entry)
     kept, stale = [], []
@@ -121,7 +123,7 @@ def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
     return {key: part for key, part in text.items() if part}
 
 
-def _head_text(head: Head, peak_flops: float, bandwidth_bytes_s: float) -> dict[str, object]:
+def _head_text(head: CostModel, peak_flops: float, bandwidth_bytes_s: float) -> dict[str, object]:
     """As rates, and not as shares of the data sheet's: a new probe of this machine must not move them."""
     rates = head.rates
     return {
@@ -135,14 +137,14 @@ def _head_text(head: Head, peak_flops: float, bandwidth_bytes_s: float) -> dict[
     }
 
 
-def _head(spec: HeadSpec, peak_flops: float, bandwidth_bytes_s: float) -> Head:
+def _head(spec: HeadSpec, peak_flops: float, bandwidth_bytes_s: float) -> CostModel:
     efficiencies = spec.flops / peak_flops, spec.bandwidth / bandwidth_bytes_s
     shares = {name: getattr(spec, name) for name in _SHARES}
     rates = Rates(*efficiencies, spec.operator, spec.stage, **shares)
-    return Head(rates, spec.margin, spec.gate.model_dump(exclude_none=True))
+    return CostModel(rates, spec.margin, spec.gate.model_dump(exclude_none=True))
 
 
-def _digest(device: Device, entry: Entry) -> str:
+def _digest(device: Device, entry: DeclaredDevice) -> str:
     """Of stated figures only: those of a probe vary from one to the next."""
     rates = [*sorted((entry.spec.peak_flops or {}).items()), ("bandwidth", entry.bandwidth_bytes_s or 0)]
     parts = [getattr(device, key) for key in _HARDWARE] + [f"{key} {rate:.6g}" for key, rate in rates]
@@ -155,7 +157,7 @@ def may_be(device: Device, processor: str) -> bool:
     return device.processor in (None, processor.rpartition(", ")[0])
 
 
-def _stale(each: CalibratedSpec, digest: str, entry: Entry, device: Device) -> str | None:
+def _stale(each: CalibratedSpec, digest: str, entry: DeclaredDevice, device: Device) -> str | None:
     if each.hardware != digest or each.weights not in device.peak_flops:
         return f"the target now states other hardware for {device.name}"
     if each.engine != (now := engine_of(each.backend)):

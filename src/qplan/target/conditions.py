@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from qplan.data.rates import Calibration, Head
+from qplan.data.rates import Calibration, CostModel
 from qplan.data.target import Device, Target
 from qplan.errors import QplanError
 from qplan.target.schema import ConditionSpec, explain
@@ -42,7 +42,7 @@ def in_condition(device: Device, condition: Mapping[str, float]) -> Device:
         return device
     from qplan.runtime.telemetry.gate import signals, slowdown
 
-    def slowed(calibration: Calibration, name: str, head: Head) -> Head:
+    def slowed(calibration: Calibration, name: str, head: CostModel) -> CostModel:
         # Unlike a reading, a stated figure counts even if the calibrated machine had no such sensor.
         baseline = {"load": 0.0, "clock": 1.0, "memory_used": 0.0, "temperature": 0.0, **calibration.baseline}
         now = {**baseline, **condition}  # or leaving `battery` out would mean mains power

@@ -47,7 +47,7 @@ class Usage:
         return min(1.0, share)
 
 
-class Watch:
+class ContentionWatch:
     """Starts as it is made, just before a measurement on `threads` cores."""
 
     def __init__(self, threads: int) -> None:
@@ -62,7 +62,7 @@ class Watch:
 
 def falls_quiet(threads: int) -> bool:
     """Waits a moment for other processes to leave that many cores free."""
-    return any(not Watch(threads).was_busy() for _ in range(_LOOKS))
+    return any(not ContentionWatch(threads).was_busy() for _ in range(_LOOKS))
 
 
 def _busy_share() -> float:

@@ -9,7 +9,7 @@ from qplan.data.target import STATIC_CHUNK, Backend, Device, Kind
 from qplan.data.units import format_watts
 from qplan.system import cpu
 from qplan.target import instructions, system
-from qplan.target.document import Source
+from qplan.target.document import SourceMap
 from qplan.target.schema import DeviceSpec, PoolSpec
 from qplan.target.values import kind_of
 
@@ -32,13 +32,13 @@ _UNTIMED_ENGINES: tuple[Backend, ...] = ("onnx", "tvm")
 
 
 @dataclass(frozen=True)
-class Entry:
+class DeclaredDevice:
     """One device as the file gives it."""
 
     name: str
     spec: DeviceSpec
     pool: PoolSpec
-    source: Source
+    source: SourceMap
     plan_only: str | None = None
 
     @property
@@ -99,7 +99,7 @@ class Entry:
         return self.kind == "cpu" and self.spec.host is None and cpu.is_native(self.spec.arch)
 
 
-def complete(entry: Entry, machine: Machine | None) -> tuple[Device, list[str]]:
+def complete(entry: DeclaredDevice, machine: Machine | None) -> tuple[Device, list[str]]:
     """The device, and what was assumed for it. `machine` supplies figures when the entry is this machine."""
     spec, kind, key = entry.spec, entry.kind, ("devices", entry.name)
     if machine is not None:
@@ -178,7 +178,7 @@ def _stated(value: float | None, default: float) -> float:
     return default if value is None else value
 
 
-def _runs_on(entry: Entry, backend: Backend) -> str:
+def _runs_on(entry: DeclaredDevice, backend: Backend) -> str:
     names = _RUNS_ON[backend]
     if stated := entry.spec.runs_on:
         spellings = {name.lower(): name for name in names.values()} | {"cpu": names["cpu"]}
@@ -191,7 +191,7 @@ def _runs_on(entry: Entry, backend: Backend) -> str:
     return names[entry.kind]
 
 
-def _assumptions(entry: Entry, device: Device) -> list[str]:
+def _assumptions(entry: DeclaredDevice, device: Device) -> list[str]:
     defaults = {
         "kind": device.kind,
         "tdp": format_watts(device.tdp_w),

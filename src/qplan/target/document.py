@@ -32,7 +32,7 @@ Key = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceMap:
     """Where each key of a file stands."""
 
     name: str
@@ -53,7 +53,7 @@ class Source:
         return {_dotted(key): f"{self.name}:{line}" for key, line in self.lines.items() if key}
 
 
-def read_document(path: Path, *, named: Collection[Key]) -> tuple[object, Source]:
+def read_document(path: Path, *, named: Collection[Key]) -> tuple[object, SourceMap]:
     """Keys come back in lower snake case, except directly under `named`, where they are the user's names."""
     # Text pasted from a web page has no-break spaces, which YAML takes for letters.
     root = _compose((text := read_text(path)).replace("\N{NO-BREAK SPACE}", " "), path)
@@ -117,7 +117,7 @@ class _Expansion:
 
     def __init__(self, name: str, named: Collection[Key]) -> None:
         self.lines: dict[Key, int] = {}
-        self.source = Source(name, self.lines)
+        self.source = SourceMap(name, self.lines)
         self._named = named
         self._values = 0
 

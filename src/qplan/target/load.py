@@ -9,8 +9,8 @@ from qplan.data.rates import Stale
 from qplan.data.target import Device, Limits, Link, Pool, Target, Workload
 from qplan.target.calibration import calibrated, measured_links, orphans
 from qplan.target.catalogue.apply import apply_presets
-from qplan.target.devices import DEFAULT_IDLE_SHARE, Entry, complete
-from qplan.target.document import Source, read_document
+from qplan.target.devices import DEFAULT_IDLE_SHARE, DeclaredDevice, complete
+from qplan.target.document import SourceMap, read_document
 from qplan.target.machine import this_machine
 from qplan.target.references import check_references, checked_reserve
 from qplan.target.schema import NAMED, PoolSpec, TargetSpec, validate
@@ -23,7 +23,7 @@ def load_target(path: Path | None, probe: Probe = this_machine) -> Target:
     """The target in `path`; with `None`, this machine as one device named `cpu`."""
     data: object
     if path is None:
-        data, source = {"devices": {"cpu": {"kind": "cpu"}}}, Source(THIS_MACHINE)
+        data, source = {"devices": {"cpu": {"kind": "cpu"}}}, SourceMap(THIS_MACHINE)
     else:
         data, source = read_document(path, named=NAMED)
     spec = validate(data, source)
@@ -59,11 +59,13 @@ def load_target(path: Path | None, probe: Probe = this_machine) -> Target:
 
 
 def _hardware(
-    spec: TargetSpec, source: Source, probe: Probe
+    spec: TargetSpec, source: SourceMap, probe: Probe
 ) -> tuple[dict[str, Device], dict[str, Pool], list[str], Machine | None, list[Stale]]:
     filled = apply_presets(spec, source)
     entries = [
-        Entry(name, d, filled.pools[d.pool] if d.pool else PoolSpec(), source, filled.plan_only.get(name))
+        DeclaredDevice(
+            name, d, filled.pools[d.pool] if d.pool else PoolSpec(), source, filled.plan_only.get(name)
+        )
         for name, d in filled.devices.items()
     ]
     machine, notes = probe() if any(entry.is_this_machine for entry in entries) else (None, [])
@@ -99,7 +101,7 @@ def _hardware(
     return devices, pools, notes, machine, stale
 
 
-def _machine_pool(machine: Machine, views: Mapping[str, Entry], source: Source) -> Pool:
+def _machine_pool(machine: Machine, views: Mapping[str, DeclaredDevice], source: SourceMap) -> Pool:
     """What several views of this machine's CPU share. It never overrides a figure that they state."""
     stated_bytes = round(sum(entry.spec.memory or 0 for entry in views.values()))
     idle_stated = any(entry.spec.idle_power is not None for entry in views.values())

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from qplan.data.machine import Gains, Machine, Rates
+from qplan.data.machine import Gains, Machine, ProbedRates
 from qplan.errors import QplanError
 from qplan.system import cpu
 from qplan.target import contention, instructions, system
@@ -56,14 +56,14 @@ def this_machine(*, refresh: bool = False) -> tuple[Machine, list[str]]:
         except OSError as error:
             notes.append(f"{path.parent}: {error.strerror}; the measurement is not kept, so plans may vary")
     flops, bytes_s, thread_flops, thread_bytes_s = (float(f"{rate:.3g}") for rate in measured.rates)
-    rates = Rates(flops, bytes_s), Rates(thread_flops, thread_bytes_s)
+    rates = ProbedRates(flops, bytes_s), ProbedRates(thread_flops, thread_bytes_s)
     gains = Gains(*measured.gains) if measured.gains else None
     return Machine(name, arch, cpus, memory_bytes, *rates, gains, measured.busy), notes
 
 
 def _probe(cpus: int, buffer_bytes: int) -> _Measurement:
     peaks, busy = _measure_peaks(cpus), not contention.falls_quiet(cpus)
-    watch = contention.Watch(cpus)
+    watch = contention.ContentionWatch(cpus)
     rates = _measure(cpus, buffer_bytes, busy)
     if not busy and watch.was_busy():
         rates, busy = _measure(cpus, buffer_bytes, True), True

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from qplan.data.units import format_bytes
-from qplan.target.document import Source
+from qplan.target.document import SourceMap
 from qplan.target.schema import DeviceSpec, PoolSpec, TargetSpec
 from qplan.target.values import suggest
 
 
-def check_references(spec: TargetSpec, source: Source) -> None:
+def check_references(spec: TargetSpec, source: SourceMap) -> None:
     """A reference in another letter case is respelt as its name was declared."""
     _check_distinct(spec, source)
     _respell(spec)
@@ -22,7 +22,7 @@ def check_references(spec: TargetSpec, source: Source) -> None:
 
 
 def checked_reserve(
-    spec: DeviceSpec | PoolSpec, memory_bytes: float | None, source: Source, *key: str | int
+    spec: DeviceSpec | PoolSpec, memory_bytes: float | None, source: SourceMap, *key: str | int
 ) -> int:
     """Its `reserved_memory` in bytes, which must leave some of the memory."""
     reserved = round(spec.reserved_memory or 0)
@@ -36,7 +36,7 @@ def checked_reserve(
     return reserved
 
 
-def _check_distinct(spec: TargetSpec, source: Source) -> None:
+def _check_distinct(spec: TargetSpec, source: SourceMap) -> None:
     for section, names in (("devices", spec.devices), ("pools", spec.pools), ("hosts", spec.hosts)):
         seen: dict[str, str] = {}
         for name in names:  # names become file names, and some file systems ignore case
@@ -61,7 +61,7 @@ def _respell(spec: TargetSpec) -> None:
         link.between = [declared(end, [*spec.devices, *spec.pools, *spec.hosts]) for end in link.between]
 
 
-def _check_devices(spec: TargetSpec, source: Source) -> None:
+def _check_devices(spec: TargetSpec, source: SourceMap) -> None:
     first_member: dict[str, str] = {}
     for name, device in spec.devices.items():
         for key, value, declared in (("pool", device.pool, spec.pools), ("host", device.host, spec.hosts)):
@@ -78,7 +78,7 @@ def _check_devices(spec: TargetSpec, source: Source) -> None:
             )
 
 
-def _check_links(spec: TargetSpec, source: Source) -> None:
+def _check_links(spec: TargetSpec, source: SourceMap) -> None:
     names = [*spec.devices, *spec.pools, *spec.hosts]
     seen: dict[frozenset[str], int] = {}
     for i, link in enumerate(spec.links):

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from qplan.data.target import OBJECTIVES, Backend, Kind, Objective, Workload
 from qplan.target import quantities, values
-from qplan.target.document import Key, Source
+from qplan.target.document import Key, SourceMap
 
 VERSION = CALIBRATION_VERSION = 1
 MAX_DEVICES = 64
@@ -227,7 +227,7 @@ class TargetSpec(_Section):
     calibration: CalibrationSpec | None = None
 
 
-def validate(data: object, source: Source) -> TargetSpec:
+def validate(data: object, source: SourceMap) -> TargetSpec:
     # First, because a newer format's keys would otherwise be reported as misspelt.
     calibration = data.get("calibration") if isinstance(data, dict) else None
     for key, part, known in (((), data, VERSION), (("calibration",), calibration, CALIBRATION_VERSION)):

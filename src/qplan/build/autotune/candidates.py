@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from qplan import __version__
 from qplan.backends import backend_for
-from qplan.build.autotune.lock import Entry, Key, Measured
-from qplan.build.autotune.rule import Choice, ranked
+from qplan.build.autotune.lock import Key, LockEntry, Measured
+from qplan.build.autotune.rule import EngineChoice, ranked
 from qplan.data.target import Backend, Device, Workload
 from qplan.errors import QplanError, first_line
-from qplan.passes.effective_precision import held_on
+from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.program import Program
 from qplan.target import system
 
@@ -21,7 +21,7 @@ _FOLDERS = re.compile(r"(?<![\w.])(?:/[^\s/'\"]+)+/")
 
 
 @dataclass
-class Contest:
+class EngineCandidates:
     device: Device
     key: Key
     unusable: dict[str, str]  # why, by engine
@@ -57,10 +57,12 @@ class Contest:
         return cls(device, key, unusable, generates=decoder and not program.source)
 
     @property
-    def entry(self) -> Entry:
-        return Entry(key=self.key, layers_tried=self.layers_tried, measured=self.measured, failed=self.failed)
+    def entry(self) -> LockEntry:
+        return LockEntry(
+            key=self.key, layers_tried=self.layers_tried, measured=self.measured, failed=self.failed
+        )
 
-    def recall(self, entry: Entry) -> None:
+    def recall(self, entry: LockEntry) -> None:
         self.layers_tried, self.measured, self.failed = entry.layers_tried, entry.measured, dict(entry.failed)
 
     def fail(self, name: str, reason: str) -> None:
@@ -68,7 +70,7 @@ class Contest:
         cause = reason.partition(";")[0].partition(", so no bundle")[0]
         self.failed[name] = _FOLDERS.sub("", cause)
 
-    def is_like(self, other: "Contest") -> bool:
+    def is_like(self, other: "EngineCandidates") -> bool:
         """Whether what is learned of one holds for the other. They then share an entry in the lock file."""
         return (self.key, self.device.timed) == (other.key, other.device.timed)
 
@@ -78,20 +80,20 @@ class Contest:
         usable = sorted(self.key.engines, key=lambda backend: (backend == "tvm") != self.generates)
         return usable or [self.device.backend]  # whose check then gives the error
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[EngineChoice]:
         """Best first. With no figures, a fixed rule ranks them."""
         if not self.measured:
-            return [Choice(backend) for backend in self.by_rule if backend not in self.failed]
+            return [EngineChoice(backend) for backend in self.by_rule if backend not in self.failed]
         timings = {name: figures.timing for name, figures in self.measured.items() if name not in self.failed}
         return [choice for choice in ranked(timings, self._decoded_tokens) if choice.name not in self.failed]
 
-    def faster_but_failed(self) -> Choice | None:
+    def faster_but_failed(self) -> EngineChoice | None:
         """What would have ranked first, had nothing failed."""
         timings = {name: figures.timing for name, figures in self.measured.items()}
         best = ranked(timings, self._decoded_tokens)[0]
         return None if best in self.choices() else best
 
-    def device_for(self, choice: Choice) -> Device:
+    def device_for(self, choice: EngineChoice) -> Device:
         prefill = self.device.through(choice.prefill) if choice.prefill else None
         return replace(self.device.through(choice.backend), prefill=prefill, handover_s=choice.handover_s)
 
@@ -109,7 +111,7 @@ class Contest:
 
 def _version(device: Device, workload: Workload, program: Program) -> str:
     """Raises if this machine cannot build for the engine, or the engine cannot hold the workload."""
-    held_on(program, device, workload)
+    effective_precisions(program, device, workload)
     try:
         backend_for(device).check(device)
     except (ImportError, OSError) as error:  # installed, but its libraries do not load

@@ -9,8 +9,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from qplan.build.autotune.rule import Figure, Timing
-from qplan.data.machine import Gains, Machine, Rates
+from qplan.build.autotune.rule import EngineTiming, TimedFigure
+from qplan.data.machine import Gains, Machine, ProbedRates
 from qplan.data.target import Backend, Precision
 from qplan.errors import QplanError
 from qplan.system.file_lock import in_turn
@@ -58,9 +58,11 @@ class Measured(_Record):
     import_s: _Seconds
 
     @property
-    def timing(self) -> Timing:
-        phases: dict[str, Figure] = {name: Figure(f.seconds, f.noise_s) for name, f in self.phases.items()}
-        return Timing(phases, self.export_s, self.import_s)
+    def timing(self) -> EngineTiming:
+        phases: dict[str, TimedFigure] = {
+            name: TimedFigure(f.seconds, f.noise_s) for name, f in self.phases.items()
+        }
+        return EngineTiming(phases, self.export_s, self.import_s)
 
     @property
     def usual_s(self) -> dict[str, float]:
@@ -68,7 +70,7 @@ class Measured(_Record):
         return {name: figure.seconds + figure.noise_s for name, figure in self.phases.items()}
 
 
-class Entry(_Record):
+class LockEntry(_Record):
     key: Key
     layers_tried: int
     measured: dict[Backend, Measured]
@@ -129,7 +131,7 @@ class Probed(_Record):
 
 class Lock(_Record):
     machines: list[Probed] = []
-    entries: list[Entry] = []
+    entries: list[LockEntry] = []
 
     def updated(self, new: "Lock") -> "Lock":
         keys = [entry.key for entry in new.entries]
@@ -150,7 +152,7 @@ def this_machine(path: Path | None, remeasure: bool) -> tuple[Machine, list[str]
     known, identity = read(path).machines, machine.identity()
     if remeasure or (found := next((each for each in known if each.is_of(identity)), None)) is None:
         return machine.this_machine(refresh=remeasure)
-    rates = Rates(found.flops, found.bytes_s), Rates(found.thread_flops, found.thread_bytes_s)
+    rates = ProbedRates(found.flops, found.bytes_s), ProbedRates(found.thread_flops, found.thread_bytes_s)
     return Machine(*found.identity, *rates, Gains(**dict(found.gains)) if found.gains else None), []
 
 

@@ -11,16 +11,16 @@ LEAST_GAIN = 0.05  # of the request
 
 
 @dataclass(frozen=True)
-class Figure:
+class TimedFigure:
     seconds: float  # in the fastest round: other load can only slow a round down
     noise_s: float = 0.0  # how much slower the median round was
 
 
 @dataclass(frozen=True)
-class Timing:
+class EngineTiming:
     """One engine's trial, scaled to the whole model."""
 
-    phases: Mapping[str, Figure]  # the whole prompt and one decoded token, or one forward pass
+    phases: Mapping[str, TimedFigure]  # the whole prompt and one decoded token, or one forward pass
     export_s: float = 0.0  # to read the prompt's cache out of this engine
     import_s: float = 0.0  # to write it into this one
 
@@ -32,7 +32,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Choice:
+class EngineChoice:
     backend: Backend
     prefill: Backend | None = None  # another engine, for the prompt
     handover_s: float = 0.0
@@ -42,25 +42,27 @@ class Choice:
         return f"{self.prefill} then {self.backend}" if self.prefill else self.backend
 
 
-def ranked(timings: Mapping[Backend, Timing], decoded_tokens: int) -> list[Choice]:
+def ranked(timings: Mapping[Backend, EngineTiming], decoded_tokens: int) -> list[EngineChoice]:
     """Fastest for the request first: the pairs that clearly beat every single engine, then those."""
     singles = sorted(timings, key=lambda backend: (timings[backend].request_s(decoded_tokens), backend))
     pairs = []
     for first, second in permutations(singles, 2):
         if "decode" in timings[first].phases and decoded_tokens:
-            best, pair = timings[singles[0]], Choice(second, first, _handover_s(timings, first, second))
+            best, pair = timings[singles[0]], EngineChoice(second, first, _handover_s(timings, first, second))
             gain_s, noise_s = _gain(best, timings[first], timings[second], decoded_tokens)
             net_s = gain_s - pair.handover_s
             if net_s > max(pair.handover_s + noise_s, LEAST_GAIN * best.request_s(decoded_tokens)):
                 pairs.append((net_s, pair))
-    return [*(pair for _, pair in sorted(pairs, key=lambda item: -item[0])), *map(Choice, singles)]
+    return [*(pair for _, pair in sorted(pairs, key=lambda item: -item[0])), *map(EngineChoice, singles)]
 
 
-def _handover_s(timings: Mapping[Backend, Timing], first: Backend, second: Backend) -> float:
+def _handover_s(timings: Mapping[Backend, EngineTiming], first: Backend, second: Backend) -> float:
     return timings[first].export_s + timings[second].import_s
 
 
-def _gain(best: Timing, prefill: Timing, decode: Timing, decoded_tokens: int) -> tuple[float, float]:
+def _gain(
+    best: EngineTiming, prefill: EngineTiming, decode: EngineTiming, decoded_tokens: int
+) -> tuple[float, float]:
     """What the pair saves on `best` before its hand-over, and the noise of the figures that differ."""
     gain_s = noise_s = 0.0
     for phase, other, runs in (("prefill", prefill, 1), ("decode", decode, decoded_tokens)):

@@ -15,7 +15,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from qplan.build.autotune.lock import Measured
 from qplan.build.autotune.sample import Piece
 from qplan.build.emit.stage import write_stage
-from qplan.data.plan import Stage
+from qplan.data.plan import PlannedStage
 from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
 from qplan.errors import EngineError, QplanError, raise_if_exhausted
 from qplan.passes.layers import LayerNodes
@@ -44,7 +44,7 @@ class BusyError(Exception):
 class _Sample:
     """One piece, emitted for one engine."""
 
-    stage: manifest.Stage
+    stage: manifest.StageEntry
     piece: Piece
     inputs: Mapping[int, Arrays]  # by the number of tokens
     encodes: bool
@@ -101,7 +101,7 @@ def _time(
         raise BusyError
     rounds: dict[Backend, list[Round]] = {backend: [] for backend in loaded}
     timed = _encoded_turn if program.source else _decoder_turn
-    watch, deadline = contention.Watch(threads), float("inf")
+    watch, deadline = contention.ContentionWatch(threads), float("inf")
     for count in range(_ROUNDS[1] + 1):
         for backend, stages in ((name, own) for name, own in loaded.items() if name not in failed):
             with _noting(failed, backend, program.place):
@@ -159,7 +159,7 @@ def _emit(
     workload: Workload,
     folder: Path,
 ) -> _Sample:
-    span = Stage(device.name, piece.start, piece.stop)
+    span = PlannedStage(device.name, piece.start, piece.stop)
     stage = write_stage(program, layers, span, device, workload, folder).stage
     counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.decoder else {1}
     inputs = {count: _inputs(program, {tensor.name for tensor in stage.inputs}, count) for count in counts}

@@ -11,13 +11,13 @@ from typing import TypeVar
 from torch.fx import Node
 
 from qplan.build.autotune import lock, sample
-from qplan.build.autotune.candidates import Contest
-from qplan.build.autotune.rule import Choice
+from qplan.build.autotune.candidates import EngineCandidates
+from qplan.build.autotune.rule import EngineChoice
 from qplan.build.autotune.timing import BusyError, run_trial
 from qplan.build.planning import Planned, Traced, decide
 from qplan.data.plan import Search
 from qplan.data.target import Limits, Target
-from qplan.data.weights import CODES
+from qplan.data.weights import QUANT_RANGE
 from qplan.errors import EngineError, MismatchError, NoPlanError, QplanError, TraceError
 from qplan.target import system
 
@@ -29,7 +29,7 @@ _MOST_SECOND_COPY_BYTES = 2**30  # nobody would ship a large model twice to gain
 _TRIED = ("latency_s", "first_token_s", "per_token_s", "energy_j")  # the limits that a trial bears on
 
 
-class Selection:
+class Autotuner:
     """Plans with whatever is known of the engines. It reads the `lock_file`, and writes nothing.
 
     A compile says whether to `remeasure`, and calls `measure` before it builds. A plan does neither.
@@ -45,7 +45,8 @@ class Selection:
         models = filter(None, (traced, traced.draft)) if timed else ()
         graph = "+".join(sample.graph_digest(each.program, each.layers) for each in models)
         self._contests = {
-            device.name: Contest.open(device, graph, target.workload, traced.program) for device in devices
+            device.name: EngineCandidates.open(device, graph, target.workload, traced.program)
+            for device in devices
         }
         if not remeasure:
             self._recall(known.entries)
@@ -108,10 +109,12 @@ class Selection:
 
         So this plans on favourites. TVM wins with a narrow decoder; other models go either way.
         """
-        if not self._contests or self._target.workload.weights not in CODES:
+        if not self._contests or self._target.workload.weights not in QUANT_RANGE:
             return planned.rotating()
         favourites = {
-            name: Choice(contest.by_rule[0] if contest.device.timed else planned.target.devices[name].backend)
+            name: EngineChoice(
+                contest.by_rule[0] if contest.device.timed else planned.target.devices[name].backend
+            )
             for name, contest in self._contests.items()
         }
         try:
@@ -131,7 +134,7 @@ class Selection:
                 self._try(contest, planned, progress)
         return self.settle(planned)
 
-    def _try(self, contest: Contest, planned: Planned, progress: Callable[[str], None]) -> None:
+    def _try(self, contest: EngineCandidates, planned: Planned, progress: Callable[[str], None]) -> None:
         program, layers, name = planned.program, planned.layers, contest.device.name
         edge, cache_bytes = sum(layer.encodes for layer in layers), system.last_level_cache_bytes()
         pieces = sample.pieces(sample.signatures(program, layers), planned.costs.layers, cache_bytes, edge)
@@ -189,20 +192,20 @@ class Selection:
 
     @property
     def _lenient(self) -> Limits:
-        limits, slow = self._target.limits, self._target.workload.weights in CODES
+        limits, slow = self._target.limits, self._target.workload.weights in QUANT_RANGE
         stated = {key: limit for key in _TRIED if (limit := getattr(limits, key))}
         return replace(limits, **{key: _HOPELESS * limit if slow else None for key, limit in stated.items()})
 
     @property
-    def _waiting(self) -> list[Contest]:
+    def _waiting(self) -> list[EngineCandidates]:
         return [c for c in self._contests.values() if c.device.timed and not (c.measured or c.disturbed)]
 
-    def _ranked(self, traced: Traced, contest: Contest) -> list[Choice]:
+    def _ranked(self, traced: Traced, contest: EngineCandidates) -> list[EngineChoice]:
         """Until the model itself has been timed, a calibration of every engine ranks them."""
         choices, seconds = contest.choices(), self._calibrated_s(traced, contest)
         return sorted(choices, key=seconds.__getitem__) if seconds else choices
 
-    def _calibrated_s(self, traced: Traced, contest: Contest) -> dict[Choice, float]:
+    def _calibrated_s(self, traced: Traced, contest: EngineCandidates) -> dict[EngineChoice, float]:
         """Each engine's latency. Empty unless all are calibrated for this kind of model.
 
         Where no trial can run, one is enough: the others come last, as their times are only assumed.
@@ -218,11 +221,11 @@ class Selection:
         enough = all if contest.device.timed else any
         return found if enough(map(math.isfinite, found.values())) else {}
 
-    def _fail(self, contest: Contest, name: str, reason: str) -> None:
+    def _fail(self, contest: EngineCandidates, name: str, reason: str) -> None:
         for other in filter(contest.is_like, self._contests.values()):
             other.fail(name, reason.removeprefix(f"{contest.device.place}: "))
 
-    def _recall(self, entries: list[lock.Entry]) -> None:
+    def _recall(self, entries: list[lock.LockEntry]) -> None:
         for contest in self._contests.values():
             for entry in entries:
                 if entry.key == contest.key and contest.device.timed:
@@ -238,12 +241,13 @@ class Selection:
         if isinstance(error, EngineError) and error.device:
             return {error.device: error.backend} if error.device in used else {}
         return {
-            name: Choice(d.backend, d.prefill.backend if d.prefill else None).name for name, d in used.items()
+            name: EngineChoice(d.backend, d.prefill.backend if d.prefill else None).name
+            for name, d in used.items()
         }
 
     def _first_to_pass(
-        self, traced: Traced, ranking: Mapping[str, list[Choice]], limits: Limits
-    ) -> tuple[dict[str, Choice], Planned]:
+        self, traced: Traced, ranking: Mapping[str, list[EngineChoice]], limits: Limits
+    ) -> tuple[dict[str, EngineChoice], Planned]:
         """One engine for each device, best first; then the pairs, which may meet a limit that none does."""
         singles = {name: [c for c in choices if not c.prefill] for name, choices in ranking.items()}
         tries = [
@@ -259,7 +263,7 @@ class Selection:
         # An engine that fits but misses a limit says more than one that does not fit.
         raise next((error for error in refusals if type(error) is NoPlanError), refusals[0])
 
-    def _with(self, choices: Mapping[str, Choice], limits: Limits) -> Target:
+    def _with(self, choices: Mapping[str, EngineChoice], limits: Limits) -> Target:
         devices = {name: self._contests[name].device_for(choice) for name, choice in choices.items()}
         trials = {
             (name, backend): figures.usual_s
@@ -270,7 +274,9 @@ class Selection:
             self._target, devices={**self._target.devices, **devices}, limits=limits, trials=trials
         )
 
-    def _notes(self, traced: Traced, name: str, choice: Choice, ranking: list[Choice]) -> Iterator[str]:
+    def _notes(
+        self, traced: Traced, name: str, choice: EngineChoice, ranking: list[EngineChoice]
+    ) -> Iterator[str]:
         contest, start = self._contests[name], f"devices.{name}: backend auto"
         calibrated_s = self._calibrated_s(traced, contest)
         if choice == ranking[0] and math.inf in calibrated_s.values():
@@ -297,7 +303,7 @@ class Selection:
             yield f"{start} passed over {engine}: {reason}"
 
 
-def _unmeasured(contest: Contest) -> str:
+def _unmeasured(contest: EngineCandidates) -> str:
     if not contest.device.timed:
         return "by a fixed rule; `qplan calibrate` compares the engines on the device"
     if contest.disturbed:

@@ -12,7 +12,7 @@ from qplan.build import publish
 from qplan.build.autotune import lock
 from qplan.build.cache import digests, environment, user_code
 from qplan.build.cache.inputs import Inputs
-from qplan.build.cache.store import Entry, Miss, Store, default_folder
+from qplan.build.cache.store import CacheMiss, Store, StoreEntry, default_folder
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source, short_name
 from qplan.data.saved import MANIFEST_FILE
@@ -20,7 +20,7 @@ from qplan.data.target import Target
 from qplan.target import system
 
 
-class Job:
+class CompileJob:
     """It imports no PyTorch, so a build that has nothing to do ends at once."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Job:
         self.environment = environment.digest() if self.store.enabled else ""
         self.reused: list[str] = []
         self.inputs = Inputs(source, options)
-        self._watch = user_code.Watch(self.inputs.scripts)
+        self._watch = user_code.CodeWatch(self.inputs.scripts)
         self._model_key = self._identify_models() if self.store.enabled else ""
 
     def restore(self, output: Path) -> tuple[dict[str, Any], lock.Lock] | None:
@@ -54,7 +54,7 @@ class Job:
             try:
                 with publish.publishing(output) as folder:
                     self.store.copy(entry, folder)
-            except Miss:
+            except CacheMiss:
                 return None
         self.reused.append("bundle")
         summary = entry.record["summary"]
@@ -151,7 +151,7 @@ class Job:
         return any(old.key == new.key and old != new for old in known for new in measured.entries)
 
 
-def _renewed(output: Path, entry: Entry) -> bool:
+def _renewed(output: Path, entry: StoreEntry) -> bool:
     """If `output` is that bundle already, marks it as new for Make, and spares the copy."""
     try:
         if digests.of_file(output / MANIFEST_FILE) != entry.files[MANIFEST_FILE].sha256:

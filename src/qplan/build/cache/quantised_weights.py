@@ -14,23 +14,23 @@ import numpy as np
 from torch.fx import Node
 
 from qplan.build.cache import digests
-from qplan.build.cache.job import Job
-from qplan.build.cache.store import Entry, Generated, Miss
+from qplan.build.cache.job import CompileJob
+from qplan.build.cache.store import CacheMiss, Generated, StoreEntry
 from qplan.build.cache.tensors import Weights, bytes_of
 from qplan.data.target import Workload
-from qplan.data.weights import CODES, Grid, Narrow, compact, from_compact
+from qplan.data.weights import QUANT_RANGE, QuantisedWeight, QuantParams, compact, from_compact
 from qplan.passes.interpret import Inputs
 from qplan.passes.program import Program
-from qplan.passes.quantise import Kept, Workspace, quantise
-from qplan.passes.quantise.rounding import narrow
+from qplan.passes.quantise import KeptMatrix, Workspace, quantise
+from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.text import program_text
 
 _CHECKPOINT_EVERY_S = 15.0
-Quantised = tuple[Program, list[Kept]]
+Quantised = tuple[Program, list[KeptMatrix]]
 
 
 def reusing(
-    job: Job,
+    job: CompileJob,
     weights: Weights,
     program: Program,
     workload: Workload,
@@ -43,7 +43,7 @@ def reusing(
     """The arguments after the first two are those of `quantise`."""
     workload = Workload(weights=workload.weights, activations=workload.activations)  # all that it may read
     given = program, workload, calibration, probes, seed, progress, rotating
-    if not job.store.enabled or workload.weights not in CODES:  # halving is quicker than reading
+    if not job.store.enabled or workload.weights not in QUANT_RANGE:  # halving is quicker than reading
         return quantise(*given, Workspace(job.scratch))
     samples = [
         [{name: (x.shape, digests.of_bytes(bytes_of(x))) for name, x in case.items()} for case in cases]
@@ -56,7 +56,7 @@ def reusing(
     )
     workspace = _Checkpointed(job, key)
     if entry := job.store.get("quantisation", key):
-        with contextlib.suppress(Miss):
+        with contextlib.suppress(CacheMiss):
             workspace.restore(program, entry)
             if result := entry.record["result"]:
                 job.reused.append("quantisation")
@@ -64,22 +64,22 @@ def reusing(
             job.reused.append(f"{len(workspace.rounded)} matrices of an interrupted quantisation")
     lossy, kept = quantise(*given, workspace)
     activations = {node.name: (grid.scale, grid.zero) for node, grid in lossy.activations.items()}
-    workspace.save(lossy.narrow, {"activations": activations, "kept": [*map(dataclasses.astuple, kept)]})
+    workspace.save(lossy.quantised, {"activations": activations, "kept": [*map(dataclasses.astuple, kept)]})
     return lossy, kept
 
 
 class _Checkpointed(Workspace):
-    def __init__(self, job: Job, key: str) -> None:
+    def __init__(self, job: CompileJob, key: str) -> None:
         super().__init__(job.scratch)
         self._job, self._key, self._saved_at = job, key, time.monotonic()
         self._files = functools.cache(_files)
 
-    def add(self, found: Mapping[Node, Narrow]) -> None:
+    def add(self, found: Mapping[Node, QuantisedWeight]) -> None:
         super().add(found)
         if time.monotonic() - self._saved_at >= _CHECKPOINT_EVERY_S:
             self.save(self.rounded, None)
 
-    def save(self, matrices: Mapping[Node, Narrow], result: Mapping[str, Any] | None) -> None:
+    def save(self, matrices: Mapping[Node, QuantisedWeight], result: Mapping[str, Any] | None) -> None:
         """`result` has the rest of what the quantiser returns, once it has ended."""
         if self._job.may_keep:
             forms = {node.name: (x.precision, x.shape, x.group, x.rotated) for node, x in matrices.items()}
@@ -91,22 +91,22 @@ class _Checkpointed(Workspace):
             self._job.store.put("quantisation", self._key, {"narrow": forms, "result": result}, files)
         self._saved_at = time.monotonic()
 
-    def restore(self, program: Program, entry: Entry) -> None:
-        """Takes all of the entry's matrices, one at a time, or else raises `Miss` and takes none."""
+    def restore(self, program: Program, entry: StoreEntry) -> None:
+        """Takes all of the entry's matrices, one at a time, or else raises `CacheMiss` and takes none."""
         nodes, found = {node.name: node for node in program.graph.nodes}, {}
         for name, (precision, shape, group, rotated) in entry.record["narrow"].items():
-            if precision not in CODES:
-                found[nodes[name]] = narrow(program.lazily(nodes[name]).flatten(1), precision)
+            if precision not in QUANT_RANGE:
+                found[nodes[name]] = quantise_matrix(program.lazily(nodes[name]).flatten(1), precision)
                 continue
             own = {part: entry.files[f"{name}.{part}"] for part in ("codes", "scales")}
-            files = self._job.store.read(Entry(None, own))
+            files = self._job.store.read(StoreEntry(None, own))
             codes = from_compact(self.spill.put(np.frombuffer(files["codes"], np.uint8)), shape, precision)
             scales = np.frombuffer(files["scales"], np.float16).reshape(shape[0], -1)
-            found[nodes[name]] = Narrow(precision, codes, scales, group, rotated)
+            found[nodes[name]] = QuantisedWeight(precision, codes, scales, group, rotated)
         self.rounded = found
 
 
-def _files(form: Narrow) -> dict[str, Generated]:
+def _files(form: QuantisedWeight) -> dict[str, Generated]:
     if (scales := form.scales) is None:
         return {}
 
@@ -119,8 +119,10 @@ def _files(form: Narrow) -> dict[str, Generated]:
     }
 
 
-def _decode(program: Program, matrices: Mapping[Node, Narrow], result: Mapping[str, Any]) -> Quantised:
+def _decode(
+    program: Program, matrices: Mapping[Node, QuantisedWeight], result: Mapping[str, Any]
+) -> Quantised:
     nodes = {node.name: node for node in program.graph.nodes}
-    activations = {nodes[name]: Grid(*grid) for name, grid in result["activations"].items()}
-    kept = [Kept(*matrix) for matrix in result["kept"]]
-    return dataclasses.replace(program, narrow=matrices, activations=activations), kept
+    activations = {nodes[name]: QuantParams(*grid) for name, grid in result["activations"].items()}
+    kept = [KeptMatrix(*matrix) for matrix in result["kept"]]
+    return dataclasses.replace(program, quantised=matrices, activations=activations), kept

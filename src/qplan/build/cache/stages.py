@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from qplan.build.cache import digests
-from qplan.build.cache.job import Job
-from qplan.build.cache.store import Miss
+from qplan.build.cache.job import CompileJob
+from qplan.build.cache.store import CacheMiss
 from qplan.build.cache.tensors import Weights
 from qplan.build.emit.stage import Emitted
-from qplan.data.plan import Stage
+from qplan.data.plan import PlannedStage
 from qplan.data.target import Device, Workload
-from qplan.passes.effective_precision import held_on
+from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program, ancestors
 from qplan.passes.text import program_text
@@ -26,11 +26,16 @@ _FIGURES = (
 )
 
 
-class Stages:
+class StageCache:
     """Those of one bundle, in `folder`."""
 
     def __init__(
-        self, job: Job, weights: Weights, program: Program, layers: tuple[LayerNodes, ...], folder: Path
+        self,
+        job: CompileJob,
+        weights: Weights,
+        program: Program,
+        layers: tuple[LayerNodes, ...],
+        folder: Path,
     ) -> None:
         self._job, self._weights, self._folder = job, weights, folder
         self._program, self._layers = program, layers
@@ -39,7 +44,7 @@ class Stages:
 
     def reusing(
         self,
-        stage: Stage,
+        stage: PlannedStage,
         device: Device,
         workload: Workload,
         phases: Collection[str],
@@ -53,7 +58,7 @@ class Stages:
         if entry := job.store.get("stage", key):
             try:
                 job.store.copy(entry, own)
-            except Miss:
+            except CacheMiss:
                 shutil.rmtree(own)
             else:
                 self._merge(own)
@@ -70,7 +75,7 @@ class Stages:
             files = {name: self._folder / name for name in names}
             self._job.store.put("stage", key, dataclasses.asdict(emitted), files, sha256)
 
-    def _key(self, stage: Stage, device: Device, workload: Workload, phases: Collection[str]) -> str:
+    def _key(self, stage: PlannedStage, device: Device, workload: Workload, phases: Collection[str]) -> str:
         program, layers = self._program, self._layers[stage.start : stage.stop]
         own = [node for layer in layers for node in layer.nodes]
         others = {node for layer in self._layers for node in layer.nodes}.difference(own)
@@ -78,7 +83,7 @@ class Stages:
             program, ancestors([*own, *layers[-1].live_after], others.__contains__)
         )
         engine = {name: item for name, item in vars(device).items() if name not in _FIGURES}
-        holds = held_on(program, device, workload)
+        holds = effective_precisions(program, device, workload)
         forms = holds.cache, holds.arithmetic, sorted(phases) if device.static_shapes else None
         return digests.of_values(self._job.environment, self._graph, weights, stage, engine, forms)
 

@@ -38,7 +38,7 @@ class Generated(NamedTuple):
 Content = Path | bytes | memoryview | Generated
 
 
-class Miss(Exception):
+class CacheMiss(Exception):
     """An entry's blob is gone or damaged."""
 
 
@@ -49,7 +49,7 @@ class Blob(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoreEntry:
     record: Any  # JSON
     files: Mapping[str, Blob]
 
@@ -73,7 +73,7 @@ class Store:
     def enabled(self) -> bool:
         return self.limit_bytes > 0
 
-    def get(self, kind: Kind, key: str) -> Entry | None:
+    def get(self, kind: Kind, key: str) -> StoreEntry | None:
         path = self._entries / f"{kind}-{key}"
         try:
             entry = _parse(path)
@@ -86,13 +86,13 @@ class Store:
             os.utime(path)
         return entry
 
-    def read(self, entry: Entry) -> dict[str, bytearray]:
+    def read(self, entry: StoreEntry) -> dict[str, bytearray]:
         contents = {name: bytearray() for name in entry.files}
         if not all(digests.each(lambda name: self._pour(entry.files[name], contents[name].extend), contents)):
-            raise Miss
+            raise CacheMiss
         return contents
 
-    def copy(self, entry: Entry, folder: Path) -> None:
+    def copy(self, entry: StoreEntry, folder: Path) -> None:
         """Never a link, so editing a bundle cannot reach the cache. An `OSError` is the folder's."""
 
         def one(name: str) -> bool:
@@ -103,7 +103,7 @@ class Store:
                 return self._pour(blob, file.write)
 
         if not all(digests.each(one, entry.files)):
-            raise Miss
+            raise CacheMiss
 
     def put(
         self, kind: Kind, key: str, record: Any, files: Mapping[str, Content], known: Mapping[str, str] = {}
@@ -225,14 +225,14 @@ def _checksum(path: Path, body: bytes) -> bytes:
     return digests.of_bytes(path.name.encode() + body).encode()
 
 
-def _parse(path: Path) -> Entry:
+def _parse(path: Path) -> StoreEntry:
     checksum, _, body = path.read_bytes().partition(b"\n")
     if checksum != _checksum(path, body) or (data := json.loads(body))["version"] != VERSION:
         raise ValueError(path)
     files = {name: Blob(*blob) for name, blob in data["files"].items()}
     if any(name.startswith("/") or ".." in name.split("/") for name in files):
         raise ValueError(path)
-    return Entry(data["record"], files)
+    return StoreEntry(data["record"], files)
 
 
 def _describe(content: Content, sha256: str | None) -> Blob:

@@ -37,8 +37,8 @@ class Weights:
         for node in program.graph.nodes if nodes is None else nodes:
             if node.op == "get_attr":
                 arrays.append(program.tensors[str(node.target)])
-            if narrow := program.narrow.get(node):
-                arrays += [part for part in (narrow.values, narrow.scales) if part is not None]
+            if quantised := program.quantised.get(node):
+                arrays += [part for part in (quantised.values, quantised.scales) if part is not None]
         return digests.of_values(digests.each(self.of, arrays))
 
     def of(self, array: Array) -> str:

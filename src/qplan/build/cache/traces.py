@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy import functions
 
 from qplan.build.cache import digests, user_code
-from qplan.build.cache.job import Job
-from qplan.build.cache.store import Miss
+from qplan.build.cache.job import CompileJob
+from qplan.build.cache.store import CacheMiss
 from qplan.build.cache.tensors import bytes_of
 from qplan.data.inputs import Input
 from qplan.passes.model import Model
@@ -29,24 +29,24 @@ _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _SYMBOLIC = {"SymInt": int, "SymFloat": float, "SymBool": bool}
 
 
-def reusing(job: Job, model: Model, context: int, trace: Callable[[], Program]) -> Program:
+def reusing(job: CompileJob, model: Model, context: int, trace: Callable[[], Program]) -> Program:
     if (key := job.trace_key(model.place, model.inputs, context)) is None:
         return trace()
     if (entry := job.store.get("trace", key)) and user_code.are_unchanged(entry.record["reads"]):
-        with contextlib.suppress(Miss):
+        with contextlib.suppress(CacheMiss):
             program = decode(entry.record["program"], job.store.read(entry), model)
             job.reused.append("trace")
             return program
     program = trace()
     if job.is_as_keyed:
-        with contextlib.suppress(Miss):
+        with contextlib.suppress(CacheMiss):
             data, files = encode(program, model)
             job.store.put("trace", key, {"program": data, "reads": job.reads}, files)
     return program
 
 
 def encode(program: Program, model: Model) -> tuple[dict[str, Any], dict[str, memoryview]]:
-    """Also returns the constants that tracing made. Raises `Miss` for an argument of an unknown kind."""
+    """Also returns the constants that tracing made. Raises `CacheMiss` for an argument of an unknown kind."""
     own = {identity(tensor): name for name, tensor in _state(model).items()}
     read = {str(node.target) for node in program.graph.nodes if node.op == "get_attr"}
     tensors = {name: tensor for name, tensor in program.tensors.items() if name in read}
@@ -72,7 +72,7 @@ def encode(program: Program, model: Model) -> tuple[dict[str, Any], dict[str, me
 
 
 def decode(data: Mapping[str, Any], files: Mapping[str, bytearray], model: Model) -> Program:
-    """Raises `Miss` unless the result prints as the original did."""
+    """Raises `CacheMiss` unless the result prints as the original did."""
     reader, state = _Reader(data["axes"]), _state(model)
     try:
         tensors = {name: state[own].detach() for name, own in data["own"].items()}
@@ -82,7 +82,7 @@ def decode(data: Mapping[str, Any], files: Mapping[str, bytearray], model: Model
             tensors[name] = tensor
         graph = reader.graph(data["nodes"])
     except (KeyError, AttributeError) as error:  # the model or an operator is not as it was
-        raise Miss from error
+        raise CacheMiss from error
     inputs, source = _INPUTS.validate_python(data["inputs"])
     axes = {reader.symbols[symbol]: name for symbol, name, _ in data["axes"]}
     program = Program(
@@ -97,7 +97,7 @@ def decode(data: Mapping[str, Any], files: Mapping[str, bytearray], model: Model
         source=source,
     )
     if digests.of_values(program_text(program)) != data["text"]:
-        raise Miss
+        raise CacheMiss
     return program
 
 
@@ -131,7 +131,7 @@ def _encoded(item: Any) -> Any:
         return ["device" if isinstance(item, torch.device) else "torch", str(item).removeprefix("torch.")]
     if type(item).__name__ in _SYMBOLIC:
         return [type(item).__name__, _encoded_expression(item.node.expr)]
-    raise Miss
+    raise CacheMiss
 
 
 def _encoded_expression(expr: Any) -> Any:
@@ -139,7 +139,7 @@ def _encoded_expression(expr: Any) -> Any:
         return str(expr) if expr.is_Symbol else int(expr) if expr.is_Integer else float(expr)
     kind = type(expr)
     if not expr.args or kind not in (getattr(home, kind.__name__, None) for home in (functions, sympy)):
-        raise Miss
+        raise CacheMiss
     return [kind.__module__ == functions.__name__, kind.__name__, *map(_encoded_expression, expr.args)]
 
 
@@ -193,7 +193,7 @@ class _Reader:
             return self.symbols[data] if isinstance(data, str) else sympy.sympify(data)
         kind = getattr(functions if data[0] else sympy, data[1])
         if not (isinstance(kind, type) and issubclass(kind, sympy.Basic)):
-            raise Miss
+            raise CacheMiss
         return kind(*map(self._expression, data[2:]))
 
 

@@ -38,14 +38,14 @@ _EVENTS = {"exec", "pickle.find_class", *_READS, *_ESCAPES}
 _PYTHON_2 = {"__builtin__", "copy_reg"}  # as torch.save spells two modules
 
 Reads = Mapping[str, str | None]  # the state of each file or folder
-_watches: list["Watch"] = []
+_watches: list["CodeWatch"] = []
 
 
 def are_unchanged(reads: Reads) -> bool:
     return all(_state(Path(path)) == state for path, state in reads.items())
 
 
-class Watch:
+class CodeWatch:
     def __init__(self, scripts: Iterable[Path]) -> None:
         """`scripts` are the files that the user names."""
         self._scripts, self._doubt = [str(path) for path in scripts], ""

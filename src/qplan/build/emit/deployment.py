@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from qplan import templates
-from qplan.data.plan import Decision, Plan, Stage, Standby
+from qplan.data.plan import Decision, Plan, PlannedStage, Standby
 from qplan.data.target import Device, Target
 from qplan.runtime.format import manifest
 from qplan.runtime.hosts import install, parts
@@ -14,7 +14,7 @@ from qplan.runtime.telemetry.energy import cuda_index
 _LINKS, _NVML = "pyzmq>=27.3", "nvidia-ml-py>=13.620.70"
 
 
-def stage_name(stage: Stage) -> str:
+def stage_name(stage: PlannedStage) -> str:
     return f"{stage.device}.{stage.start}-{stage.stop}{'.prefill' if stage.prefill else ''}"
 
 
@@ -34,9 +34,10 @@ def described(contents: manifest.Manifest, decision: Decision, target: Target) -
     named: dict[str, Decision | Standby] = {"main": decision} | {s.name: s for s in decision.standbys}
     deployment = manifest.Deployment(
         hosts={device.host: target.hosts[device.host] for device in used if device.host},
-        devices={d.name: manifest.Device(d.host, d.sensor, d.max_temperature_c) for d in used},
+        devices={d.name: manifest.DeviceEntry(d.host, d.sensor, d.max_temperature_c) for d in used},
         plans=[
-            manifest.Plan(name, phases_of(each.plan), each.prediction.power_w) for name, each in named.items()
+            manifest.PlanEntry(name, phases_of(each.plan), each.prediction.power_w)
+            for name, each in named.items()
         ],
         idle_power_w=sum(e.idle_power_w for group in (target.devices, target.pools) for e in group.values()),
         power_limit_w=target.limits.power_w,

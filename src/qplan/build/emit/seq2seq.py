@@ -20,11 +20,11 @@ _FILTERS = "mel_filters.npy"
 _FEATURE_TOLERANCE = 1e-3  # features span about -1 to 1, and the extractor computes them in float32
 
 
-def opening_passes(model: Model) -> tuple[int, ...]:
+def decoder_prompt_passes(model: Model) -> tuple[int, ...]:
     """The tokens in each. The language is detected from the first token alone."""
     assert model.encoder
     try:
-        ids = opening(manifest.Encoder(**model.encoder.opening))
+        ids = opening(manifest.EncoderEntry(**model.encoder.opening))
     except BundleError as error:
         raise QplanError(
             f"{model.place}: {str(error).partition(';')[0]}; correct its generation config"
@@ -73,5 +73,5 @@ def described(model: Model, contents: manifest.Manifest, folder: Path) -> manife
     return dataclasses.replace(
         contents,
         phases={ENCODE: encode, PREFILL: decode, DECODE: decode},
-        encoder=manifest.Encoder(**model.encoder.opening, audio=form),
+        encoder=manifest.EncoderEntry(**model.encoder.opening, audio=form),
     )

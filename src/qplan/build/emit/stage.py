@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from qplan import backends
 from qplan.build.emit import deployment
-from qplan.data.plan import Stage
+from qplan.data.plan import PlannedStage
 from qplan.data.stage import HISTORY, Artifact, dims_of, dtype_of
 from qplan.data.target import Device, Workload
-from qplan.data.weights import CODES
+from qplan.data.weights import QUANT_RANGE
 from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
-from qplan.passes.effective_precision import held_on
+from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import LayerNodes
 from qplan.passes.lower import lower_stage
@@ -36,12 +36,12 @@ class Verified:
 
 @dataclasses.dataclass(frozen=True)
 class Emitted:
-    stage: manifest.Stage
+    stage: manifest.StageEntry
     artifact: Artifact
     suits_drafts: bool  # whether several tokens in a pass are cheap, and cannot change which token is best
 
     @property
-    def runnable(self) -> manifest.Stage:
+    def runnable(self) -> manifest.StageEntry:
         """The stage as the build machine can run it."""
         if (other := self.artifact.stand_in) is None:
             return self.stage
@@ -67,7 +67,7 @@ class Emitted:
 def write_stage(
     program: Program,
     layers: tuple[LayerNodes, ...],
-    stage: Stage,
+    stage: PlannedStage,
     device: Device,
     workload: Workload,
     folder: Path,
@@ -75,7 +75,7 @@ def write_stage(
     hook: Hook = NO_DUMP,
 ) -> Emitted:
     """`phases` are those that run it: with static shapes, each needs a graph of its own."""
-    holds = held_on(program, device, workload)
+    holds = effective_precisions(program, device, workload)
     name = deployment.stage_name(stage)
     graph = hook.run(
         f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds.cache
@@ -89,7 +89,7 @@ def write_stage(
     )
     # Only TVM's CPU kernels sum in one order at every width. Rounding magnifies the others' last bits.
     rounds = (
-        any(weight.precision in CODES for weight in graph.narrow.values())
+        any(weight.precision in QUANT_RANGE for weight in graph.quantised.values())
         or (bool(graph.caches) and graph.cache_precision != "fp32")
         or graph.arithmetic != "fp32"
     )
@@ -115,15 +115,16 @@ def write_stage(
             device.backend,
         ) from error
     caches = [
-        manifest.Cache(cache.key, cache.kv_heads, cache.head_size, cache.window) for cache in graph.caches
+        manifest.CacheEntry(cache.key, cache.kv_heads, cache.head_size, cache.window)
+        for cache in graph.caches
     ]
     caches += [
-        manifest.Cache(each.key, 1, math.ceil(each.width / 2), max(each.lags) + 1, each.lags, each.width)
+        manifest.CacheEntry(each.key, 1, math.ceil(each.width / 2), max(each.lags) + 1, each.lags, each.width)
         for each in graph.histories
     ]
     file = (home / artifact.file).as_posix()
     return Emitted(
-        manifest.Stage(
+        manifest.StageEntry(
             graph.name,
             device.name,
             device.backend,

@@ -22,7 +22,7 @@ def described(model: Model, contents: manifest.Manifest, folder: Path) -> manife
         (folder / _TOKENIZER).write_text(text.tokenizer_json, encoding="utf-8")
         length = shapes["input_ids"][1]
         longest = min(text.longest, length if isinstance(length, int) else contents.axes[length].high)
-        form = manifest.Text(
+        form = manifest.TextEntry(
             _TOKENIZER, longest, text.pad_id, text.pad_left, text.prefix, text.has_segments, None
         )
         known = known or not text.has_segments
@@ -35,7 +35,7 @@ def described(model: Model, contents: manifest.Manifest, folder: Path) -> manife
     return dataclasses.replace(contents, inputs=inputs, text=form)
 
 
-def _with_separator(form: manifest.Text, tokenizer_json: str) -> manifest.Text | None:
+def _with_separator(form: manifest.TextEntry, tokenizer_json: str) -> manifest.TextEntry | None:
     """With the token, if any, by which the runner's `segments` gives the tokenizer's own token_type_ids."""
     tokenizer = Tokenizer.from_str(tokenizer_json)
     tokenizer.no_padding()

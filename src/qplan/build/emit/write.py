@@ -37,7 +37,7 @@ def interface(program: Program) -> manifest.Manifest:
         )
     return manifest.Manifest(
         inputs=[
-            manifest.Input(
+            manifest.InputEntry(
                 spec.name,
                 spec.dtype,
                 [d.name if isinstance(d, Axis) else d for d in spec.shape],
@@ -47,7 +47,7 @@ def interface(program: Program) -> manifest.Manifest:
             for spec in inputs
         ],
         axes={
-            name: manifest.Axis(axis.low, axis.high, axis.typical, axis.step)
+            name: manifest.AxisEntry(axis.low, axis.high, axis.typical, axis.step)
             for name, axis in axes_of(inputs).items()
         },
         outputs=program.output_names,
@@ -190,14 +190,16 @@ def installable(requirements: Collection[str]) -> list[str]:
     return sorted(line for line in requirements if not (builds and line.startswith("onnxruntime~")))
 
 
-def _write_decoder(decoder: Decoder, max_context: int, workload: Workload, folder: Path) -> manifest.Decoder:
+def _write_decoder(
+    decoder: Decoder, max_context: int, workload: Workload, folder: Path
+) -> manifest.DecoderEntry:
     def save(name: str, text: str | None) -> str | None:
         if text is None:
             return None
         (folder / name).write_text(text, encoding="utf-8")
         return name
 
-    return manifest.Decoder(
+    return manifest.DecoderEntry(
         vocabulary=decoder.vocabulary,
         max_context=max_context,
         prefill_chunk=PREFILL_CHUNK,

@@ -17,28 +17,28 @@ from qplan.errors import QplanError, first_line, raise_if_exhausted
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
-from qplan.passes.quantise import Kept, quantise
+from qplan.passes.quantise import KeptMatrix, quantise
 from qplan.passes.quantise.outliers import mark_outlier_caches
 
 
 @dataclass(frozen=True)
-class Narrowed:
+class QuantisedModel:
     program: Program
-    kept: Sequence[Kept]
+    kept: Sequence[KeptMatrix]
     samples: Samples
     kl_limit: float | None
 
 
-def narrow_model(
+def quantise_model(
     model: Model,
     program: Program,
     target: Target,
     file: Path | None,
     seed: int,
     progress: Callable[[str], None],
-    quantise: Callable[..., tuple[Program, list[Kept]]] = quantise,
+    quantise: Callable[..., tuple[Program, list[KeptMatrix]]] = quantise,
     rotating: Collection[Node] = (),
-) -> Narrowed | None:
+) -> QuantisedModel | None:
     """None if nothing lossy is asked for."""
     if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
         return None
@@ -50,7 +50,7 @@ def narrow_model(
     try:
         mark_outlier_caches(program, target.workload.cache or "fp16")
         found = quantise(program, target.workload, calibration, probes, seed, progress, rotating)
-        return Narrowed(*found, samples, limit)
+        return QuantisedModel(*found, samples, limit)
     except OSError as error:
         raise QplanError(
             f"{model.place}: no temporary file fits beside the bundle: {error.strerror or error};"
@@ -64,25 +64,25 @@ def narrow_model(
         ) from error
 
 
-def report(model: Model, narrowed: Narrowed, pipeline: Steps, target: Target) -> dict[str, Any]:
+def report(model: Model, quantised_model: QuantisedModel, pipeline: Steps, target: Target) -> dict[str, Any]:
     """The summary's `quality` and `quantisation`. Raises if the quality is outside its limit."""
-    program = narrowed.program
-    measured = quality.measure(model, program, pipeline, narrowed.samples)
-    quality.enforce(measured, narrowed.kl_limit, target)
+    program = quantised_model.program
+    measured = quality.measure(model, program, pipeline, quantised_model.samples)
+    quality.enforce(measured, quantised_model.kl_limit, target)
     stored: Counter[str] = Counter()
     whole = 0
     for node in program.graph.nodes:
         if is_constant(node) and not all(map(is_constant, node.users)):
-            narrow, size = program.narrow.get(node), int(byte_size(node))
-            stored[narrow.precision if narrow else "fp32"] += narrow.bytes if narrow else size
+            quantised, size = program.quantised.get(node), int(byte_size(node))
+            stored[quantised.precision if quantised else "fp32"] += quantised.bytes if quantised else size
             whole += size
     return {
-        "quality": {**dataclasses.asdict(measured), "kl_limit": narrowed.kl_limit},
+        "quality": {**dataclasses.asdict(measured), "kl_limit": quantised_model.kl_limit},
         "quantisation": {
             "weight_bytes": stored.total(),
             "fp32_weight_bytes": whole,
             "bytes_by_precision": dict(stored.most_common()),
-            "kept": [dataclasses.asdict(matrix) for matrix in narrowed.kept],
+            "kept": [dataclasses.asdict(matrix) for matrix in quantised_model.kept],
             "integer_activations": len(program.activations),
         },
     }

@@ -26,7 +26,7 @@ _MORE_BITS = {"int4": "--weights int8", "int8": "--weights fp16", "fp16": "--wei
 
 
 @dataclass(frozen=True)
-class Quality:
+class QualityReport:
     data: str
     cases: int
     calibrated: bool  # on other cases of that data
@@ -76,7 +76,7 @@ def kl_limit(program: Program, target: Target) -> float | None:
     return None
 
 
-def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -> Quality:
+def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -> QualityReport:
     """Where prefill and decode run on different stages, that of the worse."""
     index, routes = logits_index(program), defaultdict[str, _Sums](_Sums)
     for phase, position, found, expected in _pairs(model, program, pipeline, samples):
@@ -95,9 +95,9 @@ def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -
     worst = max(routes.values(), key=lambda sums: sums.divergence)
     common = (samples.origin, len(samples.report), bool(samples.calibration), worst.relative_error)
     if index is None or not (count := worst.count):
-        return Quality(*common)
+        return QualityReport(*common)
     kl = max(0.0, worst.divergence / count)
-    return Quality(*common, program.output_names[index], count, kl, worst.agreed / count)
+    return QualityReport(*common, program.output_names[index], count, kl, worst.agreed / count)
 
 
 def log_chances(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +108,7 @@ def log_chances(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     return found.log_softmax(-1), expected.log_softmax(-1)
 
 
-def enforce(quality: Quality, limit: float | None, target: Target) -> None:
+def enforce(quality: QualityReport, limit: float | None, target: Target) -> None:
     workload, stated = target.workload, target.limits.kl is not None
     if limit is None or quality.kl is None or quality.kl <= limit:
         return

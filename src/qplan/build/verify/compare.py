@@ -11,7 +11,7 @@ from qplan.build.emit.stage import Emitted, Verified
 from qplan.build.verify.cases import Cases, Point
 from qplan.build.verify.decoder_steps import TOKENS, hardened, random_cases, stepped
 from qplan.build.verify.further import Judge, overflows
-from qplan.build.verify.logits import Expected, Row
+from qplan.build.verify.logits import Expected, LogitsRow
 from qplan.build.verify.reference import (
     WIDEST_TOLERANCE,
     Case,
@@ -29,14 +29,14 @@ from qplan.passes import heap
 from qplan.passes.model import Model, is_pretrained_model
 from qplan.runtime.check import TOLERANCE, error_of, largest, save_known_answer, thinned
 from qplan.runtime.engines.base import Arrays
-from qplan.runtime.format.manifest import Decoder, Manifest
+from qplan.runtime.format.manifest import DecoderEntry, Manifest
 
 _TEXT_TOKENS = 96  # enough for every kind of pass
 _LOSSY_PASSES = 4  # such a case is also interpreted, with both sets of weights
 
 
 @dataclass(frozen=True)
-class Verification:
+class VerificationReport:
     checked: str
     error: float  # the nearest to its tolerance, relative to the output's largest magnitude
     tolerance: float
@@ -52,7 +52,7 @@ def verify(
     stages: Sequence[Emitted] = (),
     own: Sequence[Arrays] = (),
     suspects: Sequence[Point] = (),
-) -> Verification:
+) -> VerificationReport:
     """Raises unless they agree. Leaves one input and its answer in the bundle, for `run.py check`.
 
     `own` are real inputs, on which it is judged too. A decoder takes the first.
@@ -68,11 +68,11 @@ def verify(
 def _verify_decoder(
     reference: Reference,
     contents: Manifest,
-    decoder: Decoder,
+    decoder: DecoderEntry,
     pipeline: Steps,
     folder: Path,
     text: Arrays | None,
-) -> Verification:
+) -> VerificationReport:
     given = random_cases(contents, decoder)
     length = given[0]["ids"].shape[1]
     checked = f"{length} tokens stepped through the cache"
@@ -99,7 +99,7 @@ def _verify_decoder(
                 for step in stepped(pipeline, contents, decoder, given)
             )
         _save(reference, folder, question(), {"logits": cases[0][1][0][0, known]}, {"logits": TOLERANCE})
-        return Verification(checked, worst, TOLERANCE, reference.name)
+        return VerificationReport(checked, worst, TOLERANCE, reference.name)
 
     reference.check_graph(cases)
     del cases
@@ -110,7 +110,7 @@ def _verify_decoder(
     verdicts = [
         group.judge(
             [
-                Row(step.case, position, step.kind, logits)
+                LogitsRow(step.case, position, step.kind, logits)
                 for step in stepped(pipeline, contents, decoder, group.cases)
                 for position, logits in zip(step.places, step.logits, strict=True)
             ]
@@ -133,7 +133,7 @@ def _verify_decoder(
     allowed = limit * groups[0].scale / largest(thinned(answer))
     _save(reference, folder, question(), {"logits": answer}, {"logits": allowed})
     nearest = max(verdicts, key=lambda verdict: verdict.error / verdict.limit)
-    return Verification(checked, nearest.error, nearest.limit, reference.name)
+    return VerificationReport(checked, nearest.error, nearest.limit, reference.name)
 
 
 def _check_first_token(model: Model, arrays: Arrays, answers: list[np.ndarray]) -> None:
@@ -169,7 +169,7 @@ def _verify_forward(
     folder: Path,
     own: Sequence[Arrays],
     suspects: Sequence[Point],
-) -> Verification:
+) -> VerificationReport:
     source = Cases(reference.model, reference.program, contents, _LOSSY_PASSES if reference.lossy else 1)
     cases = list(source.usual())
     expected, tolerances = reference.expect(cases)
@@ -197,7 +197,7 @@ def _verify_forward(
     if judge.ill_conditioned:
         checked += f" ({judge.ill_conditioned} ill-conditioned, so held to their own rounding noise)"
     error, limit = max(results + judge.results, key=lambda result: result[0] / result[1])
-    return Verification(checked, error, limit, reference.name)
+    return VerificationReport(checked, error, limit, reference.name)
 
 
 def _verify_further(
@@ -238,7 +238,7 @@ def _save(
     reference: Reference, folder: Path, given: Arrays, answer: Arrays, allowed: dict[str, float]
 ) -> None:
     capped = {name: min(tolerance, WIDEST_TOLERANCE) for name, tolerance in allowed.items()}
-    save_known_answer(folder, given, answer, capped, bool(reference.program.narrow))
+    save_known_answer(folder, given, answer, capped, bool(reference.program.quantised))
 
 
 def _compare(

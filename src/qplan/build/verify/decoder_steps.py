@@ -11,7 +11,7 @@ from qplan.build.verify.runner import Steps
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.executor.base import DECODE, PREFILL
-from qplan.runtime.format.manifest import Decoder, Manifest
+from qplan.runtime.format.manifest import DecoderEntry, Manifest
 from qplan.runtime.inputs import feeds
 
 TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
@@ -23,7 +23,7 @@ _CHUNK_TOKENS, _DRAFT_TOKENS, _SINGLE_TOKENS = 40, 5, 7
 
 
 @dataclass(frozen=True)
-class Step:
+class DecoderStep:
     case: int
     kind: str
     places: list[int]
@@ -31,7 +31,7 @@ class Step:
     what: str  # for a message
 
 
-def random_cases(contents: Manifest, decoder: Decoder) -> list[Arrays]:
+def random_cases(contents: Manifest, decoder: DecoderEntry) -> list[Arrays]:
     """One long sequence, past any sliding window; for an encoder-decoder, also brief ones."""
     windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
     past_window = max((window + _PAST_WINDOW for window in windows if window <= _LONGEST_WINDOW), default=0)
@@ -41,7 +41,7 @@ def random_cases(contents: Manifest, decoder: Decoder) -> list[Arrays]:
     return [{"ids": ids[None], **first}, *({"ids": ids[None, :_BRIEF_TOKENS], **each} for each in others)]
 
 
-def hardened(case: Arrays, decoder: Decoder) -> Arrays:
+def hardened(case: Arrays, decoder: DecoderEntry) -> Arrays:
     """With the vocabulary's first and last token, and a run of one token, whose attention scores tie."""
     ids = case["ids"].copy()
     run = ids[0, ids.shape[1] // 4 :][: ids.shape[1] // 8]
@@ -49,14 +49,16 @@ def hardened(case: Arrays, decoder: Decoder) -> Arrays:
     return {**case, "ids": ids}
 
 
-def stepped(pipeline: Steps, contents: Manifest, decoder: Decoder, cases: Sequence[Arrays]) -> Iterator[Step]:
+def stepped(
+    pipeline: Steps, contents: Manifest, decoder: DecoderEntry, cases: Sequence[Arrays]
+) -> Iterator[DecoderStep]:
     # The least source goes first, since an engine may keep a kernel that it chose for one token.
     for index, case in sorted(enumerate(cases), key=lambda pair: np.size(pair[1].get("source", 0))):
         if contents.encoder:
             pipeline.encode(0, case["source"])
         source = f" for {shapes({contents.inputs[0].name: case['source']})}" if contents.encoder else ""
         for kind, places, logits in _steps(pipeline, case["ids"][0].tolist(), decoder):
-            yield Step(
+            yield DecoderStep(
                 index, kind, places, logits, f"the logits of tokens {min(places)} to {max(places)}{source}"
             )
 
@@ -73,7 +75,9 @@ def _sources(contents: Manifest) -> list[Arrays]:
     return [{"source": feeds.sample(contents, each, seed)[name]} for seed, each in enumerate(sizes)]
 
 
-def _steps(pipeline: Steps, ids: list[int], decoder: Decoder) -> Iterator[tuple[str, list[int], np.ndarray]]:
+def _steps(
+    pipeline: Steps, ids: list[int], decoder: DecoderEntry
+) -> Iterator[tuple[str, list[int], np.ndarray]]:
     """Yields each pass's kind, its positions and their logits."""
     last = len(ids) - 1
     singles = max(1, len(ids) - _SINGLE_TOKENS)

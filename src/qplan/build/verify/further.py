@@ -69,7 +69,7 @@ class Judge:
         self.ill_conditioned += 1
 
     def _check_graph(self, arrays: Arrays, expected: Arrays, kind: str) -> None:
-        program = dataclasses.replace(self._reference.program, narrow={}, activations={})
+        program = dataclasses.replace(self._reference.program, quantised={}, activations={})
         found = interpreted(program, arrays)
         if fault := self._unexplained(program, arrays, found, expected, dict.fromkeys(found, TOLERANCE)):
             name, limit = fault
@@ -93,7 +93,7 @@ class Judge:
         self, program: Program, arrays: Arrays, found: Arrays, expected: Arrays, limits: Mapping[str, float]
     ) -> tuple[str, float] | None:
         """An output that is off by more than its limit and its own fp32 noise, with the limit that it had."""
-        share = 1 if program.narrow else _LEAST_SHARE
+        share = 1 if program.quantised else _LEAST_SHARE
         over = {name: self._error(name, found, expected, share) for name in limits}
         over = {name: error for name, error in over.items() if error > limits[name]}
         if misshapen := [name for name in over if found[name].shape != expected[name].shape]:
@@ -118,7 +118,7 @@ class Judge:
         small = [
             name for name, x in expected.items() if largest(_floats(x)) < _LEAST_SHARE * self._scales[name]
         ]
-        for step in range(1, _NUDGES + 1) if small and not program.narrow else ():
+        for step in range(1, _NUDGES + 1) if small and not program.quantised else ():
             factor = np.float32(1 + step * 2.0**-23)
             moved = {name: np.asarray(x * factor) if x.dtype.kind == "f" else x for name, x in arrays.items()}
             answers = dict(zip(program.output_names, eager(self._reference.model, moved), strict=True))

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qplan.build.verify.reference import ENOUGH_FOR_RMS, MARGIN, RMS_MARGIN, WIDEST_TOLERANCE, Reference
-from qplan.build.verify.routing import Scores, near_ties
+from qplan.build.verify.routing import RouterScores, near_ties
 from qplan.errors import MismatchError
 from qplan.runtime.check import TOLERANCE, agree_where_not_finite, largest
 from qplan.runtime.engines.base import Arrays
@@ -26,7 +26,7 @@ _LEAST_UNTIED = 16  # rows. In a deep model, other routes are part of every row'
 
 
 @dataclass(frozen=True)
-class Row:
+class LogitsRow:
     """One token's logits, as the bundle gave them."""
 
     case: int
@@ -36,7 +36,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class LogitsVerdict:
     """Figures are shares of the largest expected logit."""
 
     error: float  # the largest, of the rows that are held to `limit`
@@ -50,7 +50,7 @@ class Expected:
 
     def __init__(self, reference: Reference, cases: Sequence[Arrays], what: str) -> None:
         self._reference, self.cases, self._what = reference, cases, what
-        exact = [Scores() for _ in cases]
+        exact = [RouterScores() for _ in cases]
         self.logits = [
             reference.stored(case, scores.recording)["logits"][0]
             for case, scores in zip(cases, exact, strict=True)
@@ -58,11 +58,11 @@ class Expected:
         self.scale = max(map(largest, self.logits))
         self._noise, self.tied = [], []  # for each case, by position
         for case, due, scores in zip(cases, self.logits, exact, strict=True):
-            rounded = reference.rounded(case, (moved := Scores()).recording)["logits"][0]
+            rounded = reference.rounded(case, (moved := RouterScores()).recording)["logits"][0]
             self._noise.append(np.array([*map(self._errors, rounded, due)]))
             self.tied.append(near_ties(scores, moved, len(due), MARGIN))
 
-    def judge(self, rows: Sequence[Row]) -> Verdict:
+    def judge(self, rows: Sequence[LogitsRow]) -> LogitsVerdict:
         """Raises unless the bundle's rows differ from these by no more than rounding explains."""
         peak, rms = np.array([self._errors(x.logits, self.logits[x.case][x.position]) for x in rows]).T
         noise, rms_noise = np.array([self._noise[x.case][x.position] for x in rows]).T
@@ -93,7 +93,9 @@ class Expected:
             self._check_mean(rms[ordinary], rms_noise[ordinary])
         if len(rows) * rows[0].logits.size >= ENOUGH_FOR_RMS:
             self._check_medians(np.array([row.step for row in rows]), rms, rms_noise)
-        return Verdict(float(peak[peak <= limit].max(initial=0)), limit, own_limits, int(rerouted.sum()))
+        return LogitsVerdict(
+            float(peak[peak <= limit].max(initial=0)), limit, own_limits, int(rerouted.sum())
+        )
 
     def _check_mean(self, errors: np.ndarray, noise: np.ndarray) -> None:
         """Catches a fault that is small but everywhere."""
@@ -109,7 +111,7 @@ class Expected:
                 if (error := float(np.quantile(errors[own], 0.5, method="lower"))) > limit:
                     raise self._mismatch(f"most tokens ({step})", "in root mean square by", error, limit)
 
-    def _redrawn(self, row: Row) -> float:
+    def _redrawn(self, row: LogitsRow) -> float:
         """The row's largest error under several other roundings. One draw may be small by chance."""
         case = self.cases[row.case]
         prefixes = np.repeat(case["ids"][:, : row.position + 1], _DRAWS, 0)
@@ -132,7 +134,7 @@ class Expected:
         )
 
 
-def _rerouted(rows: Sequence[Row], errors: np.ndarray, tied: np.ndarray, limit: float) -> np.ndarray:
+def _rerouted(rows: Sequence[LogitsRow], errors: np.ndarray, tied: np.ndarray, limit: float) -> np.ndarray:
     """The rows past the limit that are near a tie, or err by less than an earlier one that is."""
     over = (errors > limit) & np.isfinite(errors)
     tipped = [(rows[index], errors[index]) for index in np.flatnonzero(over & tied).tolist()]

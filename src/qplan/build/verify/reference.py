@@ -15,7 +15,7 @@ from qplan.data.target import Device, Precision, Target
 from qplan.data.weights import BITS
 from qplan.errors import QplanError, TraceError, first_line
 from qplan.passes import ops
-from qplan.passes.effective_precision import held_on
+from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.interpret import Call, as_inputs, call, interpret
 from qplan.passes.layers import LayerNodes
 from qplan.passes.lazy import dense
@@ -60,11 +60,11 @@ class Reference:
 
     @property
     def lossy(self) -> bool:
-        return bool(self.program.narrow or self.halved) or (self.program.decoder and self.cache != "fp32")
+        return bool(self.program.quantised or self.halved) or (self.program.decoder and self.cache != "fp32")
 
     @property
     def name(self) -> str:
-        return "PyTorch with the stored weights" if self.program.narrow else "PyTorch"
+        return "PyTorch with the stored weights" if self.program.quantised else "PyTorch"
 
     @property
     def _decisions(self) -> set[str]:
@@ -72,12 +72,12 @@ class Reference:
         return {
             name
             for name, node in zip(self.program.output_names, self.program.outputs, strict=True)
-            if not value(node).is_floating_point() and self.program.narrow.keys() & ancestors([node])
+            if not value(node).is_floating_point() and self.program.quantised.keys() & ancestors([node])
         }
 
     def check_graph(self, cases: Sequence[Case]) -> None:
         """Raises unless the traced graph, with the model's own weights, gives PyTorch's answers."""
-        program = dataclasses.replace(self.program, narrow={}, activations={})
+        program = dataclasses.replace(self.program, quantised={}, activations={})
         for arrays, answers in cases:
             for (name, found), answer in zip(interpreted(program, arrays).items(), answers, strict=True):
                 if (error := error_of(found, answer)) > TOLERANCE:
@@ -193,7 +193,10 @@ def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
 def reference_for(
     model: Model, program: Program, layers: Sequence[LayerNodes], plan: Plan, target: Target
 ) -> Reference:
-    holds = {stage: held_on(program, stage.device_in(target), target.workload) for stage in plan.stages}
+    holds = {
+        stage: effective_precisions(program, stage.device_in(target), target.workload)
+        for stage in plan.stages
+    }
     halved = {
         node: stage.device_in(target)
         for stage in plan.stages

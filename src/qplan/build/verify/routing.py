@@ -12,7 +12,7 @@ from qplan.passes.ops import aten
 from qplan.passes.program import arguments, is_call, shape
 
 
-class Scores:
+class RouterScores:
     """The input of each top-k in one run, as [tokens, choices, candidates] with the best the greatest."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Scores:
         return recorded
 
 
-def near_ties(exact: Scores, rounded: Scores, tokens: int, margin: float) -> np.ndarray:
+def near_ties(exact: RouterScores, rounded: RouterScores, tokens: int, margin: float) -> np.ndarray:
     """For each token, whether some choice is decided by under `margin` times what rounding does to it."""
     tied = torch.zeros(tokens, dtype=torch.bool)
     for node, scores in exact.by_node.items():

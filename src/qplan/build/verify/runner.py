@@ -26,7 +26,7 @@ from qplan.build.verify.watchdog import Watchdog
 from qplan.errors import EngineError, MismatchError, QplanError, raise_if_exhausted
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
-from qplan.runtime.format.manifest import Manifest, Stage
+from qplan.runtime.format.manifest import Manifest, StageEntry
 from qplan.runtime.hosts.parts import HOSTS
 
 _PROGRAM = Path(__file__).with_name("runner_process.py")
@@ -64,7 +64,7 @@ class Runner:
 
     def __init__(self, place: str) -> None:
         self._place = place
-        self._stages: list[Stage] = []  # that it runs now
+        self._stages: list[StageEntry] = []  # that it runs now
         self._unanswered: deque[str] = deque()  # the names of calls
         self._errors: deque[bytes] = deque(maxlen=_KEPT_LINES)
         environment = {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}

@@ -39,7 +39,7 @@ class Installed:
         return (each for each in found if each.name in self.packages)
 
 
-class Device:
+class BundleProcess:
     """Each public method is a call that the compiler can make."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(sys.argv[1]):
         return
-    calls, replies, device = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), Device()
+    calls, replies, device = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), BundleProcess()
     os.dup2(2, 1)  # an engine may print
     while calls.peek(1):
         name, arguments = pickle.load(calls)

@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from qplan.build.emit.stage import write_stage
 from qplan.data.inputs import Input
-from qplan.data.plan import Stage
+from qplan.data.plan import PlannedStage
 from qplan.data.target import Device, Workload
 from qplan.errors import EngineError
 from qplan.passes.interpret import call
@@ -113,7 +113,9 @@ def _differences(
     """Each table at each size, with the number of its entries that differ."""
     layers = find_layers(tables)
     with scratch_folder(Path(tempfile.gettempdir()), "qplan-tables-") as folder:
-        stage = write_stage(tables, layers, Stage(device.name, 0, 1), device, workload, folder).runnable
+        stage = write_stage(
+            tables, layers, PlannedStage(device.name, 0, 1), device, workload, folder
+        ).runnable
         try:
             engine = open_engine(stage, folder, 1, 0)
             for sizes, expected in _expected(tables):

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import click
 
-from qplan.calibration.job import FAMILIES, ROUNDS, Job
+from qplan.calibration.job import FAMILIES, ROUNDS, CalibrationJob
 from qplan.cli import display
 from qplan.cli.options import PATH, progress_option
 from qplan.cli.refusals import reporting
@@ -91,7 +91,7 @@ def calibrate_command(
                 raise QplanError(message)
         target, output = load_target(file), output or file
         start = Like.named(like, load_target(like_target) if like_target else target) if like else None
-        job = Job(
+        job = CalibrationJob(
             () if results or links else steps.chosen(target, asked["names"]),
             [*dict.fromkeys(asked["weights"])] or [target.workload.weights],
             () if links else asked["models"] or (start.families if start else FAMILIES),

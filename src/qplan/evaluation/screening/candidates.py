@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from qplan.build.autotune.tuner import Selection
+from qplan.build.autotune.tuner import Autotuner
 from qplan.build.frontend import trace_model
 from qplan.build.summary import name_of
 from qplan.data.plan import Prediction, Search
@@ -18,7 +18,7 @@ FORMAT, VERSION = "qplan-screen", 1
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ScreenedModel:
     model: str
     weights: Precision
     score: float | None
@@ -39,7 +39,7 @@ def screen(
         target.objective.name or "", "latency_s"
     )
     notes, names = [*target.notes, *scores.notes], set[str]()
-    found: list[Candidate] = []
+    found: list[ScreenedModel] = []
     for source in sources:
         found += _planned(source, precisions, target, scores, progress, notes, names)
     notes += scores.unused(names)
@@ -62,20 +62,20 @@ def screen(
     }
 
 
-def short_list(candidates: Sequence[Candidate], cost: str, higher_is_better: bool) -> list[Candidate]:
+def short_list(candidates: Sequence[ScreenedModel], cost: str, higher_is_better: bool) -> list[ScreenedModel]:
     """Drops each that another equals or beats on both cost and score. Those with no plan come last.
 
     A cost from the data sheet and a calibrated one do not compare, so neither drops the other.
     """
 
-    def spent(each: Candidate) -> float:
+    def spent(each: ScreenedModel) -> float:
         return getattr(each.prediction, cost) * (-1 if cost == "requests_per_s" else 1)
 
-    def loss(each: Candidate) -> float:
+    def loss(each: ScreenedModel) -> float:
         return (each.score or 0.0) * (-1 if higher_is_better else 1)
 
     ranked = []
-    leaders: dict[str, Candidate] = {}
+    leaders: dict[str, ScreenedModel] = {}
     planned = ((each, each.prediction.basis) for each in candidates if each.prediction)
     for each, basis in sorted(planned, key=lambda pair: (spent(pair[0]), loss(pair[0]))):
         best = leaders.get(basis)
@@ -98,7 +98,7 @@ def _planned(
     progress: Callable[[str], None],
     notes: list[str],
     names: set[str],
-) -> Iterator[Candidate]:
+) -> Iterator[ScreenedModel]:
     """Traces once for all the precisions. Adds its figures' grounds to `notes`, and its names to `names`."""
     traced, fitted = trace_model(source, target, Search(), Options(progress=progress))
     name = name_of(traced.model)
@@ -107,15 +107,15 @@ def _planned(
     for weights in precisions:
         score = scores.of((source.name, name), weights)
         activations = fitted.workload.activations if weights == "int8" else "fp32"
-        narrowed = replace(
+        quantised_model = replace(
             fitted, workload=replace(fitted.workload, weights=weights, activations=activations)
         )
         try:
-            planned = Selection(traced, narrowed, None).settle(traced)
+            planned = Autotuner(traced, quantised_model, None).settle(traced)
         except QplanError as error:
-            yield Candidate(source.name, weights, score, None, dropped=str(error).partition("\n")[0])
+            yield ScreenedModel(source.name, weights, score, None, dropped=str(error).partition("\n")[0])
         else:
             prediction, stages = planned.decision.prediction, planned.decision.plan.stages
             notes += remarks(prediction, planned.costs, planned.target, len(stages) > 1)
             devices = tuple(dict.fromkeys(stage.device for stage in stages))
-            yield Candidate(source.name, weights, score, prediction, devices)
+            yield ScreenedModel(source.name, weights, score, prediction, devices)

@@ -12,7 +12,7 @@ from typing import get_args
 
 from qplan.data.target import Precision
 from qplan.errors import QplanError
-from qplan.evaluation.screening.table import CURE, Row, read_table
+from qplan.evaluation.screening.table import CURE, ScoreRow, read_table
 
 _MOST_BYTES = 4 * 2**20
 
@@ -42,7 +42,7 @@ class Scores:
 def read_scores(paths: Sequence[Path]) -> Scores:
     notes: list[str] = []
     rows = [row for path in paths for row in _rows(path, notes)]
-    known: dict[tuple[str, str], Row] = {}
+    known: dict[tuple[str, str], ScoreRow] = {}
     for row in rows:
         if row.name != rows[0].name:
             raise QplanError(
@@ -61,7 +61,7 @@ def read_scores(paths: Sequence[Path]) -> Scores:
     return Scores(values, rows[0].name, rows[0].higher_is_better, models, (*notes,)) if rows else Scores()
 
 
-def _rows(path: Path, notes: list[str]) -> list[Row]:
+def _rows(path: Path, notes: list[str]) -> list[ScoreRow]:
     try:
         with path.open("rb") as file:
             raw = file.read(_MOST_BYTES + 1)
@@ -79,7 +79,7 @@ def _rows(path: Path, notes: list[str]) -> list[Row]:
     return rows
 
 
-def _evaluations(text: str, path: Path) -> Iterator[Row]:
+def _evaluations(text: str, path: Path) -> Iterator[ScoreRow]:
     """One after another, as `>>` leaves them."""
     rest, decoder = text.strip(), json.JSONDecoder()
     while rest:
@@ -94,4 +94,4 @@ def _evaluations(text: str, path: Path) -> Iterator[Row]:
             raise QplanError(f"{path}: it is not version 1 of `qplan eval --json`; run that again") from None
         if not math.isfinite(value):
             raise QplanError(f"{path}: {value} is not a score; evaluate {given[0]!r:.80} again")
-        yield Row(str(path), *given)
+        yield ScoreRow(str(path), *given)

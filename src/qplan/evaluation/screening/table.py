@@ -27,7 +27,7 @@ _NUMBERS = {
 }
 
 
-class Row(NamedTuple):
+class ScoreRow(NamedTuple):
     place: str
     model: str
     weights: str  # empty: at any precision
@@ -36,7 +36,7 @@ class Row(NamedTuple):
     higher_is_better: bool
 
 
-def read_table(lines: Sequence[str], path: Path, notes: list[str]) -> Iterator[Row]:
+def read_table(lines: Sequence[str], path: Path, notes: list[str]) -> Iterator[ScoreRow]:
     """Lines above the header are passed over. Adds to `notes` each row of totals, which is left out."""
     start, delimiter = _header(lines)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
@@ -58,7 +58,7 @@ def read_table(lines: Sequence[str], path: Path, notes: list[str]) -> Iterator[R
     certain = {marks[0] for row in rows.values() if len(marks := _marks(row[name])) == 1}
     for place, row in rows.items():
         value = _number(row[name], place, certain, delimiter)
-        yield Row(place, row["model"], row.get("weights", "").lower(), value, name, _COLUMNS[name])
+        yield ScoreRow(place, row["model"], row.get("weights", "").lower(), value, name, _COLUMNS[name])
 
 
 def _header(lines: Sequence[str]) -> tuple[int, str]:

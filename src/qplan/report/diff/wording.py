@@ -23,7 +23,7 @@ _MOST_ROWS, _MOST_CHARACTERS = 30, 100
 Quote = Callable[[str], str]  # for text that a user chose
 
 
-class Table(NamedTuple):
+class DiffTable(NamedTuple):
     title: str
     rows: Sequence[Sequence[str]]  # the first is the head
 
@@ -34,17 +34,17 @@ def verdict(result: DiffResult) -> str:
     return f"past the threshold: {', '.join(result.failures)}"
 
 
-def tables(result: DiffResult, quote: Quote, mark: str) -> Iterator[Table]:
+def tables(result: DiffResult, quote: Quote, mark: str) -> Iterator[DiffTable]:
     """`mark` goes before each prediction."""
     head = ["figure", "old", "new", "change", "threshold", "result"]
     for basis, title in (("predicted", "Predicted, not measured"), ("measured", "Measured against fp32")):
         own = mark if basis == "predicted" else ""
         if rows := [_row(each, quote, own) for each in result.changes if each.basis == basis]:
-            yield Table(title, [head, *_first(rows)])
+            yield DiffTable(title, [head, *_first(rows)])
     if moves := [[m.phase, _span(m.layers, quote), quote(m.old), quote(m.new)] for m in result.moves]:
-        yield Table("Placement", [["phase", "layers", "from", "to"], *_first(moves)])
+        yield DiffTable("Placement", [["phase", "layers", "from", "to"], *_first(moves)])
     if others := [[quote(x) if x else "none" for x in (d.name, d.old, d.new)] for d in result.differences]:
-        yield Table("Also different", [["setting", "old", "new"], *_first(others)])
+        yield DiffTable("Also different", [["setting", "old", "new"], *_first(others)])
 
 
 def remarks(result: DiffResult) -> list[str]:

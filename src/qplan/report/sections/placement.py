@@ -5,9 +5,9 @@ from itertools import groupby
 from qplan.data.units import format_bytes, format_seconds
 from qplan.report.document import (
     Block,
+    Hyperlink,
     Lane,
     Lanes,
-    Link,
     Paragraph,
     Piece,
     Section,
@@ -62,7 +62,7 @@ def draft(record: Record) -> Section | None:
     if small.quality and small.quality.kl is not None:
         text += [" Its KL divergence from fp32 is ", measured(f"{small.quality.kl:.3g} nats"), "."]
     if record.decoder and record.decoder.draft:
-        text += [" It has ", Link("its own report", f"./{record.decoder.draft}/report.html"), "."]
+        text += [" It has ", Hyperlink("its own report", f"./{record.decoder.draft}/report.html"), "."]
     return Section("Draft model", [Paragraph(text)])
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qplan.data.target import Kind
-from qplan.target.catalogue.schema import Catalogue, Chip, Figure, Part
+from qplan.target.catalogue.schema import Catalogue, Chip, Part, SourcedFigure
 from qplan.target.document import read_document
 from qplan.target.schema import DeviceSpec
 from qplan.target.values import suggest
@@ -25,18 +25,18 @@ class Preset:
     part: Part
 
     @property
-    def rates(self) -> dict[str, Figure]:
+    def rates(self) -> dict[str, SourcedFigure]:
         given, rates = self.part.peak_flops, {}
         for precision, rate in given.items():
             if isinstance(rate, str):
                 other = given[rate]
-                assert isinstance(other, Figure)
-                rate = Figure(value=other.value, estimate=f"such weights are multiplied as {rate}")
+                assert isinstance(other, SourcedFigure)
+                rate = SourcedFigure(value=other.value, estimate=f"such weights are multiplied as {rate}")
             rates[str(precision)] = rate
         return rates
 
     @property
-    def figures(self) -> dict[str, Figure]:
+    def figures(self) -> dict[str, SourcedFigure]:
         """By a device's keys. Where the part has none of its own, it can use all of the chip's."""
         figures = (*self.chip.figures.items(), *self.part.figures.items())
         return {"tdp" if key == "power" else key: figure for key, figure in figures}

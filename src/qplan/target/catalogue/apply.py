@@ -8,7 +8,7 @@ from typing import Any
 from qplan.data.reserve import reserve_of
 from qplan.data.units import format_bytes
 from qplan.target.catalogue import Preset, choose
-from qplan.target.document import Key, Source
+from qplan.target.document import Key, SourceMap
 from qplan.target.references import checked_reserve
 from qplan.target.schema import DeviceSpec, PoolSpec, TargetSpec
 from qplan.target.values import kind_of
@@ -28,7 +28,7 @@ class Hardware:
     notes: list[str] = field(default_factory=list)
 
 
-def apply_presets(spec: TargetSpec, source: Source) -> Hardware:
+def apply_presets(spec: TargetSpec, source: SourceMap) -> Hardware:
     hardware, chosen = Hardware(dict(spec.devices), dict(spec.pools)), {}
     for name, stated in spec.devices.items():
         if not stated.preset:
@@ -54,7 +54,7 @@ def apply_presets(spec: TargetSpec, source: Source) -> Hardware:
     return hardware
 
 
-def _fill(name: str, stated: DeviceSpec, preset: Preset, source: Source) -> DeviceSpec:
+def _fill(name: str, stated: DeviceSpec, preset: Preset, source: SourceMap) -> DeviceSpec:
     base, part = preset.spec, preset.part
     share = min(1, stated.threads / part.cores) if stated.threads and part.cores else 1
     rates = {precision: rate * share for precision, rate in (base.peak_flops or {}).items()}
@@ -137,7 +137,7 @@ def _share(
 
 
 def _reserve(
-    hardware: Hardware, spec: TargetSpec, source: Source, members: list[str], preset: Preset
+    hardware: Hardware, spec: TargetSpec, source: SourceMap, members: list[str], preset: Preset
 ) -> None:
     """Leaves room for the operating system, once, in the memory that these parts of one chip have."""
     devices = {name: hardware.devices[name] for name in members}

@@ -17,7 +17,7 @@ class Citation(_Record):
     url: str
 
 
-class Figure(_Record):
+class SourcedFigure(_Record):
     value: str  # as a target would state it
     source: str | None = None  # the citation that states it
     estimate: str | None = None  # else its derivation, which cites as [name]
@@ -40,9 +40,10 @@ class Part(_Record):
     static_shapes: bool = False
     lacks: tuple[str, ...] = ()
     plan_only: str | None = None
-    peak_flops: dict[Precision, Figure | Precision]
+    peak_flops: dict[Precision, SourcedFigure | Precision]
     figures: dict[
-        Literal["memory", "reserved_memory", "bandwidth", "tdp", "idle_power", "max_temperature"], Figure
+        Literal["memory", "reserved_memory", "bandwidth", "tdp", "idle_power", "max_temperature"],
+        SourcedFigure,
     ] = {}
 
 
@@ -52,7 +53,8 @@ class Chip(_Record):
     arch: str | None = None
     # Its parts share these. A card of its own has none.
     figures: dict[
-        Literal["memory", "reserved_memory", "bandwidth", "power", "idle_power", "max_temperature"], Figure
+        Literal["memory", "reserved_memory", "bandwidth", "power", "idle_power", "max_temperature"],
+        SourcedFigure,
     ] = {}
     parts: dict[str, Part]
 
