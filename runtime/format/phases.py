@@ -1,0 +1,12 @@
+"""The names of a bundle's phases, and which of them each task runs."""
+
+from typing import Literal
+
+ENCODE, PREFILL, DECODE, FORWARD = "encode", "prefill", "decode", "forward"
+
+TaskName = Literal["forward", "causal_lm", "seq2seq"]
+PHASES: dict[TaskName, tuple[str, ...]] = {
+    "forward": (FORWARD,),
+    "causal_lm": (PREFILL, DECODE),
+    "seq2seq": (ENCODE, PREFILL, DECODE),
+}
