@@ -184,13 +184,13 @@ def _time_phases(bundle: Bundle, prompts: list[Any], new_tokens: int) -> tuple[f
     if (slots := bundle.pipeline.slots) < len(prompts):
         raise BundleError(f"a batch of {len(prompts)} needs as many slots, and {slots} are loaded; load more")
     options: dict[str, Any] = {"max_new_tokens": new_tokens, "ignore_eos": True, "speculation": False}
-    answers = [answer for prompt in prompts for answer in bundle.answers(prompt, **options)]
-    batch.add(answers)
+    sequences = [sequence for prompt in prompts for sequence in bundle.answers(prompt, **options)]
+    batch.add(sequences)
     start = time.perf_counter()
-    while not all(answer.ids for answer in answers):
+    while not all(sequence.ids for sequence in sequences):
         batch.step()
     # Where stages overlap, the early ones have decoded meanwhile.
-    prefilled, left = time.perf_counter(), sum(answer.remaining for answer in answers) / len(answers)
+    prefilled, left = time.perf_counter(), sum(sequence.remaining for sequence in sequences) / len(sequences)
     while batch:
         batch.step()
     end = time.perf_counter()

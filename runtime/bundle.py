@@ -44,8 +44,8 @@ MOST_SLOTS = 16  # unless the plan or the caller asks for more
 class Generation:
     """Iterate over it for the text as it comes; `result()` runs it to its end."""
 
-    def __init__(self, answer: TokenSequence, pieces: Iterator[str], devices: list[str]) -> None:
-        self._answer, self._pieces, self._devices = answer, pieces, devices
+    def __init__(self, sequence: TokenSequence, pieces: Iterator[str], devices: list[str]) -> None:
+        self._sequence, self._pieces, self._devices = sequence, pieces, devices
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces
@@ -53,7 +53,7 @@ class Generation:
     def result(self) -> Completion:
         for _ in self._pieces:
             pass
-        return self._answer.completion(self._devices)
+        return self._sequence.completion(self._devices)
 
 
 class Bundle:
@@ -183,9 +183,9 @@ class Bundle:
 
             pairs, rows = scoring.pairs(self.manifest, given), []
             self._take_over()
-            for source, answer in pairs:
+            for source, sequence in pairs:
                 self.pipeline.encode(0, source)
-                rows.append(self.pipeline.prefill(0, answer, every_row=True))
+                rows.append(self.pipeline.prefill(0, sequence, every_row=True))
             return {"logits": np.stack(rows)}
         ids = np.asarray(given.pop("input_ids", ()))
         if (
@@ -255,21 +255,21 @@ class Bundle:
 
     def stream(self, prompt: Prompt, **options: Any) -> Generation:
         """Takes the options of `answers`."""
-        (answer,) = self.answers(prompt, 1, **options)
-        batch = self.batch(1, draft=answer.request.speculation)
-        batch.add([answer])
-        return Generation(answer, _pieces(batch, answer), self._devices)
+        (sequence,) = self.answers(prompt, 1, **options)
+        batch = self.batch(1, draft=sequence.request.speculation)
+        batch.add([sequence])
+        return Generation(sequence, _pieces(batch, sequence), self._devices)
 
     def generate_batch(self, prompts: Sequence[Prompt], samples: int = 1, **options: Any) -> list[Completion]:
         """The samples of the first prompt, then those of the second, and so on."""
         if isinstance(prompts, str | Mapping | Speech):
             raise BundleError("generate_batch takes a list of prompts; put this one in a list")
-        answers = [answer for prompt in prompts for answer in self.answers(prompt, samples, **options)]
-        batch = self.batch(len(answers), draft=len(answers) == 1 and answers[0].request.speculation)
-        batch.add(answers)
+        sequences = [sequence for prompt in prompts for sequence in self.answers(prompt, samples, **options)]
+        batch = self.batch(len(sequences), draft=len(sequences) == 1 and sequences[0].request.speculation)
+        batch.add(sequences)
         while batch:
             batch.step()
-        return [answer.completion(self._devices) for answer in answers]
+        return [sequence.completion(self._devices) for sequence in sequences]
 
     def best_of(
         self,
@@ -283,8 +283,8 @@ class Bundle:
         from .generation.best_of.request import BestOfN, hold
         from .generation.best_of.rules import Rules
 
-        contest = BestOfN.of(self, prompt, count, Rules.of(select or {}), **options)
-        return hold(contest, self, self.energy(meter))
+        best_of = BestOfN.of(self, prompt, count, Rules.of(select or {}), **options)
+        return hold(best_of, self, self.energy(meter))
 
     def energy(self, meter: str) -> "Energy":
         """A new count, or the last one if the manifest that it would read is now another bundle's."""
@@ -417,8 +417,8 @@ def _check_count(name: str, number: object) -> None:
         raise BundleError(f"{name} is {number}; it must be a whole number of 1 or more")
 
 
-def _pieces(batch: Scheduler, answer: TokenSequence) -> Iterator[str]:
-    while not answer.finish:
-        sent = len(answer.pieces)
+def _pieces(batch: Scheduler, sequence: TokenSequence) -> Iterator[str]:
+    while not sequence.finish:
+        sent = len(sequence.pieces)
         batch.step()
-        yield from answer.pieces[sent:]
+        yield from sequence.pieces[sent:]

@@ -48,7 +48,7 @@ class Pipeline(Executor):
             for phase, route in self.routes.items()
         }
         self._current = {phase: [0] * slots for phase in self.routes}
-        self._relay: StageThreads | None = None
+        self._threads: StageThreads | None = None
 
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         return self._run(*self._forward_job(inputs))
@@ -85,12 +85,12 @@ class Pipeline(Executor):
             if engine in self._own[PREFILL]:
                 state.update(engine.export_state(slot))
 
-        legs: list[StageTask] = [
+        tasks: list[StageTask] = [
             (device, partial(step_and_export, engine, step))
             for engine, (device, step) in zip(self.routes[PREFILL], steps, strict=True)
         ]
-        legs += [(e.stage.device, partial(e.import_state, slot, state, last.end)) for e in self._own[DECODE]]
-        passes.append(self._submit(legs, logits))
+        tasks += [(e.stage.device, partial(e.import_state, slot, state, last.end)) for e in self._own[DECODE]]
+        passes.append(self._submit(tasks, logits))
         self._current[PREFILL][slot] = self._current[DECODE][slot] = last.end
         return passes
 
@@ -140,7 +140,7 @@ class Pipeline(Executor):
     def _forward_job(self, inputs: Mapping[str, np.ndarray]) -> tuple[list[StageTask], Callable[[], Arrays]]:
         live, outputs = {f"in.{name}": array for name, array in inputs.items()}, self._manifest.outputs
         route = next(iter(self.routes.values()))
-        return self._legs(route, live, ()), lambda: {name: live[f"out.{name}"] for name in outputs}
+        return self._stage_tasks(route, live, ()), lambda: {name: live[f"out.{name}"] for name in outputs}
 
     def _step_job(
         self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers
@@ -162,7 +162,7 @@ class Pipeline(Executor):
         for chunk in chunks:
             current[chunk.slot], other[chunk.slot] = chunk.end, min(other[chunk.slot], chunk.position)
 
-    def _legs(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:
+    def _stage_tasks(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:
         def run(engine: Engine) -> None:
             live.update(engine.step(live, chunks))
 
@@ -171,25 +171,25 @@ class Pipeline(Executor):
     def _pass(
         self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], samplers: Samplers
     ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
-        return self._legs(route, live, chunks), partial(_logits, route, live)
+        return self._stage_tasks(route, live, chunks), partial(_logits, route, live)
 
-    def _run(self, legs: Sequence[StageTask], result: Callable[[], T]) -> T:
+    def _run(self, tasks: Sequence[StageTask], result: Callable[[], T]) -> T:
         self._drain()
-        for _, work in legs:
+        for _, work in tasks:
             if (elsewhere := work()) is not None:
                 cast("Future[object]", elsewhere).result()
         return result()
 
-    def _submit(self, legs: Sequence[StageTask], result: Callable[[], T]) -> Future[T]:
-        if self._relay is None:
+    def _submit(self, tasks: Sequence[StageTask], result: Callable[[], T]) -> Future[T]:
+        if self._threads is None:
             from .stage_threads import StageThreads  # most runs need no threads, and start sooner without
 
-            self._relay = StageThreads(self.devices)
-        return self._relay.submit(legs, result)
+            self._threads = StageThreads(self.devices)
+        return self._threads.submit(tasks, result)
 
     def _drain(self) -> None:
-        if self._relay is not None:
-            self._relay.drain()
+        if self._threads is not None:
+            self._threads.drain()
 
     def _hand_over(self, slot: int, phase: str, length: int) -> None:
         self._drain()

@@ -19,31 +19,31 @@ class StageThreads:
 
     def __init__(self, devices: Iterable[str]) -> None:
         self._threads = {device: ThreadPoolExecutor(1, f"qplan {device}") for device in devices}
-        self._flying: list[Future] = []
+        self._in_flight: list[Future] = []
 
-    def submit(self, legs: Sequence[StageTask], result: Callable[[], T]) -> "Future[T]":
-        """Runs the legs in turn, and then `result`. An error ends the job, and goes to its future."""
+    def submit(self, tasks: Sequence[StageTask], result: Callable[[], T]) -> "Future[T]":
+        """Runs the tasks in turn, and then `result`. An error ends the job, and goes to its future."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
-        self._flying = [*(other for other in self._flying if not other.done()), future]
-        self._threads[legs[0][0]].submit(self._run, legs, result, future)
+        self._in_flight = [*(other for other in self._in_flight if not other.done()), future]
+        self._threads[tasks[0][0]].submit(self._run, tasks, result, future)
         return future
 
     def drain(self) -> None:
-        if self._flying:
-            wait(self._flying)
-            self._flying = []
+        if self._in_flight:
+            wait(self._in_flight)
+            self._in_flight = []
 
-    def _run(self, legs: Sequence[StageTask], result: Callable[[], T], future: "Future[T]") -> None:
+    def _run(self, tasks: Sequence[StageTask], result: Callable[[], T], future: "Future[T]") -> None:
         try:
-            outcome = legs[0][1]()
+            outcome = tasks[0][1]()
         except BaseException as error:
             future.set_exception(error)
             return
         if isinstance(outcome, Future):
-            outcome.add_done_callback(lambda done: self._go_on(legs[1:], result, future, done.exception()))
+            outcome.add_done_callback(lambda done: self._go_on(tasks[1:], result, future, done.exception()))
         else:
-            self._go_on(legs[1:], result, future, None)
+            self._go_on(tasks[1:], result, future, None)
 
     def _go_on(
         self,

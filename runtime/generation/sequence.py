@@ -103,7 +103,7 @@ def check_prompt(decoder: DecoderEntry, prompt: Sequence[int]) -> None:
 
 
 class TokenSequence:
-    """One sample of a request. A `Batch` gives it logits until `finish` is set."""
+    """One sample of a request. A `Scheduler` gives it logits until `finish` is set."""
 
     def __init__(self, request: Request, sample: int, max_context: int, tokenizer: Tokenizer | None) -> None:
         self.request, self.sampler = request, Sampler(request.settings.completed(request.sampling), sample)

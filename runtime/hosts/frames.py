@@ -58,7 +58,7 @@ class Pass:
     """
 
     route: tuple[str, ...]  # the stages that have yet to run
-    draws: ChunkSampling | None = None  # only the head reads them
+    sampling: ChunkSampling | None = None  # only the head reads them
     spoilt: str | None = None  # the first stage that gave NaN or infinity
 
 

@@ -1,4 +1,4 @@
-"""A plan with stages on workers. Neighbouring ones make one leg, which the runner only starts and ends."""
+"""A plan with stages on workers. A pass goes from each straight to the next, and then back to the runner."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -38,13 +38,13 @@ class RemoteEngine(Engine):
         self.request(Call("import", self.stage.name, slot, length), as_arrays(own)).result()
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
-        raise NotImplementedError("its passes go out as whole legs")
+        raise NotImplementedError("its passes go out as whole stage tasks")
 
 
 class RemotePipeline(Pipeline):
     submit_prefill = Executor.submit_prefill  # the cache is handed over when it is first decoded
 
-    def _legs(
+    def _stage_tasks(
         self,
         route: Sequence[Engine],
         live: Arrays,
@@ -65,13 +65,13 @@ class RemotePipeline(Pipeline):
             live.update(reply.result().arrays)
             landed.set_result(None)
 
-        legs: list[StageTask] = []
+        tasks: list[StageTask] = []
         for index, engine in enumerate(route):
             if not isinstance(engine, RemoteEngine):
-                legs += super()._legs([engine], live, chunks)
+                tasks += super()._stage_tasks([engine], live, chunks)
             elif not index or not isinstance(route[index - 1], RemoteEngine):
-                legs.append((engine.stage.device, partial(send, engine, [e.stage for e in route[index:]])))
-        return legs
+                tasks.append((engine.stage.device, partial(send, engine, [e.stage for e in route[index:]])))
+        return tasks
 
     def _pass(
         self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], samplers: Samplers
@@ -80,8 +80,8 @@ class RemotePipeline(Pipeline):
             return super()._pass(route, live, chunks, samplers)
         wanted, texts = sampling.sampling_of(live["in.ids"][0].tolist(), chunks, samplers)
         live.update(texts)
-        return self._legs(route, live, chunks, wanted), partial(sampling.rows_of, live)
+        return self._stage_tasks(route, live, chunks, wanted), partial(sampling.rows_of, live)
 
 
 def _can_choose(samplers: Sequence[TokenSequence | None]) -> bool:
-    return not any(answer and answer.request.keep_logits for answer in samplers)
+    return not any(sequence and sequence.request.keep_logits for sequence in samplers)

@@ -17,7 +17,7 @@ from .service import Service
 class Inferences(Service):
     def __init__(self, bundle: Bundle, name: str, waiting: int, most_body_bytes: int, energy: Energy) -> None:
         super().__init__(bundle, name, bundle.overlap + waiting, most_body_bytes, energy)
-        self._pipeline, self._in_flight = bundle.pipeline, asyncio.Semaphore(bundle.overlap)
+        self._executor, self._in_flight = bundle.pipeline, asyncio.Semaphore(bundle.overlap)
         # A hot or a lost device holds a submission up, and health checks must still be answered.
         self._entry = ThreadPoolExecutor(1)
 
@@ -45,8 +45,8 @@ class Inferences(Service):
     async def _run(self, arrays: Arrays) -> Arrays:
         try:
             with self.bundle.watch:
-                flight = await asyncio.wrap_future(self._entry.submit(self._pipeline.submit_forward, arrays))
-                results = await asyncio.wrap_future(flight)
+                future = await asyncio.wrap_future(self._entry.submit(self._executor.submit_forward, arrays))
+                results = await asyncio.wrap_future(future)
         except Exception as error:
             if type(error) is BundleError:  # a check in the graph, as of an index: the stages are sound
                 raise Refusal(400, str(error)) from None

@@ -18,8 +18,8 @@ _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.
 class Metrics(Collector):
     """It is its own collector of what is read only when asked for."""
 
-    def __init__(self, pipeline: Executor, energy: Energy) -> None:
-        self._pipeline, self._energy = pipeline, energy
+    def __init__(self, executor: Executor, energy: Energy) -> None:
+        self._executor, self._energy = executor, energy
         self._spent_j: float | None = 0.0  # None once the meter has failed
         self._since_j: float | None = None  # while there is work
         self.registry = own = CollectorRegistry()
@@ -60,11 +60,11 @@ class Metrics(Collector):
         if self._spent_j is not None:
             energy.add_metric([self._energy.basis], self._spent_j)
         yield energy
-        pipeline = self._pipeline
-        yield CounterMetricFamily("qplan_plan_switches", "After failures and for heat.", pipeline.switches)
+        executor = self._executor
+        yield CounterMetricFamily("qplan_plan_switches", "After failures and for heat.", executor.switches)
         clocks = {name: clock.now_hz for name, clock in machine.clocks().items()}
         for name, text, label, values in (
-            ("temperature_celsius", "The last reading of its sensor.", "device", pipeline.temperatures),
+            ("temperature_celsius", "The last reading of its sensor.", "device", executor.temperatures),
             ("zone_temperature_celsius", "Of this machine's thermal zones.", "zone", machine.thermal_zones()),
             ("clock_hertz", "Of this machine's cores.", "policy", clocks),
         ):

@@ -11,16 +11,16 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from .answers import Answers, Growth, Order, ServedRequest
 from .openai_requests import read_order
 from .replies import EVENTS, Json, as_event, when_gone
 from .requests import Refusal, read_body
+from .sequences import Generations, Growth, Order, ServedRequest
 
 _FINISH = {None: None, "eos": "stop", "stop": "stop"}  # any other is a limit on its length
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-def routes(service: Answers) -> list[Route]:
+def routes(service: Generations) -> list[Route]:
     model = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "qplan"}
 
     async def models(_: Request) -> Response:
@@ -44,7 +44,7 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
     return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
 
-async def _complete(service: Answers, chat: bool, request: Request) -> Response:
+async def _complete(service: Generations, chat: bool, request: Request) -> Response:
     with service.arrival():
         body = await read_body(request, service.most_body_bytes)
         order = await asyncio.to_thread(read_order, service, body, chat)
@@ -58,7 +58,7 @@ async def _complete(service: Answers, chat: bool, request: Request) -> Response:
 
 
 class _Reply:
-    def __init__(self, service: Answers, order: Order, chat: bool) -> None:
+    def __init__(self, service: Generations, order: Order, chat: bool) -> None:
         self._tokenizer, self._order, self._chat = service.bundle.tokenizer, order, chat
         self._offsets: dict[int, int] = {}  # by answer that has begun: the characters of its tokens so far
         kind = "chat.completion.chunk" if order.stream else "chat.completion"
@@ -98,13 +98,13 @@ class _Reply:
         }
 
     def usage(self) -> dict[str, Any]:
-        answers, prompt = self._order.answers, self._order.prompt_tokens
-        new = sum(len(answer.ids) for answer in answers)
+        sequences, prompt = self._order.sequences, self._order.prompt_tokens
+        new = sum(len(sequence.ids) for sequence in sequences)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": min(prompt, sum(a.reused_tokens for a in answers))},
+            "prompt_tokens_details": {"cached_tokens": min(prompt, sum(a.reused_tokens for a in sequences))},
         }
 
     def _logprobs(self, growth: Growth) -> dict[str, Any]:

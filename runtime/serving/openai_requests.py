@@ -9,7 +9,7 @@ from ..errors import BundleError
 from ..generation.best_of.request import BestOfN
 from ..generation.best_of.rules import Rules
 from ..generation.sampling import Sampling
-from .answers import Order
+from .generations import Order
 from .requests import Fields, Refusal
 from .service import Service
 
@@ -45,22 +45,25 @@ def read_order(service: Service, body: bytes | bytearray, chat: bool) -> Order:
     service.check_size(len(given) * drawn, "best_of" if drawn > samples else "n" if samples > 1 else key)
     try:
         prompts = [_encoded(bundle, prompt, key) for prompt in given]
-        contests = [BestOfN.of(bundle, ids, drawn, rules, **options) for ids in prompts] if rules else []
+        best_ofs = [BestOfN.of(bundle, ids, drawn, rules, **options) for ids in prompts] if rules else []
         # The API allows several greedy answers, though they are all alike.
         counts = [samples] if options["sampling"].temperature else [1] * samples
-        answers = [answer for contest in contests for answer in contest.answers] or [
-            answer for ids in prompts for count in counts for answer in bundle.answers(ids, count, **options)
+        sequences = [sequence for best_of in best_ofs for sequence in best_of.answers] or [
+            sequence
+            for ids in prompts
+            for count in counts
+            for sequence in bundle.answers(ids, count, **options)
         ]
     except BundleError as error:
         raise Refusal(400, str(error), "invalid_value", key) from None
     return Order(
-        answers,
+        sequences,
         choices=samples * len(prompts),
         prompt_tokens=sum(map(len, prompts)),
         stream=stream,
         stream_usage=stream_usage,
         logprobs=options["logprobs"] is not None,
-        contests=contests,
+        best_ofs=best_ofs,
         explain=explain,
     )
 

@@ -28,7 +28,7 @@ from ..errors import BundleError
 from ..format import manifest
 from . import kserve, openai
 from .access import client_of, is_loopback
-from .answers import Answers
+from .generations import Generations
 from .inferences import Inferences
 from .replies import EVENTS, Json, as_event, when_gone
 from .requests import Refusal
@@ -102,9 +102,9 @@ def server_for(bundle: Bundle, settings: ServerSettings) -> Iterator[uvicorn.Ser
         energy = bundle.energy(settings.meter)
         if bundle.manifest.decoder:
             _ = bundle.tokenizer  # every file is read by the time that it serves
-            answers = Answers(bundle, name, queue, most or _TEXT_BODY_BYTES, energy, settings.reuse)
-            stack.callback(answers.close)
-            app = _app(answers, openai.routes(answers), openai.error_body, settings.api_keys)
+            generations = Generations(bundle, name, queue, most or _TEXT_BODY_BYTES, energy, settings.reuse)
+            stack.callback(generations.close)
+            app = _app(generations, openai.routes(generations), openai.error_body, settings.api_keys)
         else:
             usual = min(
                 _TEXT_BODY_BYTES + kserve.largest_body_bytes(bundle.manifest), _MOST_DEFAULT_BODY_BYTES

@@ -15,7 +15,7 @@ Start = Callable[[], "Future[Any]"]
 
 
 @dataclass(eq=False)
-class _Flight:
+class _Step:
     start: Start
     slots: Collection[int]
     started_s: float
@@ -34,14 +34,14 @@ class InFlightSteps:
     ) -> None:
         """`retry` runs work until it succeeds on some plan, after the failure that it is given."""
         self._lock, self._retry, self._worked = lock, retry, worked
-        self._flights: list[_Flight] = []
+        self._steps: list[_Step] = []
         self._list_lock, self._ended_s = threading.Lock(), 0.0
         self._mender = ThreadPoolExecutor(1, "qplan failover")
 
     def before_rewinding(self, chunks: Sequence[Chunk], length: Callable[[int], int]) -> None:
         """A rewind replaces tokens that a pass in flight may yet need replayed."""
         with self._list_lock:
-            held = {slot for flight in self._flights for slot in flight.slots}
+            held = {slot for step in self._steps for slot in step.slots}
         if any(chunk.slot in held and chunk.position < length(chunk.slot) for chunk in chunks):
             self.drain()
 
@@ -52,58 +52,58 @@ class InFlightSteps:
         except StageError as error:  # in a replay or a hand-over, which run at once
             attempt = Future()
             attempt.set_exception(error)
-        flight = _Flight(start, slots, started_s, attempt, Future())
-        flight.result.set_running_or_notify_cancel()
+        step = _Step(start, slots, started_s, attempt, Future())
+        step.result.set_running_or_notify_cancel()
         with self._list_lock:
-            self._flights.append(flight)
-        attempt.add_done_callback(partial(self._land, flight))
-        return flight.result
+            self._steps.append(step)
+        attempt.add_done_callback(partial(self._land, step))
+        return step.result
 
     def drain(self) -> None:
-        if not self._flights:
+        if not self._steps:
             return
-        wait([flight.attempt for flight in list(self._flights)])
+        wait([step.attempt for step in list(self._steps)])
         with self._list_lock:
-            flights, self._flights = self._flights, []
+            steps, self._steps = self._steps, []
         try:
-            self._resolve(flights)
+            self._resolve(steps)
         finally:  # on Ctrl-C or SIGTERM; closing a batch waits for its passes
-            for flight in flights:
-                if not flight.result.done():
-                    flight.result.set_exception(BundleError("this pass was interrupted; ask again"))
+            for step in steps:
+                if not step.result.done():
+                    step.result.set_exception(BundleError("this pass was interrupted; ask again"))
 
-    def _resolve(self, flights: list[_Flight]) -> None:
-        errors = (flight.attempt.exception() for flight in flights)
+    def _resolve(self, steps: list[_Step]) -> None:
+        errors = (step.attempt.exception() for step in steps)
         fault = next((error for error in errors if isinstance(error, StageError)), None)
         again, hopeless = fault is not None, None
-        for flight in flights:
+        for step in steps:
             try:
                 if hopeless:
                     raise hopeless.again()
                 result = (
-                    self._retry(partial(_finished, flight.start), fault) if again else flight.attempt.result()
+                    self._retry(partial(_finished, step.start), fault) if again else step.attempt.result()
                 )
             except Exception as error:
                 hopeless = error if isinstance(error, StageError) else None
-                flight.result.set_exception(error)
+                step.result.set_exception(error)
             else:
-                flight.result.set_result(result)
+                step.result.set_result(result)
             fault = None
 
-    def _land(self, flight: _Flight, attempt: "Future[Any]") -> None:
+    def _land(self, step: _Step, attempt: "Future[Any]") -> None:
         with self._list_lock:
-            if flight not in self._flights:  # `drain` has it
+            if step not in self._steps:  # `drain` has it
                 return
             now = time.monotonic()
-            self._worked(max(flight.started_s, self._ended_s), now)
+            self._worked(max(step.started_s, self._ended_s), now)
             self._ended_s = now
             # After a failed pass on its slot, this one has read a cache with a hole in it.
-            earlier = self._flights[: self._flights.index(flight)]
-            sound = not attempt.exception() and not any(s in f.slots for f in earlier for s in flight.slots)
+            earlier = self._steps[: self._steps.index(step)]
+            sound = not attempt.exception() and not any(s in f.slots for f in earlier for s in step.slots)
             if sound:
-                self._flights.remove(flight)
+                self._steps.remove(step)
         if sound:
-            flight.result.set_result(attempt.result())
+            step.result.set_result(attempt.result())
         else:
             self._mender.submit(self._mend)
 

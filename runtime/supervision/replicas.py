@@ -41,7 +41,7 @@ class Replicas(Executor):
         self._places = [self._home(slot) for slot in range(slots)]
         self._avoided: set[Supervisor] = set()
         self._joiner, self._lock = ThreadPoolExecutor(slots, "qplan replicas"), threading.RLock()
-        self._flights = InFlightSteps(
+        self._in_flight = InFlightSteps(
             self._lock, partial(Replicas._retrying, weakref.proxy(self)), lambda *_: None
         )
 
@@ -76,10 +76,10 @@ class Replicas(Executor):
     ) -> Future[np.ndarray]:
         if not chunks or sum(chunk.count for chunk in chunks) != len(ids):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
-        if samplers and any(answer and answer.request.keep_logits for answer in samplers):
+        if samplers and any(sequence and sequence.request.keep_logits for sequence in samplers):
             samplers = None  # every replica must give the same kind of row
         with self._lock:
-            self._flights.before_rewinding(chunks, self.length)
+            self._in_flight.before_rewinding(chunks, self.length)
             return self._submit(partial(self._deal, ids, chunks, phase, samplers), [c.slot for c in chunks])
 
     def length(self, slot: int) -> int:
@@ -92,11 +92,11 @@ class Replicas(Executor):
         """Between two replicas, the target reads the tokens again."""
 
         def copy_slot() -> None:
-            (giver, given), (sampler, taken) = self._place(source), self._place(target)
-            if giver is sampler:
+            (giver, given), (taker, taken) = self._place(source), self._place(target)
+            if giver is taker:
                 giver.fork(given, taken)
             else:
-                sampler.adopt(taken, giver.tokens(given))
+                taker.adopt(taken, giver.tokens(given))
 
         self._run(copy_slot)
 
@@ -109,13 +109,13 @@ class Replicas(Executor):
 
     def _run(self, work: Callable[[], T]) -> T:
         with self._lock:
-            self._flights.drain()
+            self._in_flight.drain()
             return self._retrying(work, None)
 
     def _submit(self, start: Callable[[], Future[T]], slots: Sequence[int]) -> Future[T]:
         """A pass that cannot even start moves at once, since the next may continue its slot."""
         with self._lock:
-            return self._flights.add(partial(self._retrying, start, None), slots)
+            return self._in_flight.add(partial(self._retrying, start, None), slots)
 
     def _retrying(self, work: Callable[[], T], fault: StageError | None) -> T:
         for _ in self.copies:

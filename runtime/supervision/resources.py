@@ -1,4 +1,4 @@
-"""What a supervisor has to work with: a pipeline for each plan, links to the workers, and every gauge."""
+"""What a supervisor has to work with: a pipeline for each plan, links to the workers, and every sensor."""
 
 from __future__ import annotations
 

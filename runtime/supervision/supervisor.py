@@ -46,14 +46,14 @@ class Supervisor(Executor):
         self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
         self._tokens: list[list[int]] = [[] for _ in range(slots)]
         self._lock = threading.RLock()
-        rig = self._rig = Resources(folder, manifest, slots, links, ports)
-        self._network, self._pipelines = rig.network, rig.pipelines
-        power = PowerLimit(self._deployment, rig.read_meters, links.replicas)
+        resources = self._resources = Resources(folder, manifest, slots, links, ports)
+        self._network, self._pipelines = resources.network, resources.pipelines
+        power = PowerLimit(self._deployment, resources.read_meters, links.replicas)
         hold_s = _HOLD * links.heartbeat_s
-        self._policy = Policy(manifest, rig.read_sensors, rig.down, time.monotonic, hold_s, power)
+        self._policy = Policy(manifest, resources.read_sensors, resources.down, time.monotonic, hold_s, power)
         # A cycle would keep the engines and the workers until the next collection of garbage.
         this = weakref.proxy(self)
-        self._flights = InFlightSteps(
+        self._in_flight = InFlightSteps(
             self._lock, partial(Supervisor._retrying, this), self._policy.governor.worked
         )
         self.tracked: list[str] = []
@@ -68,7 +68,7 @@ class Supervisor(Executor):
         except BaseException:
             self.close()
             raise
-        for why in dict.fromkeys(rig.down().values()):
+        for why in dict.fromkeys(resources.down().values()):
             _log.warning("going on without %s", why)
 
     @property
@@ -115,7 +115,7 @@ class Supervisor(Executor):
         self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
     ) -> Future[np.ndarray]:
         with self._lock:
-            self._flights.before_rewinding(chunks, self.length)
+            self._in_flight.before_rewinding(chunks, self.length)
             slots = [chunk.slot for chunk in chunks]
             future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, samplers), slots)
             self._record(ids, chunks)
@@ -157,8 +157,8 @@ class Supervisor(Executor):
 
         A worker that is down or a broken sensor is an error, unless `only_up` asks for those that can run.
         """
-        down = self._rig.down()
-        if not only_up and (problems := [*down.values(), *self._rig.read_sensors()[1].values()]):
+        down = self._resources.down()
+        if not only_up and (problems := [*down.values(), *self._resources.read_sensors()[1].values()]):
             raise BundleError("; ".join(dict.fromkeys(problems)))
         current = self.plan
         for plan in self._policy.plans:
@@ -169,7 +169,7 @@ class Supervisor(Executor):
 
     def _run(self, work: Callable[[], T]) -> T:
         with self._lock:
-            self._flights.drain()
+            self._in_flight.drain()
             self._pace()
             start_s = time.monotonic()
             result = self._retrying(work, None)
@@ -179,12 +179,12 @@ class Supervisor(Executor):
     def _submit(self, start: Callable[[], Future[T]], slots: Sequence[int]) -> Future[T]:
         self._pace()
         self._note_devices()
-        return self._flights.add(start, slots)
+        return self._in_flight.add(start, slots)
 
     def _pace(self) -> None:
         self._settle()
         while pause_s := self._policy.pause_s(self.plan):
-            self._flights.drain()
+            self._in_flight.drain()
             time.sleep(pause_s)
             self._settle()
 
@@ -212,7 +212,7 @@ class Supervisor(Executor):
         if plan is self.plan and not restart and not self._lapsed:
             return
         if not restart:
-            self._flights.drain()  # a failure among them may itself change the plan
+            self._in_flight.drain()  # a failure among them may itself change the plan
             plan, cause = self._choose()
         patience_s = time.monotonic() + self._grace_s
         while plan is None and self._network and (left_s := patience_s - time.monotonic()) > 0:
@@ -245,7 +245,7 @@ class Supervisor(Executor):
             )
 
     def _stranded(self, cause: str) -> LostError:
-        down = self._rig.down()
+        down = self._resources.down()
         lost = [engine.stage for engine in self.engines if engine.stage.device in down]
         cure = "start it with `run.py worker`" + (
             "" if self._policy.plans[1:] else ", or compile with survive_failures"

@@ -83,7 +83,7 @@ def test_the_head_applies_the_generation_config_to_drafted_rows(alone):
     chunks = [Chunk(0, 1, 6, 6)]
     wanted, texts = sampling.sampling_of([6, *drafted[:-1]], chunks, [answer])
     sent = frames.decode(frames.encode(Frame("", 0, 0, Pass((), wanted), texts | {"out.logits": rows[None]})))
-    chosen = sampling.choose(sent.arrays, chunks, sent.message.draws, settings)
+    chosen = sampling.choose(sent.arrays, chunks, sent.message.sampling, settings)
     assert [choice.token for choice in sampling.rows_of(chosen)] == drafted
 
 

@@ -23,12 +23,12 @@ class SampledAnswer:
     confidence: float  # the log probability, in nats
 
     @staticmethod
-    def of(answer: TokenSequence) -> "SampledAnswer":
-        steps, count = answer.logprobs, len(answer.logprobs)
+    def of(sequence: TokenSequence) -> "SampledAnswer":
+        steps, count = sequence.logprobs, len(sequence.logprobs)
         return SampledAnswer(
-            text="".join(answer.pieces),
+            text="".join(sequence.pieces),
             tokens=count,
-            finish=answer.finish or CUT,
+            finish=sequence.finish or CUT,
             entropy=sum(step.entropy for step in steps) / count,
             probability=sum(math.exp(step.logprob) for step in steps) / count,
             confidence=sum(step.logprob for step in steps) / count,

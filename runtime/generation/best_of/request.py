@@ -44,14 +44,14 @@ class BestOfN:
         """In the order of `candidates`."""
         return [answer for answer in self.answers[: self._started] if answer.ids]
 
-    def advance(self, batch: Scheduler) -> bool:
+    def advance(self, scheduler: Scheduler) -> bool:
         """To call before the first step, and after each. Whether it has ended."""
-        self._keep_within_budget(batch)
+        self._keep_within_budget(scheduler)
         if not all(answer.finish for answer in self.answers[: self._started]):
             return False
         candidates = [SampledAnswer.of(answer) for answer in self.drawn]
         if size := self._next_size(candidates):
-            batch.add(self.answers[self._started : self._started + size])
+            scheduler.add(self.answers[self._started : self._started + size])
             self._started += size
             return False
         self.candidates, self.verdicts = candidates, rank(candidates, self.rules)
@@ -93,7 +93,7 @@ class BestOfN:
             self.stopped = None if size > 0 else CUT
         return 0 if self.stopped else size
 
-    def _keep_within_budget(self, batch: Scheduler) -> None:
+    def _keep_within_budget(self, scheduler: Scheduler) -> None:
         spent = self.spent_j / self.rules.energy_budget_j
         if not spent or not (drawn := self.drawn):
             return
@@ -104,7 +104,7 @@ class BestOfN:
             # One whole answer is worth more than several halves.
             running.remove(max(drawn, key=lambda answer: SampledAnswer.of(answer).confidence))
         for answer in running:
-            batch.remove(answer)
+            scheduler.remove(answer)
             answer.finish = self.stopped = CUT
 
 
@@ -114,15 +114,15 @@ class Selection:
     report: dict[str, Any]
 
 
-def hold(contest: BestOfN, bundle: Bundle, energy: Energy) -> Selection:
+def hold(best_of: BestOfN, bundle: Bundle, energy: Energy) -> Selection:
     """Runs it alone, to its end."""
-    batch = bundle.batch(len(contest.answers), draft=False)
+    scheduler = bundle.batch(len(best_of.answers), draft=False)
     devices = bundle.pipeline.track_devices()
-    start_j, budgeted = energy.joules(), contest.rules.energy_budget_j < float("inf")
-    while not contest.advance(batch):
-        batch.step()
+    start_j, budgeted = energy.joules(), best_of.rules.energy_budget_j < float("inf")
+    while not best_of.advance(scheduler):
+        scheduler.step()
         if budgeted:  # some meters take milliseconds to read
-            contest.spent_j = energy.joules() - start_j
-    contest.spent_j = energy.joules() - start_j
-    chosen = contest.drawn[contest.verdicts[0].index]
-    return Selection(chosen.completion(devices), contest.report(energy, explain=True))
+            best_of.spent_j = energy.joules() - start_j
+    best_of.spent_j = energy.joules() - start_j
+    chosen = best_of.drawn[best_of.verdicts[0].index]
+    return Selection(chosen.completion(devices), best_of.report(energy, explain=True))

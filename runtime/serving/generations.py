@@ -25,13 +25,13 @@ _PROBE = -1  # as a client
 class Order:
     """What one request asks for."""
 
-    answers: Sequence[TokenSequence]  # the samples of the first prompt, then those of the second
+    sequences: Sequence[TokenSequence]  # the samples of the first prompt, then those of the second
     choices: int  # how many of them go back
     prompt_tokens: int
     stream: bool = False
     stream_usage: bool = False
     logprobs: bool = False
-    contests: Sequence[BestOfN] = ()  # for the best of N: one for each prompt, over the same answers
+    best_ofs: Sequence[BestOfN] = ()  # for the best of N: one for each prompt, over the same answers
     explain: bool = False
     counted: bool = True  # in the metrics, which a health check is not
 
@@ -77,13 +77,13 @@ class ServedRequest:
 class _Member:
     job: ServedRequest
     index: int
-    contest: BestOfN | None
+    best_of: BestOfN | None
     starts_prompt: bool  # the first of the samples that share it
     tokens: int = 0  # so far; with `pieces`, what has been reported
     pieces: int = 0
 
 
-class Answers(Service):
+class Generations(Service):
     def __init__(
         self, bundle: Bundle, name: str, waiting: int, most_body_bytes: int, energy: Energy, reuse: bool
     ) -> None:
@@ -93,11 +93,11 @@ class Answers(Service):
             queue.SimpleQueue()
         )  # a job again: its client has left
         self._members: dict[TokenSequence, _Member] = {}
-        self._thread = threading.Thread(target=self._serve, args=(self._new_batch(),), daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(self._new_scheduler(),), daemon=True)
         self._thread.start()
 
     def submit(self, order: Order, client: int) -> ServedRequest:
-        self._accept(len(order.answers))
+        self._accept(len(order.sequences))
         self._inbox.put(job := ServedRequest(order, client))
         return job
 
@@ -109,8 +109,8 @@ class Answers(Service):
 
     async def probe(self) -> None:
         # Two tokens, so that it finds the last probe's slot by its prefix, and evicts no more conversations.
-        answers = self.bundle.answers([0, 0], max_new_tokens=2, ignore_eos=True, generation_config=False)
-        async for _ in self.submit(Order(answers, 1, 2, counted=False), _PROBE):
+        sequences = self.bundle.answers([0, 0], max_new_tokens=2, ignore_eos=True, generation_config=False)
+        async for _ in self.submit(Order(sequences, 1, 2, counted=False), _PROBE):
             pass
 
     def close(self) -> None:
@@ -120,7 +120,7 @@ class Answers(Service):
     def _end(self, job: ServedRequest, refusal: Refusal | None = None) -> None:
         if not job.ended:
             job.ended = True
-            self._release(len(job.order.answers))
+            self._release(len(job.order.sequences))
             if refusal is None:
                 self._passed()
             job.events.put_nowait(refusal)
@@ -130,117 +130,117 @@ class Answers(Service):
 
     # All below runs in the batch's thread.
 
-    def _new_batch(self) -> Scheduler:
+    def _new_scheduler(self) -> Scheduler:
         return self.bundle.batch(self.bundle.pipeline.slots, reuse=self._reuse)
 
-    def _serve(self, batch: Scheduler) -> None:
-        while self._read_inbox(batch):
+    def _serve(self, scheduler: Scheduler) -> None:
+        while self._read_inbox(scheduler):
             try:
-                self._step(batch)
+                self._step(scheduler)
             except Exception as error:  # the caches are now in doubt, so every answer ends
                 jobs, self._members = {member.job for member in self._members.values()}, {}
                 for job in jobs:
                     job.post(self._fail, job, error)
-                batch = self._new_batch()
-        batch.close()
+                scheduler = self._new_scheduler()
+        scheduler.close()
 
-    def _read_inbox(self, batch: Scheduler) -> bool:
+    def _read_inbox(self, scheduler: Scheduler) -> bool:
         while not self._members or not self._inbox.empty():
             if (job := self._inbox.get()) is None:
                 return False
             if job.ended:
-                self._drop(job, batch)
+                self._drop(job, scheduler)
             else:
-                self._admit(job, batch)
+                self._admit(job, scheduler)
         return True
 
-    def _admit(self, job: ServedRequest, batch: Scheduler) -> None:
-        answers, contests = job.order.answers, job.order.contests
-        candidates_of = {answer: contest for contest in contests for answer in contest.answers}
-        for index, answer in enumerate(answers):
-            first = not index or answer.request is not answers[index - 1].request
-            self._members[answer] = _Member(job, index, candidates_of.get(answer), first)
-        batch.assign(answers, job.client)
-        batch.add(() if contests else answers)
-        for contest in contests:
-            contest.advance(batch)
+    def _admit(self, job: ServedRequest, scheduler: Scheduler) -> None:
+        sequences, best_ofs = job.order.sequences, job.order.best_ofs
+        candidates_of = {sequence: best_of for best_of in best_ofs for sequence in best_of.answers}
+        for index, sequence in enumerate(sequences):
+            first = not index or sequence.request is not sequences[index - 1].request
+            self._members[sequence] = _Member(job, index, candidates_of.get(sequence), first)
+        scheduler.assign(sequences, job.client)
+        scheduler.add(() if best_ofs else sequences)
+        for best_of in best_ofs:
+            best_of.advance(scheduler)
 
-    def _drop(self, job: ServedRequest, batch: Scheduler) -> None:
-        for answer in job.order.answers:
-            self._members.pop(answer, None)
-            batch.remove(answer)
+    def _drop(self, job: ServedRequest, scheduler: Scheduler) -> None:
+        for sequence in job.order.sequences:
+            self._members.pop(sequence, None)
+            scheduler.remove(sequence)
 
-    def _step(self, batch: Scheduler) -> None:
+    def _step(self, scheduler: Scheduler) -> None:
         """The answers that a pass serves share its energy equally."""
-        before_j = self._joules(batch)
-        grown = batch.step() if self._members else []
-        spent_j = self._joules(batch) - before_j
-        contests: dict[BestOfN, ServedRequest] = {}
-        for answer in grown:
-            if member := self._members.get(answer):
-                self._report(answer, member)
-                if member.contest:
-                    member.contest.spent_j += spent_j / len(grown)
-                    contests[member.contest] = member.job
-        for contest, job in contests.items():
-            if contest.advance(batch):
-                self._announce(contest, job)
+        before_j = self._joules(scheduler)
+        grown = scheduler.step() if self._members else []
+        spent_j = self._joules(scheduler) - before_j
+        best_ofs: dict[BestOfN, ServedRequest] = {}
+        for sequence in grown:
+            if member := self._members.get(sequence):
+                self._report(sequence, member)
+                if member.best_of:
+                    member.best_of.spent_j += spent_j / len(grown)
+                    best_ofs[member.best_of] = member.job
+        for best_of, job in best_ofs.items():
+            if best_of.advance(scheduler):
+                self._announce(best_of, job)
 
-    def _joules(self, batch: Scheduler) -> float:
-        """Read only for the contests, so a meter that fails ends only them."""
-        jobs = {member.job for member in self._members.values() if member.contest}
+    def _joules(self, scheduler: Scheduler) -> float:
+        """Read only for the best of N, so a meter that fails ends only them."""
+        jobs = {member.job for member in self._members.values() if member.best_of}
         try:
             return self.energy.joules() if jobs else 0.0
         except SensorError as error:
             for job in jobs:
-                self._drop(job, batch)
+                self._drop(job, scheduler)
                 job.post(self._end, job, Refusal(503, str(error), "meter_failed"))
             return 0.0
 
-    def _report(self, answer: TokenSequence, member: _Member) -> None:
-        job, new = member.job, answer.logprobs[member.tokens :]
+    def _report(self, sequence: TokenSequence, member: _Member) -> None:
+        job, new = member.job, sequence.logprobs[member.tokens :]
         if job.order.counted:
-            self._count(answer, member)
-        member.tokens = len(answer.ids)
-        if member.contest:
+            self._count(sequence, member)
+        member.tokens = len(sequence.ids)
+        if member.best_of:
             return
         if job.order.stream:
-            text, member.pieces = "".join(answer.pieces[member.pieces :]), len(answer.pieces)
-            if text or new or answer.finish:
-                job.send(Growth(member.index, text, new, answer.finish))
-        elif answer.finish:
-            job.send(_whole(member.index, answer))
-        if answer.finish:
-            self._retire([answer], job)
+            text, member.pieces = "".join(sequence.pieces[member.pieces :]), len(sequence.pieces)
+            if text or new or sequence.finish:
+                job.send(Growth(member.index, text, new, sequence.finish))
+        elif sequence.finish:
+            job.send(_whole(member.index, sequence))
+        if sequence.finish:
+            self._retire([sequence], job)
 
-    def _count(self, answer: TokenSequence, member: _Member) -> None:
+    def _count(self, sequence: TokenSequence, member: _Member) -> None:
         metrics = self.metrics
         if not member.tokens:
             metrics.first_token.observe(time.perf_counter() - member.job.accepted_s)
-            metrics.tokens.labels("prompt").inc(len(answer.request.prompt) * member.starts_prompt)
-            metrics.tokens.labels("reused").inc(answer.reused_tokens * member.starts_prompt)
-        metrics.tokens.labels("generated").inc(len(answer.ids) - member.tokens)
-        if answer.finish and answer.per_token_s is not None:
-            metrics.per_token.observe(answer.per_token_s)
+            metrics.tokens.labels("prompt").inc(len(sequence.request.prompt) * member.starts_prompt)
+            metrics.tokens.labels("reused").inc(sequence.reused_tokens * member.starts_prompt)
+        metrics.tokens.labels("generated").inc(len(sequence.ids) - member.tokens)
+        if sequence.finish and sequence.per_token_s is not None:
+            metrics.per_token.observe(sequence.per_token_s)
 
-    def _announce(self, contest: BestOfN, job: ServedRequest) -> None:
+    def _announce(self, best_of: BestOfN, job: ServedRequest) -> None:
         order = job.order
-        wanted = order.choices // len(order.contests)
-        for place, verdict in enumerate(contest.verdicts[:wanted]):
-            report = None if place else contest.report(self.energy, order.explain)
+        wanted = order.choices // len(order.best_ofs)
+        for place, verdict in enumerate(best_of.verdicts[:wanted]):
+            report = None if place else best_of.report(self.energy, order.explain)
             job.send(
-                _whole(order.contests.index(contest) * wanted + place, contest.drawn[verdict.index], report)
+                _whole(order.best_ofs.index(best_of) * wanted + place, best_of.drawn[verdict.index], report)
             )
-        self._retire(contest.answers, job)
+        self._retire(best_of.answers, job)
 
-    def _retire(self, answers: Sequence[TokenSequence], job: ServedRequest) -> None:
-        for answer in answers:
-            del self._members[answer]
-        if not any(other in self._members for other in job.order.answers):
+    def _retire(self, sequences: Sequence[TokenSequence], job: ServedRequest) -> None:
+        for sequence in sequences:
+            del self._members[sequence]
+        if not any(other in self._members for other in job.order.sequences):
             if job.order.counted:
                 self.metrics.latency.observe(time.perf_counter() - job.accepted_s)
             job.post(self._end, job)
 
 
-def _whole(index: int, answer: TokenSequence, selection: dict[str, Any] | None = None) -> Growth:
-    return Growth(index, "".join(answer.pieces), answer.logprobs, answer.finish, selection)
+def _whole(index: int, sequence: TokenSequence, selection: dict[str, Any] | None = None) -> Growth:
+    return Growth(index, "".join(sequence.pieces), sequence.logprobs, sequence.finish, selection)
