@@ -1,26 +1,40 @@
-"""Turns a stage graph into an artifact for one engine. A back end is imported only when a plan names it."""
+"""The back ends. Each is a spec, which says what it can do, and an emitter, which writes its stages.
 
-import dataclasses
+Importing this imports no engine: an emitter is loaded only when a plan needs it.
+"""
+
+from __future__ import annotations
+
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from qplan.backends.common import graphs, rotation
-from qplan.backends.openvino import limits
-from qplan.data.precisions import rotates
-from qplan.data.stage import Artifact, StageGraph, StandIn, dims_of, dtype_of
+from qplan.backends import onnx, openvino, tvm
 from qplan.data.target import Device
-from qplan.errors import EngineError, QplanError
-from qplan.system import cpu
+from qplan.errors import QplanError
+
+if TYPE_CHECKING:  # it imports onnx, which reading a target does not need
+    from qplan.data.stage import Artifact, StageGraph
+
+# The one place where a back end is registered. `auto` prefers the earlier.
+BACKENDS = {spec.name: spec for spec in (onnx.SPEC, openvino.SPEC, tvm.SPEC)}
 
 
-class Backend(Protocol):
+class Emitter(Protocol):
+    """The module that a spec's `emitter` names."""
+
     def check(self, device: Device) -> None:
         """Raises, before any slow work, if this machine cannot build and verify a stage for the device."""
 
+    def with_checks(self, stage: StageGraph) -> StageGraph:
+        """Adds the outputs by which the stage reports an input that this engine alone cannot answer."""
+
     def attends(self, stage: StageGraph, device: Device) -> bool:
-        """Whether its engine has a kernel for the stage's cached attention on this device."""
+        """Whether its engine has a kernel for the stage's cached attention on this device.
+
+        If not, attention is spelt out in stateless graphs of plain operators, and the runtime has the cache.
+        """
 
     def emit(self, stage: StageGraph, device: Device, folder: Path) -> Artifact:
         """Writes the stage into `folder`, which all of this back end's stages share. Consumes the graph."""
@@ -31,63 +45,14 @@ class Backend(Protocol):
         """Likewise for the stateless graphs of the stage `name`. It stores their weights once."""
 
 
-def backend_for(device: Device) -> Backend:
+def emitter_for(device: Device) -> Emitter:
+    spec = device.backend_spec
     try:
-        return importlib.import_module(f"{__name__}.{device.backend}")
+        return importlib.import_module(spec.emitter)
     except ModuleNotFoundError as error:
-        package = {"onnx": "onnxruntime", "tvm": "apache-tvm"}.get(device.backend, device.backend)
         raise QplanError(
-            f"{device.place}: the {device.backend} back end is not installed; pip install {package}"
+            f"{device.place}: the {spec.name} back end is not installed; pip install {spec.packages[0]}"
         ) from error
 
 
-def with_checks(stage: StageGraph, device: Device) -> StageGraph:
-    """Adds the outputs by which it reports an input that this engine alone cannot answer."""
-    try:
-        return limits.with_checks(stage) if device.backend == "openvino" else stage
-    except QplanError as error:
-        raise EngineError(f"{device.place}: {error}", device.name, device.backend) from error
-
-
-def emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]) -> Artifact:
-    """`widths`: the numbers of tokens that a decoder's stage gets graphs for, if its shapes are static.
-
-    It may rewrite the stage's graph.
-    """
-    artifact, checks = _emit(stage, device, folder, widths), {"checks": dict(stage.checks)}
-    return dataclasses.replace(artifact, options={**artifact.options, **checks}) if stage.checks else artifact
-
-
-def _emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]) -> Artifact:
-    backend, stage = backend_for(device), stage if rotates(device) else rotation.spell_out(stage)
-    if device.static_shapes:
-        parts = graphs.of_decoder(stage, widths) if stage.max_context else graphs.of_one_item(stage)
-    elif graphs.follows_an_encoder(stage) or (stage.caches and not backend.attends(stage, device)):
-        parts = graphs.of_decoder(stage, ())
-    else:
-        return _on_this_machine(backend.emit(stage, device, folder), device)
-    sides = [_sides(part) for part in parts.values()]
-    artifacts = backend.emit_graphs(stage.name, [*parts.values()], device, folder)
-    described = {
-        role: {"file": artifact.file, **tensors, "options": artifact.options}
-        for role, tensors, artifact in zip(parts, sides, artifacts, strict=True)
-    }
-    options = {"graphs": described, "groups": [cache.heads // cache.kv_heads for cache in stage.caches]}
-    whole = dataclasses.replace(artifacts[0], options={**options, "cache": stage.cache_precision})
-    return _on_this_machine(whole, device)
-
-
-def _on_this_machine(artifact: Artifact, device: Device) -> Artifact:
-    """An engine has other kernels on another architecture, so this machine's CPU only stands in for that."""
-    if artifact.stand_in or cpu.is_native(device.arch):
-        return artifact
-    built_for, ran_on = (f"{device.runs_on} ({cpu.family(arch)})" for arch in (device.arch, None))
-    stand_in = StandIn("same file on the CPU", device.runs_on, ran_on=ran_on)
-    return dataclasses.replace(artifact, stand_in=stand_in, built_for=built_for)
-
-
-def _sides(stage: StageGraph) -> dict[str, list[dict[str, object]]]:
-    return {
-        side: [{"name": value.name, "dtype": dtype_of(value), "shape": dims_of(value)} for value in values]
-        for side, values in (("inputs", stage.graph.inputs), ("outputs", stage.graph.outputs))
-    }
+backend_for = emitter_for  # until its callers are converted

@@ -5,7 +5,7 @@ import dataclasses
 from torch.fx import Node
 
 from qplan.data.inputs import Axis, Input, axes_of
-from qplan.data.precisions import EffectivePrecisions, held
+from qplan.data.precisions import EffectivePrecisions, precisions_on
 from qplan.data.target import Device, Precision, Workload
 from qplan.errors import QplanError
 from qplan.passes import ops
@@ -22,7 +22,9 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
     if device.static_shapes and not program.decoder and (axis := _not_a_batch(program)):
         raise not_static(device, axis)
     soft_cap = any(arguments(node)["softcap"] for node in calls(program, ops.cached_attention))
-    holds = held(device, workload, soft_cap, is_convolutional(program))
+    holds = precisions_on(device, workload, soft_cap, is_convolutional(program))
+    if program.source:  # its attention is plain operators
+        holds = dataclasses.replace(holds, windows="whole")
     if program.positions_in_keys and holds.cache not in ("fp32", "fp16"):
         raise QplanError(
             f"{device.place}: {program.positions_in_keys[0]} has ALiBi, so its keys hold their positions,"
@@ -42,7 +44,7 @@ def _beside_outliers(program: Program, device: Device, holds: EffectivePrecision
     if not wide:
         return holds
     cause = f"the keys or values of {wide[0]}{f' and {len(wide) - 1} more' * bool(wide[1:])} have outliers"
-    if device.backend != "tvm":
+    if not device.capabilities.mixes_caches:
         raise QplanError(
             f"{device.place}: {cause}, beside which an int8 cache loses the other channels;"
             " use an fp16 cache, or the tvm back end, which holds just those at fp16"
@@ -53,8 +55,6 @@ def _beside_outliers(program: Program, device: Device, holds: EffectivePrecision
 
 
 def _unfit_for_an_encoder(source: Input, device: Device, workload: Workload) -> str | None:
-    if device.host is not None:
-        return f"it is on the host {device.host}, and an encoder-decoder runs in one process; drop `host`"
     if device.static_shapes and axes_of([source]):
         return f"its shapes are static, and the encoder reads {source}; use a device with dynamic shapes"
     if workload.cache == "int8":

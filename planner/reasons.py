@@ -32,7 +32,7 @@ def check_support(profile: Profile, target: Target, pins: Sequence[Pin | None]) 
     for name in filter(why.get, needed):
         if name in profile.refusals:
             raise QplanError(profile.refusals[name])
-        if (precision := target.workload.weights) not in target.devices[name].peak_flops:
+        if (precision := target.workload.format.rate) not in target.devices[name].peak_flops:
             place = target.place(f"devices.{name}.peak_flops")
             raise NoPlanError(f"{place}: no figure for {precision}; state one, or use another device")
         raise NoPlanError(f"{target.place(f'devices.{name}')}: {why[name]}; use another device")

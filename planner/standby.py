@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, permutations
+from itertools import groupby, islice, permutations
 
 from qplan.data.plan import Decision, Plan, PlannedStage, Search, Standby
 from qplan.data.profile import Profile
@@ -111,7 +111,7 @@ class _Reserve:
                 size -= resident_bytes(device, self._profile)
             else:
                 size -= self._memory.shared_bytes(stage.device, held)
-            if device.runs_on == "llvm":  # it maps the weights' files, where the others repack them
+            if device.backend_spec.maps_weights and device.on_cpu:
                 layers = self._profile.layers_on(stage.device, "decode")[stage.start : stage.stop]
                 own = {(stage.device, key): n for layer in layers for key, n in layer.weights.items()}
                 size -= sum(n for key, n in own.items() if key in mapped)
@@ -141,7 +141,8 @@ class _Reserve:
         for chosen in islice(permutations(spare, len(gone)), _MOST_SUBSTITUTES):
             instead = dict(zip(gone, chosen, strict=True))
             first, *_, last = [_pin(route, instead) for route in self._main.phases.values()] * 2
-            yield replace(self._search, split=first, decode=None if last == first else last)
+            alike = last == first or self._profile.encoding  # its prefill is the encoder and then the decoder
+            yield replace(self._search, split=first, decode=None if alike else last)
 
     def _shortfall(self, plans: Sequence[Plan]) -> str | None:
         for budget, used in self._memory.usage(dict(self.held(plans))).items():
@@ -158,7 +159,9 @@ def _devices(plan: Plan) -> list[str]:
 
 
 def _pin(route: Sequence[PlannedStage], instead: dict[str, str]) -> str:
-    return ",".join(f"{instead.get(s.device, s.device)}:{s.stop - s.start}" for s in route)
+    """Neighbours on one device, as at an encoder's end, are one run of layers."""
+    runs = groupby(route, lambda stage: instead.get(stage.device, stage.device))
+    return ",".join(f"{name}:{sum(stage.stop - stage.start for stage in run)}" for name, run in runs)
 
 
 def _note(standby: Standby) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .bundle import Bundle
 from .calibration import processor, results
-from .calibration.twins import twin_cause
+from .engines import twin_cause
 from .errors import BundleError
 from .format import manifest
 from .inputs import feeds

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from harness import qplan
 
+from qplan.backends import BACKENDS
 from qplan.calibration import models
 from qplan.calibration.results import RequestResult
 from qplan.data.rates import Rates
@@ -23,7 +24,7 @@ devices:
 """
 TRUE = Rates(0.3, 0.4, 2e-6, 50e-6, attention_cost=2, activation_cost=1, unhidden=0.3)
 CALM = {"load": 0.0, "clock": 1.0, "memory_used": 0.1}
-_DYNAMIC = Device("", "onnx", "cpu", {}, 1, 1, 1, 1, 1, 1, "CPU")
+_DYNAMIC = Device("", BACKENDS["onnx"], "cpu", {}, 1, 1, 1, 1, 1, 1, "CPU")
 
 
 @contextlib.contextmanager

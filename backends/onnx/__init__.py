@@ -1,55 +1,49 @@
-"""Emits ONNX for ONNX Runtime: with its own operators where the provider has them, else standard ones."""
+"""The back end for ONNX Runtime: what it can do. `emitter.py` writes its stages."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
-import onnxruntime
+from qplan.data.backend import AssumedCosts, BackendSpec, Capabilities, EngineMemory, MatmulShares
+from qplan.data.rates import Rates
 
-from qplan.backends.common import plain_onnx, weights
-from qplan.backends.common.plain_onnx import Expansion
-from qplan.backends.onnx import by_sequence, fused, kernels, providers, standard
-from qplan.backends.onnx.providers import CPU, CUDA, check
-from qplan.data.stage import DOMAIN, Artifact, StageGraph, StandIn
-from qplan.data.target import Device
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_MIB = 2**20
+_ANY_PROVIDER = Capabilities(
+    arithmetic=("fp32", "fp16"),
+    formats=("fp32", "fp16", "int8", "int4"),
+    widens={"fp16": "use int8, or the openvino or tvm back end"},
+    other_caches="ONNX Runtime's int8 cache has scales that are fixed beforehand, and clips what passes them;"
+    " use an fp16 cache, or the openvino or tvm back end",
+)
 
-__all__ = ["attends", "check", "emit", "emit_graphs"]
-
-_SHARED_BYTES = 1 << 10  # the graphs of a stage each keep their own copy of a smaller tensor
-
-
-def attends(stage: StageGraph, device: Device) -> bool:
-    """CUDA's GroupQueryAttention takes no fp32."""
-    provider = providers.name_of(device)
-    return provider == CPU or (provider == CUDA and stage.cache_precision == "fp16")
-
-
-def emit(
-    stage: StageGraph, device: Device, folder: Path, inline_bytes: int = weights.INLINE_BYTES
-) -> Artifact:
-    provider = providers.name_of(device)
-    if device.static_shapes or provider not in (CPU, CUDA):
-        rules = standard.RULES | ({} if provider == CUDA else standard.INTEGER_RULES)
-    else:
-        rules = fused.CPU_RULES if provider == CPU else fused.CUDA_RULES
-    if provider == CPU:
-        kernels.check(stage.graph)
-    expansion = Expansion(stage, rules | ({"ReduceSum": standard.integer_sum} if provider == CPU else {}))
-    if stage.caches:
-        by_sequence.regroup(expansion, fused.last_positions(expansion))
-    expansion.run()
-    del stage.graph.opset_imports[DOMAIN]
-    if rules is not fused.CPU_RULES:
-        providers.fit(stage.graph, provider)
-    plain_onnx.save(stage.graph, folder / f"{stage.name}.onnx", inline_bytes)
-    options = {
-        "stored_head_sizes": [fused.stored_size(cache) for cache in stage.caches],
-        "cache": stage.cache_precision,
-        "integer_activations": any(node.op_type == "QuantizeLinear" for node in stage.graph),
-    }
-    stand_in = None if providers.runs_here(device.runs_on) else StandIn("same file on the CPU", CPU)
-    tools = {"onnxruntime": onnxruntime.__version__}
-    return Artifact(f"{stage.name}.onnx", providers.requirements(provider), options, stand_in, tools=tools)
-
-
-def emit_graphs(name: str, graphs: Sequence[StageGraph], device: Device, folder: Path) -> list[Artifact]:
-    return [emit(graph, device, folder, _SHARED_BYTES) for graph in graphs]
+SPEC = BackendSpec(
+    name="onnx",
+    title="ONNX Runtime",
+    emitter=f"{__name__}.emitter",
+    packages=("onnxruntime", "onnxruntime-gpu"),
+    modules=("onnxruntime",),
+    devices={"cpu": CPU, "gpu": CUDA},
+    on_cpu=replace(_ANY_PROVIDER, arithmetic=("fp32",), slow_caches=("fp16",), windows="pages"),
+    elsewhere={
+        CUDA: replace(_ANY_PROVIDER, integer_rate=False, no_integer_convolution="CUDA"),
+        "QNN": replace(_ANY_PROVIDER, static_only=True),
+        "": _ANY_PROVIDER,
+    },
+    # On a CPU, rates are fitted to timings of three models on a Zen 5, and memory to peak resident sizes.
+    costs=AssumedCosts(
+        rates=Rates(0.8, 0.85, 2e-6, 50e-6),
+        cpu_decoder=Rates(0.75, 0.85, 12e-6, 50e-6, attention_cost=2.1),
+        cpu_matmuls={"int8": MatmulShares(0.1, 0.7), "int4": MatmulShares(0.1, 0.75)},
+        cpu_memory=EngineMemory(
+            70 * _MIB,
+            decoder_bytes=4 * _MIB,
+            copy={"int8": 0.31, "int4": 0.58},
+            convolution_copy=1.0,
+            unties=True,
+            scratch=1.1,
+            forward_scratch=1.8,
+            scores=0.75,
+        ),
+        accelerator_memory=EngineMemory(60 * _MIB),
+    ),
+    untimed=True,
+)

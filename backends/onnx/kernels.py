@@ -6,7 +6,7 @@ from collections import defaultdict
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-from qplan.backends.onnx.providers import CPU
+from qplan.backends.onnx import CPU
 from qplan.data.stage import OPSET
 from qplan.errors import QplanError
 

@@ -7,11 +7,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from qplan.data.target import Device, Kind
+from qplan.backends.onnx import CPU, CUDA
+from qplan.data.backend import Kind
+from qplan.data.target import Device
 from qplan.errors import QplanError
 from qplan.system import cpu
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # CUDA's MaxPool, Elu and InstanceNormalization stop at this opset, and later ones would go to the CPU.
 _OPSET = 21
 # Missing from the kernel registry of onnxruntime-gpu 1.32, and with no definition by other operators.

@@ -84,10 +84,8 @@ def phase_table(
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
         head = cost_model_of(device, profile, phase, workload)  # its rates are shares of the stated peak
-        peak = device.peak_flops[workload.weights] if head else computing_rate(device, workload)
-        assumed = constants.rates_of(
-            device, workload.weights, workload.activations, profile.decoder, convolves
-        )
+        peak = device.peak_flops[workload.format.rate] if head else computing_rate(device, workload)
+        assumed = constants.rates_of(device, workload, profile.decoder, convolves)
         rates, slowdown = (head.rates, head.slowdown) if head else (assumed, 1.0)
         if not head and (tried := target.trials.get((device.name, device.backend))):
             # The trial gives one request's time in the whole model. The formula shares it among layers.

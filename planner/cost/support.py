@@ -13,8 +13,8 @@ def why_unusable(device: Device, profile: Profile, target: Target) -> str | None
     """Without the device's place, as the answer may go into a bundle."""
     if device.name in profile.refusals:
         return profile.refusals[device.name].removeprefix(f"{device.place}: ")
-    if target.workload.weights not in device.peak_flops:
-        return f"its peak_flops has no figure for {target.workload.weights}"
+    if target.workload.format.rate not in device.peak_flops:
+        return f"its peak_flops has no figure for {target.workload.format.rate}"
     if all(layer.kinds & device.lacks for layer in profile.layers):
         return f"every layer has an operator that it lacks ({', '.join(lacking(device, profile))})"
     if (headroom_w := sustainable_w(device, target)) is not None and headroom_w <= 0:

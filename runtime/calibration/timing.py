@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..bundle import Bundle
+from ..engines import twin_cause
 from ..errors import BundleError
 from ..inputs import feeds
 from ..telemetry.condition import read_condition, stolen_s
@@ -16,7 +17,6 @@ from ..telemetry.meters import Meter, find_meter, open_meter
 from ..telemetry.sysfs import SensorError
 from . import architecture
 from .competitors import competing, for_training
-from .twins import twin_cause
 
 Timer = Callable[[Bundle, Mapping[str, Any], Meter | None], dict[str, Any]]
 _ENOUGH_S = 30.0  # for each entry; on a slow device, no third round begins after this long

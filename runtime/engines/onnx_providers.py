@@ -8,9 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import BundleError, require
-from ..format.manifest import NVIDIA, StageEntry
+from ..format.manifest import StageEntry
 
 _QNN, _QNN_MODULE = "QNNExecutionProvider", "onnxruntime_qnn"
+NVIDIA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 _SYSTEMS = {"DmlExecutionProvider": "Windows", "CoreMLExecutionProvider": "macOS"}
 
 

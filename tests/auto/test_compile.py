@@ -13,8 +13,9 @@ import torch
 import zoo
 from harness import ZOO, plant, qplan, refusal, source
 
-from qplan.backends import onnx, tvm
-from qplan.backends import openvino as openvino_ir
+from qplan.backends.onnx import emitter as onnx
+from qplan.backends.openvino import emitter as openvino_ir
+from qplan.backends.tvm import emitter as tvm
 from qplan.build.autotune import timing, tuner
 from qplan.compiler import compile_model, plan_model
 from qplan.data.request import Options

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICES, assert_close, target_with
 
-from qplan.backends import backend_for
+from qplan.backends import emitter_for
 from qplan.data.stage import DOMAIN, OPSET, StageGraph, dims_of, dtype_of
 from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, QuantisedWeight
 from qplan.runtime.engines import open_engine
@@ -63,7 +63,7 @@ class Sketch:
             for side in (self.graph.inputs, self.graph.outputs)
         ]
         device = target_with().devices[DEVICES[backend]]
-        artifact = backend_for(device).emit(
+        artifact = emitter_for(device).emit(
             StageGraph("s", self.graph, quantised=self.quantised), device, folder
         )
         stage = manifest.StageEntry(

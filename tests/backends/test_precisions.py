@@ -15,7 +15,7 @@ from harness import DEVICES, SPLITS, ZOO, compile_to, target_with
 from qplan.backends.tvm.kernels.pairs import length_limit
 from qplan.backends.tvm.packing import LONGEST_WEIGHTS, pair_scales, run_length
 from qplan.build.emit import stage as emitting
-from qplan.data.precisions import held
+from qplan.data.precisions import precisions_on
 from qplan.errors import QplanError
 from qplan.passes.interpret import call, decoder_inputs, interpret
 from qplan.passes.ops import aten
@@ -196,7 +196,7 @@ def holds(backend, soft_cap=False, convolutions=False, runs_on=None, **workload)
     target = target_with(**workload)
     device = target.devices[DEVICES[backend]]
     device = dataclasses.replace(device, runs_on=runs_on or device.runs_on)
-    return held(device, target.workload, soft_cap, convolutions)
+    return precisions_on(device, target.workload, soft_cap, convolutions)
 
 
 def test_what_an_engine_widens_is_noted_with_an_alternative():
@@ -210,7 +210,7 @@ def test_what_an_engine_widens_is_noted_with_an_alternative():
     assert floats.weights == "fp32"
     assert "--activations int8" in floats.notes[0]
     assert holds("onnx", convolutions=True, weights="int8", activations="int8").weights == "int8"
-    assert dataclasses.astuple(holds("openvino", weights="fp16")) == ("fp16", "fp16", (), "fp32", False)
+    assert dataclasses.astuple(holds("openvino", weights="fp16"))[:5] == ("fp16", "fp16", (), "fp32", False)
 
 
 @pytest.mark.parametrize(

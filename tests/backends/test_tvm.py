@@ -15,7 +15,7 @@ import zoo
 from harness import ROOT, ZOO, assert_close, compile_to, eager, refusal, target_with
 from tvm import relax, tirx
 
-from qplan.backends import tvm
+from qplan.backends.tvm import emitter
 from qplan.backends.tvm.isa import ISAS, host_isa
 from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.weights import QUANT_RANGE, QuantisedWeight
@@ -77,7 +77,7 @@ def products_stage(weights):
 
 
 def opened(graph, tmp_path, **device):
-    artifact = tvm.emit(graph, target_with(target(tmp_path, **device)).devices["d"], tmp_path)
+    artifact = emitter.emit(graph, target_with(target(tmp_path, **device)).devices["d"], tmp_path)
     inputs = [manifest.Tensor(value.name, "", []) for value in graph.graph.inputs]
     outputs = [manifest.Tensor(str(number), "", []) for number in range(len(graph.graph.outputs))]
     stage = manifest.StageEntry(
@@ -240,7 +240,7 @@ def test_linking_needs_no_program_home_or_glibc_and_repeats_in_any_folder(arch, 
         node = ir.node("Exp", [ir.val("x", ir.DataType.FLOAT, [3])])
         node.outputs[0].dtype, node.outputs[0].shape = ir.DataType.FLOAT, ir.Shape([3])
         folder.mkdir()
-        artifact = tvm.emit(
+        artifact = emitter.emit(
             StageGraph("s", ir.Graph(node.inputs, node.outputs, nodes=[node])), device, folder
         )
         libraries.add((folder / artifact.file).read_bytes())
@@ -308,5 +308,7 @@ def test_a_library_does_not_depend_on_where_its_sizes_lay_in_memory(tmp_path):
         return blocks.get()
 
     isa, modules = host_isa(), [sizes() for _ in range(3)]
-    named_by_content = {tvm._link(tvm._build(each, isa), isa, tmp_path, "s")["file"] for each in modules}
+    named_by_content = {
+        emitter._link(emitter._build(each, isa), isa, tmp_path, "s")["file"] for each in modules
+    }
     assert len(named_by_content) == 1

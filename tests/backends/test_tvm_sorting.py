@@ -7,7 +7,7 @@ import torch
 from harness import compile_to, run_py, target_with
 from tvm import relax
 
-from qplan.backends import tvm
+from qplan.backends.tvm import emitter
 from qplan.backends.tvm.isa import host_isa
 from qplan.data.stage import StageGraph
 from qplan.errors import QplanError
@@ -34,7 +34,7 @@ def test_top_k_is_the_start_of_pytorchs_stable_sort(dtype, tmp_path):
             value.dtype, value.shape = kind, ir.Shape([*x.shape[:axis], count, *x.shape[axis + 1 :]])
     outputs = [value for node in nodes for value in node.outputs]
     graph = StageGraph("s", ir.Graph([x], outputs, nodes=nodes, initializers=counts))
-    artifact = tvm.emit(graph, target_with().devices["tvm"], tmp_path)
+    artifact = emitter.emit(graph, target_with().devices["tvm"], tmp_path)
     sides = ([manifest.Tensor(value.name, "", []) for value in side] for side in ([x], outputs))
     stage = manifest.StageEntry("s", "d", "tvm", "llvm", 3, artifact.file, *sides, [], artifact.options)
     engine, random = open_engine(stage, tmp_path, 1, 0), np.random.default_rng(0)
@@ -67,4 +67,4 @@ def test_a_call_that_only_the_compiler_could_serve_is_refused(operator, name):
     with blocks.function("main", [x]):
         blocks.emit_func_output(blocks.emit(operator(x)))
     with pytest.raises(QplanError, match=f"would call {name}, which TVM's runtime on a device lacks"):
-        tvm._build(blocks.get(), host_isa())
+        emitter._build(blocks.get(), host_isa())

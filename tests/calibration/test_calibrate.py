@@ -10,6 +10,7 @@ from calibrations import FIGURES, TARGET, feed, simulated, tiny_models
 from harness import qplan, refusal, run_py
 from pytest import approx
 
+from qplan.backends import BACKENDS
 from qplan.data.rates import Rates
 from qplan.runtime.calibration.kit import read_kit
 from qplan.runtime.calibration.timing import measure
@@ -83,7 +84,10 @@ def test_auto_follows_the_calibration(target, decoder_folder):
     from qplan.passes.load import Source
 
     loaded = load_target(target)
-    (slow,), engines = loaded.devices["b"].calibrations, {"onnx": "CPUExecutionProvider", "openvino": "CPU"}
+    (slow,), engines = (
+        loaded.devices["b"].calibrations,
+        {name: BACKENDS[name] for name in ("onnx", "openvino")},
+    )
     heads = {phase: replace(head, rates=Rates(1, 1, 1e-6, 1e-6)) for phase, head in slow.heads.items()}
     both = slow, replace(slow, backend="openvino", heads=heads)
     auto = replace(loaded, devices={"a": replace(loaded.devices["a"], engines=engines, calibrations=both)})

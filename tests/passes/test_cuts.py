@@ -10,7 +10,7 @@ from harness import assert_close, eager, target_with
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from qplan.backends import onnx
+from qplan.backends.onnx import emitter as onnx
 from qplan.data.inputs import parse_inputs
 from qplan.passes.canonical import canonicalise
 from qplan.passes.layers import find_layers

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import combinations, pairwise, permutations, product
 from typing import get_args
 
+from qplan.backends import BACKENDS
 from qplan.data.profile import CacheCost, Layer, Profile, Scaled
 from qplan.data.target import Device, Link, Pool, Precision, Target, Workload
 from qplan.planner.cost.predictor import Predictor
@@ -15,7 +16,10 @@ MIB, GIB = 2**20, 2**30
 
 def device(name, *, flops=100e9, bandwidth=20e9, memory=8 * GIB, tdp=20.0, idle=1.0, celsius=40.0, **rest):
     rates, kind = dict.fromkeys(get_args(Precision), flops), rest.pop("kind", "cpu")
-    return Device(name, "onnx", kind, rates, bandwidth, int(memory), tdp, idle, celsius, 100.0, "CPU", **rest)
+    spec = BACKENDS["onnx"]
+    return Device(
+        name, spec, kind, rates, bandwidth, int(memory), tdp, idle, celsius, 100.0, spec.cpu, **rest
+    )
 
 
 def target(*devices, **rest):

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 from pytest import approx
 
+from qplan.backends import BACKENDS
 from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
 from qplan.planner.constants import (
@@ -94,7 +95,7 @@ def test_an_engines_copies_of_the_weights_count_on_a_cpu():
     )
 
     def copies(backend, weights="fp32", kind="cpu"):
-        chip = replace(device("a", kind=kind), backend=backend)
+        chip = replace(device("a", kind=kind), backend_spec=BACKENDS[backend])
         predictor = Predictor(profile, target(chip, workload=Workload(max_context=64, weights=weights)))
         parts = predictor.footprints(((("a", 4),),))["a"]
         assert parts.weights == every and not parts.second_copy
@@ -193,7 +194,12 @@ def test_each_engine_realises_its_own_share_of_a_cpus_integer_rate():
 def test_convolutions_gain_from_the_integer_rate_only_with_integer_activations():
     def flops(activations):
         cpu = replace(device("a"), peak_flops={"fp32": 1e10, "int8": 4e10})
-        return 4e10 * CONSTANTS.rates_of(cpu, "int8", activations, False, True).compute_efficiency
+        return (
+            4e10
+            * CONSTANTS.rates_of(
+                cpu, Workload(weights="int8", activations=activations), False, True
+            ).compute_efficiency
+        )
 
     assert flops("fp32") == approx(1e10 * ENGINES["onnx"].compute_efficiency) and flops("int8") > 2 * flops(
         "fp32"

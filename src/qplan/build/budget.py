@@ -12,7 +12,6 @@ import psutil
 from qplan.data.plan import Decision
 from qplan.data.target import Target
 from qplan.data.units import format_bytes
-from qplan.data.weights import QUANT_RANGE
 from qplan.errors import QplanError
 from qplan.passes.program import Program, byte_size, is_constant, shape, value
 from qplan.passes.quantise.hessians import MOST_COLUMNS
@@ -44,11 +43,11 @@ def check(program: Program, decision: Decision, target: Target, folder: Path, ca
 def _memory_bytes(program: Program, decision: Decision, target: Target) -> int:
     """The larger of the quantiser's need and that of the engines, which load the bundle to verify it."""
     devices = {stage.device: stage.device_in(target) for stage in decision.plan.stages}
-    # TVM maps its weights, so the system can page them.
-    engines = sum(decision.memory[name].weights for name, each in devices.items() if each.backend != "tvm")
+    repacking = (name for name, each in devices.items() if not each.backend_spec.maps_weights)
+    engines = sum(decision.memory[name].weights for name in repacking)  # the system can page mapped ones
     matrices = find_matrices(program)
     largest = max((int(byte_size(weight)) for weight in matrices), default=0)
-    if target.workload.weights not in QUANT_RANGE or not program.decoder:
+    if not target.workload.format.integer or not program.decoder:
         return max(engines, largest)
     widths = (value(weight).numel() // int(shape(weight)[0]) for weight in matrices)
     widest = max((width for width in widths if width <= MOST_COLUMNS), default=0)
@@ -61,7 +60,7 @@ def _disk_bytes(program: Program, target: Target, cached: bool) -> int:
     read = (x for x in program.graph.nodes if is_constant(x) and not all(map(is_constant, x.users)))
     others = sum(int(byte_size(node)) for node in read if node not in matrices)
     weights = sum(bytes_at(weight, precision) for weight in matrices)
-    return others + weights * (2 + cached if precision in QUANT_RANGE else 1)
+    return others + weights * (2 + cached if target.workload.format.integer else 1)
 
 
 def free_memory_bytes() -> int:

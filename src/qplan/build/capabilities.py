@@ -52,7 +52,7 @@ def check_activations(target: Target, decoder: bool) -> None:
 
 def check_device(device: Device, dynamic: bool) -> None:
     """`dynamic`: the model has an axis whose size varies."""
-    if dynamic and device.runs_on.startswith(("NPU", "QNN")) and not device.static_shapes:
+    if dynamic and device.capabilities.static_only and not device.static_shapes:
         raise QplanError(
             f"{device.place}: {device.runs_on} takes only static shapes; add `static_shapes: true`"
         )

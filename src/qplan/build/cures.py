@@ -3,19 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import get_args
 
-from qplan.backends import backend_for
+from qplan.backends import BACKENDS, emitter_for
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import Planned, Traced
+from qplan.data.formats import CACHE_TYPES, bits_of, narrower
 from qplan.data.request import Options
-from qplan.data.target import Backend, Limits, Precision, Target, Workload
+from qplan.data.target import Limits, Target, Workload
 from qplan.data.units import format_bytes
 from qplan.errors import NoPlanError, NoRoomError, QplanError
-
-# By each engine's name for the CPU, the leanest first.
-_ENGINES: dict[Backend, str] = {"tvm": "llvm", "onnx": "CPUExecutionProvider", "openvino": "CPU"}
-_PRECISIONS: tuple[Precision, ...] = get_args(Precision)  # widest first
 
 
 @dataclass(frozen=True)
@@ -58,22 +54,22 @@ def _advice(traced: Traced, target: Target, options: Options) -> str:
 
 def _workloads(stated: Workload, decoder: bool) -> Iterator[Workload]:
     """Ever narrower weights, and last a narrower cache too."""
-    narrower = _PRECISIONS[_PRECISIONS.index(stated.weights) :]
-    weights = narrower if stated.activations == "fp32" else narrower[:1]  # integer ones need int8 weights
-    yield from (replace(stated, weights=each) for each in weights)
-    caches = _PRECISIONS[_PRECISIONS.index(stated.cache or "fp32") + 1 : -1]  # no engine holds int4
-    yield from (replace(stated, weights=weights[-1], cache=each) for each in caches if decoder)
+    # Integer activations need their weights as they are.
+    weights = [stated.format, *(() if stated.integer_activations else narrower(stated.weights))]
+    yield from (replace(stated, weights=each.name) for each in weights)
+    caches = (each for each in CACHE_TYPES if decoder and bits_of(each) < bits_of(stated.cache or "fp32"))
+    yield from (replace(stated, weights=weights[-1].name, cache=each) for each in caches)
 
 
 def _with_engines(target: Target) -> Iterator[Target]:
-    """As it is, and then with its CPUs on each engine. An `auto` device tries its engines by itself."""
+    """As it is, and then with its CPUs on each engine, leanest first. An `auto` device tries its own."""
     yield target
-    for backend, runs_on in _ENGINES.items():
+    for spec in sorted(BACKENDS.values(), key=lambda spec: spec.costs.cpu_memory.resident_bytes):
         moved = {
-            name: replace(device, backend=backend, runs_on=runs_on)
+            name: device.through(spec)
             for name, device in target.devices.items()
-            if device.kind == "cpu" and device.runs_on in _ENGINES.values()
-            if device.backend != backend and not device.engines
+            if device.kind == "cpu" and device.on_cpu and spec.cpu
+            if device.backend != spec.name and not device.engines
         }
         if moved:
             yield replace(target, devices={**target.devices, **moved})
@@ -95,7 +91,7 @@ def _tried(traced: Traced, stated: Target, variant: Target, options: Options) ->
         used = {*held, *(planned.draft.decision.prediction.memory_bytes if planned.draft else ())}
         moved = [d for name, d in variant.devices.items() if name in used and d != stated.devices[name]]
         for device in moved:
-            backend_for(device).check(device)
+            emitter_for(device).check(device)
     except QplanError:
         return None
     changes = [

@@ -7,8 +7,9 @@ from statistics import median
 from qplan.calibration import telemetry
 from qplan.calibration.power import fit_power
 from qplan.calibration.results import RequestResult, ResultEntry, Results, Sample
+from qplan.data.formats import FORMATS
 from qplan.data.rates import Calibration, CostModel
-from qplan.data.target import Device
+from qplan.data.target import Device, Workload
 from qplan.planner import fitting
 from qplan.planner.constants import CONSTANTS
 from qplan.runtime.telemetry.gate import distance, signals
@@ -45,7 +46,9 @@ def calibrated(
             found for run in runs if (found := _timed(run, entry, device, [*filter(is_calm, run.samples)]))
         ]:
             kind = "decode" in names, "convolution" in names.values()
-            assumed = CONSTANTS.rates_of(device, entry.weights, entry.activations, *kind)
+            assumed = CONSTANTS.rates_of(
+                device, Workload(weights=entry.weights, activations=entry.activations), *kind
+            )
             fitted = fitting.calibrate(assumed, requests, earlier, same_device=refines)
         else:
             fitted = earlier
@@ -98,7 +101,10 @@ def _usual(entry: ResultEntry) -> dict[str, float]:
 
 def _run(run: RequestResult, phase: str, entry: ResultEntry, device: Device, seconds: float) -> fitting.Run:
     return fitting.Run(
-        run.load(device, phase), device.peak_flops[entry.weights], device.bandwidth_bytes_s, seconds
+        run.load(device, phase),
+        device.peak_flops[FORMATS[entry.weights].rate],
+        device.bandwidth_bytes_s,
+        seconds,
     )
 
 

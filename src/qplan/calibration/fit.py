@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from qplan.backends import BACKENDS
 from qplan.calibration.entries import MOST_STOLEN, calibrated
 from qplan.calibration.results import ResultEntry, Results, TimedLink
+from qplan.data.formats import FORMATS, FormatName
 from qplan.data.rates import Calibration
-from qplan.data.target import Device, Precision, Target
+from qplan.data.target import Device, Target
 from qplan.data.timed import FAMILY_OF
 from qplan.errors import QplanError
 from qplan.system import cpu
@@ -56,7 +58,7 @@ class Like:
     def families(self) -> list[str]:
         return [*dict.fromkeys(FAMILY_OF[name] for each in self.calibrations for name in each.heads)]
 
-    def nearest(self, backend: str, weights: Precision) -> Calibration:
+    def nearest(self, backend: str, weights: FormatName) -> Calibration:
         found = max(self.calibrations, key=lambda each: (each.weights == weights, each.backend == backend))
         return replace(found, like=f"{self.name} ({found.backend}, {found.weights})")
 
@@ -78,7 +80,7 @@ def fit(measured: Mapping[str, Results], target: Target, like: Like | None = Non
             batches[key] = results, entry.model_copy(update={"runs": runs})
     texts = {}
     for key, (results, entry) in batches.items():
-        device = replace(devices[entry.device], backend=entry.backend)
+        device = replace(devices[entry.device], backend_spec=BACKENDS[entry.backend])
         new = calibrated(entry, results, device, like.nearest(entry.backend, entry.weights) if like else None)
         found.notes += _notes(entry, results, new, device.calibration(entry.weights, entry.activations))
         devices[device.name] = replace(device, calibrations=(new, *device.calibrations))
@@ -89,7 +91,7 @@ def fit(measured: Mapping[str, Results], target: Target, like: Like | None = Non
 def _check(entry: ResultEntry, results: Results, target: Target, place: str) -> None:
     device: Device | None = target.devices.get(entry.device)
     cure = "make a new kit" if results.source == "kit" else "compile for this target, and bench again"
-    if not device or device.digest != entry.hardware or entry.weights not in device.peak_flops:
+    if not device or device.digest != entry.hardware or FORMATS[entry.weights].rate not in device.peak_flops:
         raise QplanError(f"{place}: {entry.label:.80} is not as {target.source} now states it; {cure}")
     if entry.engine != (now := engine_of(entry.backend)):
         raise QplanError(f"{place}: it is of {entry.engine:.80}, and this is {now}; {cure}")
@@ -102,7 +104,9 @@ def _check(entry: ResultEntry, results: Results, target: Target, place: str) -> 
             f"{place}: it was measured on {results.processor}, and {entry.device} has {device.processor};"
             " run it there, or state that device's own figures and `processor`"
         )
-    known = replace(device, backend=entry.backend).calibration(entry.weights, entry.activations)
+    known = replace(device, backend_spec=BACKENDS[entry.backend]).calibration(
+        entry.weights, entry.activations
+    )
     if results.source == "bench" and known and known.processor != results.processor:
         raise QplanError(
             f"{place}: it was measured on {results.processor}, and {entry.device} is calibrated on"

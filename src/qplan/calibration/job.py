@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qplan.data.target import Device, Precision
+from qplan.data.formats import FormatName
+from qplan.data.target import Device
 from qplan.data.timed import FAMILY_OF
 
 FAMILIES = tuple(dict.fromkeys(FAMILY_OF.values()))
@@ -13,7 +14,7 @@ ROUNDS = 5
 @dataclass(frozen=True)
 class CalibrationJob:
     devices: Sequence[Device]
-    precisions: Sequence[Precision]
+    precisions: Sequence[FormatName]
     families: Sequence[str] = FAMILIES  # of models; with none, only links are measured
     rounds: int = ROUNDS
     under_load: bool = False

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from qplan.backends import backend_for
+from qplan.backends import emitter_for
 from qplan.build import capabilities, summary
 from qplan.build.emit import write
 from qplan.build.emit.stage import write_stage
@@ -19,7 +19,6 @@ from qplan.calibration import models
 from qplan.calibration.job import CalibrationJob
 from qplan.data.inputs import Axis
 from qplan.data.plan import Search
-from qplan.data.precisions import rotates
 from qplan.data.target import Device, Target, Workload
 from qplan.data.timed import cost_model_names, costs_record
 from qplan.errors import QplanError
@@ -55,7 +54,7 @@ def write_models(
             in_form = functools.cache(functools.partial(quantised_model, whole, workload))
             for device in _engines(job.devices):
                 alone = Target({device.name: device}, target.pools, workload=workload)
-                traced = in_form(frozenset(whole.program.graph.nodes if rotates(device) else ()))
+                traced = in_form(frozenset(whole.program.graph.nodes if device.capabilities.rotates else ()))
                 key = f"{device.name}.{device.backend}.{weights}.{workload.activations}"
                 progress(f"emitting it for {device.name} ({device.backend}, {weights})")
                 try:
@@ -103,7 +102,7 @@ def write_model(traced: Traced, target: Target, folder: Path, search: Search = S
     """The least that `Bundle` opens. It is not verified. Returns what it needs from pip."""
     for device in target.devices.values():
         capabilities.check_device(device, dynamic=bool(traced.program.axis_names))
-        backend_for(device).check(device)
+        emitter_for(device).check(device)
     planned = decide(dataclasses.replace(traced, search=search), target)
     stages = [
         write_stage(traced.program, traced.layers, each, each.device_in(target), target.workload, folder)

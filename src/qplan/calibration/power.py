@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from qplan.calibration.results import ResultEntry
+from qplan.data.formats import FORMATS
 from qplan.data.rates import CostModel, Power
 from qplan.data.target import Device
 from qplan.planner.constants import CONSTANTS
@@ -37,7 +38,7 @@ def _power_points(
     entry: ResultEntry, device: Device, heads: Mapping[str, CostModel]
 ) -> Iterator[tuple[float, float, float]]:
     """Each metered phase's mean DASI, watts and seconds."""
-    peak, bandwidth = device.peak_flops[entry.weights], device.bandwidth_bytes_s
+    peak, bandwidth = device.peak_flops[FORMATS[entry.weights].rate], device.bandwidth_bytes_s
     for run in entry.runs if entry.meter else ():
         for phase, name in run.heads.items():
             load = run.load(device, phase)

@@ -6,11 +6,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from qplan.data.formats import FormatName
 from qplan.data.profile import CacheCost, ExpertCost, Layer, Scaled
-from qplan.data.target import Backend, Device, Precision, Workload
+from qplan.data.target import Device, Workload
 from qplan.errors import QplanError
 from qplan.planner.cost.timing import Load, load_of, passes_on
 from qplan.runtime.calibration import RESULTS_FORMAT, VERSION
+from qplan.target.values import BackendName
 
 _MOST_BYTES, _MOST_LAYERS = 64 * 2**20, 4096
 _Amount = Annotated[float, Field(ge=0, le=1e18)]
@@ -108,8 +110,8 @@ class RequestResult(BaseModel):
 
 class ResultEntry(BaseModel):
     device: str
-    backend: Backend
-    weights: Precision
+    backend: BackendName
+    weights: FormatName
     activations: Literal["fp32", "int8"]
     engine: str
     hardware: str

@@ -1,128 +1,123 @@
-"""The precisions that an engine holds in memory on a device, which may be wider than those asked for."""
+"""The effective precisions on a device: those that its engine keeps in memory, and computes in.
 
-import platform
+They may be wider than the workload asks. Each rule here reads the back end's `Capabilities`.
+"""
+
 from dataclasses import dataclass
 
-from qplan.data.target import Device, Precision, Workload
-from qplan.data.weights import QUANT_RANGE
+from qplan.data.backend import WindowStorage
+from qplan.data.formats import CACHE_TYPES, FORMATS, FormatName, Precision, bits_of
+from qplan.data.target import Device, Workload
 from qplan.errors import QplanError
 
-SOFT_CAP_NEEDS_FP32 = (
-    "OpenVINO holds the cache of attention with a soft cap at fp32; for a narrower one, use the tvm back end,"
-    " or onnx for fp16"
-)
-_ENGINES = {"onnx": "ONNX Runtime", "openvino": "OpenVINO"}
-_CPUS = ("CPU", "CPUExecutionProvider", "llvm")
-_CUDA = "CUDAExecutionProvider"
 _WIDENS = "so it widens them on loading and only the files shrink"
+_PLAIN_CACHES = ("fp32", "fp16")  # that the runtime holds around attention in plain operators
 
 
 @dataclass(frozen=True)
 class EffectivePrecisions:
-    weights: Precision
+    weights: FormatName
     cache: Precision
     notes: tuple[str, ...] = ()  # what the engine lacks, and the alternative
     arithmetic: Precision = "fp32"  # or fp16
-    rotates: bool = False  # the integer weights that can be
+    rotates: bool = False  # the weights that can be
+    windows: WindowStorage = "whole"
 
 
-def held(
+def precisions_on(
     device: Device, workload: Workload, soft_cap: bool = False, convolutions: bool = False
 ) -> EffectivePrecisions:
-    """Raises if the workload states a cache that the engine cannot hold.
+    """Raises if the workload states weights or a cache that the engine cannot hold.
 
     `soft_cap`: the model's attention has one. `convolutions`: they hold most of its weights.
     """
     arithmetic, arithmetic_lack = _arithmetic(device, workload)
     weights, weights_lack = _weights(device, workload, convolutions, arithmetic)
     cache, cache_lack = _cache(device, workload, soft_cap)
-    lacks = filter(None, (weights_lack, cache_lack, arithmetic_lack))
-    rotated = rotates(device) and weights in QUANT_RANGE
-    return EffectivePrecisions(
-        weights, cache, tuple(f"{device.name}: {lack}" for lack in lacks), arithmetic, rotated
-    )
+    notes = (f"{device.name}: {lack}" for lack in (weights_lack, cache_lack, arithmetic_lack) if lack)
+    rotated = device.capabilities.rotates and FORMATS[weights].rotates
+    return EffectivePrecisions(weights, cache, tuple(notes), arithmetic, rotated, _windows(device, soft_cap))
 
 
-def rotates(device: Device) -> bool:
-    """Whether its kernels are quicker with rotated weights."""
-    return device.runs_on == "llvm"
+def rotates(device: Device) -> bool:  # until its callers are converted
+    return device.capabilities.rotates
+
+
+def computing_rate(device: Device, workload: Workload) -> float:
+    """Its peak FLOP/s in the precision that its engine multiplies in."""
+    stated = device.peak_flops[workload.format.rate]
+    if device.kind == "cpu" or device.capabilities.integer_rate:
+        return stated
+    return min(stated, device.peak_flops.get(_arithmetic(device, workload)[0], stated))
 
 
 def _arithmetic(device: Device, workload: Workload) -> tuple[Precision, str | None]:
-    """A GPU computes in fp16 only beside narrow weights. An NPU has no choice."""
-    if device.runs_on in _CPUS:
-        return "fp32", None
-    if device.backend == "tvm":
-        lack = (
-            "TVM computes in fp32 there, and peak_flops has no such figure, so times are too short; state it"
+    """A GPU computes in fp16 only beside quantised weights. An NPU has no choice."""
+    offered, lossy = device.capabilities.arithmetic, workload.format.lossy
+    if "fp16" not in offered:
+        if device.on_cpu or "fp32" in device.peak_flops:
+            return "fp32", None
+        return "fp32", (
+            f"{device.backend_spec.title} computes in fp32 there, and peak_flops has no such figure, so times"
+            " are too short; state it"
         )
-        return "fp32", None if "fp32" in device.peak_flops else lack
-    if device.kind == "npu" or device.runs_on.startswith("NPU"):
+    if device.kind == "npu" or "fp32" not in offered:
         lack = "an NPU computes in fp16 anyway; --weights fp16 halves the files and loses no more"
-        return "fp16", lack if workload.weights == "fp32" else None
-    return "fp32" if workload.weights == "fp32" or workload.activations == "int8" else "fp16", None
+        return "fp16", None if lossy else lack
+    return "fp16" if lossy and not workload.integer_activations else "fp32", None
 
 
 def _weights(
     device: Device, workload: Workload, convolutions: bool, arithmetic: Precision
-) -> tuple[Precision, str | None]:
-    on_arm = device.runs_on == "CPU" and (device.arch or platform.machine()).startswith("aarch64")
-    if workload.activations == "int8" and on_arm:  # seen with OpenVINO 2026.5, under qemu-user
+) -> tuple[FormatName, str | None]:
+    can, title, asked = device.capabilities, device.backend_spec.title, workload.weights
+    if asked not in can.formats:
         raise QplanError(
-            f"{device.place}: OpenVINO's kernels for Arm give wrong results with int8 activations;"
-            " use the onnx back end, or drop --activations"
+            f"{device.place}: {title} takes no {asked} weights on {device.runs_on};"
+            f" use {' or '.join(can.formats)}, or another back end"
         )
-    if workload.activations == "int8" and device.runs_on.startswith(_CUDA):
-        return "fp32", f"ONNX Runtime has no integer convolution for CUDA, {_WIDENS}; use --weights fp16"
-    if workload.weights in ("fp32", arithmetic) or workload.activations == "int8":
-        return workload.weights, None
-    if convolutions and device.backend in _ENGINES:
+    if workload.integer_activations:
+        if wrong := can.wrong_integer_activations.get(device.family):
+            raise QplanError(f"{device.place}: {wrong}")
+        if where := can.no_integer_convolution:
+            return "fp32", f"{title} has no integer convolution for {where}, {_WIDENS}; use --weights fp16"
+        return asked, None
+    if not workload.format.lossy or asked == arithmetic:
+        return asked, None
+    if convolutions and can.widens_filters:
         return "fp32", (
-            f"{_ENGINES[device.backend]} has no convolution of fp32 inputs and {workload.weights} weights,"
-            f" {_WIDENS}; use --weights int8 with --activations int8"
+            f"{title} has no convolution of fp32 inputs and {asked} weights, {_WIDENS};"
+            " use --weights int8 with --activations int8"
         )
-    if device.backend == "onnx" and workload.weights == "fp16":
-        return "fp32", (
-            f"ONNX Runtime has no product of fp32 inputs and fp16 weights, {_WIDENS};"
-            " use int8, or the openvino or tvm back end"
-        )
-    return workload.weights, None
+    if cure := can.widens.get(asked):
+        return "fp32", f"{title} has no matmul of fp32 inputs and {asked} weights, {_WIDENS}; {cure}"
+    return asked, None
+
+
+def _windows(device: Device, soft_cap: bool) -> WindowStorage:
+    can = device.capabilities
+    elsewhere = can.windows_only_on and device.family not in can.windows_only_on
+    return (
+        "whole"
+        if device.static_shapes or elsewhere or (soft_cap and can.soft_cap_needs_fp32)
+        else can.windows
+    )
 
 
 def _cache(device: Device, workload: Workload, soft_cap: bool) -> tuple[Precision, str | None]:
-    """Unless the workload states one, it is fp16 beside narrow weights."""
-    # On a CPU, ONNX Runtime's attention is slower over an fp16 cache than over an fp32 one.
-    wide = workload.weights == "fp32" or device.runs_on == "CPUExecutionProvider"
-    cache = workload.cache or ("fp32" if wide else "fp16")
-    if cache == "int4":
-        raise QplanError(f"{device.place}: no back end holds an int4 cache; use int8 or fp16")
-    if cache == "int8" and (device.static_shapes or (device.backend == "tvm" and device.runs_on != "llvm")):
-        raise QplanError(
-            f"{device.place}: its attention is plain operators, which read no int8 cache; use an fp16 one"
-        )
-    if device.backend == "onnx" and cache == "int8":
-        raise QplanError(
-            f"{device.place}: ONNX Runtime's int8 cache has scales that are fixed beforehand, and clips what"
-            " passes them; use an fp16 cache, or the openvino or tvm back end"
-        )
-    if device.backend == "openvino" and cache == "int8" and device.runs_on != "CPU":
-        raise QplanError(
-            f"{device.place}: qplan's int8 cache for OpenVINO is paged, which needs its CPU, and this device"
-            f" runs on {device.runs_on}; use an fp16 cache"
-        )
-    if device.backend == "openvino" and cache != "fp32" and soft_cap and not device.static_shapes:
+    """A stated cache is held or refused. The default gives way to the next wider one that suits."""
+    can, cache = device.capabilities, workload.cache_type
+    if cache not in CACHE_TYPES:
+        raise QplanError(f"{device.place}: no back end holds an {cache} cache; use int8 or fp16")
+    held = [each for each in can.caches if each in _PLAIN_CACHES or not device.static_shapes]
+    if not workload.cache:
+        wide_enough = (each for each in held if bits_of(each) >= bits_of(cache))
+        cache = min((each for each in wide_enough if each not in can.slow_caches), key=bits_of)
+    elif cache not in held:
+        plain = f"its attention is plain operators, which read no {cache} cache; use an {held[-1]} one"
+        raise QplanError(f"{device.place}: {plain if device.static_shapes else can.other_caches or plain}")
+    if soft_cap and cache != "fp32" and can.soft_cap_needs_fp32 and not device.static_shapes:
         if workload.cache:
-            raise QplanError(f"{device.place}: {SOFT_CAP_NEEDS_FP32}")
-        return "fp32", SOFT_CAP_NEEDS_FP32
+            raise QplanError(f"{device.place}: {can.soft_cap_needs_fp32}")
+        return "fp32", can.soft_cap_needs_fp32
     return cache, None
-
-
-def computing_rate(device: Device, workload: Workload) -> float:
-    """Its peak FLOP/s in the precision that its engine multiplies in.
-
-    On an NVIDIA GPU, TVM and ONNX Runtime widen narrow weights first, so they reach no integer rate.
-    """
-    stated = device.peak_flops[workload.weights]
-    if device.kind == "cpu" or not (device.backend == "tvm" or device.runs_on.startswith(_CUDA)):
-        return stated
-    return min(stated, device.peak_flops.get(_arithmetic(device, workload)[0], stated))

@@ -1,16 +1,17 @@
 """The hardware and the job, with every default filled in and every quantity in SI units or °C."""
 
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
+from qplan.data.backend import BackendSpec, Capabilities, Kind
+from qplan.data.formats import FORMATS, FormatName, Precision, WeightFormat
 from qplan.data.machine import Machine
 from qplan.data.rates import Calibration, MeasuredLink, Stale
 from qplan.errors import QplanError
 
-Backend = Literal["onnx", "openvino", "tvm"]
-Kind = Literal["cpu", "gpu", "igpu", "npu"]
-Precision = Literal["fp32", "fp16", "int8", "int4"]
+Backend = str  # the name of one
 
 PREFILL_CHUNK = 512  # the runner feeds a long prompt in pieces of this many tokens, which bounds scratch
 STATIC_CHUNK = (
@@ -22,7 +23,7 @@ STATIC_CONTEXT = 1024  # its context where none is stated: every pass there pays
 @dataclass(frozen=True)
 class Device:
     name: str
-    backend: Backend
+    backend_spec: BackendSpec
     kind: Kind
     peak_flops: Mapping[Precision, float]
     bandwidth_bytes_s: float
@@ -31,7 +32,7 @@ class Device:
     idle_power_w: float
     temperature_c: float
     max_temperature_c: float
-    runs_on: str  # the engine's own name for it: "CPUExecutionProvider", "CPU", "llvm"
+    runs_on: str  # the engine's own name for it
     threads: int | None = None  # None: every core of the machine that runs it
     pool: str | None = None
     host: str | None = None
@@ -46,9 +47,7 @@ class Device:
     time_constant_s: float | None = None
     sensor: str | None = None
     place: str = ""  # "edge.yaml:14: devices.npu", to begin a message with
-    # For an `auto` device that has a choice: `runs_on` by engine. Unmeasured, a decoder takes TVM, and any
-    # other model the first.
-    engines: Mapping[Backend, str] = field(default_factory=dict)
+    engines: Mapping[Backend, BackendSpec] = field(default_factory=dict)  # that an `auto` CPU chooses from
     timed: bool = False  # this machine can time those engines
     any_level: bool = False  # its instruction set is unknown, so its code must run on any CPU of its arch
     probed: bool = False  # it took a rate from the probe
@@ -61,15 +60,35 @@ class Device:
     reserved_bytes: int = 0  # of its memory, for the operating system
 
     @property
+    def backend(self) -> Backend:
+        return self.backend_spec.name
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.backend_spec.capabilities(self.runs_on)
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether its engine runs on a CPU, whatever kind of device that stands for."""
+        return self.runs_on == self.backend_spec.cpu
+
+    @property
+    def family(self) -> str:
+        """Its architecture without the level, as `uname -m` prints it."""
+        return (self.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
+
+    @property
     def usable_bytes(self) -> int:
         return max(1, self.memory_bytes - self.reserved_bytes)
 
-    def calibration(self, weights: Precision, activations: str = "fp32") -> Calibration | None:
+    def calibration(self, weights: FormatName, activations: str = "fp32") -> Calibration | None:
         key = self.backend, weights, activations
         return next((c for c in self.calibrations if (c.backend, c.weights, c.activations) == key), None)
 
-    def through(self, backend: Backend) -> Self:
-        return replace(self, backend=backend, runs_on=self.engines[backend])
+    def through(self, backend: Backend | BackendSpec) -> Self:
+        """This CPU through another back end: any spec, or the name of one of its `engines`."""
+        spec = self.engines[backend] if isinstance(backend, str) else backend
+        return replace(self, backend_spec=spec, runs_on=spec.devices["cpu"])
 
     def in_phase(self, phase: str) -> "Device":
         return self.prefill if self.prefill and phase == "prefill" else self
@@ -103,14 +122,27 @@ class Workload:
     new_tokens: int = 64
     max_context: int | None = None  # None until the model's own limit is known
     concurrency: int = 1
-    weights: Precision = "fp32"
-    cache: Precision | None = None  # None: see qplan.data.precisions
+    weights: FormatName = "fp32"
+    cache: Precision | None = None  # as the user states it; see `cache_type`
     activations: Literal["fp32", "int8"] = "fp32"
     inputs: tuple[str, ...] = ()  # as `--input` takes them
 
     @property
+    def format(self) -> WeightFormat:
+        return FORMATS[self.weights]
+
+    @property
+    def cache_type(self) -> Precision:
+        """The stated one, or that of the weights' format, which an engine may widen."""
+        return self.cache or self.format.cache
+
+    @property
+    def integer_activations(self) -> bool:
+        return FORMATS[self.activations].integer
+
+    @property
     def lossy(self) -> bool:
-        return self.weights != "fp32" or self.cache not in ("fp32", None)
+        return self.format.lossy or FORMATS[self.cache_type].lossy
 
 
 @dataclass(frozen=True)

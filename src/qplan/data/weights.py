@@ -8,25 +8,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from qplan.data import rotation
-from qplan.data.target import Precision
+from qplan.data.formats import FORMATS, GROUP, FormatName, WeightFormat
 
-GROUP = 32  # neighbouring values of a row that share a scale
-RUN = 256  # the same at most, where TVM multiplies fp16 weights as 16-bit integers
-QUANT_RANGE = {"int8": (-127, 127), "int4": (-8, 7)}  # the least and the greatest
+RUN = 256  # values that share a scale at most, where TVM multiplies fp16 weights as 16-bit integers
 # For a row with one scale. x86 without VNNI adds two uint8 × int8 products in 16 bits: 2 × 255 × 64 at most.
 ROW_QUANT_RANGE = (-64, 64)
 # The greatest code of a key or value that TVM holds as integers. 14 bits leave room for their sums in int32.
 CACHE_QUANT_MAX = {"int8": 127, "int16": 8191}
-BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 _OCTAVE = 1024  # a float16's bits rise by this when it doubles
 # How far a row's peak may lie above its ordinary weights, and a column from the median one. Either costs 1%.
 _PEAK_OCTAVES, _COLUMN_OCTAVES = 10, 6
 
 
-def stored_bytes(rows: int, columns: int, precision: Precision, group: int = GROUP) -> int:
-    """Of a matrix with its scales, before any padding that a back end adds."""
-    scales = 2 * -(-columns // group) if precision in QUANT_RANGE else 0
-    return rows * (-(-columns * BITS[precision] // 8) + scales)
+# These three stay until their callers are converted.
+QUANT_RANGE = {name: row.limits for name, row in FORMATS.items() if row.integer}
+BITS = {name: row.bits for name, row in FORMATS.items()}
+
+
+def stored_bytes(rows: int, columns: int, precision: FormatName, group: int = GROUP) -> int:
+    return FORMATS[precision].bytes(rows, columns, group)
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,15 @@ class Deferred:
 class QuantisedWeight:
     """The weight as a matrix, with a row for each output: `weight.reshape(len(weight), -1)`."""
 
-    precision: Precision
-    values: np.ndarray | Deferred  # [rows, columns]: float16 for fp16, else int8 within CODES
+    precision: FormatName
+    values: np.ndarray | Deferred  # [rows, columns]: int8 within the format's range, or float16
     scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
     rotated: bool = False  # the codes are those of its rotated rows, in groups of `rotation.run_for`
+
+    @property
+    def format(self) -> WeightFormat:
+        return FORMATS[self.precision]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -67,7 +71,7 @@ class QuantisedWeight:
 
     @property
     def bytes(self) -> int:
-        return stored_bytes(*self.shape, self.precision, self.group)
+        return self.format.bytes(*self.shape, self.group)
 
     @functools.cached_property
     def has_outliers(self) -> bool:
@@ -99,10 +103,10 @@ class QuantisedWeight:
         return matrix
 
 
-def compact(codes: np.ndarray, precision: Precision) -> np.ndarray:
-    """Integer codes as bytes, for keeping on disk. At 4 bits, the later half shares the earlier's bytes."""
+def compact(codes: np.ndarray, precision: FormatName) -> np.ndarray:
+    """Integer codes as bytes, for keeping on disk. Up to 4 bits, the two halves share bytes."""
     flat = codes.reshape(-1).view(np.uint8)
-    if precision != "int4":
+    if FORMATS[precision].bits > 4:
         return flat
     half = -(-len(flat) // 2)
     packed = flat[:half] & 15
@@ -110,12 +114,12 @@ def compact(codes: np.ndarray, precision: Precision) -> np.ndarray:
     return packed
 
 
-def from_compact(load: Callable[[], np.ndarray], shape: tuple[int, ...], precision: Precision) -> Deferred:
+def from_compact(load: Callable[[], np.ndarray], shape: tuple[int, ...], precision: FormatName) -> Deferred:
     """The codes whose `compact` form `load` gives."""
 
     def codes() -> np.ndarray:
         packed = load().view(np.int8)
-        if precision != "int4":
+        if FORMATS[precision].bits > 4:
             return packed.reshape(shape)
         halves = np.empty((2, len(packed)), np.int8)
         np.left_shift(packed, 4, out=halves[0])

@@ -3,32 +3,28 @@
 import functools
 import hashlib
 import importlib.metadata
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import cast
 
 from qplan import __version__
+from qplan.backends import BACKENDS
+from qplan.data.formats import FORMATS
 from qplan.data.rates import Calibration, CostModel, MeasuredLink, Power, Rates, Stale
-from qplan.data.target import Backend, Device, Precision
+from qplan.data.target import Backend, Device
 from qplan.data.timed import FAMILY_OF
 from qplan.target.conditions import in_condition
 from qplan.target.devices import DeclaredDevice
 from qplan.target.schema import CalibratedSpec, CalibrationSpec, HeadSpec, TargetSpec
 
-_PACKAGES: Mapping[Backend, tuple[str, ...]] = {
-    "onnx": ("onnxruntime", "onnxruntime-gpu"),
-    "openvino": ("openvino",),
-    "tvm": ("apache-tvm",),
-}
 _SHARES = ("attention_cost", "cache_cost", "activation_cost", "unhidden")
 _HARDWARE = ("preset", "kind", "host", "threads", "arch", "static_shapes", "chunk")
-_CPU = ("CPU", "CPUExecutionProvider", "llvm")
 
 
 @functools.cache
 def engine_of(backend: Backend) -> str:
     """The release that a bundle would ask for. qplan's counts too, since it makes the graphs and kernels."""
-    found = (each for name in _PACKAGES[backend] for each in importlib.metadata.distributions(name=name))
+    found = (
+        each for name in BACKENDS[backend].packages for each in importlib.metadata.distributions(name=name)
+    )
     return f"{backend} {next((each.version for each in found), 'unknown')}, qplan {__version__}"
 
 
@@ -69,7 +65,7 @@ def _unused(index: int, spec: CalibratedSpec, device: str | None, reason: str, c
 
 
 def calibration_in(spec: CalibratedSpec, device: Device) -> Calibration:
-    figures = device.peak_flops[spec.weights], device.bandwidth_bytes_s
+    figures = device.peak_flops[FORMATS[spec.weights].rate], device.bandwidth_bytes_s
     heads = {name: _head(head, *figures) for name in FAMILY_OF if (head := getattr(spec, name))}
     watts, baseline = spec.power, spec.condition.model_dump(exclude_none=True)
     power = Power(watts.idle, watts.floor, watts.full, spec.meter) if watts and spec.meter else None
@@ -102,7 +98,7 @@ def measured_links(spec: TargetSpec) -> tuple[tuple[MeasuredLink, ...], list[Sta
 
 def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
     """The inverse of `calibration_in`."""
-    figures = device.peak_flops[cast(Precision, calibration.weights)], device.bandwidth_bytes_s
+    figures = device.peak_flops[FORMATS[calibration.weights].rate], device.bandwidth_bytes_s
     power = calibration.power
     watts = {"idle": power.idle_w, "floor": power.floor_w, "full": power.full_w} if power else {}
     text = {
@@ -110,7 +106,7 @@ def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
         "backend": calibration.backend,
         "weights": calibration.weights,
         "activations": calibration.activations != "fp32" and calibration.activations,
-        "engine": engine_of(cast(Backend, calibration.backend)),
+        "engine": engine_of(calibration.backend),
         "hardware": device.digest,
         "processor": calibration.processor,
         "cpus": calibration.cpus,
@@ -148,7 +144,7 @@ def _digest(device: Device, entry: DeclaredDevice) -> str:
     """Of stated figures only: those of a probe vary from one to the next."""
     rates = [*sorted((entry.spec.peak_flops or {}).items()), ("bandwidth", entry.bandwidth_bytes_s or 0)]
     parts = [getattr(device, key) for key in _HARDWARE] + [f"{key} {rate:.6g}" for key, rate in rates]
-    parts += [entry.spec.processor, device.runs_on not in _CPU and device.runs_on]
+    parts += [entry.spec.processor, not device.on_cpu and device.runs_on]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
@@ -158,7 +154,7 @@ def may_be(device: Device, processor: str) -> bool:
 
 
 def _stale(each: CalibratedSpec, digest: str, entry: DeclaredDevice, device: Device) -> str | None:
-    if each.hardware != digest or each.weights not in device.peak_flops:
+    if each.hardware != digest or FORMATS[each.weights].rate not in device.peak_flops:
         return f"the target now states other hardware for {device.name}"
     if each.engine != (now := engine_of(each.backend)):
         return f"it is of {each.engine}, and this is {now}"

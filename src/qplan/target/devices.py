@@ -4,8 +4,10 @@ import platform
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from qplan.backends import BACKENDS
+from qplan.data.backend import BackendSpec, Kind
 from qplan.data.machine import Machine
-from qplan.data.target import STATIC_CHUNK, Backend, Device, Kind
+from qplan.data.target import STATIC_CHUNK, Backend, Device
 from qplan.data.units import format_watts
 from qplan.system import cpu
 from qplan.target import instructions, system
@@ -19,16 +21,6 @@ DEFAULT_IDLE_SHARE = 0.1  # of the TDP
 DEFAULT_AMBIENT_C = 25.0
 DEFAULT_TEMPERATURE_C = 40.0
 DEFAULT_MAX_TEMPERATURE_C = 100.0
-
-_AUTO_BACKEND: Mapping[Kind, Backend] = {"cpu": "onnx", "gpu": "onnx", "igpu": "openvino", "npu": "openvino"}
-_RUNS_ON: Mapping[Backend, Mapping[Kind, str]] = {
-    "onnx": {"cpu": "CPUExecutionProvider", "gpu": "CUDAExecutionProvider"},
-    "openvino": {"cpu": "CPU", "gpu": "GPU", "igpu": "GPU", "npu": "NPU"},
-    "tvm": {"cpu": "llvm", "gpu": "cuda"},
-}
-_ARCHITECTURES = ("x86_64", "aarch64")  # for which TVM has tuned kernels
-# Only a measurement would ever choose OpenVINO for a CPU.
-_UNTIMED_ENGINES: tuple[Backend, ...] = ("onnx", "tvm")
 
 
 @dataclass(frozen=True)
@@ -77,12 +69,13 @@ class DeclaredDevice:
         return self._has_a_choice and native and here
 
     @property
-    def engines(self) -> dict[Backend, str]:
-        """Those that `auto` chooses from, with their `runs_on`."""
-        if self.is_measured:
-            return {name: runs_on["cpu"] for name, runs_on in _RUNS_ON.items()}
-        tuned = self._has_a_choice and self.arch.startswith(("x86-64", *_ARCHITECTURES))
-        return {name: _RUNS_ON[name]["cpu"] for name in _UNTIMED_ENGINES if tuned}
+    def engines(self) -> dict[Backend, BackendSpec]:
+        """Those that `auto` chooses from. Empty if it has no choice."""
+        found = {name: spec for name, spec in BACKENDS.items() if spec.cpu and self._has_a_choice}
+        if not self.is_measured:
+            family = cpu.family(self.spec.arch)
+            found = {n: s for n, s in found.items() if s.untimed and family in (s.architectures or [family])}
+        return found if len(found) > 1 else {}
 
     @property
     def arch(self) -> str:
@@ -116,7 +109,7 @@ def complete(entry: DeclaredDevice, machine: Machine | None) -> tuple[Device, li
         )
 
     derived, remarks = instructions.derived(spec, machine) if kind == "cpu" else ({}, [])
-    backend = _AUTO_BACKEND[kind] if spec.backend == "auto" else spec.backend
+    backend = _default_backend(kind) if spec.backend == "auto" else BACKENDS[spec.backend]
     tdp = spec.tdp or (machine.tdp_w if machine else entry.pool.power or DEFAULT_TDP_W[kind])
     idle = _stated(spec.idle_power, DEFAULT_IDLE_SHARE * tdp)
     hottest = _stated(spec.max_temperature, DEFAULT_MAX_TEMPERATURE_C)
@@ -125,7 +118,7 @@ def complete(entry: DeclaredDevice, machine: Machine | None) -> tuple[Device, li
 
     device = Device(
         name=entry.name,
-        backend=backend,
+        backend_spec=backend,
         kind=kind,
         peak_flops={**peak_flops, **derived},
         bandwidth_bytes_s=bandwidth,
@@ -152,7 +145,7 @@ def complete(entry: DeclaredDevice, machine: Machine | None) -> tuple[Device, li
         place=entry.source.place(*key),
         engines=entry.engines,
         timed=entry.is_measured,
-        any_level=bool(entry.engines) and not entry.is_measured and entry.arch in _ARCHITECTURES,
+        any_level=bool(_guessing(entry)),
         probed=machine is not None and not (spec.peak_flops and entry.bandwidth_bytes_s),
     )
     for name, conflict in _conflicts(spec, device):
@@ -178,17 +171,26 @@ def _stated(value: float | None, default: float) -> float:
     return default if value is None else value
 
 
-def _runs_on(entry: DeclaredDevice, backend: Backend) -> str:
-    names = _RUNS_ON[backend]
-    if stated := entry.spec.runs_on:
-        spellings = {name.lower(): name for name in names.values()} | {"cpu": names["cpu"]}
-        return stated.upper() if backend == "openvino" else spellings.get(stated.lower(), stated)
-    if entry.kind not in names:
+def _default_backend(kind: Kind) -> BackendSpec:
+    return next(spec for spec in BACKENDS.values() if kind in spec.devices)
+
+
+def _runs_on(entry: DeclaredDevice, backend: BackendSpec) -> str:
+    if entry.spec.runs_on:
+        return backend.spelt(entry.spec.runs_on)
+    if entry.kind not in backend.devices:
         raise entry.source.error(
             ("devices", entry.name, "backend"),
-            f"{backend} has no default device for kind {entry.kind}; set runs_on, or use backend openvino",
+            f"{backend.name} has no default device for kind {entry.kind}; set runs_on, or use backend"
+            f" {_default_backend(entry.kind).name}",
         )
-    return names[entry.kind]
+    return backend.devices[entry.kind]
+
+
+def _guessing(entry: DeclaredDevice) -> list[str]:
+    """The engines that would generate code for this CPU without knowing its instruction set."""
+    engines = () if entry.is_measured else entry.engines.values()
+    return [spec.title for spec in engines if entry.arch in spec.architectures]
 
 
 def _assumptions(entry: DeclaredDevice, device: Device) -> list[str]:
@@ -206,8 +208,9 @@ def _assumptions(entry: DeclaredDevice, device: Device) -> list[str]:
     notes = []
     if entry.spec.backend == "auto" and not device.engines:
         notes.append(f"backend auto is {device.backend}, by a fixed rule for kind {device.kind}")
-    if device.any_level:
-        notes.append(f"TVM builds for any {entry.arch} CPU, unless arch names its level")
+    notes += [
+        f"{each} builds for any {entry.arch} CPU, unless arch names its level" for each in _guessing(entry)
+    ]
     if entry.is_this_machine:
         notes.append(f"took this machine's {', '.join(entry.missing)}")
     if assumed := [f"{key} {text}" for key, text in defaults.items() if getattr(entry.spec, key) is None]:

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from qplan.backends import BACKENDS
 from qplan.data.machine import Gains, Machine, ProbedRates
 from qplan.errors import QplanError
 from qplan.system import cpu
@@ -17,10 +18,10 @@ from qplan.target import contention, instructions, system
 
 _BUFFER_BYTES = 256 * 2**20  # well past the last-level cache
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-# TVM imports PyTorch if it can, which takes seconds.
+# An engine may import PyTorch if it can, which takes seconds.
 _PEAKS = (
-    "import json, sys; sys.modules['torch'] = None;"
-    " from qplan.backends.tvm.peak import peak_flops; print(json.dumps(peak_flops(int(sys.argv[1]))))"
+    "import json, pkgutil, sys; sys.modules['torch'] = None;"
+    " print(json.dumps(pkgutil.resolve_name(sys.argv[1])(int(sys.argv[2]))))"
 )
 BUSY = (
     "this machine was busy while it was probed, so its figures may be too low, and are not kept;"
@@ -85,9 +86,10 @@ def _measure(cpus: int, buffer_bytes: int, busy: bool) -> _Rates:
 
 
 def _measure_peaks(cpus: int) -> dict[str, tuple[float, float]]:
-    """By precision, on every CPU and on one. Empty where TVM cannot run its kernels."""
+    """By precision, on every CPU and on one. Empty where the back end's probe cannot run."""
+    done = _run("-c", _PEAKS, next(spec.probe for spec in BACKENDS.values() if spec.probe), str(cpus))
     try:
-        return TypeAdapter(dict[str, tuple[_Rate, _Rate]]).validate_json(_run("-c", _PEAKS, str(cpus)).stdout)
+        return TypeAdapter(dict[str, tuple[_Rate, _Rate]]).validate_json(done.stdout)
     except ValidationError:
         return {}
 

@@ -2,6 +2,7 @@
 
 import json
 
+from qplan.backends import BACKENDS
 from qplan.target import instructions
 from qplan.target.devices import DEFAULT_IDLE_SHARE, DEFAULT_MAX_TEMPERATURE_C, DEFAULT_TEMPERATURE_C
 from qplan.target.machine import this_machine
@@ -44,7 +45,7 @@ def probe_yaml() -> str:
         "devices:",
         "  cpu:",
         "    kind: cpu",
-        f"    {'backend: auto':<28}  # or onnx, openvino or tvm",
+        f"    {'backend: auto':<28}  # or one of {', '.join(BACKENDS)}",
         f"    {f'processor: {json.dumps(machine.name)}':<28}  # on this processor, auto times each engine",
         *(f"    {figure:<28}  # {origin}" for figure, origin in figures.items()),
         "",

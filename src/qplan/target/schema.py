@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from qplan.data.target import OBJECTIVES, Backend, Kind, Objective, Workload
+from qplan.data.backend import Kind
+from qplan.data.target import OBJECTIVES, Objective, Workload
 from qplan.target import quantities, values
 from qplan.target.document import Key, SourceMap
 
@@ -55,9 +56,7 @@ class DeviceSpec(_Section):
     guards = ("sensor",)
 
     preset: values.Text | None = None
-    backend: Annotated[
-        Literal[Backend, "auto"], BeforeValidator(values.one_of(*get_args(Backend), "auto"))
-    ] = "auto"
+    backend: values.BackendOrAuto = "auto"
     kind: Annotated[Kind, BeforeValidator(values.one_of(*get_args(Kind)))] | None = None
     host: values.Name | None = None
     threads: Annotated[int, Field(gt=0, le=4096)] | None = None
@@ -105,7 +104,7 @@ class WorkloadSpec(_Section):
     new_tokens: values.Count = Workload.new_tokens
     max_context: values.Count | None = None
     concurrency: values.Count = Workload.concurrency
-    weights: values.AnyPrecision = Workload.weights
+    weights: values.AnyFormat = Workload.weights
     cache: values.AnyPrecision | None = Workload.cache
     activations: _Activations = Workload.activations
     inputs: values.Inputs = ()
@@ -173,8 +172,8 @@ class PowerSpec(_Section):
 
 class CalibratedSpec(_Section):
     device: values.Name
-    backend: Annotated[Backend, BeforeValidator(values.one_of(*get_args(Backend)))]
-    weights: values.AnyPrecision
+    backend: values.BackendName
+    weights: values.AnyFormat
     activations: _Activations = Workload.activations
     engine: values.Text
     hardware: values.Text

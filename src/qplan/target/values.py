@@ -3,11 +3,13 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable
-from typing import Annotated, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from qplan.data.target import Kind, Precision
+from qplan.backends import BACKENDS
+from qplan.data.backend import Kind
+from qplan.data.formats import FORMATS, FormatName, Precision
 from qplan.target import quantities
 
 _ARCHES = {"arm64": "aarch64", "amd64": "x86_64", "x64": "x86_64"}
@@ -34,6 +36,13 @@ def one_of(*choices: str) -> Callable[[object], str]:
         return word
 
     return read
+
+
+def _backend(*others: str) -> Any:
+    """The name of a registered back end. The literal is for the JSON Schema."""
+    return Annotated[
+        Literal[*BACKENDS, *others], PlainValidator(lambda name: one_of(*BACKENDS, *others)(name))
+    ]
 
 
 def _matching(pattern: str, cure: str) -> AfterValidator:
@@ -132,6 +141,9 @@ Joules = Annotated[float, Field(gt=0), BeforeValidator(quantities.ENERGY.parse)]
 Celsius = Annotated[float, Field(ge=-100, le=200), BeforeValidator(quantities.TEMPERATURE.parse)]
 CelsiusPerWatt = Annotated[float, Field(gt=0), BeforeValidator(quantities.THERMAL_RESISTANCE.parse)]
 AnyPrecision = Annotated[Precision, BeforeValidator(one_of(*get_args(Precision)))]
+AnyFormat = Annotated[FormatName, BeforeValidator(one_of(*FORMATS))]
+BackendName: Any = _backend()
+BackendOrAuto: Any = _backend("auto")
 PeakRates = Annotated[
     dict[AnyPrecision, ComputeRate], Field(min_length=1), BeforeValidator(_for_each_precision)
 ]

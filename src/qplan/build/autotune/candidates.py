@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from qplan import __version__
-from qplan.backends import backend_for
+from qplan.backends import emitter_for
 from qplan.build.autotune.lock import Key, LockEntry, Measured
 from qplan.build.autotune.rule import EngineChoice, ranked
 from qplan.data.target import Backend, Device, Workload
@@ -16,7 +16,6 @@ from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.program import Program
 from qplan.target import system
 
-_MODULES: dict[Backend, str] = {"onnx": "onnxruntime", "openvino": "openvino", "tvm": "tvm"}
 _FOLDERS = re.compile(r"(?<![\w.])(?:/[^\s/'\"]+)+/")
 
 
@@ -76,8 +75,9 @@ class EngineCandidates:
 
     @property
     def by_rule(self) -> list[Backend]:
-        """The usable engines, with TVM first for a decoder and last for any other model."""
-        usable = sorted(self.key.engines, key=lambda backend: (backend == "tvm") != self.generates)
+        """The usable engines. The best for decoders come first for one, and last for any other model."""
+        specs = self.device.engines
+        usable = sorted(self.key.engines, key=lambda name: specs[name].best_for_decoders != self.generates)
         return usable or [self.device.backend]  # whose check then gives the error
 
     def choices(self) -> list[EngineChoice]:
@@ -113,7 +113,7 @@ def _version(device: Device, workload: Workload, program: Program) -> str:
     """Raises if this machine cannot build for the engine, or the engine cannot hold the workload."""
     effective_precisions(program, device, workload)
     try:
-        backend_for(device).check(device)
+        emitter_for(device).check(device)
     except (ImportError, OSError) as error:  # installed, but its libraries do not load
         raise QplanError(f"it cannot be imported ({first_line(error)}); reinstall it") from error
-    return str(importlib.import_module(_MODULES[device.backend]).__version__)
+    return str(importlib.import_module(device.backend_spec.modules[0]).__version__)

@@ -10,8 +10,9 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from qplan.build.autotune.rule import EngineTiming, TimedFigure
+from qplan.data.formats import FormatName, Precision
 from qplan.data.machine import Gains, Machine, ProbedRates
-from qplan.data.target import Backend, Precision
+from qplan.data.target import Backend
 from qplan.errors import QplanError
 from qplan.system.file_lock import in_turn
 from qplan.target import machine
@@ -34,7 +35,7 @@ class Key(_Record):
     """All that a trial's result depends on."""
 
     graph: str  # a digest of the operators and their shapes; and the draft's, which shares the engine
-    weights: Precision
+    weights: FormatName
     cache: Precision | None
     activations: Precision
     prompt_tokens: int | None  # with the next two, None for a model with no phases

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import qplan
+from qplan.backends import BACKENDS
 from qplan.build.cache import digests
 from qplan.system import cpu
 from qplan.target import system
@@ -16,7 +17,7 @@ from qplan.target import system
 _SOURCE_SUFFIXES = (".py", ".j2", ".yaml", ".txt", ".json")
 _LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "numpy", "onnx", "onnx_ir", "onnxscript"),
-    *("onnxruntime", "openvino", "tvm", "tvm_ffi", "peft", "timm"),
+    *("peft", "timm", *(module for spec in BACKENDS.values() for module in spec.modules)),
 )
 _PROGRAMS = ("nvcc", "gcc")  # nvcc preprocesses with gcc
 # These choose kernels, libraries or devices. Counts of threads do not: no result depends on one.

@@ -17,8 +17,9 @@ from qplan.build.cache import digests
 from qplan.build.cache.job import CompileJob
 from qplan.build.cache.store import CacheMiss, Generated, StoreEntry
 from qplan.build.cache.tensors import Weights, bytes_of
+from qplan.data.formats import FORMATS
 from qplan.data.target import Workload
-from qplan.data.weights import QUANT_RANGE, QuantisedWeight, QuantParams, compact, from_compact
+from qplan.data.weights import QuantisedWeight, QuantParams, compact, from_compact
 from qplan.passes.interpret import Inputs
 from qplan.passes.program import Program
 from qplan.passes.quantise import KeptMatrix, Workspace, quantise
@@ -43,7 +44,7 @@ def reusing(
     """The arguments after the first two are those of `quantise`."""
     workload = Workload(weights=workload.weights, activations=workload.activations)  # all that it may read
     given = program, workload, calibration, probes, seed, progress, rotating
-    if not job.store.enabled or workload.weights not in QUANT_RANGE:  # halving is quicker than reading
+    if not job.store.enabled or not workload.format.integer:  # halving is quicker than reading
         return quantise(*given, Workspace(job.scratch))
     samples = [
         [{name: (x.shape, digests.of_bytes(bytes_of(x))) for name, x in case.items()} for case in cases]
@@ -95,7 +96,7 @@ class _Checkpointed(Workspace):
         """Takes all of the entry's matrices, one at a time, or else raises `CacheMiss` and takes none."""
         nodes, found = {node.name: node for node in program.graph.nodes}, {}
         for name, (precision, shape, group, rotated) in entry.record["narrow"].items():
-            if precision not in QUANT_RANGE:
+            if not FORMATS[precision].integer:
                 found[nodes[name]] = quantise_matrix(program.lazily(nodes[name]).flatten(1), precision)
                 continue
             own = {part: entry.files[f"{name}.{part}"] for part in ("codes", "scales")}

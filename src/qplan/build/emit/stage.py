@@ -8,12 +8,11 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from qplan import backends
+from qplan.backends import BACKENDS, emission
 from qplan.build.emit import deployment
 from qplan.data.plan import PlannedStage
 from qplan.data.stage import HISTORY, Artifact, dims_of, dtype_of
 from qplan.data.target import Device, Workload
-from qplan.data.weights import QUANT_RANGE
 from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
 from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.hook import NO_DUMP, Hook
@@ -50,8 +49,8 @@ class Emitted:
 
     @property
     def steady(self) -> "Emitted":
-        """For a figure that the bundle records. Only TVM's results are the same on any number of threads."""
-        if self.stage.backend == "tvm":
+        """For a figure that the bundle records. Most engines' results vary with their threads."""
+        if BACKENDS[self.stage.backend].deterministic:
             return self
         return dataclasses.replace(self, stage=dataclasses.replace(self.stage, threads=1))
 
@@ -80,25 +79,25 @@ def write_stage(
     graph = hook.run(
         f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds.cache
     )
-    graph = backends.with_checks(dataclasses.replace(graph, arithmetic=holds.arithmetic), device)
+    graph = emission.with_checks(dataclasses.replace(graph, arithmetic=holds.arithmetic), device)
     widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
     widths = [1] if program.source else widths  # its decoder's prompt is a few tokens
     inputs, outputs = (
         [_tensor(value) for value in side if not str(value.name).startswith(HISTORY)]
         for side in (graph.graph.inputs, graph.graph.outputs)
     )
-    # Only TVM's CPU kernels sum in one order at every width. Rounding magnifies the others' last bits.
+    # Unless an engine sums in one order at every width, rounding magnifies the last bits.
     rounds = (
-        any(weight.precision in QUANT_RANGE for weight in graph.quantised.values())
+        any(weight.format.integer for weight in graph.quantised.values())
         or (bool(graph.caches) and graph.cache_precision != "fp32")
         or graph.arithmetic != "fp32"
     )
     # With static shapes, a draft costs a whole chunk, or a pass for each token.
-    suits_drafts = not device.static_shapes and (device.runs_on == "llvm" or not rounds)
+    suits_drafts = not device.static_shapes and (device.capabilities.batch_invariant or not rounds)
     home = deployment.home_of(device)
     (folder / home).mkdir(parents=True, exist_ok=True)
     try:
-        artifact = backends.emit(graph, device, folder / home, widths)
+        artifact = emission.emit(graph, device, folder / home, widths)
     except OSError:
         raise
     except Exception as error:  # each engine has exception types of its own
