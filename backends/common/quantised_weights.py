@@ -14,8 +14,6 @@ from qplan.data.weights import GROUP, QuantisedWeight
 if TYPE_CHECKING:
     from qplan.backends.common.plain_onnx import Expansion
 
-BITS = {"int8": 8, "int4": 4}
-
 
 def in_blocks(quantised: QuantisedWeight) -> QuantisedWeight:
     """The same integer matrix with a scale for every GROUP columns."""
@@ -29,6 +27,11 @@ def in_blocks(quantised: QuantisedWeight) -> QuantisedWeight:
     )
 
 
+def dtype_of(quantised: QuantisedWeight) -> ir.DataType:
+    """Of an integer matrix's values."""
+    return ir.DataType[f"INT{quantised.format.bits}"]
+
+
 def padded_columns(quantised: QuantisedWeight) -> int:
     """A short last group is filled up with zeros."""
     return quantised.shape[1] + -quantised.shape[1] % quantised.group
@@ -39,7 +42,7 @@ def packed(quantised: QuantisedWeight, offset: int = 0) -> np.ndarray:
     codes = np.pad(quantised.codes, ((0, 0), (0, padded_columns(quantised) - quantised.shape[1])))
     flat = codes.reshape(-1).view(np.uint8)
     flat += np.uint8(offset)
-    if quantised.precision == "int8":
+    if quantised.format.bits == 8:
         return flat
     flat = np.append(flat, np.uint8(0)) if len(flat) % 2 else flat
     return (flat[::2] & 15) | (flat[1::2] << 4)
@@ -65,7 +68,7 @@ def as_half(e: Expansion, value: ir.Value) -> ir.Value:
 
 
 def is_integer(e: Expansion, weight: ir.Value) -> bool:
-    return weight in e.stage.quantised and e.stage.quantised[weight].precision in BITS
+    return weight in e.stage.quantised and e.stage.quantised[weight].format.integer
 
 
 def halves(e: Expansion, weight: ir.Value) -> ir.Value:
@@ -83,7 +86,7 @@ def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
     quantised, steps = parts[0], np.concatenate([part.scales for part in parts if part.scales is not None])
     rows, groups = steps.shape
     outer = [rows, groups] if groups > 1 else [rows]
-    dtype = ir.DataType.INT8 if quantised.precision == "int8" else ir.DataType.INT4
+    dtype = dtype_of(quantised)
     codes = e.initializer(
         f"{name}.codes",
         lazily(lambda: np.concatenate([*map(packed, parts)]), dtype, [*outer, quantised.group]),
@@ -104,7 +107,7 @@ def trimmed(e: Expansion, value: ir.Value, quantised: QuantisedWeight) -> ir.Val
 def widened(e: Expansion, weight: ir.Value) -> ir.Value:
     """For any reader. An engine computes it once, on loading, unless it knows the pattern."""
     quantised = e.stage.quantised[weight]
-    if quantised.precision == "fp16":
+    if not quantised.format.integer:
         return as_float(e, halves(e, weight))
     result = trimmed(e, matrix(e, weight), quantised)
     return result if len(dims_of(weight)) == 2 else e.op("Reshape", result, e.constant(dims_of(weight)))

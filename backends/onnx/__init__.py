@@ -24,7 +24,8 @@ SPEC = BackendSpec(
     devices={"cpu": CPU, "gpu": CUDA},
     on_cpu=replace(_ANY_PROVIDER, arithmetic=("fp32",), slow_caches=("fp16",), windows="pages"),
     elsewhere={
-        CUDA: replace(_ANY_PROVIDER, integer_rate=False, no_integer_convolution="CUDA"),
+        CUDA: replace(_ANY_PROVIDER, nvidia=True, integer_rate=False, no_integer_convolution="CUDA"),
+        "Tensorrt": replace(_ANY_PROVIDER, nvidia=True),
         "QNN": replace(_ANY_PROVIDER, static_only=True),
         "": _ANY_PROVIDER,
     },

@@ -69,7 +69,7 @@ def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Va
     """Unsigned codes, fp16 scales and bits. Both shapes have the same bytes, so a tied table is one file."""
     blocks = quantised_weights.in_blocks(e.stage.quantised[weight])
     assert blocks.scales is not None
-    bits, (rows, groups) = quantised_weights.BITS[blocks.precision], blocks.scales.shape
+    bits, (rows, groups) = blocks.format.bits, blocks.scales.shape
     size = GROUP * bits // 8
     codes = quantised_weights.lazily(
         lambda: quantised_weights.packed(blocks, 1 << bits - 1),

@@ -56,7 +56,7 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value:
         codes, scales = _blocks(e, weight)
         form = e.stage.quantised[weight]
         assert form.scales is not None
-        if form.scales.shape[1] > 1 or form.precision == "int4":
+        if form.scales.shape[1] > 1 or form.format.bits < 8:
             scales = scales if half else quantised_weights.as_float(e, scales)
             matrix = e.op("DequantizeLinear", codes, scales, axis=0, block_size=GROUP)
         else:  # a scale for each output, beside integer activations
@@ -75,9 +75,9 @@ def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Va
     """Codes [inputs, outputs] and fp16 scales. At 4 bits the outputs are even, and a lookup gets bytes."""
     blocks = quantised_weights.in_blocks(e.stage.quantised[weight])
     assert blocks.scales is not None
-    (rows, columns), nibbles = blocks.shape, blocks.precision == "int4"
+    (rows, columns), nibbles = blocks.shape, blocks.format.bits == 4
     rows += nibbles and rows % 2
-    dtype, width = (ir.DataType.INT4 if nibbles else ir.DataType.INT8), rows
+    dtype, width = quantised_weights.dtype_of(blocks), rows
     if lookup and nibbles:
         dtype, width = ir.DataType.UINT8, rows // 2
     codes = quantised_weights.lazily(

@@ -87,12 +87,12 @@ def _write(
         _name_nodes(model)
         _stabilise_sorts(model)
         ov.save_model(model, folder / f"{name}.xml", compress_to_fp16=False)
-    precisions = {weight.precision for stage in stages for weight in stage.quantised.values()}
-    if "fp16" in precisions:
+    formats = {weight.format for stage in stages for weight in stage.quantised.values()}
+    if not all(each.integer for each in formats):
         _keep_halves(folder / f"{name}.xml")
 
     def options(runs_on: str) -> dict[str, object]:
-        properties = _properties(stages[0], runs_on, rounds=bool(precisions & {*quantised_weights.BITS}))
+        properties = _properties(stages[0], runs_on, rounds=any(each.integer for each in formats))
         return {"properties": properties | (unfused if runs_on == "CPU" else {})}
 
     stand_in = None if _runs_here(device) else StandIn("same file on the CPU", "CPU", options("CPU"))
@@ -212,7 +212,7 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value | None:
     """Pads the input to whole groups: a weight that had to be trimmed would be widened on loading."""
     x, weight, bias = operands(node, 3)
     form = e.stage.quantised.get(weight)
-    if form is None or form.precision == "fp16":
+    if form is None or not form.format.integer:
         return None
     if extra := quantised_weights.padded_columns(form) - form.shape[1]:
         x = e.op("Pad", x, e.constant([0] * (2 * len(dims_of(x)) - 1) + [extra]))
@@ -246,7 +246,7 @@ def _partner(e: Expansion, gate: ir.Node) -> ir.Node | None:
 def _gather(e: Expansion, node: ir.Node) -> ir.Value | None:
     """Trims the rows and not the table, for the same reason."""
     table, indices = operands(node, 2)
-    if not quantised_weights.looks_up_rows(e, node) or e.stage.quantised[table].precision == "fp16":
+    if not quantised_weights.looks_up_rows(e, node) or not quantised_weights.is_integer(e, table):
         return None
     return quantised_weights.trimmed(
         e, e.op("Gather", quantised_weights.matrix(e, table), indices), e.stage.quantised[table]

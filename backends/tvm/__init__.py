@@ -7,7 +7,7 @@ from qplan.data.rates import Rates
 
 CPU = "llvm"
 _MIB = 2**20
-_CUDA = Capabilities(formats=("fp32", "fp16", "int8", "int4"), widens_filters=False, integer_rate=False)
+_ANY_TARGET = Capabilities(formats=("fp32", "fp16", "int8", "int4"), widens_filters=False, integer_rate=False)
 
 SPEC = BackendSpec(
     name="tvm",
@@ -17,14 +17,14 @@ SPEC = BackendSpec(
     modules=("tvm", "tvm_ffi"),
     devices={"cpu": CPU, "gpu": "cuda"},
     on_cpu=replace(
-        _CUDA,
+        _ANY_TARGET,
         batch_invariant=True,
         rotates=True,
         caches=("fp32", "fp16", "int8"),
         mixes_caches=True,
         windows="ring",
     ),
-    elsewhere={"": _CUDA},  # a tag such as nvidia/geforce-rtx-3090 is CUDA too
+    elsewhere={"": replace(_ANY_TARGET, nvidia=True)},  # a tag such as nvidia/geforce-rtx-3090 is CUDA too
     architectures=("x86_64", "aarch64"),
     deterministic=True,
     maps_weights=True,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qplan.data.target import Precision
+from qplan.data.formats import FORMATS, FormatName
 from qplan.data.weights import GROUP, RUN, QuantisedWeight
 
 STREAMS = 4
@@ -23,14 +23,19 @@ LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit codes, at mos
 
 
 class Layout(NamedTuple):
-    precision: Precision
+    precision: FormatName
     depth: int = 1  # neighbouring codes of a row that lie side by side
     unsigned: bool = False
     run: int = 0  # the codes that share a scale, if they are rotated
 
     @property
     def integer(self) -> bool:
-        return self.precision in ("int8", "int4")
+        return FORMATS[self.precision].integer
+
+    @property
+    def nibbles(self) -> bool:
+        """Whether two values share a byte."""
+        return FORMATS[self.precision].bits == 4
 
     @property
     def paired(self) -> bool:
@@ -39,7 +44,7 @@ class Layout(NamedTuple):
     @property
     def offset(self) -> int:
         """What is added to each code."""
-        return 8 if self.precision == "int4" else 128 * self.unsigned
+        return 8 if self.nibbles else 128 * self.unsigned
 
 
 def pack_floats(matrix: np.ndarray, panel: int, run: int) -> np.ndarray:
@@ -87,7 +92,7 @@ def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int) -> np.nda
     codes: np.ndarray = _padded(weight.codes, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
     panels, groups = len(codes) // panel, codes.shape[1] // GROUP
     codes = codes.reshape(panels, panel, groups, -1, layout.depth).transpose(0, 2, 3, 1, 4)
-    if layout.precision == "int4":
+    if layout.nibbles:
         codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
     units = codes.reshape(panels, groups, -1)
     if not layout.run:

@@ -21,7 +21,7 @@ def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     if form.scales is None:
         halves = f.weight((weight, "halves"), lambda: form.codes)
         return [halves], lambda parts, row, column: parts[0](row, column).astype("float32")
-    bits, width = quantised_weights.BITS[form.precision], quantised_weights.padded_columns(form)
+    bits, width = form.format.bits, quantised_weights.padded_columns(form)
     per_word, offset, scales = 32 // bits, 1 << bits - 1, form.scales
 
     def words() -> np.ndarray:

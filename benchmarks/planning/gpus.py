@@ -16,10 +16,11 @@ from pathlib import Path
 from benchmarks.planning import models
 from benchmarks.planning.tables import rows_of, show
 
+from qplan.backends import BACKENDS
 from qplan.data.profile import Profile
 from qplan.data.rates import Rates
 from qplan.data.target import Device, Link, Target, Workload
-from qplan.planner.constants import CONSTANTS, ENGINES
+from qplan.planner.constants import CONSTANTS
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.timing import load_of, passes_of
 from qplan.planner.fitting import Run, fit
@@ -27,7 +28,7 @@ from qplan.planner.fitting import Run, fit
 MOST_ERROR = 0.09
 _MODELS = {"llama3-8b": "Llama-3.1-8B", "llama3-70b": "Llama-3.1-70B"}  # of the same shapes
 _QUANTS = {"F16": "fp16", "Q4_K_M": "int4"}
-_UNFITTED = Rates(0.8, 0.85, ENGINES["onnx"].operator_s, ENGINES["onnx"].stage_s)
+_UNFITTED = BACKENDS["onnx"].costs.rates
 _FITTED = {
     "decode": dict.fromkeys(("bandwidth_efficiency", "wide_share", "cache_cost", "operator_s"), 1.0),
     "prefill": dict.fromkeys(("compute_efficiency", "attention_cost"), 1.0),

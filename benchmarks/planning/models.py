@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from qplan.backends import BACKENDS
 from qplan.data.profile import Layer, Profile, Scaled
 from qplan.data.target import Device, Precision, Target, Workload
 
@@ -58,7 +59,7 @@ def problems(name: str, target: Target, work: Path) -> dict[Precision, tuple[Pro
 def gpu(name: str, peak_flops: float, bandwidth_bytes_s: float, memory_bytes: int, tdp_w: float) -> Device:
     """A cool one, that draws nothing while it is idle."""
     figures = dict.fromkeys(PRECISIONS, peak_flops), bandwidth_bytes_s, memory_bytes, tdp_w
-    return Device(name, "onnx", "gpu", *figures, 0.0, 40.0, 90.0, "CUDAExecutionProvider")
+    return Device(name, BACKENDS["onnx"], "gpu", *figures, 0.0, 40.0, 90.0, "CUDAExecutionProvider")
 
 
 def profiles(name: str, work: Path) -> dict[Precision, Profile]:

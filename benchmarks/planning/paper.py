@@ -15,7 +15,7 @@ from benchmarks.planning.tables import show
 
 from qplan.data.profile import Profile
 from qplan.data.rates import Rates
-from qplan.data.target import Objective, Target
+from qplan.data.target import Device, Objective, Target, Workload
 from qplan.planner.choose import pose
 from qplan.planner.constants import CONSTANTS, GPU, Constants
 from qplan.planner.placement import describe, routes_of
@@ -89,26 +89,40 @@ def _altered(cases: Sequence[Case], *variants: Constants) -> list[str]:
     return [f"{moved} of {len(pairs)}", *_changes(pairs)]
 
 
+def _times(owner: Constants | Rates, name: str, factor: float) -> dict[str, float]:
+    """A share stays at most 1."""
+    most = 1.0 if name.endswith(("floor", "efficiency")) else float("inf")
+    return {name: min(most, getattr(owner, name) * factor)}
+
+
+@dataclass(frozen=True)
+class _ScaledEngines(Constants):
+    """With one of the rates that every back end assumes multiplied by `factor`."""
+
+    name: str = ""
+    factor: float = 1.0
+
+    def rates_of(self, device: Device, workload: Workload, decoder: bool, convolves: bool) -> Rates:
+        costs = device.backend_spec.costs
+        given = {key: rates for key in ("rates", "cpu_decoder") if (rates := getattr(costs, key))}
+        scaled = {
+            key: replace(rates, **_times(rates, self.name, self.factor)) for key, rates in given.items()
+        }
+        spec = replace(device.backend_spec, costs=replace(costs, **scaled))
+        return super().rates_of(replace(device, backend_spec=spec), workload, decoder, convolves)
+
+
 def _scaled() -> Iterator[tuple[str, list[Constants]]]:
-    """Each constant at half and at one and a half times its value. A share stays at most 1."""
+    """Each constant at half and at one and a half times its value."""
 
     def both(owner: Constants | Rates, name: str) -> list[dict[str, float]]:
-        most = 1.0 if name.endswith(("floor", "efficiency")) else float("inf")
-        return [{name: min(most, getattr(owner, name) * factor)} for factor in (0.5, 1.5)]
+        return [_times(owner, name, factor) for factor in (0.5, 1.5)]
 
     unused = "turn_s", "token_s", "warm_token_s", "infer_s"  # no device here shares cores or has a trial
-    tables = "cpu_decoders", "engines"
-    for name in (each.name for each in fields(Constants) if each.name not in (*tables, "gpu", *unused)):
+    for name in (each.name for each in fields(Constants) if each.name not in ("gpu", *unused)):
         yield name, [replace(CONSTANTS, **change) for change in both(CONSTANTS, name)]
     for name in _SCALED:
-        changes = (
-            {
-                t: {key: replace(e, **both(e, name)[i]) for key, e in getattr(CONSTANTS, t).items()}
-                for t in tables
-            }
-            for i in (0, 1)
-        )
-        yield name, [replace(CONSTANTS, **change) for change in changes]
+        yield name, [_ScaledEngines(name=name, factor=factor) for factor in (0.5, 1.5)]
     for name in (*_SCALED, "attention_cost", "cache_cost"):  # the others are 0, or apply past 1 TB/s
         yield f"gpu.{name}", [replace(CONSTANTS, gpu=replace(GPU, **change)) for change in both(GPU, name)]
 

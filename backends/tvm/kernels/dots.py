@@ -7,7 +7,7 @@ from tvm import tirx
 
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.kernels.builder import Expr, cast, lanes_of, view
-from qplan.data.target import Precision
+from qplan.data.formats import FormatName, bits_of
 
 _X86 = {4: "sse2", 8: "avx2", 16: "avx512"}  # by lanes
 
@@ -42,8 +42,8 @@ class Dot:
         return _pairs(sums, ones) if self.halves else sums
 
 
-def dot_for(isa: Isa, precision: Precision) -> Dot:
-    if isa.integers == "avx2" and precision == "int4":
+def dot_for(isa: Isa, precision: FormatName) -> Dot:
+    if isa.integers == "avx2" and bits_of(precision) <= 4:
         # Eight products of 4 by 8 bits fit a 16-bit sum. Two of 8 by 8 may not, so int8 takes 16-bit inputs.
         dot = Dot(4, _add_byte_pairs, unsigned=True, halves=True)
     else:

@@ -156,10 +156,10 @@ def step_codes(
     k: Kernel, packed: Buffer, layout: Layout, block: Expr, pair: Expr, half: int, row: int
 ) -> Expr:
     """One of a pair of steps: int8, `depth` for each of a vector's rows, still with their offset."""
-    panel, step = k.isa.panel, pair if layout.precision == "int4" else pair * 2 + half
+    panel, step = k.isa.panel, pair if layout.nibbles else pair * 2 + half
     first = block if layout.run else block + 2 * panel  # past the group's scales
     stored = packed.load(first + (step * panel + row) * layout.depth, k.isa.lanes * layout.depth)
-    if layout.precision == "int4":
+    if layout.nibbles:
         stored = (stored >> like(stored, 4, "uint8")) if half else stored & like(stored, 15, "uint8")
     return view(stored, "int8")
 
@@ -168,7 +168,7 @@ def _values(
     k: Kernel, packed: Buffer, layout: Layout, block: Expr, column: Expr, row: Expr, lanes: int
 ) -> Expr:
     """One column of a block, as floats. Several rows at once need a depth of 1."""
-    panel, step, shared = k.isa.panel, column // layout.depth, 2 if layout.precision == "int4" else 1
+    panel, step, shared = k.isa.panel, column // layout.depth, 2 if layout.nibbles else 1
     offset = block + 2 * panel + (step // shared * panel + row) * layout.depth + column % layout.depth
     stored = packed.load(offset, lanes)
     codes = cast(stored if layout.offset else view(stored, "int8"), "int32")

@@ -92,7 +92,7 @@ def _group(entries: Mapping[str, dict[str, Any]], folder: Path, memory_bytes: in
 def quantised_model(traced: Traced, workload: Workload, rotating: Collection[Node] = ()) -> Traced:
     """With no care for quality: only its time counts."""
     program, cases = traced.program, []
-    if workload.activations == "int8":
+    if workload.integer_activations:
         interface = write.interface(program)
         cases = [as_inputs(program, feeds.sample(interface, feeds.typical_sizes(interface)))]
     return dataclasses.replace(traced, program=quantise(program, workload, cases, rotating=rotating)[0])

@@ -100,7 +100,7 @@ def _write_kit(target: Target, job: CalibrationJob, folder: Path, progress: Prog
         write_models(target, job, folder, progress) if job.families else ([], set(), [])
     )
     requirements |= {"numpy>=2.2", *["pyzmq>=27.3"] * bool(target.hosts)}
-    if "nvml" in job.meter or any("cuda" in device.runs_on.lower() for device in job.devices if job.families):
+    if "nvml" in job.meter or any(device.capabilities.nvidia for device in job.devices if job.families):
         requirements.add("nvidia-ml-py>=13.620.70")
     write.copy_runtime(folder)
     (folder / "run.py").write_text(_RUN_PY, encoding="utf-8")

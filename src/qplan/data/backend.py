@@ -23,6 +23,7 @@ class Capabilities:
 
     # fp16 beside fp32 is used only with quantised weights, except on an NPU, which has no choice.
     arithmetic: tuple[Precision, ...] = ("fp32",)
+    nvidia: bool = False  # such a GPU, which NVML can meter
     static_only: bool = False  # it takes no axis whose size varies
     batch_invariant: bool = False  # a token's logits do not depend on which others share its pass
 
