@@ -22,27 +22,27 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
     if device.static_shapes and not program.decoder and (axis := _not_a_batch(program)):
         raise not_static(device, axis)
     soft_cap = any(arguments(node)["softcap"] for node in calls(program, ops.cached_attention))
-    holds = precisions_on(device, workload, soft_cap, is_convolutional(program))
+    effective = precisions_on(device, workload, soft_cap, is_convolutional(program))
     if program.source:  # its attention is plain operators
-        holds = dataclasses.replace(holds, windows="whole")
-    if program.positions_in_keys and holds.cache not in ("fp32", "fp16"):
+        effective = dataclasses.replace(effective, windows="whole")
+    if program.positions_in_keys and effective.cache not in ("fp32", "fp16"):
         raise QplanError(
             f"{device.place}: {program.positions_in_keys[0]} has ALiBi, so its keys hold their positions,"
-            f" which an {holds.cache} cache would blur; set workload.cache to fp16"
+            f" which an {effective.cache} cache would blur; set workload.cache to fp16"
         )
-    return _beside_outliers(program, device, holds) if holds.cache == "int8" else holds
+    return _beside_outliers(program, device, effective) if effective.cache == "int8" else effective
 
 
-def cache_of(node: Node, holds: EffectivePrecisions) -> Precision:
+def cache_of(node: Node, effective: EffectivePrecisions) -> Precision:
     """The precision of one attention's cache."""
-    return "fp16" if holds.cache == "int8" and node.meta.get("outliers") else holds.cache
+    return "fp16" if effective.cache == "int8" and node.meta.get("outliers") else effective.cache
 
 
-def _beside_outliers(program: Program, device: Device, holds: EffectivePrecisions) -> EffectivePrecisions:
+def _beside_outliers(program: Program, device: Device, effective: EffectivePrecisions) -> EffectivePrecisions:
     """They are known only once a compile has read the weights."""
     wide = [scope(node) for node in calls(program, ops.cached_attention) if node.meta.get("outliers")]
     if not wide:
-        return holds
+        return effective
     cause = f"the keys or values of {wide[0]}{f' and {len(wide) - 1} more' * bool(wide[1:])} have outliers"
     if not device.capabilities.mixes_caches:
         raise QplanError(
@@ -50,7 +50,7 @@ def _beside_outliers(program: Program, device: Device, holds: EffectivePrecision
             " use an fp16 cache, or the tvm back end, which holds just those at fp16"
         )
     return dataclasses.replace(
-        holds, notes=(*holds.notes, f"{device.name}: {cause}, so they are held at fp16")
+        effective, notes=(*effective.notes, f"{device.name}: {cause}, so they are held at fp16")
     )
 
 

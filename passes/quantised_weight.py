@@ -23,7 +23,7 @@ def rotate(x: Tensor, back: bool = False) -> Tensor:
 
 class _Rows:
     def __init__(self, quantised: QuantisedWeight) -> None:
-        self._narrow, self._codes = quantised, quantised.codes
+        self._narrow, self._codes = quantised, quantised.quants
 
     def __len__(self) -> int:
         return len(self._codes)

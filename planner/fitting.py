@@ -100,7 +100,7 @@ def calibrate(
     earlier: Mapping[str, CostModel] | None = None,
     same_device: bool = False,
 ) -> dict[str, CostModel]:
-    """A head for each phase, starting from the `earlier` ones if there are any.
+    """A cost model for each phase, starting from the `earlier` ones if there are any.
 
     The margin comes from how well each request is predicted without it.
     """
@@ -114,7 +114,7 @@ def calibrate(
     without = [fitted([other for other in requests if other is not each]) for each in requests]
     several = (earlier and same_device) or len({each.model for each in requests}) > 1
     unlike = _OTHER_MODELS if several else _ONE_MODEL
-    heads = {}
+    models = {}
     for phase, rates in fitted(requests).items():
         squares = [
             unlike**2 + math.log(each.runs[phase].seconds / each.runs[phase].predicted_s(blind[phase])) ** 2
@@ -126,8 +126,8 @@ def calibrate(
             squares += [deviation**2] * _EARLIER_REQUESTS
             least = min(deviation, _ONE_MODEL)  # more runs of one model say no more of the others
         deviation = max(least, math.sqrt(np.mean(squares)))
-        heads[phase] = CostModel(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * deviation)))
-    return heads
+        models[phase] = CostModel(rates, min(_WIDEST, math.expm1(NINETY_PERCENT * deviation)))
+    return models
 
 
 def _levelled(priors: Mapping[str, Rates], requests: Sequence[TimedRequest]) -> dict[str, Rates]:

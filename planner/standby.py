@@ -39,19 +39,19 @@ def with_standbys(profile: Profile, target: Target, search: Search, decision: De
                     f"devices.{name}: it is predicted to get hot, and no plan avoids it, so the"
                     " runner will pace it; sustained load will then be slower than predicted"
                 )
-    held = reserve.held([decision.plan, *(each.plan for each in reserve.standbys)])
+    resident = reserve.resident([decision.plan, *(each.plan for each in reserve.standbys)])
     unused = {
-        name: f"{why}; it holds standby stages" if name in held else why
+        name: f"{why}; it holds standby stages" if name in resident else why
         for name, why in decision.unused.items()
     }
     memory = {
-        name: parts._replace(second_copy=parts.second_copy + max(0, held[name] - sum(parts)))
+        name: parts._replace(second_copy=parts.second_copy + max(0, resident[name] - sum(parts)))
         for name, parts in decision.memory.items()
     }
     return replace(
         decision,
         standbys=tuple(reserve.standbys),
-        prediction=replace(decision.prediction, memory_bytes=held),
+        prediction=replace(decision.prediction, memory_bytes=resident),
         memory=memory,
         unused=unused,
         notes=(*notes, *map(_note, reserve.standbys)),
@@ -94,9 +94,9 @@ class _Reserve:
             f" survived: {problem}"
         )
 
-    def held(self, plans: Sequence[Plan]) -> dict[str, int]:
+    def resident(self, plans: Sequence[Plan]) -> dict[str, int]:
         """Bytes by device, with each distinct stage loaded once."""
-        held: dict[str, int] = {}
+        resident: dict[str, int] = {}
         engines: set[tuple[str, str]] = set()
         mapped: set[tuple[str, str]] = set()
         # Decode first, as for one plan, so that what a process shares counts for the same device.
@@ -110,15 +110,15 @@ class _Reserve:
             if (stage.device, device.backend) in engines:
                 size -= resident_bytes(device, self._profile)
             else:
-                size -= self._memory.shared_bytes(stage.device, held)
+                size -= self._memory.shared_bytes(stage.device, resident)
             if device.backend_spec.maps_weights and device.on_cpu:
                 layers = self._profile.layers_on(stage.device, "decode")[stage.start : stage.stop]
                 own = {(stage.device, key): n for layer in layers for key, n in layer.weights.items()}
                 size -= sum(n for key, n in own.items() if key in mapped)
                 mapped |= own.keys()
             engines.add((stage.device, device.backend))
-            held[stage.device] = held.get(stage.device, 0) + size
-        return held
+            resident[stage.device] = resident.get(stage.device, 0) + size
+        return resident
 
     def _attempts(self, lost: Collection[str], plans: Sequence[Plan]) -> Iterator[tuple[Target, Search]]:
         """The best plan; one that keeps the main plan's other stages; the best in the room that is left.
@@ -127,12 +127,12 @@ class _Reserve:
         """
         devices = {name: device for name, device in self._target.devices.items() if name not in lost}
         limits = [self._target.limits, Limits()] if devices else []
-        held = {name: size for name, size in self.held(plans).items() if name in devices}
+        resident = {name: size for name, size in self.resident(plans).items() if name in devices}
         for each in dict.fromkeys(limits):
             target = replace(self._target, devices=devices, limits=each)
             yield target, self._search
             yield from ((target, pinned) for pinned in self._substitutes(lost))
-            yield target.less(held, "the other plans' stages"), self._search
+            yield target.less(resident, "the other plans' stages"), self._search
 
     def _substitutes(self, lost: Collection[str]) -> Iterator[Search]:
         used = _devices(self._main)
@@ -145,7 +145,7 @@ class _Reserve:
             yield replace(self._search, split=first, decode=None if alike else last)
 
     def _shortfall(self, plans: Sequence[Plan]) -> str | None:
-        for budget, used in self._memory.usage(dict(self.held(plans))).items():
+        for budget, used in self._memory.usage(dict(self.resident(plans))).items():
             if used > budget.capacity_bytes:
                 return (
                     f"{budget.place}: with the standby stages it needs {format_bytes(used)} of"

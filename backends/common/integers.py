@@ -1,4 +1,4 @@
-"""Products of integer activations and per-channel int8 weights, in the forms that engines run on integers."""
+"""Matmuls of integer activations and per-channel int8 weights, in the forms that engines run on integers."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,14 @@ _LARGEST_BIAS = 2**30  # in steps of the accumulator; the products get the other
 
 
 @dataclass(frozen=True)
-class Product:
+class IntegerMatmul:
     source: ir.Node  # the DequantizeLinear that gives its input
-    codes: np.ndarray  # int8, in the weight's shape
+    quants: np.ndarray  # int8, in the weight's shape
     scales: np.ndarray  # float32 [outputs], all positive
     steps: np.ndarray  # float32 [outputs]: what one unit of the accumulator stands for
 
 
-def product_of(e: Expansion, node: ir.Node) -> Product | None:
+def integer_matmul(e: Expansion, node: ir.Node) -> IntegerMatmul | None:
     """None unless both operands of this Conv or Linear are integers."""
     x, weight, bias = operands(node, 3)
     source, form = x.producer(), e.stage.quantised.get(weight)
@@ -29,15 +29,17 @@ def product_of(e: Expansion, node: ir.Node) -> Product | None:
         return None
     if form is None or form.precision != "int8" or form.scales is None or form.scales.shape[1] > 1:
         return None
-    if np.abs(form.codes).max() > ROW_QUANT_RANGE[1]:  # a row of one short group
+    if np.abs(form.quants).max() > ROW_QUANT_RANGE[1]:  # a row of one short group
         return None
     step, scales = _numbers(source.inputs[1]), form.scales[:, 0].astype(np.float32)
     # Engines add the bias in the accumulator's units, so a row that is nearly dead needs a coarser scale.
     known = 0 if bias is None or bias.const_value is None else np.abs(_numbers(bias))
     positive = np.maximum(np.abs(scales), known / (step * _LARGEST_BIAS))
     positive = np.where(positive > 0, positive, 1).astype(np.float32)
-    codes = np.rint(form.codes * (scales / positive)[:, None]).astype(np.int8)
-    return Product(source, codes.reshape([int(dim) for dim in dims_of(weight)]), positive, positive * step)
+    quants = np.rint(form.quants * (scales / positive)[:, None]).astype(np.int8)
+    return IntegerMatmul(
+        source, quants.reshape([int(dim) for dim in dims_of(weight)]), positive, positive * step
+    )
 
 
 def onnx_convolution(e: Expansion, node: ir.Node, sums: bool = True) -> ir.Value | None:
@@ -45,7 +47,7 @@ def onnx_convolution(e: Expansion, node: ir.Node, sums: bool = True) -> ir.Value
 
     Any other is a ConvInteger or, without `sums`, stays in floats.
     """
-    if (product := product_of(e, node)) is None:
+    if (matmul := integer_matmul(e, node)) is None:
         return None
     x, weight, bias = operands(node, 3)
     name, (quantiser, clamps) = node.outputs[0].name, _quantiser_after(node)
@@ -53,39 +55,39 @@ def onnx_convolution(e: Expansion, node: ir.Node, sums: bool = True) -> ir.Value
         if not sums:
             return None
         # Unsigned weights, since the session's guard against saturation does not cover this operator.
-        codes = e.initializer(f"{weight.name}.{name}", ir.Tensor(product.codes.view(np.uint8) ^ 128))
-        integers, _, zero = operands(product.source, 3)
-        total = e.op("ConvInteger", integers, codes, zero, e.constant(128, np.uint8), **node.attributes)
-        channels = [-1] + [1] * (product.codes.ndim - 2)
+        quants = e.initializer(f"{weight.name}.{name}", ir.Tensor(matmul.quants.view(np.uint8) ^ 128))
+        integers, _, zero = operands(matmul.source, 3)
+        total = e.op("ConvInteger", integers, quants, zero, e.constant(128, np.uint8), **node.attributes)
+        channels = [-1] + [1] * (matmul.quants.ndim - 2)
         y = e.op(
             "Mul",
             quantised_weights.as_float(e, total),
-            e.constant(product.steps.reshape(channels), np.float32),
+            e.constant(matmul.steps.reshape(channels), np.float32),
         )
         return y if bias is None else e.op("Add", y, e.op("Reshape", bias, e.constant(channels)))
 
-    def dequantised(part: str, codes: np.ndarray, scales: np.ndarray) -> ir.Value:
-        stored = e.initializer(f"{weight.name}.{name}.{part}", ir.Tensor(codes))
-        zeros = e.constant(np.zeros(len(scales)), codes.dtype.type)
+    def dequantised(part: str, quants: np.ndarray, scales: np.ndarray) -> ir.Value:
+        stored = e.initializer(f"{weight.name}.{name}.{part}", ir.Tensor(quants))
+        zeros = e.constant(np.zeros(len(scales)), quants.dtype.type)
         return e.op("DequantizeLinear", stored, e.constant(scales, np.float32), zeros, axis=0)
 
     if bias is not None:
-        bias = dequantised("bias", np.rint(_numbers(bias) / product.steps).astype(np.int32), product.steps)
-    y = e.op("Conv", x, dequantised("codes", product.codes, product.scales), bias, **node.attributes)
+        bias = dequantised("bias", np.rint(_numbers(bias) / matmul.steps).astype(np.int32), matmul.steps)
+    y = e.op("Conv", x, dequantised("codes", matmul.quants, matmul.scales), bias, **node.attributes)
     if clamps:  # rounding before a clamp as well as after it changes nothing
-        grid = quantiser.inputs[1:]
-        y = e.op("DequantizeLinear", e.op("QuantizeLinear", y, *grid), *grid)
+        params = quantiser.inputs[1:]
+        y = e.op("DequantizeLinear", e.op("QuantizeLinear", y, *params), *params)
     return y
 
 
 def openvino_product(e: Expansion, node: ir.Node) -> ir.Value | None:
-    if (product := product_of(e, node)) is None:
+    if (matmul := integer_matmul(e, node)) is None:
         return None
     x, weight, *bias = node.inputs
     assert weight is not None
-    codes = e.initializer(f"{weight.name}.{node.outputs[0].name}", ir.Tensor(product.codes))
-    scales = product.scales.reshape([-1] + [1] * (product.codes.ndim - 1))
-    scaled = e.op("Mul", quantised_weights.as_float(e, codes), e.constant(scales, np.float32))
+    quants = e.initializer(f"{weight.name}.{node.outputs[0].name}", ir.Tensor(matmul.quants))
+    scales = matmul.scales.reshape([-1] + [1] * (matmul.quants.ndim - 1))
+    scaled = e.op("Mul", quantised_weights.as_float(e, quants), e.constant(scales, np.float32))
     return e.op(f"{node.domain}.{node.op_type}", x, scaled, *bias, **node.attributes)
 
 

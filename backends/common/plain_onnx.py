@@ -35,7 +35,7 @@ class Expansion:
                 self._graph.remove(node, safe=True)
 
     def run(self) -> None:
-        """Afterwards nothing reads the float32 form of a narrow weight."""
+        """Afterwards nothing reads the float32 form of a quantised weight."""
         self.replace_nodes()
         for weight in self.stage.quantised:
             # Each reader gets operators of its own: OpenVINO does not fuse those that are shared.

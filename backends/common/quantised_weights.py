@@ -1,4 +1,4 @@
-"""Narrow weights in ONNX: their stored tensors, and the operators that widen them."""
+"""Quantised weights in ONNX: their stored tensors, and the operators that widen them."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ def padded_columns(quantised: QuantisedWeight) -> int:
 
 
 def packed(quantised: QuantisedWeight, offset: int = 0) -> np.ndarray:
-    """The bytes of the padded codes plus `offset`. Of two 4-bit codes, the first takes the low half."""
-    codes = np.pad(quantised.codes, ((0, 0), (0, padded_columns(quantised) - quantised.shape[1])))
-    flat = codes.reshape(-1).view(np.uint8)
+    """The bytes of the padded integers plus `offset`. Of two 4-bit integers, the first takes the low half."""
+    quants = np.pad(quantised.quants, ((0, 0), (0, padded_columns(quantised) - quantised.shape[1])))
+    flat = quants.reshape(-1).view(np.uint8)
     flat += np.uint8(offset)
     if quantised.format.bits == 8:
         return flat
@@ -74,7 +74,7 @@ def is_integer(e: Expansion, weight: ir.Value) -> bool:
 def halves(e: Expansion, weight: ir.Value) -> ir.Value:
     """An fp16 weight, in its own shape."""
     form, shape = e.stage.quantised[weight], [int(dim) for dim in dims_of(weight)]
-    return e.initializer(f"{weight.name}.halves", lazily(lambda: form.codes, ir.DataType.FLOAT16, shape))
+    return e.initializer(f"{weight.name}.halves", lazily(lambda: form.quants, ir.DataType.FLOAT16, shape))
 
 
 def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
@@ -87,12 +87,12 @@ def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
     rows, groups = steps.shape
     outer = [rows, groups] if groups > 1 else [rows]
     dtype = dtype_of(quantised)
-    codes = e.initializer(
+    quants = e.initializer(
         f"{name}.codes",
         lazily(lambda: np.concatenate([*map(packed, parts)]), dtype, [*outer, quantised.group]),
     )
     scales = e.initializer(f"{name}.scales", ir.Tensor(steps.reshape(*outer, 1)))
-    result = e.op("Mul", as_float(e, codes), as_float(e, scales))
+    result = e.op("Mul", as_float(e, quants), as_float(e, scales))
     return e.op("Reshape", result, e.constant([rows, groups * quantised.group])) if groups > 1 else result
 
 

@@ -1,4 +1,4 @@
-"""Spells out the rotation of a product's input, for the engines that have no kernel for rotated weights."""
+"""Spells out the rotation of a matmul's input, for the engines that have no kernel for rotated weights."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,17 +17,17 @@ def spell_out(stage: StageGraph) -> StageGraph:
     plain = {
         w: dataclasses.replace(form, rotated=False) for w, form in stage.quantised.items() if form.rotated
     }
-    e, turned = Expansion(stage, {}), {}
+    e, rotated = Expansion(stage, {}), {}
     for weight, form in plain.items():
         weight.const_value = quantised_weights.lazily(form.widen, ir.DataType.FLOAT, [*form.shape])
         weight.const_value.name = weight.name
     for node in [node for node in stage.graph if node.op_type == "Linear" and node.inputs[1] in plain]:
         x = node.inputs[0]
         assert x is not None
-        if x not in turned:
+        if x not in rotated:
             e.anchor = node
-            turned[x] = _rotated(e, x)
-        node.replace_input_with(0, turned[x])
+            rotated[x] = _rotated(e, x)
+        node.replace_input_with(0, rotated[x])
     return dataclasses.replace(stage, quantised={**stage.quantised, **plain})
 
 

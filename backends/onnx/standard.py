@@ -14,7 +14,7 @@ from qplan.data.weights import GROUP, QuantisedWeight
 
 
 def in_halves(e: Expansion, weight: ir.Value) -> bool:
-    """Whether the product with this weight is in fp16. What lies between products stays in fp32."""
+    """Whether the matmul with this weight is in fp16. What lies between matmuls stays in fp32."""
     return e.stage.arithmetic == "fp16" and weight in e.stage.quantised
 
 
@@ -53,19 +53,19 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value:
     x, weight, bias = operands(node, 3)
     half, rows = in_halves(e, weight), dims_of(weight)[0]
     if quantised_weights.is_integer(e, weight):
-        codes, scales = _blocks(e, weight)
+        quants, scales = _blocks(e, weight)
         form = e.stage.quantised[weight]
         assert form.scales is not None
         if form.scales.shape[1] > 1 or form.format.bits < 8:
             scales = scales if half else quantised_weights.as_float(e, scales)
-            matrix = e.op("DequantizeLinear", codes, scales, axis=0, block_size=GROUP)
+            matrix = e.op("DequantizeLinear", quants, scales, axis=0, block_size=GROUP)
         else:  # a scale for each output, beside integer activations
             steps = e.constant(form.scales[:, 0], np.float16 if half else np.float32)
-            matrix = e.op("DequantizeLinear", codes, steps, e.constant(np.zeros(rows), np.int8), axis=1)
+            matrix = e.op("DequantizeLinear", quants, steps, e.constant(np.zeros(rows), np.int8), axis=1)
     else:
         matrix = e.op("Transpose", quantised_weights.halves(e, weight) if half else weight)
     y = e.op("MatMul", quantised_weights.as_half(e, x) if half else x, matrix)
-    if quantised_weights.is_integer(e, weight) and dims_of(codes)[1] != rows:
+    if quantised_weights.is_integer(e, weight) and dims_of(quants)[1] != rows:
         y = e.op("Slice", y, *(e.constant([n]) for n in (0, rows, -1)))
     y = quantised_weights.as_float(e, y) if half else y
     return y if bias is None else e.op("Add", y, bias)
@@ -80,14 +80,14 @@ def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Va
     dtype, width = quantised_weights.dtype_of(blocks), rows
     if lookup and nibbles:
         dtype, width = ir.DataType.UINT8, rows // 2
-    codes = quantised_weights.lazily(
-        lambda: quantised_weights.packed(QuantisedWeight(blocks.precision, blocks.codes.T, group=rows)),
+    quants = quantised_weights.lazily(
+        lambda: quantised_weights.packed(QuantisedWeight(blocks.precision, blocks.quants.T, group=rows)),
         dtype,
         [columns, width],
     )
     scales = np.ascontiguousarray(np.pad(blocks.scales, ((0, rows - len(blocks.scales)), (0, 0))).T)
     return (
-        e.initializer(f"{weight.name}.{dtype.name}", codes),
+        e.initializer(f"{weight.name}.{dtype.name}", quants),
         e.initializer(f"{weight.name}.block_scales", ir.Tensor(scales)),
     )
 
@@ -108,18 +108,18 @@ def lookup(integer_rows: Rule) -> Rule:
 
 def _integer_rows(e: Expansion, node: ir.Node) -> ir.Value:
     table, indices = operands(node, 2)
-    (codes, scales), width = _blocks(e, table, lookup=True), int(dims_of(table)[1])
-    if codes.dtype == ir.DataType.INT8:
-        picked = quantised_weights.as_float(e, e.op("Gather", codes, indices, axis=1))
+    (quants, scales), width = _blocks(e, table, lookup=True), int(dims_of(table)[1])
+    if quants.dtype == ir.DataType.INT8:
+        picked = quantised_weights.as_float(e, e.op("Gather", quants, indices, axis=1))
     else:
-        picked = _nibbles(e, codes, indices)
+        picked = _nibbles(e, quants, indices)
     steps = quantised_weights.as_float(e, e.op("Gather", scales, indices, axis=1))
     rows = e.op("Mul", picked, e.op("Gather", steps, e.constant(np.arange(width) // GROUP), axis=0))
     return e.op("Transpose", rows, perm=[*range(1, len(dims_of(node.outputs[0]))), 0])
 
 
 def _nibbles(e: Expansion, pairs: ir.Value, indices: ir.Value) -> ir.Value:
-    """Each byte's two signed codes come from a table, since NPUs shift no bits."""
+    """Each byte's two signed integers come from a table, since NPUs shift no bits."""
     signed = (np.arange(256) >> np.array([[0], [4]]) & 15 ^ 8) - 8
     indices = e.op("Cast", indices, to=int(ir.DataType.INT32))
     pair = e.op("Div", indices, e.constant(2, np.int32))

@@ -1,4 +1,4 @@
-"""Rules for products and convolutions. Each takes the operators around it into its kernel."""
+"""Rules for matmuls and convolutions. Each takes the operators around it into its kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +45,7 @@ def _epilogue(
 
 
 def _is_sibling(node: ir.Node, value: Any) -> bool:
-    """Whether it is another product of the same input, as in a gated unit, that nothing else reads."""
+    """Whether it is another matmul of the same input, as in a gated unit, that nothing else reads."""
     source = value.producer()
     both_linear = source is not None and node.op_type == source.op_type == "Linear"
     return both_linear and source.inputs[0] is node.inputs[0] and len(value.uses()) == 1
@@ -54,7 +54,7 @@ def _is_sibling(node: ir.Node, value: Any) -> bool:
 def _matrix_of(f: Function, node: Any) -> Matrix:
     found, source = matrix(f, *node.inputs[1:]), node.inputs[0].producer()
     rounded = source is not None and source.op_type == "DequantizeLinear" and source.doc_string != EXPORTED
-    return found._replace(grid=grid(source)) if rounded and found.layout.integer else found
+    return found._replace(params=grid(source)) if rounded and found.layout.integer else found
 
 
 def _linear(f: Function, node: Any) -> Any:

@@ -34,11 +34,11 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         and is_multiplied(weight)
         and not quantised.has_outliers
     ):
-        scales = functools.cache(lambda: pair_scales(quantised.codes, panel))
-        packed = f.weight((weight, "pairs"), lambda: pack_pairs(quantised.codes, scales(), panel))
+        scales = functools.cache(lambda: pair_scales(quantised.quants, panel))
+        packed = f.weight((weight, "pairs"), lambda: pack_pairs(quantised.quants, scales(), panel))
         return Matrix(packed, Layout("fp16", 2), bias, scales=f.weight((weight, "scales"), scales))
     if quantised is None or quantised.scales is None:
-        read = weight.const_value.numpy if quantised is None else lambda: quantised.codes
+        read = weight.const_value.numpy if quantised is None else lambda: quantised.quants
         packed = f.weight((weight, "packed"), lambda: pack_floats(channels_last(read()), panel, channels))
         return Matrix(packed, Layout("fp32" if quantised is None else "fp16"), bias)
     if quantised.rotated:
@@ -53,7 +53,7 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         layout = Layout(quantised.precision, dot.depth, dot.unsigned)
         packed = f.weight(
             (weight, layout),
-            lambda: pack_integers(replace(quantised, values=channels_last(quantised.codes)), layout, panel),
+            lambda: pack_integers(replace(quantised, values=channels_last(quantised.quants)), layout, panel),
         )
         return Matrix(packed, layout, bias)
     # Its groups run across the window, where a pixel's do not. It is widened for the length of each call.
@@ -69,7 +69,7 @@ def rows_of(f: Function, table: ir.Value, ids: Any, shape: list[Any]) -> Any:
 
 
 def widen_for(f: Function, node: ir.Node) -> None:
-    """Lets an operator with no kernel of its own read narrow weights, which stay narrow in the bundle."""
+    """Lets an operator with no kernel of its own read quantised weights, which the bundle stores as such."""
     for weight in node.inputs:
         if weight not in f.stage.quantised or weight in f.values:
             continue

@@ -1,9 +1,9 @@
 """Lays a matrix out as panels: runs of rows that a register tile multiplies together.
 
-A panel is a sequence of units. For floats a unit is one column, and for 16-bit codes two. For narrower codes
-it is the bytes of one group: the float16 scales, and then the codes as [GROUP / depth, panel, depth]. At 4
-bits, each two steps of that first axis share their bytes, the earlier in the low half. Rotated codes have
-far fewer scales, and keep them apart.
+A panel is a sequence of units. For floats a unit is one column, and for 16-bit integers two. For narrower
+ones it is the bytes of one group: the float16 scales, and then the integers as [GROUP / depth, panel, depth].
+At 4 bits, each two steps of that first axis share their bytes, the earlier in the low half. Rotated weights
+have far fewer scales, and keep them apart.
 
 The units of all the panels are dealt out in turn to a few streams, giving [streams, units / streams, unit].
 Reading them in order then keeps several of the CPU's prefetchers busy, where one stream would starve a core.
@@ -19,14 +19,14 @@ from qplan.data.formats import FORMATS, FormatName
 from qplan.data.weights import GROUP, RUN, QuantisedWeight
 
 STREAMS = 4
-LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit codes, at most
+LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit integers, at most
 
 
 class Layout(NamedTuple):
     precision: FormatName
-    depth: int = 1  # neighbouring codes of a row that lie side by side
+    depth: int = 1  # neighbouring integers of a row that lie side by side
     unsigned: bool = False
-    run: int = 0  # the codes that share a scale, if they are rotated
+    run: int = 0  # the integers that share a scale, if they are rotated
 
     @property
     def integer(self) -> bool:
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 
     @property
     def offset(self) -> int:
-        """What is added to each code."""
+        """What is added to each integer."""
         return 8 if self.nibbles else 128 * self.unsigned
 
 
@@ -55,13 +55,13 @@ def pack_floats(matrix: np.ndarray, panel: int, run: int) -> np.ndarray:
 
 
 def run_length(columns: int) -> int:
-    """Of the runs of 16-bit codes in a row: the longest that pads it least. AMX needs multiples of 64."""
+    """Of the runs of 16-bit integers in a row: the longest that pads it least. AMX needs multiples of 64."""
     lengths = range(RUN, RUN // 2 - 1, -16) if columns > RUN else [columns + -columns % 16]
     return min(lengths, key=lambda length: (-columns % length, length % 64 > 0))
 
 
 def pair_scales(matrix: np.ndarray, panel: int) -> np.ndarray:
-    """A power of two for each row, so that all but its smallest weights are codes as they stand."""
+    """A power of two for each row, so that all but its smallest weights are integers as they stand."""
     length = run_length(matrix.shape[1])
     return np.concatenate([_pair_scales(tile, length) for tile in _tiles(matrix, panel, length)])
 
@@ -75,11 +75,11 @@ def _pair_scales(tile: np.ndarray, length: int) -> np.ndarray:
 
 def pack_pairs(matrix: np.ndarray, scales: np.ndarray, panel: int) -> np.ndarray:
     length = run_length(matrix.shape[1])
-    codes = np.empty((len(scales), matrix.shape[1] + -matrix.shape[1] % length), np.int16)
+    quants = np.empty((len(scales), matrix.shape[1] + -matrix.shape[1] % length), np.int16)
     for index, tile in enumerate(_tiles(matrix, panel, length)):
         rows = slice(index * panel, (index + 1) * panel)
-        codes[rows] = np.rint(tile / scales[rows, None])
-    return pack_floats(codes.view(np.int32), panel, length // 2)
+        quants[rows] = np.rint(tile / scales[rows, None])
+    return pack_floats(quants.view(np.int32), panel, length // 2)
 
 
 def _tiles(matrix: np.ndarray, panel: int, length: int) -> Iterator[np.ndarray]:
@@ -89,12 +89,12 @@ def _tiles(matrix: np.ndarray, panel: int, length: int) -> Iterator[np.ndarray]:
 
 def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int) -> np.ndarray:
     assert weight.scales is not None
-    codes: np.ndarray = _padded(weight.codes, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
-    panels, groups = len(codes) // panel, codes.shape[1] // GROUP
-    codes = codes.reshape(panels, panel, groups, -1, layout.depth).transpose(0, 2, 3, 1, 4)
+    quants: np.ndarray = _padded(weight.quants, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
+    panels, groups = len(quants) // panel, quants.shape[1] // GROUP
+    quants = quants.reshape(panels, panel, groups, -1, layout.depth).transpose(0, 2, 3, 1, 4)
     if layout.nibbles:
-        codes = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
-    units = codes.reshape(panels, groups, -1)
+        quants = quants[:, :, 0::2] | quants[:, :, 1::2] << 4
+    units = quants.reshape(panels, groups, -1)
     if not layout.run:
         scales = by_panel(np.broadcast_to(weight.scales, (len(weight.scales), groups)), panel)
         units = np.concatenate([scales.view(np.uint8), units], 2)

@@ -19,13 +19,13 @@ def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     if form is None:
         return [f.get(weight)], lambda floats, row, column: floats[0](row, column)
     if form.scales is None:
-        halves = f.weight((weight, "halves"), lambda: form.codes)
+        halves = f.weight((weight, "halves"), lambda: form.quants)
         return [halves], lambda parts, row, column: parts[0](row, column).astype("float32")
     bits, width = form.format.bits, quantised_weights.padded_columns(form)
     per_word, offset, scales = 32 // bits, 1 << bits - 1, form.scales
 
     def words() -> np.ndarray:
-        codes = np.pad(form.codes, ((0, 0), (0, width + -width % per_word - form.shape[1])))
+        codes = np.pad(form.quants, ((0, 0), (0, width + -width % per_word - form.shape[1])))
         whole = type(form)(form.precision, codes, group=codes.shape[1])
         return quantised_weights.packed(whole, offset).view(np.uint32).reshape(len(codes), -1)
 

@@ -23,5 +23,5 @@ class Workspace:
         """The same matrix, with its codes on disk. fp16 values are made from the model's own on demand."""
         if quantised.precision not in QUANT_RANGE:
             return quantised
-        load = self.spill.put(compact(quantised.codes, quantised.precision))
+        load = self.spill.put(compact(quantised.quants, quantised.precision))
         return dataclasses.replace(quantised, values=from_compact(load, quantised.shape, quantised.precision))

@@ -67,10 +67,10 @@ def _basis(device: Device, profile: Profile, target: Target) -> str:
         target.workload,
         ", ".join(f"{key} {value:g}" for key, value in device.condition.items()),
     )
-    heads = {
-        phase: head for phase in profile.phases if (head := cost_model_of(device, profile, phase, workload))
+    models = {
+        phase: model for phase in profile.phases if (model := cost_model_of(device, profile, phase, workload))
     }
-    if not (found := calibration_of(device, "decode", workload)) or profile.phases[-1] not in heads:
+    if not (found := calibration_of(device, "decode", workload)) or profile.phases[-1] not in models:
         family = FAMILY_OF[cost_model_names(profile)[profile.phases[-1]]]
         tried = ground_of(device, profile, profile.phases[-1], target) == "trial"
         return (
@@ -85,9 +85,9 @@ def _basis(device: Device, profile: Profile, target: Target) -> str:
     text += f"; its power is fitted to {found.power.meter}" if found.power else "; its power is modelled"
     if stated:
         factors = ", ".join(
-            f"{phase} takes {head.slowdown:.2f} times as long" for phase, head in heads.items()
+            f"{phase} takes {model.slowdown:.2f} times as long" for phase, model in models.items()
         )
         text += f"; at {stated}, {factors}"
-        if assumed := [key for key in device.condition if any(key not in h.gate for h in heads.values())]:
+        if assumed := [key for key in device.condition if any(key not in h.gate for h in models.values())]:
             text += f" (the effect of {', '.join(assumed)} is assumed, as no run measured it)"
     return text

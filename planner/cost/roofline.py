@@ -83,11 +83,11 @@ def phase_table(
         passes = static_passes(phase, workload, batch, device.chunk, profile.encoding) if static else dynamic
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
-        head = cost_model_of(device, profile, phase, workload)  # its rates are shares of the stated peak
-        peak = device.peak_flops[workload.format.rate] if head else computing_rate(device, workload)
+        fitted = cost_model_of(device, profile, phase, workload)  # its rates are shares of the stated peak
+        peak = device.peak_flops[workload.format.rate] if fitted else computing_rate(device, workload)
         assumed = constants.rates_of(device, workload, profile.decoder, convolves)
-        rates, slowdown = (head.rates, head.slowdown) if head else (assumed, 1.0)
-        if not head and (tried := target.trials.get((device.name, device.backend))):
+        rates, slowdown = (fitted.rates, fitted.slowdown) if fitted else (assumed, 1.0)
+        if not fitted and (tried := target.trials.get((device.name, device.backend))):
             # The trial gives one request's time in the whole model. The formula shares it among layers.
             one = load_for(profile.layers_on(device.name, phase), alone, False)
             by_pass = layer_seconds(one, rates, peak, device.bandwidth_bytes_s).sum(axis=1) + rates.stage_s

@@ -31,7 +31,7 @@ def _is_missed(stale: Stale, device: Device, profile: Profile, target: Target) -
     ):
         return False
     return any(
-        name in stale.heads and not cost_model_of(device, profile, phase, workload)
+        name in stale.models and not cost_model_of(device, profile, phase, workload)
         for phase, name in cost_model_names(profile).items()
     )
 

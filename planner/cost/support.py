@@ -28,7 +28,7 @@ def calibration_of(device: Device, phase: str, workload: Workload) -> Calibratio
 
 def cost_model_of(device: Device, profile: Profile, phase: str, workload: Workload) -> CostModel | None:
     found = calibration_of(device, phase, workload)
-    return found.heads.get(cost_model_names(profile).get(phase, "")) if found else None
+    return found.models.get(cost_model_names(profile).get(phase, "")) if found else None
 
 
 def lacking(device: Device, profile: Profile) -> list[str]:

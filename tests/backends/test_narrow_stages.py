@@ -39,7 +39,7 @@ class Sketch:
         return value
 
     def weight(self, quantised, shape=None):
-        value = self.constant(quantised.widen().reshape(shape or quantised.codes.shape))
+        value = self.constant(quantised.widen().reshape(shape or quantised.quants.shape))
         self.quantised[value] = quantised
         return value
 
@@ -51,8 +51,8 @@ class Sketch:
 
     def rounded(self, x, step, zero):
         grid = self.constant(np.float32(step)), self.constant(np.uint8(zero))
-        codes = self.op("QuantizeLinear", dims_of(x), x, *grid, dtype=ir.DataType.UINT8)
-        return self.op("DequantizeLinear", dims_of(x), codes, *grid)
+        quants = self.op("QuantizeLinear", dims_of(x), x, *grid, dtype=ir.DataType.UINT8)
+        return self.op("DequantizeLinear", dims_of(x), quants, *grid)
 
     def run(self, backend, folder, *results):
         for index, result in enumerate(results):
@@ -94,12 +94,12 @@ def matrix(precision, rows, columns, group=GROUP, largest=127):
     if precision == "fp16":
         return QuantisedWeight(precision, rng.standard_normal((rows, columns)).astype(np.float16))
     low, high = np.clip(QUANT_RANGE[precision], -largest, largest)
-    codes = rng.integers(low, high + 1, (rows, columns), np.int8)
-    codes[0], codes[1] = low, high
+    quants = rng.integers(low, high + 1, (rows, columns), np.int8)
+    quants[0], quants[1] = low, high
     shape = (rows, -(-columns // group))
     scales = (rng.choice([-1, 1], shape) * rng.uniform(0.5, 1, shape) / high).astype(np.float16)
     scales[2, 0] = 0
-    return QuantisedWeight(precision, codes, scales, group)
+    return QuantisedWeight(precision, quants, scales, group)
 
 
 def whole_numbers(rows, columns):
@@ -120,7 +120,7 @@ def test_one_stage_mixes_precisions_and_odd_widths(backend, tokens, tmp_path):
     s, results, expected = Sketch(), [], []
     forms = [matrix(p, *shape) for p in BITS for shape in ((5, 7), (33, 45), (48, 96))]
     for form in (*forms, matrix("int8", 9, 45, group=45)):
-        (rows, columns), wide = form.codes.shape, form.widen()
+        (rows, columns), wide = form.quants.shape, form.widen()
         x, bias, ids = (
             whole_numbers(tokens, columns),
             np.arange(rows, dtype=np.float32),
@@ -148,12 +148,12 @@ def test_a_tied_table_is_stored_narrow_and_once(backend, precision, tmp_path):
     assert_close(found[0], x @ form.widen().T, matmul_tolerance(backend, precision))
     assert_close(found[1], form.widen()[ids])
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*.*") if path.suffix != ".so")
-    assert 1 <= 8 * stored / form.codes.size / BITS[precision] < 1.15
+    assert 1 <= 8 * stored / form.quants.size / BITS[precision] < 1.15
     if backend == "openvino":
         large = {
             node.get_element_type().bitwidth
             for kind, node in s.openvino_nodes()
-            if kind == "Const" and np.prod(node.get_output_shape(0)) >= form.codes.size
+            if kind == "Const" and np.prod(node.get_output_shape(0)) >= form.quants.size
         }
         assert large == {int(BITS[precision])}
 

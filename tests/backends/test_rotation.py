@@ -45,21 +45,21 @@ def llama(tmp_path_factory):
 
 
 def extreme_weights():
-    """Whole rows of the least and the greatest code give the greatest sums."""
+    """Whole rows of the least and the greatest integer give the greatest sums."""
     random = np.random.default_rng(0)
     for precision, (low, high) in QUANT_RANGE.items():
-        codes = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
-        codes[0], codes[1] = low, high
+        quants = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
+        quants[0], quants[1] = low, high
         scales = random.standard_normal((ROWS, COLUMNS // RUN)).astype(np.float16)
-        yield QuantisedWeight(precision, codes, scales, RUN, rotated=True)
+        yield QuantisedWeight(precision, quants, scales, RUN, rotated=True)
 
 
 def exact_inputs(count):
-    """Each rotated run spans exactly the codes of an 8-bit input, so rounding it loses nothing."""
-    codes = np.random.default_rng(1).integers(-127, 128, (count, COLUMNS)).astype(np.float32)
-    codes[:, ::RUN], codes[0], codes[1], codes[2, :RUN] = 127, 127, -127, 0
-    codes[:, RUN:] *= 4
-    return (codes.reshape(-1, rotation.BLOCK) @ rotation.matrix().T).reshape(codes.shape)
+    """Each rotated run spans exactly the integers of an 8-bit input, so rounding it loses nothing."""
+    quants = np.random.default_rng(1).integers(-127, 128, (count, COLUMNS)).astype(np.float32)
+    quants[:, ::RUN], quants[0], quants[1], quants[2, :RUN] = 127, 127, -127, 0
+    quants[:, RUN:] *= 4
+    return (quants.reshape(-1, rotation.BLOCK) @ rotation.matrix().T).reshape(quants.shape)
 
 
 def products(device, folder):

@@ -38,13 +38,13 @@ def target(tmp_path, **device):
 
 
 def extreme_weight(precision, random):
-    """Whole rows of the least and the greatest code, which would saturate a 16-bit sum."""
+    """Whole rows of the least and the greatest integer, which would saturate a 16-bit sum."""
     if precision == "fp16":
         return QuantisedWeight(precision, random.standard_normal((ROWS, COLUMNS)).astype(np.float16))
     low, high = QUANT_RANGE[precision]
-    codes = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
-    codes[0], codes[1] = low, high
-    return QuantisedWeight(precision, codes, random.standard_normal((ROWS, 3)).astype(np.float16))
+    quants = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
+    quants[0], quants[1] = low, high
+    return QuantisedWeight(precision, quants, random.standard_normal((ROWS, 3)).astype(np.float16))
 
 
 def products_stage(weights):
@@ -92,7 +92,7 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     weights = [extreme_weight(precision, random) for precision in ("fp16", "int8", "int4")]
     artifact, engine = opened(products_stage(weights), tmp_path, arch=isa.name)
 
-    # Each group spans exactly the codes of an 8-bit input, so rounding it loses nothing.
+    # Each group spans exactly the integers of an 8-bit input, so rounding it loses nothing.
     x = random.integers(-127, 128, (61, COLUMNS)).astype(np.float32)
     x[:, ::32], x[0], x[1], x[2, :32] = 127, 127, -127, 0
     x[3, 40], ids = np.nan, np.arange(61) % ROWS
@@ -100,7 +100,7 @@ def test_narrow_products_and_lookups_are_exact(isa, tmp_path):
     for weight, product, rows in zip(weights, found[:-1:2], found[1::2], strict=True):
         assert np.isnan(product[3]).all()
         assert_close(np.delete(product, 3, 0), np.delete(x, 3, 0) @ weight.widen().T)
-        # x86 multiplies fp16 weights as 16-bit codes, and looks up the same ones.
+        # x86 multiplies fp16 weights as 16-bit integers, and looks up the same ones.
         coded = weight.precision == "fp16" and isa.machine == "x86_64"
         half_step = np.linalg.norm(rows, axis=1, keepdims=True) / 65000 if coded else 0
         assert (np.abs(rows - weight.widen()[ids]) <= half_step).all()

@@ -109,9 +109,9 @@ def test_one_wrong_matrix_in_a_stage_is_caught(weights, decoder_folder, monkeypa
 
     def with_swapped_columns(program, *rest):
         weight, quantised = next(
-            (w, n) for w, n in reversed(program.quantised.items()) if n.codes.shape[1] == 72
+            (w, n) for w, n in reversed(program.quantised.items()) if n.quants.shape[1] == 72
         )
-        wrong = dataclasses.replace(quantised, values=quantised.codes[:, np.arange(72) ^ 1].copy())
+        wrong = dataclasses.replace(quantised, values=quantised.quants[:, np.arange(72) ^ 1].copy())
         return lower_stage(
             dataclasses.replace(program, quantised={**program.quantised, weight: wrong}), *rest
         )

@@ -31,7 +31,7 @@ def test_measuring_here_adds_to_what_a_kit_brought_and_keeps_the_users_lines(tar
     assert before["b"].calibrations == after["b"].calibrations != ()
     assert not before["a"].calibrations and not after["a"].calibration("int8")
     found = after["a"].calibration("fp32")
-    assert list(found.heads) == ["convolution"] and found.power.meter == str(meter)
+    assert list(found.models) == ["convolution"] and found.power.meter == str(meter)
     assert (found.power.idle_w, found.power.floor_w) == approx((7, 7), rel=0.1)
 
 
@@ -55,7 +55,7 @@ def test_a_model_with_no_phases_takes_the_head_of_its_kind(target, tmp_path):
 
 def test_a_plan_rests_on_the_calibration_and_is_gated_at_its_upper_end(target, decoder_folder, tmp_path):
     options = [decoder_folder("gpt2"), "--target", target, "--split"]
-    heads = load_target(target).devices["b"].calibration("fp32").heads
+    heads = load_target(target).devices["b"].calibration("fp32").models
     assert (
         0.08 < heads["decode"].margin < 0.25 < heads["convolution"].margin
     )  # one model says little of others
@@ -88,8 +88,8 @@ def test_auto_follows_the_calibration(target, decoder_folder):
         loaded.devices["b"].calibrations,
         {name: BACKENDS[name] for name in ("onnx", "openvino")},
     )
-    heads = {phase: replace(head, rates=Rates(1, 1, 1e-6, 1e-6)) for phase, head in slow.heads.items()}
-    both = slow, replace(slow, backend="openvino", heads=heads)
+    heads = {phase: replace(head, rates=Rates(1, 1, 1e-6, 1e-6)) for phase, head in slow.models.items()}
+    both = slow, replace(slow, backend="openvino", models=heads)
     auto = replace(loaded, devices={"a": replace(loaded.devices["a"], engines=engines, calibrations=both)})
     summary = plan_model(Source(str(decoder_folder("gpt2"))), auto).summary
     assert (summary["plan"]["decode"][0]["backend"], summary["prediction"]["basis"]) == (

@@ -30,7 +30,7 @@ def for_a(results, target, count=7, **options):
 
 
 def heads(target, device="b"):
-    return load_target(target).devices[device].calibration("fp32").heads
+    return load_target(target).devices[device].calibration("fp32").models
 
 
 def planned(folder, target, split, *options):
@@ -63,7 +63,7 @@ def test_the_gate_learns_an_engines_own_slowdown_and_stays_shut_when_calm(result
     after = load_target(target).devices["b"]
 
     def head(device, **condition):
-        return in_condition(device, condition).calibration("fp32").heads["decode"]
+        return in_condition(device, condition).calibration("fp32").models["decode"]
 
     assert head(before, load=1.5).slowdown == approx(1.75, rel=0.01)  # a fair scheduler's
     assert head(after, load=1.5).slowdown == approx(true(1.5), rel=0.05)
@@ -82,7 +82,7 @@ def test_each_other_signal_is_learned_from_runs_in_which_it_moved(state, results
     for run in found["entries"][0]["runs"]:
         run["samples"][0]["competing"] = False
     feed(target, found)
-    slowed = in_condition(load_target(target).devices["b"], state).calibration("fp32").heads["decode"]
+    slowed = in_condition(load_target(target).devices["b"], state).calibration("fp32").models["decode"]
     assert slowed.slowdown == approx(1.6, rel=0.05)
 
 
@@ -93,7 +93,7 @@ def test_runs_that_chanced_to_be_quick_teach_no_speed_up(results, target):
 
 def test_heads_that_are_kept_follow_the_entry_to_its_new_condition(results, target):
     def decode(**condition):
-        return in_condition(load_target(target).devices["b"], condition).calibration("fp32").heads["decode"]
+        return in_condition(load_target(target).devices["b"], condition).calibration("fp32").models["decode"]
 
     before, found = decode(load=2), copy.deepcopy(results)
     del found["entries"][0]["runs"][:-1]
@@ -113,7 +113,7 @@ def test_what_a_condition_leaves_out_stays_as_it_was_stated_or_calibrated(target
     loaded = load_target(target)
     assert with_condition(loaded, "load=1").devices["a"].condition == {"clock": 0.5, "load": 1}
     found = in_condition(loaded.devices["b"], {"load": 0}).calibration("fp32")
-    assert found.baseline["battery"] == 0.5 and found.heads["decode"].slowdown == 1
+    assert found.baseline["battery"] == 0.5 and found.models["decode"].slowdown == 1
 
 
 def test_a_stated_condition_slows_the_plan_and_a_build_takes_no_other(results, target, decoder_folder):

@@ -97,10 +97,10 @@ def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whol
     feedback = feedback_for(Hessian(inputs, 7)) if calibrated else None
     found = quantise_matrix(matrix, "int8" if whole_rows else precision, feedback, whole_rows)
     low, high = ROW_QUANT_RANGE if whole_rows else QUANT_RANGE[precision]
-    assert (found.codes.dtype, found.codes.shape) == (np.int8, (rows, columns))
+    assert (found.quants.dtype, found.quants.shape) == (np.int8, (rows, columns))
     assert (found.scales.dtype, found.scales.shape) == (np.float16, (rows, -(-columns // found.group)))
-    assert found.codes.flags.c_contiguous and found.scales.flags.c_contiguous
-    assert low <= found.codes.min() <= found.codes.max() <= high
+    assert found.quants.flags.c_contiguous and found.scales.flags.c_contiguous
+    assert low <= found.quants.min() <= found.quants.max() <= high
     assert np.abs(found.widen() - matrix.numpy()).max() <= 2 * float(matrix.abs().max()) / high
 
 

@@ -1,4 +1,4 @@
-"""Intel's AMX, which multiplies tiles of bytes, and the products of rotated.py on it, to the same bits."""
+"""Intel's AMX, which multiplies tiles of bytes, and the matmuls of rotated.py on it, to the same bits."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -26,14 +26,14 @@ class Block(NamedTuple):
     ahead: Callable[[Expr], None]  # is called for each row, some time before it is written
 
 
-def product(k: Kernel, x: Rounded, weights: Panel, block: Block, totals: Buffer) -> None:
+def multiply(k: Kernel, x: Rounded, weights: Panel, block: Block, totals: Buffer) -> None:
     (base, count, ahead), panel, words = block, k.isa.panel, weights.layout.run // 4
     right, sums = k.local(words * panel, "int32"), k.local(ROWS * panel, "int32")
     with started(k, count, totals), k.loop(0, weights.runs) as run:
         _unpack(k, weights, run, right)
         scales = weights.scales_of(run)
         with k.loop(0, ceil_div(count, ROWS)) as tile:
-            _multiply(k, x.codes, k.let((base + tile * ROWS) * x.codes.shape[1] + run * words), right, sums)
+            _multiply(k, x.quants, k.let((base + tile * ROWS) * x.quants.shape[1] + run * words), right, sums)
             with k.loop(0, least(count - tile * ROWS, ROWS)) as line:
                 row = k.let(tile * ROWS + line)
                 k.branch(run == 0, lambda: ahead(row))

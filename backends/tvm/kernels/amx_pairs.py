@@ -1,6 +1,6 @@
-"""The products of pairs.py on AMX, which multiplies only bytes.
+"""The matmuls of pairs.py on AMX, which multiplies only bytes.
 
-A 16-bit code is a signed high byte and an unsigned low one, so a product of codes is four of bytes. Their sum
+An int16 is a signed high byte and an unsigned low one, so a product of two is four of bytes. Their sum
 is exact, and so has the bits that vectors give for a single token.
 """
 
@@ -14,14 +14,14 @@ from qplan.backends.tvm.kernels.amx import SIDE
 from qplan.backends.tvm.kernels.builder import TO_L1, Buffer, Expr, Kernel, cast, ceil_div, least, view
 from qplan.backends.tvm.kernels.functions import like
 
-STEP = 4 * SIDE  # codes; a run must be whole steps
+STEP = 4 * SIDE  # integers; a run must be whole steps
 LEAST_ROWS = 48  # fewer do not repay splitting the weights
 _TILE = SIDE * SIDE  # words
 _HIGH, _MIXED, _LOW, _X_HIGH, _X_LOW, _W_HIGH, _W_LOW = range(7)  # the registers
 
 
 class Split(NamedTuple):
-    planes: Buffer  # the codes' bytes: [runs, tiles of rows, steps, high or low, SIDE, SIDE]
+    planes: Buffer  # the integers' bytes: [runs, tiles of rows, steps, high or low, SIDE, SIDE]
     factors: Buffer  # their scales: [runs, tiles of rows, SIDE]
 
 
@@ -37,17 +37,17 @@ def split_rows(k: Kernel, records: Buffer) -> Split:
             record, tile = k.let((least(row, rows - 1) * runs + run) * size), k.let(run * tiles + row // SIDE)
             x.factors.store(tile * SIDE + row % SIDE, view(records.load(record + size - 1), "float32"))
             with k.loop(0, steps) as step:
-                codes = k.let(view(records.load(record + step * 2 * SIDE, 2 * SIDE), "int8"))
+                quants = k.let(view(records.load(record + step * 2 * SIDE, 2 * SIDE), "int8"))
                 line = k.let((tile * steps + step) * 2 * _TILE + row % SIDE * SIDE)
                 for plane, byte in enumerate((1, 0)):
-                    chosen = tirx.Shuffle([codes], [2 * code + byte for code in order])
+                    chosen = tirx.Shuffle([quants], [2 * code + byte for code in order])
                     x.planes.store(line + plane * _TILE, view(chosen, "int32"))
 
     k.branch(rows >= LEAST_ROWS, write)
     return x
 
 
-def product(
+def multiply(
     k: Kernel, x: Split, packed: Buffer, scales: Buffer, number: Expr, block: amx.Block, totals: Buffer
 ) -> None:
     """Those rows, which begin a tile, by the panel of that `number`."""

@@ -98,6 +98,6 @@ def _add_dotprod(sums: Expr, weights: Expr, inputs: Expr) -> Expr:
     return _call(sums, "aarch64.neon.sdot", sums, view(weights, "int8"), view(inputs, "int8"))
 
 
-def as_words(codes: Expr, depth: int) -> Expr:
+def as_words(quants: Expr, depth: int) -> Expr:
     """Small signed integers, `depth` to each int32 lane."""
-    return view(cast(codes, f"int{32 // depth}"), "int32")
+    return view(cast(quants, f"int{32 // depth}"), "int32")

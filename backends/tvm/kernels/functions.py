@@ -15,7 +15,7 @@ _EXP_RANGE = 80.0  # short of float32's, so that no result is subnormal: those a
 # A minimax fit on ±ln(2) / 2, whose relative error is under 1e-7
 _EXP_TERMS = (1.0, 0.999999707, 0.499991497, 0.166676363, 0.0418979127, 0.00829029695)
 _TANH_TERMS = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)  # Taylor's, of tanh(x) / x in x²
-_TINY = 1e-30  # a code's limit can still be divided by it
+_TINY = 1e-30  # an integer's limit can still be divided by it
 # Abramowitz and Stegun 7.1.26, which errs by at most 1.5e-7
 _ERF_P, _ERF_TERMS = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
@@ -78,7 +78,7 @@ def magnitude_bits(x: Expr) -> Expr:
 
 
 def rounded(x: Expr, largest: Expr, limit: int) -> Expr:
-    """The int32 codes of `x`, with `limit` for a magnitude of `largest`."""
+    """`x` quantised to int32, with `limit` for a magnitude of `largest`."""
     return cast(tirx.nearbyint(x * (float(limit) / tirx.max(largest, _TINY))), "int32")
 
 

@@ -1,10 +1,10 @@
-"""Products with integer weights. The input is rounded in groups too, so a group's product is exact in int32.
+"""Matmuls with integer weights. The input is rounded in groups too, so a group's product is exact in int32.
 
-A rounded group is a record of int32 words: its codes, its float32 scale, and the sum to start from, which
-cancels the offset in the weights' codes.
+A rounded group is a record of int32 words: its integers, its float32 scale, and the sum to start from, which
+cancels the offset in the weights' integers.
 
 An integer activation has 256 levels already, and rounding it again to a signed byte would lose half of them.
-It keeps its own codes, less 128; what that takes off a product is added back, from the sums of the weights.
+It keeps its own values, less 128; what that takes off a product is added back, from the sums of the weights.
 """
 
 import math
@@ -25,25 +25,25 @@ def _takes_bytes(dot: Dot) -> bool:
     return dot.depth == 4 and not dot.halves
 
 
-def round_rows(k: Kernel, x: Buffer, how: Norm | None, layout: Layout, grid: Buffer | None) -> Buffer:
-    """Returns [rows, groups, record]. `grid` is an integer activation's scale and zero point."""
+def round_rows(k: Kernel, x: Buffer, how: Norm | None, layout: Layout, params: Buffer | None) -> Buffer:
+    """Returns [rows, groups, record]. `params` is an integer activation's scale and zero point."""
     rows, width, dot = math.prod(x.shape[:-1]), x.shape[-1], dot_for(k.isa, layout.precision)
     groups, words = ceil_div(width, GROUP), GROUP // dot.depth
     records = k.workspace(rows, groups, words + 2, dtype="int32")
 
     def write(record: Expr, values: Expr) -> None:
         largest = k.let(view(across_lanes("smax", magnitude_bits(values)), "float32"))
-        if grid and _takes_bytes(dot):
-            steps, shift = (tirx.Broadcast(n, GROUP) for n in (1.0 / grid.load(0), grid.load(1) - 128.0))
-            codes = k.let(cast(tirx.nearbyint(values * steps) + shift, "int32"))
-            scale = tirx.Select(largest < math.inf, grid.load(0), largest)  # a NaN lives on in the scale
+        if params and _takes_bytes(dot):
+            steps, shift = (tirx.Broadcast(n, GROUP) for n in (1.0 / params.load(0), params.load(1) - 128.0))
+            quants = k.let(cast(tirx.nearbyint(values * steps) + shift, "int32"))
+            scale = tirx.Select(largest < math.inf, params.load(0), largest)  # a NaN lives on in the scale
         else:
-            codes = k.let(rounded(values, largest, dot.largest_input))
+            quants = k.let(rounded(values, largest, dot.largest_input))
             scale = largest * (1 / dot.largest_input)
-        records.store(record, as_words(codes, dot.depth))
+        records.store(record, as_words(quants, dot.depth))
         records.store(record + words, view(scale, "int32"))
         if layout.offset:
-            start = across_lanes("add", codes) * -layout.offset
+            start = across_lanes("add", quants) * -layout.offset
             records.store(record + words + 1, start & 0xFFFF if dot.halves else start)
 
     def round_row(row: Expr) -> None:
@@ -69,7 +69,7 @@ def integer_tile(
     packed: Buffer,
     layout: Layout,
     block_of: Callable[..., Expr],
-    grid: Buffer | None,
+    params: Buffer | None,
 ) -> Buffer:
     """As `Kernel.tile`, a group to a step: the record `group_of(row, *k)` by the block `block_of(*k)`."""
     lanes, panel, dot = k.isa.lanes, k.isa.panel, dot_for(k.isa, layout.precision)
@@ -86,16 +86,16 @@ def integer_tile(
                 sums.store(row * panel + column, k.vector(first))
 
         restored = None
-        if grid and _takes_bytes(dot):  # one more row, of ones, sums the weights
+        if params and _takes_bytes(dot):  # one more row, of ones, sums the weights
             restored, ones = k.local(panel, "int32"), k.vector(tirx.const(0x01010101, "int32"))
-            shift = k.let(k.vector(cast(128.0 - grid.load(1), "int32")))
+            shift = k.let(k.vector(cast(128.0 - params.load(1), "int32")))
             for column in columns:
                 restored.store(column, k.vector(tirx.const(-layout.offset * GROUP, "int32")))
 
         with k.loop(0, words // 2) as pair:
             for half in range(2):
-                codes = [step_codes(k, packed, layout, block, pair, half, column) for column in columns]
-                weights = [k.let(as_words(vector, dot.depth)) for vector in codes]
+                quants = [step_codes(k, packed, layout, block, pair, half, column) for column in columns]
+                weights = [k.let(as_words(vector, dot.depth)) for vector in quants]
                 if restored:
                     for column, weight in zip(columns, weights, strict=True):
                         restored.store(column, dot.add(restored.load(column, lanes), weight, ones))
@@ -171,7 +171,7 @@ def _values(
     panel, step, shared = k.isa.panel, column // layout.depth, 2 if layout.nibbles else 1
     offset = block + 2 * panel + (step // shared * panel + row) * layout.depth + column % layout.depth
     stored = packed.load(offset, lanes)
-    codes = cast(stored if layout.offset else view(stored, "int8"), "int32")
+    quants = cast(stored if layout.offset else view(stored, "int8"), "int32")
     if shared == 2:
-        codes = codes >> cast(step % 2 * 4, "int32") & 15
-    return cast(codes - layout.offset, "float32") * _scales(packed, block, row, lanes)
+        quants = quants >> cast(step % 2 * 4, "int32") & 15
+    return cast(quants - layout.offset, "float32") * _scales(packed, block, row, lanes)

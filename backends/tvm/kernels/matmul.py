@@ -1,6 +1,6 @@
-"""Matrix products over packed weights, with the norm before them and the pointwise steps after them.
+"""Matmuls over packed weights, with the norm before them and the pointwise steps after them.
 
-A convolution is the same product, with each output pixel a row that is gathered from the input in place.
+A convolution is the same matmul, with each output pixel a row that is gathered from the input in place.
 """
 
 import math
@@ -24,8 +24,8 @@ class Matrix(NamedTuple):
     packed: Any
     layout: Layout
     bias: Any = None
-    grid: Any = None  # the scale and zero point of its input, if that is an integer activation
-    scales: Any = None  # one for each row, if it is held as 16-bit codes, or for each run if it is rotated
+    params: Any = None  # the scale and zero point of its input, if that is an integer activation
+    scales: Any = None  # one for each row, if it is held as 16-bit integers, or for each run if it is rotated
 
 
 class MatmulStep(NamedTuple):
@@ -56,20 +56,20 @@ def linear(
     def read(layout: Layout) -> _Input:
         if layout.run:
             return rotated.round_rows(k, x, how, layout, amx.ROWS if k.isa.tiles else 1)
-        items, size = _items(k, x, how, layout, matrix.grid)
+        items, size = _items(k, x, how, layout, matrix.params)
         tiled = k.isa.tiles and layout.paired and run_length(x.shape[-1]) % amx_pairs.STEP == 0
         return _Rows(
             items, lambda row: row * size, [size], [1], amx_pairs.split_rows(k, items) if tiled else None
         )
 
-    _product(k, read, matrix, steps, out, math.prod(x.shape[:-1]))
+    _multiply(k, read, matrix, steps, out, math.prod(x.shape[:-1]))
 
 
 def batched(k: Kernel, a: Buffer, packed: Buffer, out: Buffer) -> None:
     *batch, rows, size = a.shape
     source = _Rows(a, lambda row: row * size, [size], [1])
     one_stream = replace(packed, shape=(1, math.prod(packed.shape[:-1]), k.isa.panel))
-    _product(k, lambda _: source, Matrix(one_stream, Layout("fp32")), (), out, rows, math.prod(batch))
+    _multiply(k, lambda _: source, Matrix(one_stream, Layout("fp32")), (), out, rows, math.prod(batch))
 
 
 def convolution(
@@ -84,7 +84,7 @@ def convolution(
     window, strides, dilations = geometry
 
     def read(layout: Layout) -> _Rows:
-        items, size = _items(k, x, None, layout, matrix.grid)
+        items, size = _items(k, x, None, layout, matrix.params)
         pitches = [math.prod(x.shape[dim + 1 : -1]) * size for dim in range(len(x.shape) - 1)]
 
         def corner(row: Expr) -> Expr:
@@ -98,15 +98,15 @@ def convolution(
             return _Rows(items, corner, [*window[:-1], window[-1] * size], [*moves[:-1], 1])
         return _Rows(items, corner, [*window, size], [*moves, 1])
 
-    _product(k, read, matrix, steps, out, math.prod(out.shape[:-1]))
+    _multiply(k, read, matrix, steps, out, math.prod(out.shape[:-1]))
 
 
 def _items(
-    k: Kernel, x: Buffer, how: Norm | None, layout: Layout, grid: Buffer | None
+    k: Kernel, x: Buffer, how: Norm | None, layout: Layout, params: Buffer | None
 ) -> tuple[Buffer, Expr]:
     """The input as weights in this layout need it, and the number of items in its last axis."""
     if layout.integer or layout.paired:
-        records = pairs.round_rows(k, x, how) if layout.paired else round_rows(k, x, how, layout, grid)
+        records = pairs.round_rows(k, x, how) if layout.paired else round_rows(k, x, how, layout, params)
         return records, records.shape[1]
     if how is None:
         return x, x.shape[-1]
@@ -115,7 +115,7 @@ def _items(
     return normalised, x.shape[-1]
 
 
-def _product(
+def _multiply(
     k: Kernel,
     read: Callable[[Layout], _Input],
     matrix: Matrix,
@@ -151,7 +151,7 @@ def _product(
         for item, result in zip(matrices, results, strict=True):
             own = amx.Block(base, count, fetch if item is matrix else lambda _: None)
             source = sources[item.layout]
-            _block(k, source, item._replace(grid=matrix.grid), batch * panels + panel, rows, own, result)
+            _block(k, source, item._replace(params=matrix.params), batch * panels + panel, rows, own, result)
 
         whole = isinstance(columns, int) and columns % width == 0
         filled = width if whole else k.let(least(columns - panel * width, width))
@@ -172,12 +172,12 @@ def _product(
 def _block(
     k: Kernel, source: _Input, matrix: Matrix, panel: Expr, rows: Expr, block: amx.Block, results: Buffer
 ) -> None:
-    """A block of the product's `rows`, by one panel."""
+    """A block of the matmul's `rows`, by one panel."""
     if isinstance(source, rotated.Rounded):
         weights = rotated.Panel(k, matrix.packed, matrix.scales, matrix.layout, panel)
         k.branch(
             k.isa.tiles and rows >= amx.LEAST_ROWS,
-            lambda: amx.product(k, source, weights, block, results),
+            lambda: amx.multiply(k, source, weights, block, results),
             lambda: _by_tiles(k, partial(rotated.tile, k, source, weights), rows, block, results),
         )
         return
@@ -186,7 +186,7 @@ def _block(
         by_vectors()
     else:
         on_amx = partial(
-            amx_pairs.product, k, source.split, matrix.packed, matrix.scales, panel, block, results
+            amx_pairs.multiply, k, source.split, matrix.packed, matrix.scales, panel, block, results
         )
         k.branch(rows >= amx_pairs.LEAST_ROWS, on_amx, by_vectors)
 
@@ -235,7 +235,7 @@ def _tile(k: Kernel, source: _Rows, matrix: Matrix, panel: Expr, first: Expr, si
 
     if matrix.layout.integer:
         return integer_tile(
-            k, size, source.depth, source.items, item, packed, matrix.layout, position, matrix.grid
+            k, size, source.depth, source.items, item, packed, matrix.layout, position, matrix.params
         )
     if matrix.layout.paired:
         return pairs.pair_tile(

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, a row at a time: as a kernel, or as the first step of a product."""
+"""Layer norm and RMS norm, a row at a time: as a kernel, or as the first step of a matmul."""
 
 import math
 from collections.abc import Callable

@@ -1,7 +1,7 @@
-"""Products of 16-bit integers. x86 multiplies twice as many of those in an instruction as of floats.
+"""Matmuls of 16-bit integers. x86 multiplies twice as many of those in an instruction as of floats.
 
 A run of values shares a scale that brings its Euclidean length to a limit. By Cauchy and Schwarz, no sum of
-products can then overflow int32, and over 256 values the codes are still finer than float16.
+products can then overflow int32, and over 256 values the integers are still finer than float16.
 """
 
 import math
@@ -19,14 +19,14 @@ _TINY = 1e-30  # keeps a sum of squares clear of zero, and of slow subnormals
 
 
 def length_limit(other: float, count: int) -> float:
-    """For a run of `count` codes that meets a run of the length `other`. Rounding adds under sqrt(count)."""
+    """For a run of `count` integers that meets one of the length `other`. Rounding adds under sqrt(count)."""
     return min(32767.0, 2**31 / other - math.sqrt(count))
 
 
 def round_run(
     k: Kernel, run: Buffer, start: Expr, count: Expr, limit: float, words: Buffer, to: Expr
 ) -> Expr:
-    """Rounds whole vectors of floats, two codes to a word. Returns their scale, which keeps a NaN."""
+    """Rounds whole vectors of floats, two integers to a word. Returns their scale, which keeps a NaN."""
     lanes, squares = k.isa.lanes, k.local(k.isa.lanes)
     squares.store(0, k.vector(_TINY))
     with k.loop(0, count // lanes) as step:
@@ -35,8 +35,8 @@ def round_run(
     scale = k.let(tirx.sqrt(across_lanes("fadd", squares.load(0, lanes))) * (1 / limit))
     factor = k.let(1.0 / scale)
     with k.loop(0, count // lanes) as step:
-        codes = cast(tirx.nearbyint(run.load(start + step * lanes, lanes) * factor), "int32")
-        words.store(to + step * (lanes // 2), as_words(codes, 2))
+        quants = cast(tirx.nearbyint(run.load(start + step * lanes, lanes) * factor), "int32")
+        words.store(to + step * (lanes // 2), as_words(quants, 2))
     return scale
 
 

@@ -1,5 +1,5 @@
-"""Products with rotated integer weights. Rotation spreads an input's outliers, so one scale serves a long run
-of it, and a product is little but dot instructions.
+"""Matmuls with rotated integer weights. Rotation spreads an input's outliers, so one scale serves a long run
+of it, and a matmul is little but dot instructions.
 """
 
 import math
@@ -22,9 +22,9 @@ _LINE = 16  # words
 
 
 class Rounded(NamedTuple):
-    codes: Buffer  # [rows, pitch] words
+    quants: Buffer  # [rows, pitch] words
     scales: Buffer  # [rows, runs]
-    starts: Buffer  # the same: the sum to start from, which cancels the offset in the weights' codes
+    starts: Buffer  # the same: the sum to start from, which cancels the offset in the weights' integers
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Panel:
         return [k.let(self.scales.floats(start + column, k.isa.lanes)) for column in self._columns]
 
     def group(self, number: Expr, reused: bool, step: Callable[[Expr, list[Expr]], None]) -> None:
-        """Calls `step(word, vectors)` for each word of one group. The int8 codes keep their offset."""
+        """Calls `step(word, vectors)` for each word of one group. The int8 values keep their offset."""
         k, packed, depth = self.k, self.packed, self.layout.depth
         block = k.let(packed.unit(k.let(self.number * (self.runs * self.layout.run // GROUP) + number)))
         pairs = GROUP // depth // 2
@@ -86,10 +86,10 @@ def round_rows(k: Kernel, x: Buffer, how: Norm | None, layout: Layout, multiple:
             largest = k.let(view(across_lanes("smax", bits.load(0, lanes)), "float32"))
             first = k.let(row * pitch + run * (layout.run // dot.depth))
             with k.loop(0, layout.run // _LINE) as step:
-                codes = k.let(rounded(turned.load(step * _LINE, _LINE), largest, dot.largest_input))
-                found.codes.store(first + step * (_LINE // dot.depth), as_words(codes, dot.depth))
+                quants = k.let(rounded(turned.load(step * _LINE, _LINE), largest, dot.largest_input))
+                found.quants.store(first + step * (_LINE // dot.depth), as_words(quants, dot.depth))
                 for offset in range(0, _LINE, lanes):
-                    part = tirx.Shuffle([codes], list(range(offset, offset + lanes)))
+                    part = tirx.Shuffle([quants], list(range(offset, offset + lanes)))
                     sums.store(0, sums.load(0, lanes) + part)
             found.scales.store(row * runs + run, largest * (1 / dot.largest_input / math.sqrt(BLOCK)))
             found.starts.store(row * runs + run, across_lanes("add", sums.load(0, lanes)) * -layout.offset)
@@ -120,7 +120,7 @@ def tile(k: Kernel, x: Rounded, weights: Panel, first: Expr, rows: int) -> Buffe
     """As `Kernel.tile`, for `rows` rows from `first` on."""
     lanes, panel, layout, runs = k.isa.lanes, k.isa.panel, weights.layout, weights.runs
     dot, groups, cells = dot_for(k.isa, layout.precision), layout.run // GROUP, range(0, rows * panel, lanes)
-    totals, lines = k.zeros(len(cells)), [k.let((first + row) * x.codes.shape[1]) for row in range(rows)]
+    totals, lines = k.zeros(len(cells)), [k.let((first + row) * x.quants.shape[1]) for row in range(rows)]
     with k.loop(0, runs) as run:
         sums = k.local(rows * panel, "int32")
         for at in cells:
@@ -132,7 +132,7 @@ def tile(k: Kernel, x: Rounded, weights: Panel, first: Expr, rows: int) -> Buffe
             def step(word: Expr, vectors: list[Expr]) -> None:
                 columns = [k.let(as_words(vector, dot.depth)) for vector in vectors]
                 for row, line in enumerate(lines):
-                    inputs = k.let(k.vector(x.codes.load(line + number * (GROUP // dot.depth) + word)))
+                    inputs = k.let(k.vector(x.quants.load(line + number * (GROUP // dot.depth) + word)))
                     for column, weight in enumerate(columns):
                         at = row * panel + column * lanes
                         near.store(at, dot.add(near.load(at, lanes), weight, inputs))

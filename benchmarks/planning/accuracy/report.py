@@ -143,9 +143,9 @@ def _ablation(data: Data) -> Iterator[list[object]]:
         def changed(calibration: Calibration) -> Calibration:
             heads = {
                 k: replace(h, gate={} if change is None else {**h.gate, **change})
-                for k, h in calibration.heads.items()
+                for k, h in calibration.models.items()
             }
-            return replace(calibration, heads=heads)
+            return replace(calibration, models=heads)
 
         devices = {
             n: replace(d, calibrations=tuple(map(changed, d.calibrations)))

@@ -43,7 +43,7 @@ def check_activations(target: Target, decoder: bool) -> None:
     place = target.place("workload.activations")
     if decoder:
         raise QplanError(
-            f"{place}: one range for a whole tensor does not suit a decoder, whose integer products round"
+            f"{place}: one range for a whole tensor does not suit a decoder, whose integer matmuls round"
             " their inputs as they run; drop it"
         )
     if target.workload.weights != "int8":

@@ -22,7 +22,7 @@ _CALM = 2 * telemetry.MOVED  # two conditions that are nearer count as one
 def calibrated(
     entry: ResultEntry, results: Results, device: Device, like: Calibration | None = None
 ) -> Calibration:
-    """`device` has the entry's engine. A kit replaces the heads that it measures; a bench refines them."""
+    """Fits an entry's cost models: a kit replaces them, and a bench refines them. `device` has its engine."""
     known = device.calibration(entry.weights, entry.activations)
     known = known if known and known.processor == results.processor else None
     refines = known is not None and results.source == "bench"
@@ -36,12 +36,14 @@ def calibrated(
         return distance(moved(sample)) < _CALM if results.source == "bench" else not sample.competing
 
     start = known if refines else like
-    heads = dict(known.heads) if known else {}
+    models = dict(known.models) if known else {}
     if known and distance(signals(baseline, known.baseline, threads, results.cpus)) >= _CALM:
-        heads = _carried_over(known, device, baseline)
+        models = _carried_over(known, device, baseline)
     for names in {tuple(run.heads.values()): run.heads for run in entry.runs}.values():
         runs = [run for run in entry.runs if run.heads == names]
-        earlier = {phase: start.heads[name] for phase, name in names.items() if start and name in start.heads}
+        earlier = {
+            phase: start.models[name] for phase, name in names.items() if start and name in start.models
+        }
         if requests := [
             found for run in runs if (found := _timed(run, entry, device, [*filter(is_calm, run.samples)]))
         ]:
@@ -52,25 +54,25 @@ def calibrated(
             fitted = fitting.calibrate(assumed, requests, earlier, same_device=refines)
         else:
             fitted = earlier
-        for phase, head in fitted.items():
+        for phase, model in fitted.items():
             # A gate is about the device and its engine, so new static rates keep it.
-            learned = heads[names[phase]].gate if names[phase] in heads else {}
+            learned = models[names[phase]].gate if names[phase] in models else {}
             seen = [
                 telemetry.Observation(moved(sample), sample.seconds[phase] / usual_s)
                 for run in runs
-                if (usual_s := _usual_s(run, phase, [*filter(is_calm, run.samples)], head, entry, device))
+                if (usual_s := _usual_s(run, phase, [*filter(is_calm, run.samples)], model, entry, device))
                 for sample in run.samples
                 if not is_calm(sample)
             ]
             gate = telemetry.train(whole_gate(device, names[phase], learned), learned, seen)
-            heads[names[phase]] = replace(head, gate=gate)
-    power = fit_power(entry, device, heads) or (known.power if known else None)
+            models[names[phase]] = replace(model, gate=gate)
+    power = fit_power(entry, device, models) or (known.power if known else None)
     origin = start.like if start else None
     return Calibration(
         entry.backend,
         entry.weights,
         results.processor,
-        heads,
+        models,
         entry.activations,
         results.cpus,
         baseline,
@@ -85,11 +87,11 @@ def undisturbed(stolen: Sequence[float]) -> list[int]:
 
 
 def _carried_over(known: Calibration, device: Device, baseline: Mapping[str, float]) -> dict[str, CostModel]:
-    """An entry has one condition, so the heads that are not measured again become predictions for it."""
+    """An entry has one condition, so cost models that are not measured again become predictions for it."""
     (found,) = in_condition(replace(device, calibrations=(known,)), baseline).calibrations
     return {
-        name: CostModel(fitting.slowed(head.rates, head.slowdown), head.stretch - 1, head.gate)
-        for name, head in found.heads.items()
+        name: CostModel(fitting.slowed(model.rates, model.slowdown), model.stretch - 1, model.gate)
+        for name, model in found.models.items()
     }
 
 
@@ -122,11 +124,11 @@ def _usual_s(
     run: RequestResult,
     phase: str,
     calm: Sequence[Sample],
-    head: CostModel,
+    model: CostModel,
     entry: ResultEntry,
     device: Device,
 ) -> float:
     """Measured if it can be, so that the static path's own error is not learned as a slowdown."""
     if calm:
         return median(each.seconds[phase] for each in calm)
-    return _run(run, phase, entry, device, 1.0).predicted_s(head.rates)
+    return _run(run, phase, entry, device, 1.0).predicted_s(model.rates)

@@ -56,7 +56,7 @@ class Like:
 
     @property
     def families(self) -> list[str]:
-        return [*dict.fromkeys(FAMILY_OF[name] for each in self.calibrations for name in each.heads)]
+        return [*dict.fromkeys(FAMILY_OF[name] for each in self.calibrations for name in each.models)]
 
     def nearest(self, backend: str, weights: FormatName) -> Calibration:
         found = max(self.calibrations, key=lambda each: (each.weights == weights, each.backend == backend))
@@ -122,7 +122,7 @@ def _notes(entry: ResultEntry, results: Results, new: Calibration, old: Calibrat
             " calibrate a quiet machine to plan for one"
         )
     timed = {name for run in entry.runs for name in run.heads.values()}
-    if old and (stirred := {n for n in old.heads.keys() - timed if new.heads.get(n) != old.heads[n]}):
+    if old and (stirred := {n for n in old.models.keys() - timed if new.models.get(n) != old.models[n]}):
         families = " and ".join(sorted({FAMILY_OF[name] for name in stirred}))
         same = old.processor == new.processor
         fate = (
@@ -134,7 +134,7 @@ def _notes(entry: ResultEntry, results: Results, new: Calibration, old: Calibrat
             f"other virtual machines took CPU time from most of {entry.device}'s runs; calibrate again later"
         )
     if results.source == "bench":
-        used = sum(new.heads.keys() >= {*run.heads.values()} for run in entry.runs)
+        used = sum(new.models.keys() >= {*run.heads.values()} for run in entry.runs)
         notes.append(f"{entry.label} took in {used} of run.py bench's records")
         if used < len(entry.runs):
             notes.append(

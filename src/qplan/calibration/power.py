@@ -15,9 +15,9 @@ from qplan.planner.cost.timing import layer_seconds
 _DASI_PRIOR = 0.05  # a spread of DASI as small as this says as little as the assumed slope does
 
 
-def fit_power(entry: ResultEntry, device: Device, heads: Mapping[str, CostModel]) -> Power | None:
+def fit_power(entry: ResultEntry, device: Device, models: Mapping[str, CostModel]) -> Power | None:
     """The line `floor + (full - floor) * DASI`. A run weighs by its length, since a meter lags."""
-    points = np.array([*_power_points(entry, device, heads)]).reshape(-1, 3)
+    points = np.array([*_power_points(entry, device, models)]).reshape(-1, 3)
     if not entry.meter or not points[:, 1].any():
         return None
     saturation, watts, weights = points.T
@@ -35,14 +35,14 @@ def fit_power(entry: ResultEntry, device: Device, heads: Mapping[str, CostModel]
 
 
 def _power_points(
-    entry: ResultEntry, device: Device, heads: Mapping[str, CostModel]
+    entry: ResultEntry, device: Device, models: Mapping[str, CostModel]
 ) -> Iterator[tuple[float, float, float]]:
     """Each metered phase's mean DASI, watts and seconds."""
     peak, bandwidth = device.peak_flops[FORMATS[entry.weights].rate], device.bandwidth_bytes_s
     for run in entry.runs if entry.meter else ():
         for phase, name in run.heads.items():
             load = run.load(device, phase)
-            busy_s = load.counts[:, None] * layer_seconds(load, heads[name].rates, peak, bandwidth) + 1e-12
+            busy_s = load.counts[:, None] * layer_seconds(load, models[name].rates, peak, bandwidth) + 1e-12
             saturation = float(
                 np.average(dasi(load.flops, load.moved_bytes, peak / bandwidth), weights=busy_s)
             )

@@ -15,9 +15,9 @@ class Rates:
     bandwidth_efficiency: float
     operator_s: float  # to dispatch one operator
     stage_s: float  # to call one stage, for each pass
-    attention_cost: float = 1.0  # of a FLOP of attention, in FLOPs of a matrix product
+    attention_cost: float = 1.0  # of a FLOP of attention, in FLOPs of a matmul
     cache_cost: float = 1.0  # of a byte of the cache, in bytes of weights
-    activation_cost: float = 0.0  # times that activations cross memory while no product runs
+    activation_cost: float = 0.0  # times that activations cross memory while no matmul runs
     unhidden: float = 0.0  # share of the shorter of computing and reading that the longer does not hide
     wide_share: float = 1.0  # of the bandwidth past 1 TB/s, that one stream of kernels can use
 
@@ -60,7 +60,7 @@ class Calibration:
     backend: str
     weights: str
     processor: str  # of the machine that measured it
-    heads: Mapping[str, CostModel]  # by the names in `data/timed.py`
+    models: Mapping[str, CostModel]  # by the names in `data/timed.py`
     activations: str = "fp32"
     cpus: int = 1
     baseline: Mapping[str, float] = field(default_factory=dict)  # the condition that it was measured in
@@ -84,5 +84,5 @@ class Stale:
     cure: str
     device: str | None = None  # None for a link, and for an entry whose device has no such name now
     precisions: tuple[str, ...] = ()  # of an entry: its weights and activations
-    heads: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()  # of a link

@@ -1,6 +1,6 @@
-"""The orthogonal matrix that turns each block of a product's input, and of its weight's rows.
+"""The orthogonal matrix that turns each block of a matmul's input, and of its weight's rows.
 
-It leaves the product as it was, and spreads an outlier over its block, as in QuaRot (Ashkboos et al., 2024).
+It leaves the matmul as it was, and spreads an outlier over its block, as in QuaRot (Ashkboos et al., 2024).
 """
 
 import functools

@@ -7,7 +7,7 @@ from typing import Any
 
 from qplan.data.profile import Layer, Profile
 
-# The heads of a calibration, each with its own rates, and the kind of model that each is fitted to.
+# The cost models of a calibration, each with its own rates, and the kind of model that each is fitted to.
 FAMILY_OF = {
     "prefill": "decoders",
     "decode": "decoders",

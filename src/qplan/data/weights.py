@@ -1,4 +1,4 @@
-"""A weight at less than 32 bits: what the quantiser makes, and every back end stores in its own layout."""
+"""A quantised weight: what the quantiser makes, and every back end stores in its own layout."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from qplan.data.formats import FORMATS, GROUP, FormatName, WeightFormat
 RUN = 256  # values that share a scale at most, where TVM multiplies fp16 weights as 16-bit integers
 # For a row with one scale. x86 without VNNI adds two uint8 × int8 products in 16 bits: 2 × 255 × 64 at most.
 ROW_QUANT_RANGE = (-64, 64)
-# The greatest code of a key or value that TVM holds as integers. 14 bits leave room for their sums in int32.
+# The limit of a key or value that TVM holds as an integer. 14 bits leave room for their sums in int32.
 CACHE_QUANT_MAX = {"int8": 127, "int16": 8191}
 _OCTAVE = 1024  # a float16's bits rise by this when it doubles
 # How far a row's peak may lie above its ordinary weights, and a column from the median one. Either costs 1%.
@@ -31,7 +31,7 @@ def stored_bytes(rows: int, columns: int, precision: FormatName, group: int = GR
 
 @dataclass(frozen=True)
 class QuantParams:
-    """The values of an integer activation: `(code - zero) * scale`, for codes from 0 to 255."""
+    """The values of an integer activation: `(q - zero) * scale`, for q from 0 to 255."""
 
     scale: float
     zero: int
@@ -53,7 +53,7 @@ class QuantisedWeight:
     values: np.ndarray | Deferred  # [rows, columns]: int8 within the format's range, or float16
     scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
-    rotated: bool = False  # the codes are those of its rotated rows, in groups of `rotation.run_for`
+    rotated: bool = False  # the integers are those of its rotated rows, in groups of `rotation.run_for`
 
     @property
     def format(self) -> WeightFormat:
@@ -65,7 +65,7 @@ class QuantisedWeight:
         return rows, columns
 
     @property
-    def codes(self) -> np.ndarray:
+    def quants(self) -> np.ndarray:
         """The values, in memory. Holding on to those of every matrix would take the whole model's."""
         return self.values.load() if isinstance(self.values, Deferred) else self.values
 
@@ -80,7 +80,7 @@ class QuantisedWeight:
         A column unlike the others meets inputs unlike the others. A float's bits rise as its logarithm does,
         so their mean is that of an ordinary weight, whatever the outliers.
         """
-        matrix, by_column = self.codes.view(np.uint16), np.zeros(self.shape[1])
+        matrix, by_column = self.quants.view(np.uint16), np.zeros(self.shape[1])
         for start in range(0, len(matrix), 256):
             bits = matrix[start : start + 256] & 0x7FFF
             ordinary = bits.sum(1, np.int64) / np.maximum(np.count_nonzero(bits, 1), 1)
@@ -91,7 +91,7 @@ class QuantisedWeight:
 
     def widen(self) -> np.ndarray:
         """The float32 matrix that it stands for."""
-        matrix = self.codes.astype(np.float32)
+        matrix = self.quants.astype(np.float32)
         if self.scales is not None:
             scales, whole = self.scales.astype(np.float32), matrix.shape[1] // self.group
             edge = whole * self.group
@@ -103,9 +103,9 @@ class QuantisedWeight:
         return matrix
 
 
-def compact(codes: np.ndarray, precision: FormatName) -> np.ndarray:
-    """Integer codes as bytes, for keeping on disk. Up to 4 bits, the two halves share bytes."""
-    flat = codes.reshape(-1).view(np.uint8)
+def compact(quants: np.ndarray, precision: FormatName) -> np.ndarray:
+    """Quantised values as bytes, for keeping on disk. Up to 4 bits, the two halves share bytes."""
+    flat = quants.reshape(-1).view(np.uint8)
     if FORMATS[precision].bits > 4:
         return flat
     half = -(-len(flat) // 2)
@@ -115,9 +115,9 @@ def compact(codes: np.ndarray, precision: FormatName) -> np.ndarray:
 
 
 def from_compact(load: Callable[[], np.ndarray], shape: tuple[int, ...], precision: FormatName) -> Deferred:
-    """The codes whose `compact` form `load` gives."""
+    """The integers whose `compact` form `load` gives."""
 
-    def codes() -> np.ndarray:
+    def quants() -> np.ndarray:
         packed = load().view(np.int8)
         if FORMATS[precision].bits > 4:
             return packed.reshape(shape)
@@ -127,4 +127,4 @@ def from_compact(load: Callable[[], np.ndarray], shape: tuple[int, ...], precisi
         np.right_shift(packed, 4, out=halves[1])
         return halves.reshape(-1)[: math.prod(shape)].reshape(shape)
 
-    return Deferred(shape, codes)
+    return Deferred(shape, quants)

@@ -58,22 +58,22 @@ def orphans(spec: TargetSpec) -> list[Stale]:
 
 
 def _unused(index: int, spec: CalibratedSpec, device: str | None, reason: str, cure: str) -> Stale:
-    heads = tuple(name for name in FAMILY_OF if getattr(spec, name))
+    models = tuple(name for name in FAMILY_OF if getattr(spec, name))
     return Stale(
-        f"calibration.entries[{index}]", reason, cure, device, (spec.weights, spec.activations), heads
+        f"calibration.entries[{index}]", reason, cure, device, (spec.weights, spec.activations), models
     )
 
 
 def calibration_in(spec: CalibratedSpec, device: Device) -> Calibration:
     figures = device.peak_flops[FORMATS[spec.weights].rate], device.bandwidth_bytes_s
-    heads = {name: _head(head, *figures) for name in FAMILY_OF if (head := getattr(spec, name))}
+    models = {name: _cost_model(model, *figures) for name in FAMILY_OF if (model := getattr(spec, name))}
     watts, baseline = spec.power, spec.condition.model_dump(exclude_none=True)
     power = Power(watts.idle, watts.floor, watts.full, spec.meter) if watts and spec.meter else None
     return Calibration(
         spec.backend,
         spec.weights,
         spec.processor,
-        heads,
+        models,
         spec.activations,
         spec.cpus,
         baseline,
@@ -112,28 +112,28 @@ def entry_text(calibration: Calibration, device: Device) -> dict[str, object]:
         "cpus": calibration.cpus,
         "like": calibration.like,
         "condition": {key: round(value, 2) for key, value in calibration.baseline.items()},
-        **{name: _head_text(head, *figures) for name, head in calibration.heads.items()},
+        **{name: _cost_model_text(model, *figures) for name, model in calibration.models.items()},
         "meter": power and power.meter,
         "power": {key: f"{value:.4g} W" for key, value in watts.items()},
     }
     return {key: part for key, part in text.items() if part}
 
 
-def _head_text(head: CostModel, peak_flops: float, bandwidth_bytes_s: float) -> dict[str, object]:
+def _cost_model_text(model: CostModel, peak_flops: float, bandwidth_bytes_s: float) -> dict[str, object]:
     """As rates, and not as shares of the data sheet's: a new probe of this machine must not move them."""
-    rates = head.rates
+    rates = model.rates
     return {
         "flops": f"{peak_flops * rates.compute_efficiency / 1e9:.4g} GFLOP/s",
         "bandwidth": f"{rates.bytes_s(bandwidth_bytes_s) / 1e9:.4g} GB/s",
         "operator": f"{rates.operator_s * 1e6:.3g} us",
         "stage": f"{rates.stage_s * 1e6:.3g} us",
         **{name: round(getattr(rates, name), 3) for name in _SHARES},
-        "margin": round(head.margin, 3),
-        **({"gate": {name: round(value, 3) for name, value in head.gate.items()}} if head.gate else {}),
+        "margin": round(model.margin, 3),
+        **({"gate": {name: round(value, 3) for name, value in model.gate.items()}} if model.gate else {}),
     }
 
 
-def _head(spec: HeadSpec, peak_flops: float, bandwidth_bytes_s: float) -> CostModel:
+def _cost_model(spec: HeadSpec, peak_flops: float, bandwidth_bytes_s: float) -> CostModel:
     efficiencies = spec.flops / peak_flops, spec.bandwidth / bandwidth_bytes_s
     shares = {name: getattr(spec, name) for name in _SHARES}
     rates = Rates(*efficiencies, spec.operator, spec.stage, **shares)

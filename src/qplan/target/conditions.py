@@ -17,11 +17,11 @@ _MOST_DOUBT = 5.0
 _FORM = "write now, or figures like load=1.5,clock=80%"
 
 
-def whole_gate(device: Device, head: str, learned: Mapping[str, float]) -> dict[str, float]:
+def whole_gate(device: Device, name: str, learned: Mapping[str, float]) -> dict[str, float]:
     """What was not learned is physics: a fair scheduler, and arithmetic that follows the clock."""
     from qplan.runtime.telemetry.gate import SIGNALS
 
-    cpu = {"crowding": 1.0, "clock": 0.5 if head == "decode" else 1.0} if device.kind == "cpu" else {}
+    cpu = {"crowding": 1.0, "clock": 0.5 if name == "decode" else 1.0} if device.kind == "cpu" else {}
     return {
         **dict.fromkeys(SIGNALS, 0.0),
         **cpu,
@@ -37,24 +37,24 @@ def threads_of(device: Device, cpus: int) -> int:
 
 
 def in_condition(device: Device, condition: Mapping[str, float]) -> Device:
-    """With each calibrated head's slowdown. What `condition` leaves out is as it was when calibrated."""
+    """With each cost model's slowdown. What `condition` leaves out is as it was when calibrated."""
     if not condition:
         return device
     from qplan.runtime.telemetry.gate import signals, slowdown
 
-    def slowed(calibration: Calibration, name: str, head: CostModel) -> CostModel:
+    def slowed(calibration: Calibration, name: str, model: CostModel) -> CostModel:
         # Unlike a reading, a stated figure counts even if the calibrated machine had no such sensor.
         baseline = {"load": 0.0, "clock": 1.0, "memory_used": 0.0, "temperature": 0.0, **calibration.baseline}
         now = {**baseline, **condition}  # or leaving `battery` out would mean mains power
         moved = signals(now, baseline, threads_of(device, calibration.cpus), calibration.cpus)
-        gate = whole_gate(device, name, head.gate)
+        gate = whole_gate(device, name, model.gate)
         doubt = math.fsum(
-            abs(by) * (gate["doubt"] if key in head.gate else ASSUMED_DOUBT) for key, by in moved.items()
+            abs(by) * (gate["doubt"] if key in model.gate else ASSUMED_DOUBT) for key, by in moved.items()
         )
-        return replace(head, slowdown=slowdown(gate, moved), doubt=min(_MOST_DOUBT, doubt))
+        return replace(model, slowdown=slowdown(gate, moved), doubt=min(_MOST_DOUBT, doubt))
 
     calibrations = tuple(
-        replace(each, heads={name: slowed(each, name, head) for name, head in each.heads.items()})
+        replace(each, models={name: slowed(each, name, model) for name, model in each.models.items()})
         for each in device.calibrations
     )
     return replace(device, calibrations=calibrations, condition=condition)

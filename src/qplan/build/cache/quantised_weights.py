@@ -115,7 +115,7 @@ def _files(form: QuantisedWeight) -> dict[str, Generated]:
         return Generated(digests.of_bytes(content := make()), content.nbytes, make)
 
     return {
-        "codes": generated(lambda: bytes_of(compact(form.codes, form.precision))),
+        "codes": generated(lambda: bytes_of(compact(form.quants, form.precision))),
         "scales": generated(lambda: bytes_of(scales)),
     }
 
