@@ -16,7 +16,6 @@ from qplan.runtime.cli import _parser
 
 from . import pages
 
-REFERENCE = ROOT / "docs/commands.md"
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 
 
@@ -99,9 +98,16 @@ def test_its_links_lead_somewhere(page):
             assert path.exists() and (not anchor or anchor in pages.anchors(path)), link
 
 
-def test_the_reference_has_every_command_and_public_name():
-    spans = " ".join(span.content for span in pages.inline(REFERENCE, "code_inline"))
-    wanted = {*main.commands, *runner_commands(), *qplan.__all__, *flags(main.commands["compile"])}
+@pytest.mark.parametrize(
+    ("page", "wanted"),
+    [
+        ("commands", {*main.commands, *runner_commands()}),
+        ("compiling", flags(main.commands["compile"])),
+        ("python", set(qplan.__all__)),
+    ],
+)
+def test_a_reference_page_is_complete(page, wanted):
+    spans = " ".join(span.content for span in pages.inline(ROOT / f"docs/{page}.md", "code_inline"))
     assert wanted - set(re.findall(r"[\w-]+", spans)) == set()
 
 

@@ -13,7 +13,6 @@ import torch
 import transformers
 import zoo
 from calibrations import tiny_models
-from harness import ROOT
 
 from . import pages
 from .reader import Reader
@@ -31,6 +30,24 @@ NOT_RUN = {
 # It stands in for this machine, on which each compile would first time three engines.
 BOARD = "devices: {cpu: {backend: onnx, peak_flops: 38 GFLOP/s, bandwidth: 8 GB/s, memory: 2 GiB}}"
 DECODERS = ("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "my-model", "other-model")
+# The pages of a group are followed in one folder, because each uses what an earlier one made.
+GROUPS = {
+    "readme": ["README"],
+    "using a bundle": [
+        "compiling",
+        "quantisation",
+        "running",
+        "best-of-n",
+        "serving",
+        "python",
+        "deployment",
+        "evaluating",
+        "gating",
+    ],
+    "describing hardware": ["targets", "hardware", "power", "calibration"],
+    "hosts": ["hosts"],
+    "models": ["models"],
+}
 
 
 def runnable(page):
@@ -52,8 +69,10 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture
 def follow(tmp_path, decoder):
-    def run(name, key=lambda block: 0, stand_ins=None):
-        reader.follow(sorted(runnable(ROOT / name), key=key), stand_ins or {})
+    def run(group, stand_ins=None):
+        by_name = {page.stem: page for page in pages.PAGES}
+        for name in GROUPS[group]:
+            reader.follow(runnable(by_name[name]), stand_ins or {})
         return lambda words: reader.output(words).stdout
 
     (tmp_path / "board.yaml").write_text(BOARD)
@@ -64,11 +83,9 @@ def follow(tmp_path, decoder):
 
 
 def test_every_block_is_run_or_has_a_reason():
-    followed = {"README", "tutorial", "targets", "commands", "deployment", "models"}
-    for page in pages.PAGES:
-        assert page.stem in followed or not [x for x in runnable(page) if x.language in ("sh", "python")], (
-            page
-        )
+    followed = {"tutorial"}.union(*GROUPS.values())
+    with_code = {page.stem for page in pages.PAGES for x in runnable(page) if x.language in ("sh", "python")}
+    assert with_code == followed
     text = "".join(each.text for page in pages.PAGES for each in pages.blocks(page))
     assert [pattern for pattern in NOT_RUN if not re.search(pattern, text, re.MULTILINE)] == []
 
@@ -76,29 +93,30 @@ def test_every_block_is_run_or_has_a_reason():
 def test_the_readme(follow):
     torch.save(model := torch.nn.Sequential(torch.nn.Conv2d(3, 4, 8, 8)), "model.pt")
     np.savez("in.npz", x=(x := torch.rand(1, 3, 96, 96)).numpy())
-    output = follow("README.md", key=lambda block: block.language == "sh")  # its target comes last
+    output = follow("readme")
     np.testing.assert_allclose(np.load("out.npz")["output"], model(x).detach(), atol=1e-4)
     assert output("generate").strip()
 
 
-def test_targets(follow):
+def test_describing_hardware(follow):
     with tiny_models():  # a Pi's kit would refuse this machine
-        output = follow("docs/targets.md", stand_ins={"pi.yaml": BOARD.replace("cpu:", "pi:")})
+        output = follow("describing hardware", stand_ins={"pi.yaml": BOARD.replace("cpu:", "pi:")})
     assert "calibrated" in output("plan MODEL --target here.yaml")
     assert "took in 1 of run.py bench's records" in output("--results bench.json")
 
 
-def test_commands(follow, capsys):
+def test_using_a_bundle(follow, capsys):
     np.savez("samples.npz", x=np.random.default_rng(0).standard_normal((12, 3, 96, 96), np.float32))
-    output = follow("docs/commands.md")
+    output = follow("using a bundle")
     assert "qplan diff passed" in Path("diff.md").read_text(encoding="utf-8")
     assert "qplan diff passed" in capsys.readouterr().out
     assert output("--samples 3").count("--- prompt ") == 6
+    assert "against the prediction" in output("run.py bench")
     assert "3 questions" in output("qplan eval")
 
 
-def test_deployment(follow):
-    output = follow("docs/deployment.md")
+def test_hosts(follow):
+    output = follow("hosts")
     assert json.loads(Path("build/manifest.json").read_text())["deployment"]["hosts"].keys() == {
         "left",
         "right",
@@ -110,6 +128,6 @@ def test_models(follow):
     Path("gpt.py").write_text("import handwritten\n\nbuild = lambda: handwritten.Gpt(handwritten.Fused)\n")
     encoder_decoders.save("whisper", "openai/whisper-tiny")
     soundfile.write("speech.wav", encoder_decoders.sound(0.5), encoder_decoders.RATE)
-    output = follow("docs/models.md")
+    output = follow("models")
     assert len(output("--ids").split(",")) == 20
     assert output("--audio").strip()
