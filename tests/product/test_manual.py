@@ -36,6 +36,7 @@ GROUPS = {
     "using a bundle": [
         "compiling",
         "quantisation",
+        "verification",
         "running",
         "best-of-n",
         "serving",
