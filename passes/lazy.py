@@ -1,7 +1,7 @@
 """A float32 weight that is read only while an operator uses it, so that a model need not fit in memory.
 
-It stays in its file, in its stored type. Reshaping, slicing and joining such weights gives another one, a
-matmul widens it a tile at a time, and any other operator gets an ordinary float32 tensor.
+It stays in its file, in its stored type. Reshaping, slicing, joining or scaling such weights gives another
+one, a matmul widens it a tile at a time, and any other operator gets an ordinary float32 tensor.
 """
 
 import contextlib
@@ -58,6 +58,8 @@ class LazyWeight(Tensor):
             return cls(args[0].shape, args[0].open)
         if func in _MOVES:
             return _moved(aten.reshape.default if func in _VIEWS else func, args, kwargs)
+        if func is aten.mul.Tensor and isinstance(args[0], cls) and _scales_columns(*args):
+            return cls(args[0].shape, lambda: dense(args[0]) * args[1])
         if func is aten.embedding.default:
             return _looked_up(args[0].open(), args[1], args[0].shape[1])
         if func is aten.equal.default:
@@ -140,6 +142,10 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(blank, Tensor):
         return [LazyWeight(part.shape, functools.partial(result, at)) for at, part in enumerate(blank)]
     return LazyWeight(blank.shape, lambda: result(None)) if blank.dtype == torch.float32 else result(None)
+
+
+def _scales_columns(matrix: Tensor, other: Any) -> bool:
+    return type(other) is Tensor and other.dtype == torch.float32 and other.shape == matrix.shape[-1:]
 
 
 def _looked_up(table: MatmulRows, ids: Tensor, width: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Narrows a program's weights, once, so that every engine computes with the same ones."""
+"""Quantises a program's weights, once, so that every engine computes with the same ones."""
 
 import dataclasses
 import functools
@@ -25,9 +25,10 @@ from qplan.passes.quantise.matrices import (
     WIDER,
     allowance,
     bytes_at,
-    can_rotate,
+    column_energy,
     find_matrices,
     is_matmul,
+    rotatable,
     spare_share,
     whole_rows,
 )
@@ -72,24 +73,20 @@ def quantise(
     unfit = {weight: reason for weight in matrices if (reason := _unfit(program, weight))}
     kept = [KeptMatrix(_name(matrices[weight]), "fp32", reason) for weight, reason in unfit.items()]
     matrices = {weight: readers for weight, readers in matrices.items() if weight not in unfit}
-    rotated = {
-        weight
-        for weight, readers in matrices.items()
-        if all(reader in rotating for reader in readers) and can_rotate(weight, readers, workload)
-    }
+    rotated = rotatable(matrices, rotating, workload)
     with torch.no_grad():
-        quantised_model = _round_all(program, matrices, rotated, workload, calibration, progress, workspace)
+        quantised = _round_all(program, matrices, rotated, workload, calibration, progress, workspace)
         if workload.activations == "int8":
             progress("calibrating activations")
-            products = {reader for readers in matrices.values() for reader in readers if is_matmul(reader)}
+            matmuls = {reader for readers in matrices.values() for reader in readers if is_matmul(reader)}
             program = dataclasses.replace(
-                program, activations=calibrate_activations(program, products, calibration)
+                program, activations=calibrate_activations(program, matmuls, calibration)
             )
         if spare_share(workload) and probes:
             work = 2 * len(probes) * sum(value(w).numel() * len(readers) for w, readers in matrices.items())
             meter = ProgressMeter(progress, "measuring each matrix's sensitivity", work)
             harm = harm_by_matrix(
-                dataclasses.replace(program, quantised=quantised_model),
+                dataclasses.replace(program, quantised=quantised),
                 matrices,
                 probes,
                 seed,
@@ -97,16 +94,16 @@ def quantise(
                 lambda weight: meter.advance(value(weight).numel()),
             )
             wider = WIDER[workload.weights]
-            budget = sum(allowance(w, matrices[w], workload, quantised_model[w].rotated) for w in matrices)
-            for weight in _worth_widening(quantised_model, harm, wider, budget):
+            budget = sum(allowance(w, matrices[w], workload, quantised[w].rotated) for w in matrices)
+            for weight in _worth_widening(quantised, harm, wider, budget):
                 matrix = program.lazily(weight).flatten(1)
-                quantised_model[weight] = workspace.spilled(
-                    quantise_matrix(matrix, wider, rotated=quantised_model[weight].rotated)
+                quantised[weight] = workspace.spilled(
+                    quantise_matrix(matrix, wider, rotated=quantised[weight].rotated)
                 )
                 share = harm[weight] / sum(harm.values())
                 kept.append(KeptMatrix(_name(matrices[weight]), wider, f"{share:.1%} of the estimated error"))
     heap.trim()
-    return dataclasses.replace(program, quantised=quantised_model), kept
+    return dataclasses.replace(program, quantised=quantised), kept
 
 
 def _round_all(
@@ -151,13 +148,12 @@ def _bears_rotation(matrix: torch.Tensor, hessian: Hessian | None) -> bool:
         return False
     if hessian is None:
         return True
-    weights = torch.stack([part.float().square().sum(0) for part in stored.split(64)]).sum(0).double()
-    inputs = hessian.diagonal.double()
+    weights, inputs = column_energy(stored), hessian.diagonal.double()
     return bool(inputs.max() / BLOCK * weights.mean() <= inputs @ weights)
 
 
 def _worth_widening(
-    quantised_model: Mapping[Node, QuantisedWeight],
+    quantised: Mapping[Node, QuantisedWeight],
     harm: Mapping[Node, float],
     wider: Precision,
     budget: float,
@@ -165,9 +161,9 @@ def _worth_widening(
     """The most harm for each added byte first, while the budget lasts, and none that is below the mean."""
     added = {
         weight: bytes_at(weight, wider, rotated=found.rotated) - found.bytes
-        for weight, found in quantised_model.items()
+        for weight, found in quantised.items()
     }
-    spare = budget - sum(found.bytes for found in quantised_model.values())
+    spare = budget - sum(found.bytes for found in quantised.values())
     mean = sum(harm.values()) / max(1, sum(added.values()))
     chosen = []
     for weight in sorted(harm, key=lambda weight: -harm[weight] / max(1, added[weight])):

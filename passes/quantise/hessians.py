@@ -51,7 +51,7 @@ def hessians(
     yield from ((weight, None) for weight, readers in waiting.items() if not readers)
     waiting = {weight: readers for weight, readers in waiting.items() if readers}
     sums: dict[Node, Hessian] = {}
-    steps = walk(program, cases, _roughly)
+    steps = walk(program, cases, roughly)
     while waiting:  # stops short of a decoder's head, whose result is the largest by far
         node, results = next(steps)
         shared = None  # by the linear layers that read this node
@@ -73,7 +73,7 @@ def hessians(
                 yield weight, found if 0 < found.diagonal.sum() < torch.inf else None
 
 
-def _roughly(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def roughly(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Only the statistics of the results count, so large linear layers may be multiplied in fewer bits."""
     if not is_call(node, aten.linear.default) or args[0].dtype != torch.float32:
         return call(node, args, kwargs)

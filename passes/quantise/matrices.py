@@ -1,7 +1,7 @@
 """Which weights may be narrowed, and how many bytes may go on keeping some at more bits."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch.fx import Node
@@ -9,6 +9,7 @@ from torch.fx import Node
 from qplan.data import rotation
 from qplan.data.target import Precision, Workload
 from qplan.data.weights import BITS, GROUP, QUANT_RANGE, stored_bytes
+from qplan.passes.lazy import as_stored
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
 
@@ -56,6 +57,22 @@ def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
     products = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in readers)
     fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
     return products and fits and workload.weights in QUANT_RANGE and workload.activations != "int8"
+
+
+def rotatable(
+    matrices: Mapping[Node, list[Node]], rotating: Collection[Node], workload: Workload
+) -> set[Node]:
+    """The matrices that can be rotated, and that only nodes in `rotating` read."""
+    return {
+        weight
+        for weight, readers in matrices.items()
+        if all(reader in rotating for reader in readers) and can_rotate(weight, readers, workload)
+    }
+
+
+def column_energy(matrix: torch.Tensor) -> torch.Tensor:
+    """The sum of the squares of each column."""
+    return torch.stack([part.float().square().sum(0) for part in as_stored(matrix).split(64)]).sum(0).double()
 
 
 def bytes_at(weight: Node, precision: Precision, one_scale_a_row: bool = False, rotated: bool = False) -> int:

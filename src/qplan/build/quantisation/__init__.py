@@ -18,7 +18,9 @@ from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
 from qplan.passes.quantise import KeptMatrix, quantise
+from qplan.passes.quantise.matrices import find_matrices, rotatable
 from qplan.passes.quantise.outliers import mark_outlier_caches
+from qplan.passes.quantise.smoothing import smooth_outliers
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ def quantise_model(
     )
     try:
         mark_outlier_caches(program, target.workload.cache or "fp16")
+        smooth_outliers(program, rotatable(find_matrices(program), rotating, target.workload), calibration)
         found = quantise(program, target.workload, calibration, probes, seed, progress, rotating)
         return QuantisedModel(*found, samples, limit)
     except OSError as error:

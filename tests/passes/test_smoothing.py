@@ -1,0 +1,69 @@
+"""A channel that is thousands of times the median at the first token, as in SmolLM2-1.7B."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from harness import compile_to, eager, source, target_with
+
+import qplan
+from qplan.build import quantisation
+from qplan.compiler import plan_model
+from qplan.passes.interpret import decoder_inputs, interpret
+from qplan.passes.lazy import LazyWeight
+from qplan.passes.quantise.matrices import find_matrices
+from qplan.passes.quantise.smoothing import smooth_outliers
+
+PROMPT, CHANNEL = [5, 9, 7, 8], 3
+
+
+def gpt(huge=3e3, column=0.1):
+    """Its first position puts a huge value into the residual stream. Each reader has an ordinary column."""
+    torch.manual_seed(0)
+    sizes = {"n_embd": 256, "n_layer": 1, "n_head": 4, "n_positions": 64, "n_inner": 64, "vocab_size": 301}
+    config = transformers.GPT2Config(**sizes, initializer_range=0.1, bos_token_id=0, eos_token_id=1)
+    model = transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
+    model.transformer.wpe.weight[0, CHANNEL : CHANNEL + 2] = torch.tensor([huge, -huge])
+    (block,) = model.transformer.h
+    for norm, linear in ((block.ln_1, block.attn.c_attn), (block.ln_2, block.mlp.c_fc)):
+        norm.bias.normal_(std=1e-4)
+        linear.weight[CHANNEL : CHANNEL + 2] = linear.weight[0] * column / 0.1  # the two cancel
+    return model
+
+
+def smoothed(model, folder):
+    """The logits before and after, and the matrices that were scaled."""
+    model.save_pretrained(folder)
+    program, case = plan_model(source(folder), target_with(), weights=True).program, decoder_inputs([PROMPT])
+    before, matrices = interpret(program, case)[0], find_matrices(program)
+    smooth_outliers(program, matrices, [case])
+    scaled = [program.lazily(weight) for weight in find_matrices(program) if weight not in matrices]
+    return before, interpret(program, case)[0], scaled
+
+
+def test_it_changes_no_bit_of_the_result_and_loads_no_matrix(tmp_path):
+    before, after, scaled = smoothed(gpt(), tmp_path)
+    assert torch.equal(before, after)
+    assert [type(matrix) for matrix in scaled] == [LazyWeight] * 2
+
+
+@pytest.mark.parametrize("model", [{"huge": 1.0}, {"column": 1.0}], ids=["no outlier", "large columns"])
+def test_it_leaves_alone_what_would_not_gain(model, tmp_path):
+    assert smoothed(gpt(**model), tmp_path)[2] == []
+
+
+def test_the_first_token_comes_closer_to_pytorch_on_tvm(tmp_path, monkeypatch):
+    def error(name):
+        built = compile_to(
+            tmp_path / name, tmp_path / "model", "tvm", weights="int8", kl=10.0, samples=samples
+        )
+        return np.abs(qplan.load(built).infer(input_ids=np.array([PROMPT]))["logits"] - expected)[0, 0].max()
+
+    (model := gpt()).save_pretrained(tmp_path / "model")
+    np.savez(
+        samples := tmp_path / "samples.npz", input_ids=np.random.default_rng(0).integers(0, 301, (12, 32))
+    )
+    (expected,) = eager(lambda x: model(x).logits, [PROMPT])
+    with_smoothing = error("smoothed")
+    monkeypatch.setattr(quantisation, "smooth_outliers", lambda *_: None)
+    assert with_smoothing < error("plain") / 2
