@@ -93,7 +93,7 @@ def decoder_inputs(sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
 
 def as_inputs(program: Program, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
     """From the arrays that the model itself takes. A decoder's `ids` has a row for each sequence."""
-    if program.decoder:
-        source = {"source": torch.tensor(arrays["source"])} if program.source else {}
-        return decoder_inputs(arrays["ids"].tolist()) | source
+    if program.autoregressive:
+        others = {name: torch.tensor(array) for name, array in arrays.items() if name != "ids"}
+        return decoder_inputs(arrays["ids"].tolist()) | others
     return {name: torch.tensor(array) for name, array in arrays.items()}

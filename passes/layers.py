@@ -11,6 +11,7 @@ from itertools import pairwise, takewhile
 import torch
 from torch.fx import Node
 
+from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.ops import aten
 from qplan.passes.program import (
@@ -21,10 +22,11 @@ from qplan.passes.program import (
     is_constant,
     scope,
     shape,
+    size_arguments,
     size_at,
     value,
 )
-from qplan.passes.seq2seq import halves
+from qplan.passes.refusals import NO_CACHE
 
 _HEAVY = (
     *(
@@ -51,7 +53,7 @@ class LayerNodes:
     name: str
     nodes: tuple[Node, ...]  # its own: no constants, and nothing that is recomputed
     live_after: tuple[Node, ...]  # what the cut behind it carries; the outputs, behind the last layer
-    encodes: bool = False  # it is in an encoder-decoder's encoder, and runs once for a request
+    encodes: bool = False  # it is in the phase `encode`, and runs once for a request
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,9 @@ class _Cut:
 
 def find_layers(program: Program) -> tuple[LayerNodes, ...]:
     nodes = _carried_nodes(program)
-    if program.source is None:
+    if program.encoder_input is None:
         return _cut_up(program, nodes, program.outputs)
-    encoder, memory, decoder = halves.part(program, nodes)
+    encoder, memory, decoder = _by_phase(program, nodes)
 
     def read_by(readers: list[Node], made: list[Node]) -> tuple[Node, ...]:
         return tuple(node for node in made if not node.users.keys().isdisjoint(readers))
@@ -74,6 +76,22 @@ def find_layers(program: Program) -> tuple[LayerNodes, ...]:
     first = _cut_up(replace(program, max_context=0), encoder, read_by(memory + decoder, encoder))
     first += (LayerNodes(_MEMORY, tuple(memory), read_by(decoder, encoder + memory)),) if memory else ()
     return *(replace(layer, encodes=True) for layer in first), *_cut_up(program, decoder, program.outputs)
+
+
+def _by_phase(program: Program, nodes: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+    """The encoder; what the decoder derives from its results alone, which also runs once; and the rest."""
+    tokens = program.symbol("tokens")
+    tokenwise = {program.placeholder(name) for name in ("ids", "positions", "rows")}
+    for node in program.graph.nodes:
+        if not tokenwise.isdisjoint(node.all_input_nodes) or any(
+            size.has(tokens) for size in size_arguments(node)
+        ):
+            tokenwise.add(node)
+    first = next(index for index, node in enumerate(nodes) if node in tokenwise)
+    if all(node.op == "placeholder" for node in nodes[:first]):
+        raise QplanError(f"{program.place}: no encoder runs ahead of its decoder; {NO_CACHE}")
+    later = nodes[first:]
+    return nodes[:first], [n for n in later if n not in tokenwise], [n for n in later if n in tokenwise]
 
 
 def _cut_up(program: Program, nodes: list[Node], results: Iterable[Node]) -> tuple[LayerNodes, ...]:
@@ -148,7 +166,7 @@ def _can_cross(program: Program, node: Node) -> bool:
         return False
     # The runner parts a batch into its sequences along this axis.
     dynamic = [size for size in shape(node) if not isinstance(size, int)]
-    return not program.decoder or dynamic == [program.symbol("tokens")]
+    return not program.autoregressive or dynamic == [program.symbol("tokens")]
 
 
 def _narrowest(cuts: list[_Cut], first: int, last: int) -> list[_Cut]:

@@ -20,6 +20,7 @@ from qplan.passes.quantised_weight import dequantised
 from qplan.passes.sizes import Sizes
 
 Dim: TypeAlias = int | sympy.Expr
+ENCODER_INPUT = "source"  # its placeholder, and its key in a case
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Program:
     inputs: tuple[Input, ...]
     output_names: tuple[str, ...]
     axis_names: Mapping[sympy.Symbol, str]
-    max_context: int = 0  # 0 for a model with no phases
+    max_context: int = 0  # 0 for a model that does not generate
     quantised: Mapping[Node, QuantisedWeight] = field(
         default_factory=dict
     )  # the constants that were quantised
@@ -44,11 +45,27 @@ class Program:
         default_factory=dict
     )  # the results that are rounded to 8 bits
     positions_in_keys: list[str] = field(default_factory=list)  # the modules whose ALiBi rides in their keys
-    source: Input | None = None  # an encoder-decoder's, as its user names it; its placeholder is `source`
+    encoder_input: Input | None = None  # of the phase `encode`, under the name that its user knows
+
+    @property
+    def autoregressive(self) -> bool:
+        """Whether it is `f(ids, positions, rows, ...)`, to be stepped through a cache."""
+        return self.max_context > 0
 
     @property
     def decoder(self) -> bool:
-        return self.max_context > 0
+        return self.autoregressive
+
+    @property
+    def source(self) -> Input | None:
+        return self.encoder_input
+
+    @property
+    def request_inputs(self) -> tuple[Input, ...]:
+        """The arrays that a request gives. Token ids, positions and rows come from the runner."""
+        if self.encoder_input:
+            return (self.encoder_input,)
+        return () if self.autoregressive else self.inputs
 
     @property
     def outputs(self) -> list[Node]:

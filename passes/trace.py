@@ -16,55 +16,61 @@ from torch.utils import _pytree as pytree
 
 from qplan.data.inputs import Axis, Input, axes_of
 from qplan.errors import QplanError
-from qplan.passes import canonical, decoder, lower, ops
+from qplan.passes import canonical, lower, ops
 from qplan.passes.dynamic.conditions import sizes_of
 from qplan.passes.dynamic.export import Exporter
 from qplan.passes.dynamic.paths import Paths
 from qplan.passes.lazy import hollowed
-from qplan.passes.model import Model
 from qplan.passes.padding import zeroed_padding
 from qplan.passes.program import Program, add_call, annotate, expression, identity, shape
 from qplan.passes.refusals import NO_CACHE, explained
-from qplan.passes.seq2seq import tracing
+from qplan.passes.tasks import Forward, Task
 
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, ops.traced_linear, operator.getitem}
 
 
-def trace(model: Model, max_context: int = 0) -> Program:
-    """Refuses what the graph cannot hold: control flow or shapes that depend on data, and mutable state."""
-    inputs = decoder.inputs_of(max_context) if model.decoder else model.inputs
-    source = model.inputs[0] if model.encoder else None
-    inputs += (replace(source, name="source"),) if source else ()
-    prefixes = ("decoder." if model.decoder else "", model.scope_prefix)
-    with (
-        (tracing if source else decoder).stateless(model, max_context)
-        if model.decoder
-        else contextlib.nullcontext(model.module) as module,
-        explained(model.place, module, lambda path: _shortened(path, prefixes), bool(model.decoder)) as watch,
-        _without_stack_traces(),
-        zeroed_padding(module),
-        hollowed(module)
-        if isinstance(module, torch.nn.Module)
-        else contextlib.nullcontext(lambda tensor: tensor) as restored,
-    ):
+def trace(task: Task, max_context: int = 0) -> Program:
+    """The task's model as a graph that holds at every size of its inputs.
+
+    Refuses what a graph cannot hold: control flow or shapes that depend on data, and mutable state.
+    """
+    task = task if isinstance(task, Task) else Forward(**vars(task))
+    with task.traceable(max_context) as subject:
+        module, inputs, prefixes = subject.module, subject.inputs, (subject.wrapper_prefix, task.scope_prefix)
 
         def convert(exported: ExportedProgram) -> Program:
-            _refuse_mutation(exported, model)
-            graph, tensors = _copy_graph(exported, inputs, prefixes, model.place)
-            tensors = {name: restored(tensor) for name, tensor in tensors.items()}
-            names = ("logits",) if model.decoder else _output_names(exported)
-            axis_names, context = _axis_names(graph, inputs), max_context if model.decoder else 0
-            return Program(model.place, graph, tensors, inputs, names, axis_names, context, source=source)
+            _refuse_mutation(exported, task)
+            graph, tensors = _copy_graph(exported, inputs, prefixes, task.place)
+            return Program(
+                task.place,
+                graph,
+                {name: restored(tensor) for name, tensor in tensors.items()},
+                inputs,
+                subject.output_names or _output_names(exported),
+                _axis_names(graph, inputs),
+                subject.max_context,
+                encoder_input=subject.encoder_input,
+            )
 
-        if isinstance(module, ExportedProgram):
-            return convert(_functional(module))
-        axes = axes_of(inputs)
-        if model.decoder:  # its cached step is the graph of a long sequence; verification tries one token
-            axes = {name: replace(x, low=max(x.low, 2), high=max(x.high, 3)) for name, x in axes.items()}
-        sizes = sizes_of(axes)
-        exporter = Exporter(module, inputs, sizes, watch, _functional)
-        return Paths(model.place, inputs, sizes, bool(model.decoder), exporter, watch, convert).general()
+        with (
+            explained(task.place, module, lambda path: _shortened(path, prefixes), task.generates) as watch,
+            _without_stack_traces(),
+            zeroed_padding(module),
+            hollowed(module)
+            if isinstance(module, torch.nn.Module)
+            else contextlib.nullcontext(lambda tensor: tensor) as restored,
+        ):
+            if isinstance(module, ExportedProgram):
+                return convert(_functional(module))
+            axes = axes_of(inputs)
+            if (
+                task.generates
+            ):  # its cached step is the graph of a long sequence; verification tries one token
+                axes = {name: replace(x, low=max(x.low, 2), high=max(x.high, 3)) for name, x in axes.items()}
+            sizes = sizes_of(axes)
+            exporter = Exporter(module, inputs, sizes, watch, _functional)
+            return Paths(task.place, inputs, sizes, task.generates, exporter, watch, convert).general()
 
 
 def _axis_names(graph: Graph, inputs: tuple[Input, ...]) -> dict[sympy.Symbol, str]:
@@ -99,10 +105,10 @@ def _functional(exported: ExportedProgram) -> ExportedProgram:
     return exported.run_decompositions({op: rule for op, rule in table.items() if op not in kept})
 
 
-def _refuse_mutation(exported: ExportedProgram, model: Model) -> None:
+def _refuse_mutation(exported: ExportedProgram, task: Task) -> None:
     for node in exported.graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
         raise QplanError(
-            f"{model.place}: forward calls {node.args[1]} for its side effect, which a bundle cannot have;"
+            f"{task.place}: forward calls {node.args[1]} for its side effect, which a bundle cannot have;"
             " compile the part before it, and do that step in your own code"
         )
     signature = exported.graph_signature
@@ -110,8 +116,8 @@ def _refuse_mutation(exported: ExportedProgram, model: Model) -> None:
     if changed:
         cure = "export it in eval mode, or pass that state in as an input and return its new value"
         raise QplanError(
-            f"{model.place}: forward changes {changed[0]}, and a bundle keeps no such state between calls;"
-            f" {NO_CACHE if model.decoder else cure}"
+            f"{task.place}: forward changes {changed[0]}, and a bundle keeps no such state between calls;"
+            f" {NO_CACHE if task.generates else cure}"
         )
 
 

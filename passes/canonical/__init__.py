@@ -7,17 +7,18 @@ from qplan.passes.canonical import (
     assignment,
     attention,
     batch_norm,
+    cross_attention,
     expansions,
     linear,
     lookups,
     non_finite,
+    relative_bias,
     rms_norm,
     tidy,
 )
 from qplan.passes.canonical.caching import causal, complex_product, conv_state, positions, rows, state
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.program import Program
-from qplan.passes.seq2seq import cross, distances
 
 # Operators that the passes here take as they are, so tracing need not expand them.
 REWRITTEN = {
@@ -43,8 +44,8 @@ def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
         batch_norm.fold_batch_norm,
         rms_norm.recognise_rms_norm,
         activation.recognise_activations,
-        distances.tabulate_biases,
-        cross.spell_out_cross_attention,
+        relative_bias.tabulate_biases,
+        cross_attention.spell_out_cross_attention,
         causal.recognise_causal,
         conv_state.recognise_conv_state,
         positions.recognise_positions,

@@ -12,7 +12,9 @@ from qplan.data.inputs import Axis, Input
 from qplan.passes.decoder.attention import opaque_attention
 from qplan.passes.decoder.experts import every_expert
 from qplan.passes.decoder.rope import fixed_rope
-from qplan.passes.model import Model, is_pretrained_model
+from qplan.passes.model import is_pretrained_model
+
+PREFIX = "decoder."  # of the model's module paths, inside its stateless wrapper
 
 
 class _Stateless(torch.nn.Module):
@@ -35,9 +37,8 @@ def inputs_of(max_context: int) -> tuple[Input, ...]:
 
 
 @contextmanager
-def stateless(model: Model, max_context: int) -> Iterator[torch.nn.Module]:
-    """The model's own settings are as they were afterwards."""
-    module = model.module
+def stateless(module: torch.nn.Module, max_context: int) -> Iterator[torch.nn.Module]:
+    """The model as `f(ids, positions, rows)`. Its own settings are as they were afterwards."""
     if not is_pretrained_model(module):
         yield _Stateless(module, lambda decoder, ids, _: logits_in(decoder(ids)))
         return

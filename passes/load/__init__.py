@@ -12,7 +12,6 @@ import torch
 from qplan.data.inputs import Input, axes_of
 from qplan.data.request import Source, expanded
 from qplan.errors import QplanError, first_line
-from qplan.passes.decoder.plain import as_decoder
 from qplan.passes.load import (
     checkpoint,
     encoder_decoder,
@@ -27,18 +26,21 @@ from qplan.passes.load import (
 from qplan.passes.load.adapter import adapters_of
 from qplan.passes.load.description import describe
 from qplan.passes.load.formats import recognise
+from qplan.passes.load.handwritten import as_decoder
 from qplan.passes.load.prepare import prepare
-from qplan.passes.model import Model, is_pretrained_model
+from qplan.passes.model import is_pretrained_model
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import Forward, Seq2Seq, Task
 
 _NO_TOKENIZER = "only a Hugging Face folder brings a tokenizer, so this bundle takes token ids (--ids)"
 
 
 def load(
     source: Source, text_length: int, weights: bool = True, seed: int = 0, free_bytes: float = math.inf
-) -> Model:
-    """Gives a model in eval mode, in fp32, on the CPU. `text_length` is a text encoder's typical length.
+) -> Task:
+    """Opens the model, in eval mode, in fp32 and on the CPU, as the task that it performs.
 
+    `text_length` is a text encoder's typical length.
     Without `weights`, a Hugging Face model is built from its config alone, and can only be planned.
     `seed` fixes the weights that a model's own code leaves random. A Hugging Face model that must be read
     whole is refused if it needs more than `free_bytes` of memory.
@@ -47,7 +49,7 @@ def load(
         return _load(source, text_length, weights, free_bytes)
 
 
-def _load(source: Source, text_length: int, weights: bool, free_bytes: float) -> Model:
+def _load(source: Source, text_length: int, weights: bool, free_bytes: float) -> Task:
     if source.module is not None:
         return _load_live(source, text_length)
     name, path = source.name, expanded(source.name)
@@ -71,7 +73,7 @@ def _load(source: Source, text_length: int, weights: bool, free_bytes: float) ->
     return _with_inputs(model, source)
 
 
-def _load_live(source: Source, text_length: int) -> Model:
+def _load_live(source: Source, text_length: int) -> Task:
     name = source.name
     if source.model_class:
         raise QplanError(f"{name}: model_class is for a file of weights, and this is a module; drop it")
@@ -82,7 +84,7 @@ def _load_live(source: Source, text_length: int) -> Model:
     return _with_inputs(_describe(module, notes, source, text_length), source)
 
 
-def _load_file(path: Path, source: Source, text_length: int) -> Model:
+def _load_file(path: Path, source: Source, text_length: int) -> Task:
     name, inputs = source.name, source.inputs
     kind = recognise(path, name)
     if source.task and kind in ("exported", "torchscript"):
@@ -108,7 +110,7 @@ def _load_file(path: Path, source: Source, text_length: int) -> Model:
     return _with_inputs(_describe(module, notes, source, text_length), source)
 
 
-def _describe(module: torch.nn.Module, notes: tuple[str, ...], source: Source, text_length: int) -> Model:
+def _describe(module: torch.nn.Module, notes: tuple[str, ...], source: Source, text_length: int) -> Task:
     """Of a module that is in memory."""
     name, path = source.name, expanded(source.name)
     if merge.is_lora_model(module):
@@ -117,24 +119,24 @@ def _describe(module: torch.nn.Module, notes: tuple[str, ...], source: Source, t
         module, notes = merge.with_adapter(module, adapter, math.inf), (*notes, adapter.note)
     if is_pretrained_model(module):
         model = describe(module, name, text_length)
-        notes += (_NO_TOKENIZER,) if model.decoder else ()
+        notes += (_NO_TOKENIZER,) if model.generates else ()
         return dataclasses.replace(model, notes=(*notes, *model.notes))
-    return Model(name, module, lambda inputs: module(**inputs), notes=notes)
+    return Forward(name, module, lambda inputs: module(**inputs), notes=notes)
 
 
-def _with_inputs(model: Model, source: Source) -> Model:
+def _with_inputs(model: Task, source: Source) -> Task:
     inputs = source.inputs
-    if model.decoder or not inputs:
-        notes = towers.left_out(model.towers, model.place, source.text_only, model.decoder is not None)
+    if model.generates or not inputs:
+        notes = towers.left_out(model.towers, model.place, source.text_only, model.generates)
         model = dataclasses.replace(model, notes=(*model.notes, *notes))
-    if model.encoder:
+    if isinstance(model, Seq2Seq):
         return encoder_decoder.with_input(model, inputs)
-    if source.task and not model.decoder:
-        return as_decoder(model, inputs)
-    if model.decoder:
+    if not isinstance(model, Forward):
         if inputs:
             raise QplanError(f"{model.place}: a decoder takes token ids; drop --input and workload.inputs")
         return model
+    if source.task:
+        return as_decoder(model, inputs)
     inputs = _with_segments(model, inputs) or model.inputs
     if isinstance(model.module, torch.nn.Sequential) and len(inputs) == 1:
         # Its parameter is called `input`, which its user never wrote and few would guess.
@@ -150,7 +152,7 @@ def _with_inputs(model: Model, source: Source) -> Model:
     return _check_types(dataclasses.replace(model, inputs=inputs)) if source.inputs else model
 
 
-def _with_segments(model: Model, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
+def _with_segments(model: Forward, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
     """Without token_type_ids, a model of pairs would read both texts as the first."""
     stated = {spec.name: spec for spec in inputs}
     if not model.reads_pairs or "input_ids" not in stated or "token_type_ids" in stated:
@@ -158,7 +160,7 @@ def _with_segments(model: Model, inputs: tuple[Input, ...]) -> tuple[Input, ...]
     return *inputs, dataclasses.replace(stated["input_ids"], name="token_type_ids", fill=0)
 
 
-def _check_types(model: Model) -> Model:
+def _check_types(model: Forward) -> Forward:
     """Tracing lets integers into a product that PyTorch itself refuses, so this runs the smallest case."""
     if all(spec.dtype == "float32" for spec in model.inputs):
         return model

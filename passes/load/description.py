@@ -1,4 +1,4 @@
-"""Reads from a transformers module what it takes and gives, as a `Model`."""
+"""Reads from a transformers module which task it performs, and what it takes and gives."""
 
 import dataclasses
 import inspect
@@ -11,32 +11,38 @@ from qplan.data.inputs import Axis, Input
 from qplan.errors import QplanError
 from qplan.passes.decoder.experts import has_experts
 from qplan.passes.decoder.rope import rope_switch
+from qplan.passes.inputs.texts import OPTIONAL_INPUTS
 from qplan.passes.load import encoder_decoder, towers
 from qplan.passes.load.generation_config import read_settings
 from qplan.passes.load.processors import image_shape
 from qplan.passes.load.sentence import VECTOR, Sentence
-from qplan.passes.model import Decoder, Model
 from qplan.passes.pooling import SentenceModel
+from qplan.passes.tasks import CausalLM, Forward, Task
 
 _MOST_SEQUENCES = 32  # in one call of a text encoder, unless --input says otherwise
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len")
-_OPTIONAL_TEXT_INPUTS = {"attention_mask": 1, "token_type_ids": 0}
 _PAIR_HEADS = (
     *("ForSequenceClassification", "ForQuestionAnswering", "ForMultipleChoice"),
     *("ForNextSentencePrediction", "ForPreTraining"),
 )
 
 
-def describe(module: Any, place: str, text_length: int, source: str | None = None) -> Model:
-    """`source` is the folder or hub name with its processor's settings, if it came from one."""
-    model = _describe(module, place, text_length, source)
-    reads_text = module.main_input_name == "input_ids" or (model.decoder and not model.encoder)
-    return dataclasses.replace(
-        model, towers=towers.found_in(module.config, type(module)) if reads_text else None
+def describe(module: Any, place: str, text_length: int, source: str | None = None) -> Task:
+    """The module as a task. `source` is the folder or hub name with its processor's settings, if any."""
+    task: Task
+    if module.config.is_encoder_decoder:
+        task = encoder_decoder.describe(module, place, source)
+    elif module.can_generate():
+        task = _causal_lm(module, place)
+    else:
+        task = _forward(module, place, text_length, source)
+    reads_text = module.main_input_name == "input_ids" or task.name == CausalLM.name
+    return (
+        dataclasses.replace(task, towers=towers.found_in(module.config, type(module))) if reads_text else task
     )
 
 
-def describe_sentence(transformer: Any, sentence: Sentence, place: str, text_length: int) -> Model:
+def describe_sentence(transformer: Any, sentence: Sentence, place: str, text_length: int) -> Forward:
     """The transformer and its sentence-transformers modules, as one model."""
     config = transformer.config
     if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(transformer.forward).parameters:
@@ -46,7 +52,7 @@ def describe_sentence(transformer: Any, sentence: Sentence, place: str, text_len
         )
     config.use_cache = False
     module = SentenceModel(transformer, sentence.steps, sentence.size).eval()
-    return Model(
+    return Forward(
         place,
         module,
         lambda given: module(**given),
@@ -57,26 +63,25 @@ def describe_sentence(transformer: Any, sentence: Sentence, place: str, text_len
     )
 
 
-def _describe(module: Any, place: str, text_length: int, source: str | None) -> Model:
-    config, prefix = module.config, f"{module.base_model_prefix}."
-    if config.is_encoder_decoder:
-        return encoder_decoder.describe(module, place, source)
-    positions = _positions(config)
-    if not module.can_generate():
-        inputs = _default_inputs(module, source, text_length, positions)
-        pairs = _has_segments(config) and any(
-            kind.__name__.endswith(_PAIR_HEADS) for kind in type(module).mro()
-        )
-        return Model(
-            place, module, lambda given: module(**given), inputs, scope_prefix=prefix, reads_pairs=pairs
-        )
+def _forward(module: Any, place: str, text_length: int, source: str | None) -> Forward:
+    config, kinds = module.config, type(module).mro()
+    return Forward(
+        place,
+        module,
+        lambda given: module(**given),
+        _default_inputs(module, source, text_length, _positions(config)),
+        scope_prefix=f"{module.base_model_prefix}.",
+        reads_pairs=_has_segments(config) and any(kind.__name__.endswith(_PAIR_HEADS) for kind in kinds),
+    )
 
+
+def _causal_lm(module: Any, place: str) -> CausalLM:
     def logits(given: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return module(input_ids=given["ids"], use_cache=False).logits
 
     # Other implementations drop what they cannot do, such as a soft cap.
-    config._attn_implementation = "eager"
-    settings = module.generation_config
+    module.config._attn_implementation = "eager"
+    settings, positions = module.generation_config, _positions(module.config)
     eos = settings.eos_token_id
     eos_ids = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
     generation, notes = read_settings(settings)
@@ -88,8 +93,17 @@ def _describe(module: Any, place: str, text_length: int, source: str | None) -> 
             "its layers are costed by their active experts, but the engines compute every expert"
             " for every token, and the prediction is for that"
         )
-    decoder = Decoder(module.get_input_embeddings().num_embeddings, positions, eos_ids, generation=generation)
-    return Model(place, module, logits, decoder=decoder, scope_prefix=prefix, notes=tuple(notes))
+    return CausalLM(
+        place,
+        module,
+        logits,
+        scope_prefix=f"{module.base_model_prefix}.",
+        notes=tuple(notes),
+        vocabulary=module.get_input_embeddings().num_embeddings,
+        max_positions=positions,
+        eos_ids=eos_ids,
+        generation=generation,
+    )
 
 
 def _positions(config: Any) -> int | None:
@@ -109,7 +123,7 @@ def _default_inputs(module: Any, source: str | None, length: int, positions: int
         sizes = (Axis("batch", 1, _MOST_SEQUENCES, 1), Axis("length", 1, longest, min(length, longest)))
         taken = inspect.signature(module.forward).parameters
         optional = [
-            Input(name, "int64", sizes, fill) for name, fill in _OPTIONAL_TEXT_INPUTS.items() if name in taken
+            Input(name, "int64", sizes, fill) for name, fill in OPTIONAL_INPUTS.items() if name in taken
         ]
         return Input("input_ids", "int64", sizes), *optional
     if module.main_input_name == "pixel_values" and (shape := image_shape(module.config, source)):

@@ -12,14 +12,15 @@ from qplan.errors import QplanError
 from qplan.passes.decoder.rope import rope_switch
 from qplan.passes.load.files import find_file
 from qplan.passes.load.generation_config import read_settings
-from qplan.passes.model import Decoder, Encoder, Model
+from qplan.passes.program import ENCODER_INPUT
+from qplan.passes.tasks import Seq2Seq
 
 _FORCED = ("forced_bos_token_id", "forced_eos_token_id")
 _RESERVED_AXES = {"tokens", "rows", "past"}  # the decoder's
 
 
-def describe(module: Any, place: str, source: str | None) -> Model:
-    """`source` is the folder or hub name, if it came from one."""
+def describe(module: Any, place: str, source: str | None) -> Seq2Seq:
+    """The model as a task. `source` is its folder or hub name, if it came from one."""
     if not module.can_generate():
         raise QplanError(
             f"{place}: it is an encoder-decoder with no language-model head, which qplan does not compile;"
@@ -31,7 +32,7 @@ def describe(module: Any, place: str, source: str | None) -> Model:
             part.config._attn_implementation = "eager"
 
     def logits(given: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        return module(**{name: given["source"]}, decoder_input_ids=given["ids"], use_cache=False).logits
+        return module(**{name: given[ENCODER_INPUT]}, decoder_input_ids=given["ids"], use_cache=False).logits
 
     generation, notes = read_settings(config)
     notes = [note for note in notes if not note.endswith(_FORCED)]
@@ -40,35 +41,34 @@ def describe(module: Any, place: str, source: str | None) -> Model:
     if (switch := rope_switch(module)) and switch[0] <= (positions or switch[0]):
         positions = switch[0]
         notes.append(switch[1])
-    opening = _opening(module, config, place)
+    decoder_prompt = _decoder_prompt(module, config, place)
     if config.max_length and "max_new_tokens" not in generation:
-        # Generation that opens with a language does not count its opening.
+        # Generation that opens with a language does not count its decoder prompt.
         generation["max_new_tokens"] = max(1, config.max_length - (not hasattr(module, "detect_language")))
     if getattr(config, "return_timestamps", False):
         notes.append("the runner does not apply the generation config's return_timestamps")
     extractor = _extractor(module, source)
-    return Model(
+    return Seq2Seq(
         place,
         module,
         logits,
         _inputs(module, extractor),
-        Decoder(
-            module.get_output_embeddings().weight.shape[0],
-            positions,
-            _ids(config.eos_token_id),
-            generation=generation,
-        ),
         f"{module.base_model_prefix}.",
         tuple(notes),
-        encoder=Encoder(name == "input_ids", opening, extractor),
+        vocabulary=module.get_output_embeddings().weight.shape[0],
+        max_positions=positions,
+        eos_ids=_ids(config.eos_token_id),
+        generation=generation,
+        reads_text=name == "input_ids",
+        decoder_prompt=decoder_prompt,
+        extractor=extractor,
     )
 
 
-def with_input(model: Model, inputs: tuple[Input, ...]) -> Model:
-    """`inputs` are those that the user stated."""
-    assert model.encoder
+def with_input(model: Seq2Seq, inputs: tuple[Input, ...]) -> Seq2Seq:
+    """The task with its encoder's input settled. `inputs` are those that the user stated."""
     name = model.module.main_input_name
-    if model.encoder.reads_text:
+    if model.reads_text:
         if inputs:
             raise QplanError(
                 f"{model.place}: its encoder takes token ids, up to workload.max_context;"
@@ -100,21 +100,21 @@ def _ids(given: Any) -> tuple[int, ...]:
     return () if given is None else (given,) if isinstance(given, int) else tuple(given)
 
 
-def _opening(module: Any, config: Any, place: str) -> dict[str, Any]:
-    """The fields of the runtime's `manifest.Encoder`."""
+def _decoder_prompt(module: Any, config: Any, place: str) -> dict[str, Any]:
+    """The fields of the runtime's `EncoderEntry`."""
     start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
     if not isinstance(start, int):
         raise QplanError(
             f"{place}: nothing says which token its answers start from;"
             " set decoder_start_token_id in its generation_config.json"
         )
-    opening = {
+    prompt = {
         "start_id": start,
         "forced_first_id": config.forced_bos_token_id,
         "forced_last_id": min(_ids(config.forced_eos_token_id), default=None),
     }
     if not hasattr(module, "detect_language"):  # only then does transformers read the rest
-        return opening
+        return prompt
     forced = getattr(config, "forced_decoder_ids", None) or getattr(module.config, "forced_decoder_ids", None)
     if [position for position, _ in forced or ()] != list(range(1, len(forced or ()) + 1)):
         raise QplanError(
@@ -122,7 +122,7 @@ def _opening(module: Any, config: Any, place: str) -> dict[str, Any]:
             " generation_config.json instead"
         )
     fixed = getattr(config, "is_multilingual", True) is False
-    return opening | {
+    return prompt | {
         "forced_ids": [token for _, token in forced or ()],
         "languages": {} if fixed else _languages(getattr(config, "lang_to_id", None) or {}),
         "tasks": {} if fixed else dict(getattr(config, "task_to_id", None) or {}),

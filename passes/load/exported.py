@@ -15,12 +15,12 @@ from qplan.errors import QplanError, first_line
 from qplan.passes.load.guards import check_guards
 from qplan.passes.load.portable import on_cpu, to_fp32
 from qplan.passes.load.safe_program import UnknownError, checked_copy
-from qplan.passes.model import Model
 from qplan.passes.program import Dim, shape, value
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import Forward
 
 
-def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool) -> Model:
+def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool) -> Forward:
     try:
         with quiet(), contextlib.nullcontext(path) if trust else checked_copy(path) as archive:
             with on_cpu(archive) as file:  # given a path, torch.export.load would go by its suffix
@@ -50,7 +50,7 @@ def load_exported(path: Path, place: str, inputs: tuple[Input, ...], trust: bool
         )
         return module(*args, **kwargs)
 
-    return Model(place, program, eager, declared, notes=notes)
+    return Forward(place, program, eager, declared, notes=notes)
 
 
 def _inputs(program: ExportedProgram, place: str, quantised_model: Mapping[str, Input]) -> tuple[Input, ...]:

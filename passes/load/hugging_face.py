@@ -1,6 +1,7 @@
 """Opens a Hugging Face folder or hub name as a whole: checkpoint, adapters, modules and processors."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,8 +18,8 @@ from qplan.passes.load.formats import recognise
 from qplan.passes.load.merge import with_adapter
 from qplan.passes.load.pretrained import with_weights, without_weights
 from qplan.passes.load.sentence import Sentence, encoder_class, read_sentence
-from qplan.passes.model import Model
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import CausalLM, Forward, Task
 
 _MOST_CONFIG_BYTES = 16 << 20  # a classifier's labels can take a few megabytes
 
@@ -46,7 +47,7 @@ def is_config(path: Path) -> bool:
     return isinstance(content, dict) and ("model_type" in content or "pretrained_cfg" in content)
 
 
-def load_pretrained(source: Source, text_length: int, weights: bool, free_bytes: float) -> Model:
+def load_pretrained(source: Source, text_length: int, weights: bool, free_bytes: float) -> Task:
     name, path = source.name, expanded(source.name)
     folder = path.parent if path.is_file() else path
     try:
@@ -208,22 +209,25 @@ def _generation_from_config(parts: _Parts) -> Any:
     return GenerationConfig.from_pretrained(place, config_file_name=name, _from_model_config=True)
 
 
-def _described(module: Any, parts: _Parts, source: Source, text_length: int, weights: bool) -> Model:
+def _described(module: Any, parts: _Parts, source: Source, text_length: int, weights: bool) -> Task:
     name, trust, pictures = source.name, source.trust, parts.place_of(*processors.IMAGE_FILES)
+    task: Task
     if parts.sentence and parts.sentence.steps:
-        model = describe_sentence(module, parts.sentence, name, text_length)
+        task = describe_sentence(module, parts.sentence, name, text_length)
     else:
-        model = describe(module, name, text_length, pictures)
-    if weights and (model.decoder or module.main_input_name == "input_ids"):
-        words = parts.place_of(*processors.TOKENIZER_FILES)
-        if model.decoder:
-            return processors.with_decoder_tokenizer(model, words, trust)
-        return processors.with_encoder_tokenizer(model, words, trust, parts.sentence)
-    if module.main_input_name == "pixel_values":
-        return dataclasses.replace(
-            model, read_image_processor=lambda: processors.image_processor(module.config, pictures, trust)
-        )
-    return model
+        task = describe(module, name, text_length, pictures)
+    match task, module.main_input_name:
+        case CausalLM() as decoder, _ if weights:
+            return processors.with_decoder_tokenizer(
+                decoder, parts.place_of(*processors.TOKENIZER_FILES), trust
+            )
+        case Forward() as encoder, "input_ids" if weights:
+            words = parts.place_of(*processors.TOKENIZER_FILES)
+            return processors.with_encoder_tokenizer(encoder, words, trust, parts.sentence)
+        case Forward() as encoder, "pixel_values":
+            read = functools.partial(processors.image_processor, module.config, pictures, trust)
+            return dataclasses.replace(encoder, read_image_processor=read)
+    return task
 
 
 def _own_class(config: Any, trust: bool) -> tuple[Any, tuple[str, ...]]:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from qplan.errors import QplanError, first_line
+from qplan.passes.inputs.images import TimmTransforms
+from qplan.passes.inputs.texts import TextInput
 from qplan.passes.load import timm_models
 from qplan.passes.load.files import find_file, read_json
 from qplan.passes.load.sentence import Sentence
-from qplan.passes.model import Model, Text
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import CausalLM, Forward
 
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
@@ -19,25 +21,23 @@ IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
 _INSIDE = "its tokenizer runs only inside transformers, so the bundle takes token ids"
 
 
-def with_decoder_tokenizer(model: Model, source: str, trust: bool) -> Model:
-    assert model.decoder
+def with_decoder_tokenizer(model: CausalLM, source: str, trust: bool) -> CausalLM:
     if (tokenizer := _tokenizer(source, trust)) is None:
         return model
     if not hasattr(tokenizer, "backend_tokenizer"):
         return dataclasses.replace(model, notes=(*model.notes, _INSIDE))
     template = tokenizer.chat_template
-    decoder = dataclasses.replace(
-        model.decoder,
+    return dataclasses.replace(
+        model,
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={
             key: text for key, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
         },
     )
-    return dataclasses.replace(model, decoder=decoder)
 
 
-def with_encoder_tokenizer(model: Model, source: str, trust: bool, sentence: Sentence | None) -> Model:
+def with_encoder_tokenizer(model: Forward, source: str, trust: bool, sentence: Sentence | None) -> Forward:
     """A text encoder runs on token ids without one, so a tokenizer that fails to load is only noted."""
     try:
         tokenizer = _tokenizer(source, trust)
@@ -57,7 +57,7 @@ def with_encoder_tokenizer(model: Model, source: str, trust: bool, sentence: Sen
 
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-    text = Text(
+    text = TextInput(
         tokenizer_json=backend.to_str(),
         longest=int((sentence and sentence.longest) or tokenizer.model_max_length),
         pad_id=tokenizer.pad_token_id,
@@ -73,7 +73,7 @@ def image_processor(config: Any, source: str, trust: bool) -> Any:
 
     with quiet():
         if timm_models.is_timm(config):
-            return timm_models.Transforms.of(config)
+            return TimmTransforms.of(config)
         if not any(find_file(source, name) for name in IMAGE_FILES):
             return None
         return transformers.AutoImageProcessor.from_pretrained(source, backend="pil", trust_remote_code=trust)

@@ -1,11 +1,8 @@
-"""What a timm model needs beyond other Hugging Face models: its classifier's class, and its transforms."""
+"""What a timm model needs beyond other Hugging Face models: its classifier's class, and its input's size."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from qplan.data.preprocessing import Preprocessing
 from qplan.errors import QplanError, first_line
 
 
@@ -36,23 +33,3 @@ def model_class(config: Any) -> Any:
 def input_size(config: Any) -> tuple[int, ...] | None:
     """Channels, height and width."""
     return tuple((getattr(config, "pretrained_cfg", None) or {}).get("input_size") or ()) or None
-
-
-@dataclass(frozen=True)
-class Transforms:
-    """timm's own for evaluation, and how qplan reads their settings."""
-
-    apply: Any
-    reading: Preprocessing
-
-    @staticmethod
-    def of(config: Any) -> "Transforms":
-        import timm.data
-
-        data = timm.data.resolve_data_config(pretrained_cfg=config.pretrained_cfg)
-        size = tuple(data["input_size"][1:])
-        scaled = tuple(math.floor(side / data["crop_pct"]) for side in size)
-        resize = scaled if data["crop_mode"] == "squash" else scaled[:1]
-        mean, std = tuple(data["mean"]), tuple(data["std"])
-        reading = Preprocessing(resize, size, data["interpolation"], range=1.0, mean=mean, std=std)
-        return Transforms(timm.data.create_transform(**data), reading)

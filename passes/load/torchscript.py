@@ -11,9 +11,9 @@ from torch._export.converter import TS2EPConverter
 from qplan.data.inputs import Input, axes_of
 from qplan.errors import QplanError, first_line
 from qplan.passes.load.prepare import converted
-from qplan.passes.model import Model
 from qplan.passes.ops import aten
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import Forward
 
 _EXPORT = "give the module that it was made from, or save that with torch.export.save"
 
@@ -51,7 +51,7 @@ def parameters(script: Any) -> list[str]:
     return [item.name for item in script.forward.schema.arguments[1:]]
 
 
-def convert(script: Any, place: str, inputs: tuple[Input, ...], names: Sequence[str]) -> Model:
+def convert(script: Any, place: str, inputs: tuple[Input, ...], names: Sequence[str]) -> Forward:
     """`names` are the inputs', in the order of forward's parameters."""
     notes = converted(script.parameters())
 
@@ -83,7 +83,7 @@ def convert(script: Any, place: str, inputs: tuple[Input, ...], names: Sequence[
         with torch.jit.optimized_execution(False):
             return script(*positional(given))
 
-    return Model(place, module, eager, inputs, notes=notes)
+    return Forward(place, module, eager, inputs, notes=notes)
 
 
 def _gist(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Presents a transformers encoder-decoder for tracing, with one unpadded source and no cache."""
+"""Presents a transformers encoder-decoder for tracing, with one unpadded input and no cache."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from qplan.passes.decoder import attention
 from qplan.passes.decoder.experts import every_expert
 from qplan.passes.decoder.rope import fixed_rope
-from qplan.passes.model import Model, is_pretrained_model
+from qplan.passes.model import is_pretrained_model
 from qplan.passes.refusals import UncachedError
 
 _IMPLEMENTATION = "qplan_encoded"
@@ -33,8 +33,11 @@ class _Stateless(torch.nn.Module):
 
 
 @contextmanager
-def stateless(model: Model, max_context: int) -> Iterator[torch.nn.Module]:
-    """A part that does not use transformers' attention interface stays as it is."""
+def stateless(module: Any, input_name: str, max_context: int) -> Iterator[torch.nn.Module]:
+    """The model as `f(ids, positions, rows, source)`, with its attention as qplan's operators.
+
+    A part that does not use transformers' attention interface stays as it is.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     def mask(*, mask_function: Callable[..., Tensor], **_: object) -> attention.CausalMask | None:
@@ -49,7 +52,6 @@ def stateless(model: Model, max_context: int) -> Iterator[torch.nn.Module]:
 
     AttentionInterface.register(_IMPLEMENTATION, _attend)
     AttentionMaskInterface.register(_IMPLEMENTATION, mask)
-    module = model.module
     parts = [
         (part, part.config._attn_implementation) for part in filter(is_pretrained_model, module.modules())
     ]
@@ -59,7 +61,7 @@ def stateless(model: Model, max_context: int) -> Iterator[torch.nn.Module]:
         )
     try:
         with every_expert(module), fixed_rope(module):
-            yield _Stateless(module, model.inputs[0].name)
+            yield _Stateless(module, input_name)
     finally:
         for part, original in parts:
             part.config._attn_implementation = original

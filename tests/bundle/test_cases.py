@@ -8,7 +8,6 @@ from any_size import Function, Resized, Together
 from harness import THREE_ENGINES, plant, target_with
 
 import qplan
-from qplan.build.emit.write import interface
 from qplan.build.verify import cases
 from qplan.build.verify.compare import verify
 from qplan.build.verify.reference import Reference
@@ -17,6 +16,7 @@ from qplan.data.inputs import parse_inputs
 from qplan.data.request import Source
 from qplan.errors import MismatchError, TraceError
 from qplan.passes import lower
+from qplan.passes.interface import interface
 from qplan.passes.ops import aten
 
 X = "x=float32[1,4,n:8..500]"

@@ -12,9 +12,9 @@ from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_p
 
 from qplan.build.emit import stage as emitting
 from qplan.build.quantisation import quality
-from qplan.build.quantisation.samples import Samples
 from qplan.compiler import plan_model
 from qplan.errors import QplanError
+from qplan.passes.inputs.samples import Samples
 from qplan.runtime import Bundle
 
 MLP = [f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0]]

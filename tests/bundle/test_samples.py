@@ -5,7 +5,6 @@ from harness import ZOO, planned, qplan, refusal, source, target_with
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qplan.build.quantisation.samples import gather
 from qplan.compiler import plan_model
 from qplan.errors import QplanError
 
@@ -22,6 +21,10 @@ def mlp():
 def llama(decoder_folder):
     plan = plan_model(source(decoder_folder("llama")), target_with(), weights=True)
     return plan.model, plan.program
+
+
+def gather(task, program, file, seed):
+    return task.samples(program, file, seed)
 
 
 def rows_of(cases):

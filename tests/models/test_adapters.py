@@ -45,7 +45,7 @@ def opened(folder, kind=transformers.AutoModelForCausalLM, **options):
 
 @torch.no_grad()
 def assert_same(model, expected):
-    found = model.eager({"ids": IDS}) if model.decoder else model.eager({"input_ids": IDS}).logits
+    found = model.eager({"ids": IDS}) if model.generates else model.eager({"input_ids": IDS}).logits
     assert_close(found.numpy(), expected(input_ids=IDS).logits.numpy())
 
 
@@ -78,7 +78,7 @@ def test_each_way_of_giving_an_adapter(way, lora, tmp_path):
     }.get(way, source(tmp_path))
     assert_same(model := load(given, 8), expected)
     assert sum("LoRA adapter" in note for note in model.notes) == 1
-    assert bool(model.decoder.tokenizer_json) == (given.module is None)
+    assert bool(model.tokenizer_json) == (given.module is None)
     with pytest.raises(AssertionError):
         assert_same(load(source(base), 8), expected)
 
@@ -112,7 +112,7 @@ def test_added_tokens_come_with_their_rows_and_their_tokenizer(decoder_folder, t
     base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     expected = trained(base, tmp_path)
     assert_same(model := load(source(tmp_path), 8), expected)
-    assert (model.decoder.vocabulary, "<tool>" in model.decoder.tokenizer_json) == (zoo.VOCABULARY + 1, True)
+    assert (model.vocabulary, "<tool>" in model.tokenizer_json) == (zoo.VOCABULARY + 1, True)
 
 
 def test_a_classifier_on_a_language_model_has_its_trained_head(decoder_folder, tmp_path):

@@ -118,7 +118,7 @@ def test_a_folder_neither_names_its_kernel_nor_hides_a_pointer(decoder_folder, t
     folder = shutil.copytree(decoder_folder("llama"), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
-    assert load(Source(str(folder)), 8).decoder.tokenizer_json
+    assert load(Source(str(folder)), 8).tokenizer_json
     (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(QplanError, match="Git LFS pointer"):
         load(Source(str(folder)), 8)

@@ -12,8 +12,9 @@ from torch import nn
 from qplan.data.inputs import parse_inputs
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
-from qplan.passes.decoder.plain import as_decoder
-from qplan.passes.model import Decoder, Model
+from qplan.passes.load.handwritten import as_decoder
+from qplan.passes.model import Model
+from qplan.passes.tasks import CausalLM
 from qplan.passes.trace import trace
 from qplan.runtime import Bundle
 
@@ -99,13 +100,13 @@ OTHER_STATE = {
 def test_state_that_is_not_understood_is_refused(other, cause):
     module = Gpt(nn.Identity, other)
     with pytest.raises(QplanError, match=f"{cause}.*refuses to generate"):
-        canonicalise(trace(Model("net", module, module, decoder=Decoder(301, BLOCK)), BLOCK))
+        canonicalise(trace(CausalLM("net", module, module, vocabulary=301, max_positions=BLOCK), BLOCK))
 
 
 def test_a_context_of_two_is_traced_like_any_other():
     module = Gpt(Fused)
     model = as_decoder(Model("net", module, module), parse_inputs(["ids=int64[1,n:1..2]"], ""))
-    assert model.decoder.max_positions == 2
+    assert model.max_positions == 2
     assert canonicalise(trace(model, 2)).symbol("tokens").is_Symbol
 
 

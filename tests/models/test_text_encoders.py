@@ -125,7 +125,7 @@ def test_the_transformer_is_taken_without_its_head(kind, tmp_path):
     write(tmp_path / "config_sentence_transformers.json", {"truncate_dim": saved.config.hidden_size + 2})
     model, tokens = load(source(tmp_path), 8), alone(inner, TEXTS[0])
     found = model.eager({"input_ids": torch.tensor([tokenizer()(TEXTS[0])["input_ids"]])})
-    assert (model.decoder, model.inputs[0].name) == (None, "input_ids")
+    assert (model.name, model.inputs[0].name) == ("forward", "input_ids")
     assert_close(
         found["sentence_embedding"][0].detach().numpy(), torch.cat([tokens[0], tokens[-1, :2]]).numpy()
     )

@@ -100,7 +100,7 @@ def test_a_tower_that_only_the_weights_show(decoder_folder, tmp_path):
     with_weights(folder, "vision_tower.patch.weight", "mm_projector.0.weight")
     with pytest.raises(QplanError, match="--text-only"):
         load(source(folder), 8)
-    assert load(source(folder, text_only=True), 8).decoder
+    assert load(source(folder, text_only=True), 8).generates
 
 
 def saved_twice(folder, form, change):
@@ -119,7 +119,7 @@ def saved_twice(folder, form, change):
 @pytest.mark.parametrize("form", ["shards", "bin"])
 def test_two_checkpoints_in_a_folder_must_agree(form, tmp_path):
     saved_twice(tmp_path / "same", form, 0)
-    assert load(source(tmp_path / "same"), 8).decoder
+    assert load(source(tmp_path / "same"), 8).generates
     saved_twice(tmp_path / "stale", form, 1)
     with pytest.raises(QplanError, match=r"two checkpoints with different weights, model\.safetensors and"):
         load(source(tmp_path / "stale"), 8)
@@ -131,7 +131,7 @@ def test_an_index_whose_shards_are_gone_is_no_checkpoint(tmp_path):
         load(source(tmp_path, model_class=f"{ZOO}:Mlp"), 8)
     for shard in tmp_path.glob("model-0*"):
         shard.unlink()
-    assert load(source(tmp_path), 8).decoder
+    assert load(source(tmp_path), 8).generates
 
 
 @pytest.mark.parametrize("content", ["{", "[]", '{"max_new_tokens": -1}'])

@@ -15,7 +15,7 @@ from qplan.data.inputs import parse_inputs
 from qplan.passes.canonical import canonicalise
 from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
-from qplan.passes.model import Model
+from qplan.passes.tasks import Forward
 from qplan.passes.trace import trace
 
 
@@ -69,7 +69,9 @@ STEPS = st.tuples(st.integers(0, 3), st.integers(0, len(JOINS) - 1), st.integers
 @given(st.lists(STEPS, min_size=2, max_size=7), st.lists(st.integers(0, 7), max_size=2))
 def test_cutting_at_every_legal_place_changes_nothing(tmp_path_factory, steps, outputs):
     module, folder = RandomGraph(steps, outputs), tmp_path_factory.mktemp("stages")
-    program = canonicalise(trace(Model("net", module, module, parse_inputs(["x=float32[batch:1..8,6]"], ""))))
+    program = canonicalise(
+        trace(Forward("net", module, module, parse_inputs(["x=float32[batch:1..8,6]"], "")))
+    )
     layers = find_layers(program)
     if all(source == 0 for _, _, source, _ in steps):  # branches off one value may share a product
         assert len(layers) >= 1 + sum(a[0] != b[0] for a, b in pairwise(steps))

@@ -72,7 +72,7 @@ def test_a_checkpoint_in_shards_and_mixed_types_gives_what_transformers_reads(na
         tmp_path, dtype=torch.float32, attn_implementation="eager"
     )
     assert all(isinstance(x, LazyWeight) for x in model.module.parameters() if x.ndim > 1)
-    assert model.decoder.eos_ids == (17,)
+    assert model.eos_ids == (17,)
     with torch.no_grad():
         torch.testing.assert_close(model.eager({"ids": ids}), whole(ids).logits)
 

@@ -237,5 +237,5 @@ def test_a_tokenizer_that_only_transformers_runs_is_left_out_with_a_note(tmp_pat
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
     (tmp_path / "vocab.txt").touch()
     model = load(source(tmp_path), 8, True)
-    assert model.decoder.tokenizer_json is None
+    assert model.tokenizer_json is None
     assert any("takes token ids" in note for note in model.notes)

@@ -12,9 +12,9 @@ from qplan.passes import ops
 from qplan.passes.canonical import canonicalise
 from qplan.passes.canonical.rewrite import calls
 from qplan.passes.interpret import interpret
-from qplan.passes.model import Decoder, Model
 from qplan.passes.ops import aten
 from qplan.passes.program import shape
+from qplan.passes.tasks import CausalLM
 from qplan.passes.trace import trace
 
 IDS = torch.arange(3, 14)[None]
@@ -59,7 +59,7 @@ def checked_program(mixer):
     """Once it is seen to give the module's logits."""
     torch.manual_seed(0)
     module = Gpt(mixer).eval()
-    program = canonicalise(trace(Model("net", module, module, decoder=Decoder(301, BLOCK)), BLOCK))
+    program = canonicalise(trace(CausalLM("net", module, module, vocabulary=301, max_positions=BLOCK), BLOCK))
     places = torch.arange(IDS.shape[1])
     (logits,) = interpret(program, {"ids": IDS, "positions": places[None], "rows": places})
     assert_close(logits.numpy(), module(IDS).detach().numpy())

@@ -16,9 +16,9 @@ from qplan.build.planning import decide
 from qplan.data.plan import Search
 from qplan.data.request import Options
 from qplan.errors import QplanError
-from qplan.passes.seq2seq import fitting
 from qplan.report.record import Record
 from qplan.report.sections.words import pins
+from qplan.runtime.format.manifest import read_manifest
 from qplan.target import load_target
 
 PROMPT, EDGE, LAYERS = 96, 6, 14
@@ -85,29 +85,40 @@ def test_prefill_and_decode_pin_the_two_halves(planned, target):
         replanned(planned, target(), prefill="a")
 
 
-def test_a_host_is_left_out_with_the_reason(planned, target):
-    remote = target("hosts: {far: {address: '127.0.0.1:7000'}}", ", host: far")
-    assert "an encoder-decoder runs in one process" in replanned(planned, remote)["unused"]["b"]
-    with pytest.raises(QplanError, match="an encoder-decoder runs in one process"):
-        replanned(planned, remote, split="a,b")
+def test_it_is_compiled_for_a_worker_with_verified_standbys(pair_folder, target, tmp_path):
+    extra = "hosts: {far: {address: '127.0.0.1:7000'}}\nsurvive_failures: 1\nworkload: {concurrency: 2}"
+    output, search = tmp_path / "bundle", Search(prefill="b", decode="a")
+    summary = compiler.compile_model(
+        source(pair_folder("bart")), target(extra, ", host: far"), output, search
+    )
+    assert [0 < each["verification"]["error"] < 1e-4 for each in summary["standby"]] == [True, True]
+    contents = read_manifest(output)
+
+    def routes(encoder, decoder):
+        rest = [f"{decoder}.{EDGE}-{LAYERS}"]
+        return {"encode": [f"{encoder}.0-{EDGE}"], "prefill": rest, "decode": rest}
+
+    assert {plan.name: plan.phases for plan in contents.deployment.plans} == {
+        "main": routes("b", "a"),
+        "without a": routes("b", "b"),
+        "without b": routes("a", "a"),
+    }
+    assert (contents.deployment.devices["b"].host, contents.overlap) == ("far", 2)
 
 
 @pytest.mark.parametrize(
-    ("extra", "options", "message"),
+    ("options", "message"),
     [
-        ("workload: {concurrency: 2}", {}, "workload.concurrency: .* requests take turns"),
-        ("objective: throughput", {}, "objective: .* requests take turns"),
-        ("survive_failures: 1", {}, "survive_failures: .* no standby plans"),
-        ("", {"inputs": ["input_ids=int64[1,8]"]}, "drop --input"),
-        ("", {"draft": True}, "it is an encoder-decoder, and --draft joins two decoders"),
+        ({"inputs": ["input_ids=int64[1,8]"]}, "drop --input"),
+        ({"draft": True}, "it is an encoder-decoder, and --draft joins two decoders"),
     ],
 )
-def test_what_it_cannot_do_is_refused(extra, options, message, pair_folder, target):
+def test_what_it_cannot_do_is_refused(options, message, pair_folder, target):
     model = functools.partial(source, pair_folder("bart"))
     with pytest.raises(QplanError, match=message):
         compiler.plan_model(
             model(options.get("inputs", ())),
-            target(extra),
+            target(),
             options=Options(draft=options.get("draft") and model()),
         )
 
@@ -118,14 +129,11 @@ def test_other_state_is_refused_by_feature_and_module(pair_folder):
         compiler.plan_model(source(pair_folder("m2m")), target_with())
 
 
-def test_static_shapes_take_no_text_and_a_sensor_is_not_read(planned, target):
+def test_static_shapes_take_no_text(planned, target):
     static = target(keys=", static_shapes: true")
     assert (
         "its shapes are static, and the encoder reads input_ids" in replanned(planned, static)["unused"]["b"]
     )
-    _, fitted = fitting.fit(planned.model, target(keys=", sensor: /sys/class/thermal/thermal_zone0/temp"))
-    assert fitted.devices["b"].sensor is None
-    assert any(note.startswith("devices.b.sensor: not read") for note in fitted.notes)
 
 
 def test_a_trial_times_the_halves_apart(planned):

@@ -21,7 +21,6 @@ from qplan.build.emit.stage import Emitted, write_stage
 from qplan.build.planning import Planned, decide
 from qplan.build.verify import items
 from qplan.build.verify.compare import verify
-from qplan.build.verify.given import own_inputs
 from qplan.build.verify.reference import reference_for
 from qplan.build.verify.runner import Runner
 from qplan.build.verify.tables import suspect_sizes
@@ -91,7 +90,7 @@ class Assembly:
             if planned.draft:
                 built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
                 drafted, contents = {"draft": summary.of_draft(built)}, drafting.named_in(contents)
-            write.add_runner(contents, stages, planned.summary, folder)
+            write.add_runner(planned.model, contents, stages, planned.summary, folder)
             runner.start(folder, stages)
             # Verification leaves a core idle for much of its time, and changes no file that exists by now.
             listed = functools.cache(File.of)
@@ -136,7 +135,7 @@ class Assembly:
         model, program, layers, target = planned.model, planned.program, planned.layers, planned.target
         progress, standbys = self.progress, []
         samples = quantised_model.samples if quantised_model else None
-        own = own_inputs(model, program, self.job.options, samples, planned.search.seed)
+        own = model.real_cases(program, self.job.options, samples)
         devices = [stage.device_in(target) for stage in planned.decision.stages]
         suspects = suspect_sizes(program, devices, target.workload)
         # These go first: the last plan to be verified leaves its known answer in the bundle.

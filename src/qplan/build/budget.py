@@ -47,7 +47,7 @@ def _memory_bytes(program: Program, decision: Decision, target: Target) -> int:
     engines = sum(decision.memory[name].weights for name in repacking)  # the system can page mapped ones
     matrices = find_matrices(program)
     largest = max((int(byte_size(weight)) for weight in matrices), default=0)
-    if not target.workload.format.integer or not program.decoder:
+    if not target.workload.format.integer or not program.autoregressive:
         return max(engines, largest)
     widths = (value(weight).numel() // int(shape(weight)[0]) for weight in matrices)
     widest = max((width for width in widths if width <= MOST_COLUMNS), default=0)

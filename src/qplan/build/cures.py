@@ -34,7 +34,7 @@ def suggesting(traced: Traced, target: Target, options: Options) -> Iterator[Non
 def _advice(traced: Traced, target: Target, options: Options) -> str:
     """The cure that loses least, and beside it the first that keeps the engines."""
     stated, found = target.workload, list[_Cure]()
-    for workload in _workloads(stated, traced.program.decoder):
+    for workload in _workloads(stated, traced.program.autoregressive):
         if found and workload.cache != stated.cache:
             break
         for variant in _with_engines(replace(target, workload=workload)):

@@ -6,19 +6,16 @@ from qplan.build import budget, capabilities
 from qplan.build.cache import traces
 from qplan.build.cache.job import CompileJob
 from qplan.build.emit import draft as drafting
-from qplan.build.emit import images
 from qplan.build.planning import Traced
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
 from qplan.data.target import Target
 from qplan.passes.canonical import canonicalise
-from qplan.passes.context import fit_context
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import find_layers
 from qplan.passes.load import load
-from qplan.passes.model import Model
 from qplan.passes.program import Program
-from qplan.passes.seq2seq import fitting
+from qplan.passes.tasks import Task
 from qplan.passes.trace import trace
 
 
@@ -35,11 +32,11 @@ def trace_model(
     progress, length, draft = options.progress, target.workload.prompt_tokens, None
     progress(f"loading {source.name}")
     model = load(source, length, weights, search.seed, budget.free_memory_bytes())
-    model, target = fitting.fit(model, target) if model.encoder else (model, fit_context(model, target))
+    model, target = model.fit(target)
     context = target.workload.max_context
-    capabilities.check_activations(target, decoder=model.decoder is not None)
+    capabilities.check_activations(target, decoder=model.generates)
 
-    def traced(model: Model, search: Search, draft: Traced | None) -> Traced:
+    def traced(model: Task, search: Search, draft: Traced | None) -> Traced:
         def afresh() -> Program:
             progress(f"tracing {model.place}")
             return canonicalise(hook.run("trace", trace, model, context or 0), hook)
@@ -53,6 +50,6 @@ def trace_model(
         small = drafting.paired(model, small, context, weights)
         draft = traced(small, drafting.search_for(search, target), None)
     main = traced(model, search, draft)
-    main = dataclasses.replace(main, model=images.attached(model, main.program, options))
+    main = dataclasses.replace(main, model=model.with_preprocessing(main.program, options))
     progress(f"planning {len(main.layers)} layers")
     return main, target

@@ -7,24 +7,21 @@ from torch.fx import Node
 
 from qplan.build import summary
 from qplan.build.emit import draft as drafting
-from qplan.build.emit import seq2seq
 from qplan.data.plan import Decision, Search
 from qplan.data.precisions import rotates
 from qplan.data.profile import Profile
 from qplan.data.target import Target
-from qplan.passes.costs import profile_on
 from qplan.passes.layers import LayerNodes
-from qplan.passes.model import Model
 from qplan.passes.program import Program
 from qplan.passes.quantise.matrices import is_matmul
-from qplan.passes.seq2seq import costs as encoded_costs
+from qplan.passes.tasks import Task
 from qplan.planner import choose_plan
 from qplan.planner.standby import with_standbys
 
 
 @dataclass(frozen=True)
 class Traced:
-    model: Model
+    model: Task
     program: Program
     layers: tuple[LayerNodes, ...]
     search: Search
@@ -55,12 +52,8 @@ def decide(traced: Traced, target: Target) -> Planned:
     model, program, layers = traced.model, traced.program, traced.layers
     # The trials are of the main model.
     draft = decide(traced.draft, drafting.target_for(replace(target, trials={}))) if traced.draft else None
-    if model.encoder:
-        costs = encoded_costs.profile_on(program, layers, target, seq2seq.decoder_prompt_passes(model))
-    else:
-        costs = profile_on(program, layers, target)
+    costs = model.profile(program, layers, target)
     room = target.less(draft.decision.prediction.memory_bytes, "the draft's share") if draft else target
     decision = with_standbys(costs, room, traced.search, choose_plan(costs, room, traced.search))
     record = summary.summarise(model, program, target, costs, decision, draft.summary if draft else None)
-    record["notes"] += seq2seq.notes(model)
     return Planned(model, program, layers, traced.search, draft, target, costs, decision, record)

@@ -12,8 +12,8 @@ from qplan.data.target import Device, Precision, Target, Workload
 from qplan.data.timed import cost_model_names, costs_record
 from qplan.data.weights import BITS
 from qplan.passes.effective_precision import effective_precisions, is_convolutional
-from qplan.passes.model import Model
 from qplan.passes.program import Program
+from qplan.passes.tasks import Task
 from qplan.planner.cost.support import calibration_of, cost_model_of, idle_w
 from qplan.target.calibration import engine_of
 from qplan.target.conditions import threads_of, whole_gate
@@ -22,7 +22,7 @@ _OBJECTIVES = ("energy", "latency", "utilization")
 
 
 def summarise(
-    model: Model,
+    model: Task,
     program: Program,
     target: Target,
     profile: Profile,
@@ -30,19 +30,12 @@ def summarise(
     draft: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     workload, objective = target.workload, target.objective
-    request: dict[str, Any] = {"inputs": [str(spec) for spec in program.inputs]}
-    if model.decoder:
-        request = {
-            key: getattr(workload, key)
-            for key in ("prompt_tokens", "new_tokens", "max_context", "concurrency")
-        }
-    if program.source:
-        request["inputs"] = [str(program.source)]
+    request = model.request(program, workload)
     holds = {
         stage: effective_precisions(program, stage.device_in(target), workload)
         for stage in decision.plan.stages
     }
-    if model.decoder:
+    if model.generates:
         request["cache"] = min((each.cache for each in holds.values()), key=BITS.__getitem__)
     precisions = list(dict.fromkeys(note for each in holds.values() for note in each.notes))
     floats = (workload.weights, workload.activations) == ("int8", "fp32") and is_convolutional(program)
@@ -142,7 +135,7 @@ def identity(device: Device, workload: Workload) -> dict[str, str]:
     }
 
 
-def name_of(model: Model) -> str:
+def name_of(model: Task) -> str:
     return short_name(model.place)
 
 

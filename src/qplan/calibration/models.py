@@ -15,8 +15,8 @@ from qplan.data.plan import Search
 from qplan.passes.canonical import canonicalise
 from qplan.passes.layers import find_layers
 from qplan.passes.load import description
-from qplan.passes.model import Model
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import Task
 from qplan.passes.trace import trace
 
 CONTEXT = 1280
@@ -34,11 +34,11 @@ class Probe:
         with quiet(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             module: nn.Module = self.build().eval()
-            model: Model = description.describe(module, f"the {name} model", max(self.lengths, default=1))
+            model: Task = description.describe(module, f"the {name} model", max(self.lengths, default=1))
         if self.image:
             pixels = Input("pixel_values", "float32", (1, 3, self.image, self.image))
             model = dataclasses.replace(model, inputs=(pixels,))
-        program = canonicalise(trace(model, context if model.decoder else 0))
+        program = canonicalise(trace(model, context))
         return Traced(model, program, find_layers(program), Search(), None)
 
 

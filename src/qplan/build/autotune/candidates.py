@@ -33,7 +33,7 @@ class EngineCandidates:
 
     @classmethod
     def open(cls, device: Device, graph: str, workload: Workload, program: Program) -> Self:
-        versions, unusable, decoder = {}, {}, program.decoder
+        versions, unusable, decoder = {}, {}, program.autoregressive
         for backend in device.engines:
             try:
                 versions[backend] = _version(device.through(backend), workload, program)
@@ -53,7 +53,7 @@ class EngineCandidates:
             engines=versions,
             qplan=__version__,
         )
-        return cls(device, key, unusable, generates=decoder and not program.source)
+        return cls(device, key, unusable, generates=decoder and not program.encoder_input)
 
     @property
     def entry(self) -> LockEntry:

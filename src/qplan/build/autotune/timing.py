@@ -100,12 +100,14 @@ def _time(
     if not contention.falls_quiet(threads):
         raise BusyError
     rounds: dict[Backend, list[Round]] = {backend: [] for backend in loaded}
-    timed = _encoded_turn if program.source else _decoder_turn
+    timed = _encoded_turn if program.encoder_input else _decoder_turn
     watch, deadline = contention.ContentionWatch(threads), float("inf")
     for count in range(_ROUNDS[1] + 1):
         for backend, stages in ((name, own) for name, own in loaded.items() if name not in failed):
             with _noting(failed, backend, program.place):
-                rounds[backend].append(timed(stages, workload) if program.decoder else _forward_turn(stages))
+                rounds[backend].append(
+                    timed(stages, workload) if program.autoregressive else _forward_turn(stages)
+                )
         deadline = min(deadline, time.perf_counter() + _TURNS_S * len(loaded))
         if count >= _ROUNDS[0] and time.perf_counter() > deadline:
             break
@@ -161,7 +163,7 @@ def _emit(
 ) -> _Sample:
     span = PlannedStage(device.name, piece.start, piece.stop)
     stage = write_stage(program, layers, span, device, workload, folder).stage
-    counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.decoder else {1}
+    counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.autoregressive else {1}
     inputs = {count: _inputs(program, {tensor.name for tensor in stage.inputs}, count) for count in counts}
     return _Sample(stage, piece, inputs, layers[piece.start].encodes)
 
@@ -179,7 +181,7 @@ def _load(sample: _Sample, max_context: int, workload: Workload, folder: Path) -
 
 def _inputs(program: Program, names: set[str], tokens: int) -> Arrays:
     """Floats are random. Any other input takes its default, or 0, which is in every table."""
-    sizes = program.typical_sizes | ({program.symbol("tokens"): tokens} if program.decoder else {})
+    sizes = program.typical_sizes | ({program.symbol("tokens"): tokens} if program.autoregressive else {})
     fills = {f"in.{spec.name}": spec.fill for spec in program.inputs}
     random, arrays = np.random.default_rng(0), {}
     for node in program.graph.nodes:

@@ -70,7 +70,7 @@ class Autotuner:
 
     def _settle(self, traced: Traced, limits: Limits) -> Planned:
         ranking = {name: self._ranked(traced, contest) for name, contest in self._contests.items()}
-        if traced.program.source:  # it hands no cache over, so one engine serves both phases
+        if traced.program.encoder_input:  # it hands no cache over, so one engine serves both phases
             ranking = {
                 name: [each for each in choices if not each.prefill] for name, choices in ranking.items()
             }
@@ -214,7 +214,9 @@ class Autotuner:
         for choice in () if contest.measured else contest.choices():
             device = replace(contest.device_for(choice), memory_bytes=2**60, pool=None)
             found[choice] = math.inf
-            if not traced.program.source and device.calibration(workload.weights, workload.activations):
+            if not traced.program.encoder_input and device.calibration(
+                workload.weights, workload.activations
+            ):
                 alone = Target({device.name: device}, workload=workload)
                 prediction = decide(replace(traced, search=Search(), draft=None), alone).decision.prediction
                 found[choice] = prediction.latency_s if prediction.basis == "calibrated" else math.inf

@@ -58,7 +58,7 @@ def encode(program: Program, model: Model) -> tuple[dict[str, Any], dict[str, me
         if dim in program.axis_names
     }
     data = {
-        "inputs": _INPUTS.dump_python((program.inputs, program.source), mode="json"),
+        "inputs": _INPUTS.dump_python((program.inputs, program.encoder_input), mode="json"),
         "outputs": program.output_names,
         "context": program.max_context,
         "positions_in_keys": program.positions_in_keys,
@@ -94,7 +94,7 @@ def decode(data: Mapping[str, Any], files: Mapping[str, bytearray], model: Model
         axes,
         data["context"],
         positions_in_keys=list(data["positions_in_keys"]),
-        source=source,
+        encoder_input=source,
     )
     if digests.of_values(program_text(program)) != data["text"]:
         raise CacheMiss

@@ -7,9 +7,10 @@ from pathlib import Path
 from qplan import templates
 from qplan.data.plan import Decision, Plan, PlannedStage, Standby
 from qplan.data.target import Device, Target
+from qplan.runtime.engines import cuda_index, on_cpu, spec_of
 from qplan.runtime.format import manifest
+from qplan.runtime.format.phases import DECODE, ENCODE, PREFILL
 from qplan.runtime.hosts import install, parts
-from qplan.runtime.telemetry.energy import cuda_index
 
 _LINKS, _NVML = "pyzmq>=27.3", "nvidia-ml-py>=13.620.70"
 
@@ -19,7 +20,12 @@ def stage_name(stage: PlannedStage) -> str:
 
 
 def phases_of(plan: Plan) -> dict[str, list[str]]:
-    return {phase: [stage_name(stage) for stage in used] for phase, used in plan.phases.items()}
+    """The names of each phase's stages. Those of prefill that end before decode begins are `encode`."""
+    routes = dict(plan.phases)
+    if edge := routes[DECODE][0].start if DECODE in routes else 0:
+        encode = tuple(stage for stage in routes[PREFILL] if stage.stop <= edge)
+        routes = {ENCODE: encode, PREFILL: routes[PREFILL][len(encode) :], DECODE: routes[DECODE]}
+    return {phase: [stage_name(stage) for stage in route] for phase, route in routes.items()}
 
 
 def home_of(device: Device) -> Path:
@@ -75,8 +81,9 @@ def _unit(contents: manifest.Manifest, host: str) -> str:
     """Its worker's systemd unit, with the right to open the GPUs and NPUs that its stages run on."""
     assert contents.deployment
     own = [stage for stage in contents.stages if contents.deployment.devices[stage.device].host == host]
-    used = {stage.runs_on for stage in own}.difference(manifest.CPUS)
+    used = [stage for stage in own if not on_cpu(stage)]
     nvidia = any(cuda_index(stage) is not None for stage in own)
-    groups = ["video", "render", *["fastrpc"] * ("QNNExecutionProvider" in used)] if used else []
+    special = {group for stage in used if (group := spec_of(stage).groups.get(stage.runs_on))}
+    groups = ["video", "render", *sorted(special)] if used else []
     home = f"{install.PREFIX}/{parts.part_name(host)}/current"
     return templates.render("worker.service", host=host, home=home, nvidia=nvidia, groups=groups)

@@ -6,43 +6,44 @@ from dataclasses import replace
 from qplan.data.plan import Search
 from qplan.data.target import Limits, Target
 from qplan.errors import QplanError
-from qplan.passes.model import Model
+from qplan.passes.tasks import CausalLM, Task
 from qplan.runtime.format.manifest import Manifest
+from qplan.runtime.format.phases import ENCODE
 
 FOLDER = "draft"
 
 
-def paired(model: Model, draft: Model, max_context: int | None, tokenizers_read: bool) -> Model:
+def paired(model: Task, draft: Task, max_context: int | None, tokenizers_read: bool) -> Task:
     """The draft, with the main model's tokenizer if it has none, so that both calibrate on the same text.
 
     A plan reads only configs, so it cannot compare tokens.
     """
     for each in (model, draft):
-        if each.decoder is None:
+        if not each.generates:
             raise QplanError(
                 f"{each.place}: it does not generate text, and --draft joins two decoders; drop it"
             )
-        if each.encoder:
+        if ENCODE in each.phases:
             raise QplanError(
                 f"{each.place}: it is an encoder-decoder, and --draft joins two decoders; drop it"
             )
-    assert model.decoder and draft.decoder
+    assert isinstance(model, CausalLM) and isinstance(draft, CausalLM)
     cure = f"choose a draft with the tokenizer of {model.place}"
-    texts = (model.decoder.tokenizer_json, draft.decoder.tokenizer_json)
+    texts = (model.tokenizer_json, draft.tokenizer_json)
     # Sizes of one family share a tokenizer, and may pad their tables differently.
-    if draft.decoder.vocabulary != model.decoder.vocabulary and tokenizers_read and not all(texts):
+    if draft.vocabulary != model.vocabulary and tokenizers_read and not all(texts):
         raise QplanError(
-            f"{draft.place}: it has {draft.decoder.vocabulary} tokens, the main model has"
-            f" {model.decoder.vocabulary}, and one of them has no tokenizer to compare; {cure}"
+            f"{draft.place}: it has {draft.vocabulary} tokens, the main model has"
+            f" {model.vocabulary}, and one of them has no tokenizer to compare; {cure}"
         )
     if texts[0] and texts[1] and _tokens(texts[0]) != _tokens(texts[1]):
         raise QplanError(f"{draft.place}: its token ids stand for other text than the main model's; {cure}")
-    if (positions := draft.decoder.max_positions) and max_context and positions < max_context:
+    if (positions := draft.max_positions) and max_context and positions < max_context:
         raise QplanError(
             f"{draft.place}: it has {positions} positions, and the context is {max_context};"
             f" set workload.max_context to {positions}, or choose another draft"
         )
-    return replace(draft, decoder=replace(draft.decoder, tokenizer_json=texts[1] or texts[0]))
+    return replace(draft, tokenizer_json=texts[1] or texts[0])
 
 
 def named_in(contents: Manifest) -> Manifest:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import importlib.metadata
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,105 +9,66 @@ from pathlib import Path
 from typing import Any
 
 from qplan import __version__, report, runtime, templates
-from qplan.build.emit import deployment, images, seq2seq, texts
+from qplan.build.emit import deployment
 from qplan.build.emit.stage import Emitted
 from qplan.build.verify import installed
-from qplan.data.inputs import Axis, axes_of
 from qplan.data.plan import Decision
-from qplan.data.target import PREFILL_CHUNK, Target, Workload
+from qplan.data.target import Target
 from qplan.errors import QplanError
 from qplan.passes import threads
-from qplan.passes.canonical.lookups import index_limits
-from qplan.passes.canonical.non_finite import refused_values
-from qplan.passes.model import Decoder, Model
+from qplan.passes.interface import interface
 from qplan.passes.program import Program
+from qplan.passes.tasks import Task
 from qplan.runtime.format import manifest
+from qplan.runtime.format.phases import DECODE
 
 _NUMPY, _SERVING = "numpy>=2.2", ("starlette>=1.11.2", "uvicorn>=0.58", "prometheus-client>=0.27")
 
 
-def interface(program: Program) -> manifest.Manifest:
-    """A manifest of the model's inputs and outputs alone."""
-    inputs, limits = () if program.decoder else program.inputs, index_limits(program)
-    if program.source:
-        inputs, limits = (
-            (program.source,),
-            {program.source.name: limits["source"]} if "source" in limits else {},
-        )
-    return manifest.Manifest(
-        inputs=[
-            manifest.InputEntry(
-                spec.name,
-                spec.dtype,
-                [d.name if isinstance(d, Axis) else d for d in spec.shape],
-                spec.fill,
-                limits.get(spec.name),
-            )
-            for spec in inputs
-        ],
-        axes={
-            name: manifest.AxisEntry(axis.low, axis.high, axis.typical, axis.step)
-            for name, axis in axes_of(inputs).items()
-        },
-        outputs=program.output_names,
-        decoder=None,
-        stages=[],
-        phases={},
-        files={},
-        refuses=refused_values(program),
-    )
-
-
 def describe(
-    model: Model,
-    program: Program,
-    decision: Decision,
-    target: Target,
-    stages: Sequence[Emitted],
-    folder: Path,
+    task: Task, program: Program, decision: Decision, target: Target, stages: Sequence[Emitted], folder: Path
 ) -> manifest.Manifest:
-    """Enough to run the stages. The list of files is added when the bundle is finished."""
-    workload, plan = target.workload, decision.plan
-    decoder = _write_decoder(model.decoder, program.max_context, workload, folder) if model.decoder else None
-    phases = deployment.phases_of(plan)
-    # A long prompt's pieces are whole chunks, so that only the last is padded.
-    chunk = math.lcm(*(d.chunk for d in (s.device_in(target) for s in decision.stages) if d.static_shapes))
-    if decoder:
-        decoder = dataclasses.replace(decoder, prefill_chunk=max(1, PREFILL_CHUNK // chunk) * chunk)
-    decoding = {deployment.stage_name(s) for each in decision.plans for s in each.phases.get("decode", ())}
-    if decoder and any(not each.suits_drafts and each.stage.name in decoding for each in stages):
-        decoder = dataclasses.replace(decoder, speculation=False)
+    """A manifest that is enough to run the stages. The list of files is added when the bundle is finished."""
+    plan = decision.plan
     contents = dataclasses.replace(
         interface(program),
-        decoder=decoder,
         stages=[emitted.stage for emitted in stages],
-        phases=phases,
+        phases=deployment.phases_of(plan),
         overlap=plan.overlap,
         groups=plan.groups,
     )
-    if model.encoder:
-        return seq2seq.described(model, contents, folder)
-    contents = texts.described(model, images.described(model, contents, folder), folder)
+    contents = task.describe(contents, program, target.workload, folder)
+    if entry := contents.decoder:
+        contents = dataclasses.replace(contents, decoder=_suited(entry, decision, target, stages))
     return deployment.described(contents, decision, target)
 
 
+def _suited(
+    entry: manifest.DecoderEntry, decision: Decision, target: Target, stages: Sequence[Emitted]
+) -> manifest.DecoderEntry:
+    """The settings of generation that depend on the stages' engines."""
+    # A long prompt's pieces are whole chunks, so that only the last is padded.
+    chunk = math.lcm(*(d.chunk for d in (s.device_in(target) for s in decision.stages) if d.static_shapes))
+    decoding = {deployment.stage_name(stage) for plan in decision.plans for stage in plan.phases[DECODE]}
+    return dataclasses.replace(
+        entry,
+        prefill_chunk=max(1, entry.prefill_chunk // chunk) * chunk,
+        speculation=all(each.suits_drafts for each in stages if each.stage.name in decoding),
+    )
+
+
 def add_runner(
-    contents: manifest.Manifest, stages: Sequence[Emitted], record: Mapping[str, Any], folder: Path
+    task: Task,
+    contents: manifest.Manifest,
+    stages: Sequence[Emitted],
+    record: Mapping[str, Any],
+    folder: Path,
 ) -> None:
     """Adds all that runs, as it will ship. Until `finish`, the manifest lists no files."""
     data = _manifest(contents, record)
     needs = _needs(contents, stages)
     requirements = needs[None]
-    requirements.update(_SERVING)
-    if contents.text or (contents.decoder and contents.decoder.tokenizer):
-        # The release that wrote the file: its API changes between minor ones.
-        requirements.add(f"tokenizers~={importlib.metadata.version('tokenizers')}")
-    if contents.decoder and contents.decoder.chat_template:
-        requirements.add("jinja2>=3.1.6")
-    if contents.images:
-        requirements.add(images.REQUIREMENT)
-    if contents.encoder and contents.encoder.audio:
-        requirements.update(seq2seq.AUDIO_REQUIREMENTS)
+    requirements.update(_SERVING, task.requirements(contents))
     if contents.decoder and contents.decoder.draft:  # it may use another engine
         requirements.update(installed.requirements_in(folder / contents.decoder.draft / "requirements.txt"))
     lists = {host: installable(own) for host, own in needs.items()}
@@ -188,29 +148,6 @@ def installable(requirements: Collection[str]) -> list[str]:
             " give one of those devices another back end"
         )
     return sorted(line for line in requirements if not (builds and line.startswith("onnxruntime~")))
-
-
-def _write_decoder(
-    decoder: Decoder, max_context: int, workload: Workload, folder: Path
-) -> manifest.DecoderEntry:
-    def save(name: str, text: str | None) -> str | None:
-        if text is None:
-            return None
-        (folder / name).write_text(text, encoding="utf-8")
-        return name
-
-    return manifest.DecoderEntry(
-        vocabulary=decoder.vocabulary,
-        max_context=max_context,
-        prefill_chunk=PREFILL_CHUNK,
-        prompt_tokens=workload.prompt_tokens,
-        new_tokens=workload.new_tokens,
-        eos_ids=decoder.eos_ids,
-        tokenizer=save("tokenizer.json", decoder.tokenizer_json),
-        chat_template=save("chat_template.jinja", decoder.chat_template),
-        special_tokens=decoder.special_tokens,
-        generation=decoder.generation,
-    )
 
 
 def copy_runtime(folder: Path) -> str:

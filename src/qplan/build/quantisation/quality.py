@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qplan.build.quantisation.samples import Samples
-from qplan.build.verify.reference import eager
 from qplan.build.verify.runner import Steps
+from qplan.data.formats import FORMATS
 from qplan.data.target import Target
 from qplan.errors import NoPlanError, QplanError
+from qplan.passes.eager import eager
+from qplan.passes.inputs.samples import Samples
 from qplan.passes.model import Model
-from qplan.passes.program import Program
+from qplan.passes.program import ENCODER_INPUT, Program
 from qplan.passes.quantise.outputs import logits_index
 from qplan.runtime.engines import Chunk
-from qplan.runtime.executor.base import DECODE, PREFILL
+from qplan.runtime.format.phases import DECODE, ENCODE, FORWARD, PREFILL
 
 _DEFAULT_KL_LIMIT = 1.0  # nats: far above what a working precision loses
 _ROWS = 128  # of logits at a time: a vocabulary is wide
-_MORE_BITS = {"int4": "--weights int8", "int8": "--weights fp16", "fp16": "--weights fp32"}
 
 
 @dataclass(frozen=True)
@@ -112,12 +112,13 @@ def enforce(quality: QualityReport, limit: float | None, target: Target) -> None
     workload, stated = target.workload, target.limits.kl is not None
     if limit is None or quality.kl is None or quality.kl <= limit:
         return
-    cures = [f"use {_MORE_BITS[workload.weights]}"] if workload.weights != "fp32" else ["use --cache fp32"]
-    if workload.activations == "int8":
+    weights = workload.format
+    cures = [f"use --weights {weights.wider}" if weights.wider else "use --cache fp32"]
+    if workload.integer_activations:
         cures = ["drop --activations"]
-    if workload.weights != "fp32" and workload.cache == "int8":
+    if weights.lossy and FORMATS[workload.cache_type].integer:
         cures.append("use --cache fp16")
-    if workload.weights in ("int8", "int4") and not quality.calibrated:
+    if weights.integer and not quality.calibrated:
         cures.append("calibrate on real inputs with --samples")
     raise NoPlanError(
         f"{target.place('limits.kl')}: the KL divergence from fp32 is {quality.kl:.3g} on {quality.data},"
@@ -132,13 +133,13 @@ def _pairs(
     """The phase, an output's position, and a part of it from the stages and from PyTorch."""
     for case in samples.report:
         expected = [torch.from_numpy(array) for array in eager(model, case)]
-        if not program.decoder:
+        if FORWARD in pipeline.routes:
             for position, found in enumerate(pipeline.forward(case).values()):
-                yield "forward", position, torch.tensor(found), expected[position]
+                yield FORWARD, position, torch.tensor(found), expected[position]
             continue
         (ids,) = case["ids"].tolist()
-        if program.source:
-            pipeline.encode(0, case["source"])
+        if ENCODE in pipeline.routes:
+            pipeline.encode(0, case[ENCODER_INPUT])
         for phase in [PREFILL] if pipeline.routes[PREFILL] == pipeline.routes[DECODE] else [PREFILL, DECODE]:
             for start in range(0, len(ids), _ROWS):
                 part = ids[start : start + _ROWS]

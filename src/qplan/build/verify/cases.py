@@ -7,11 +7,11 @@ import numpy as np
 import sympy
 import torch
 
-from qplan.build.verify.reference import Case, answerable
 from qplan.data.inputs import axes_of
 from qplan.errors import QplanError
 from qplan.passes.canonical.lookups import computed_indices
 from qplan.passes.cost_rules import bytes_of, flops_of
+from qplan.passes.eager import Case, answerable
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant, shape, size_arguments, value
 from qplan.passes.sizes import value_at

@@ -14,18 +14,16 @@ from qplan.build.verify.further import Judge, overflows
 from qplan.build.verify.logits import Expected, LogitsRow
 from qplan.build.verify.reference import (
     WIDEST_TOLERANCE,
-    Case,
     Reference,
     Tolerance,
     difference,
-    eager,
     pooled,
     rms_error,
-    shapes,
 )
 from qplan.build.verify.runner import DeclinedError, Steps
 from qplan.errors import MismatchError, QplanError, TraceError
 from qplan.passes import heap
+from qplan.passes.eager import Case, eager, shapes
 from qplan.passes.model import Model, is_pretrained_model
 from qplan.runtime.check import TOLERANCE, error_of, largest, save_known_answer, thinned
 from qplan.runtime.engines.base import Arrays

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from qplan.build.verify.conditioning import redrawn
-from qplan.build.verify.reference import MARGIN, Reference, Tolerance, difference, eager, interpreted, shapes
+from qplan.build.verify.reference import MARGIN, Reference, Tolerance, difference, interpreted
 from qplan.build.verify.runner import Steps
 from qplan.errors import MismatchError, QplanError, TraceError
+from qplan.passes.eager import eager, shapes
 from qplan.passes.program import Program
 from qplan.runtime.check import TOLERANCE, error_of, largest
 from qplan.runtime.engines.base import Arrays

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from qplan.build.emit.write import interface
-from qplan.build.verify.reference import answerable, eager
 from qplan.data.inputs import axes_of
 from qplan.data.target import Device
+from qplan.passes.eager import answerable, eager
 from qplan.passes.effective_precision import not_static
+from qplan.passes.interface import interface
 from qplan.passes.model import Model
 from qplan.passes.program import Program, shape
 from qplan.runtime.check import TOLERANCE, error_of
@@ -17,7 +17,7 @@ _ITEMS = 3
 
 def check_independent(model: Model, program: Program, device: Device) -> None:
     """`held_on` has left at most one axis, which leads the inputs that have it."""
-    for axis in () if program.decoder else axes_of(program.inputs).values():
+    for axis in () if program.autoregressive else axes_of(program.inputs).values():
         count = axis.at_most(max(_ITEMS, 1 + axis.step))
         arrays, together = answerable(model, feeds.sample(interface(program), {axis.name: count}))
         batched = [spec.name for spec in program.inputs if axis in spec.shape]

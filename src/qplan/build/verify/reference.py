@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
+from qplan.data.formats import FORMATS, Precision, bits_of
 from qplan.data.plan import Plan
-from qplan.data.target import Device, Precision, Target
-from qplan.data.weights import BITS
-from qplan.errors import QplanError, TraceError, first_line
+from qplan.data.target import Device, Target
+from qplan.errors import QplanError, TraceError
 from qplan.passes import ops
+from qplan.passes.eager import Case, shapes
 from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.interpret import Call, as_inputs, call, interpret
 from qplan.passes.layers import LayerNodes
 from qplan.passes.lazy import dense
-from qplan.passes.model import Model
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, ancestors, is_call, scope, value
 from qplan.passes.quantise.engine_rounding import as_engines_round
-from qplan.passes.quiet import quiet
+from qplan.passes.tasks import Task
 from qplan.runtime.check import TOLERANCE, error_of, largest
 from qplan.runtime.engines.base import Arrays
 
@@ -40,8 +39,6 @@ _HALVED = (
     *(aten.layer_norm.default, aten.rms_norm.default, ops.cached_attention),
 )
 
-Case = tuple[Arrays, list[np.ndarray]]  # inputs, with eager PyTorch's answers
-
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -53,14 +50,16 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Reference:
-    model: Model
+    model: Task
     program: Program
     cache: Precision
     halved: Mapping[Node, Device] = field(default_factory=dict)  # the nodes of devices that compute in fp16
 
     @property
     def lossy(self) -> bool:
-        return bool(self.program.quantised or self.halved) or (self.program.decoder and self.cache != "fp32")
+        return bool(self.program.quantised or self.halved) or (
+            self.program.autoregressive and FORMATS[self.cache].lossy
+        )
 
     @property
     def name(self) -> str:
@@ -191,7 +190,7 @@ def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
 
 
 def reference_for(
-    model: Model, program: Program, layers: Sequence[LayerNodes], plan: Plan, target: Target
+    model: Task, program: Program, layers: Sequence[LayerNodes], plan: Plan, target: Target
 ) -> Reference:
     holds = {
         stage: effective_precisions(program, stage.device_in(target), target.workload)
@@ -204,48 +203,7 @@ def reference_for(
         for layer in layers[stage.start : stage.stop]
         for node in layer.nodes
     }
-    return Reference(
-        model, program, min((each.cache for each in holds.values()), key=BITS.__getitem__), halved
-    )
-
-
-def eager(model: Model, arrays: Arrays) -> list[np.ndarray]:
-    try:
-        with quiet(), torch.no_grad():  # on copies: a model may change its input in place
-            result = model.eager({name: torch.tensor(array) for name, array in arrays.items()})
-    except Exception as error:
-        raise QplanError(
-            f"{model.place}: PyTorch itself fails on {shapes(arrays)}: {first_line(error)};"
-            " narrow the inputs' ranges"
-        ) from error
-    return [
-        dense(leaf).detach().numpy() for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)
-    ]
-
-
-def answerable(model: Model, arrays: Arrays) -> tuple[Arrays, list[np.ndarray]]:
-    """A model may take roots of its input, or read True as padding and find nothing left."""
-    positive = {name: np.asarray(np.abs(array)) for name, array in arrays.items()}
-    inverted = {
-        name: np.asarray(~array) if array.dtype == bool else array for name, array in positive.items()
-    }
-    failure = QplanError(
-        f"{model.place}: PyTorch itself gives NaN for random inputs of {shapes(arrays)},"
-        " so a bundle cannot be verified; check the weights"
-    )
-    for attempt in (arrays, positive, inverted):
-        try:
-            expected = eager(model, attempt)
-        except QplanError as error:
-            failure = error
-        else:
-            if not any(np.isnan(array).any() for array in expected):
-                return attempt, expected
-    raise failure
-
-
-def shapes(arrays: Arrays) -> str:
-    return ", ".join(f"{name}{list(array.shape)}" for name, array in arrays.items())
+    return Reference(model, program, min((each.cache for each in holds.values()), key=bits_of), halved)
 
 
 def interpreted(program: Program, arrays: Arrays, compute: Call = call) -> Arrays:

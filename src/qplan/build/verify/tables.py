@@ -49,7 +49,7 @@ _MOST_SIZES, _MOST_SUSPECTS = 4096, 12
 
 def suspect_sizes(program: Program, devices: Sequence[Device], workload: Workload) -> list[dict[str, int]]:
     """For each table that some device gets wrong, the size of its axes at which most of it is."""
-    if program.decoder or not (roundings := _roundings(program)):
+    if program.autoregressive or not (roundings := _roundings(program)):
         return []
     tables = _extracted(program, roundings)
     found: dict[object, dict[str, int]] = {}

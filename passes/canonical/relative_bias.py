@@ -23,7 +23,7 @@ _BLOCK = 256  # tokens whose every pair is computed at once
 
 
 def tabulate_biases(program: Program) -> None:
-    if program.source is None:
+    if program.encoder_input is None:
         return
     tables: dict[Node, Node | None] = {}  # layers mostly share their bias
     for node in calls(program, ops.causal_attention, aten.scaled_dot_product_attention.default):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from qplan.data.labels import read_labels
 from qplan.data.preprocessing import FILTERS, Preprocessing, parse_preprocessing
 from qplan.data.request import Options
 from qplan.errors import QplanError, first_line
-from qplan.passes.load.timm_models import Transforms
+from qplan.passes.inputs.samples import spread
 from qplan.passes.model import Model, is_pretrained_model
 from qplan.passes.program import Program, shape
 from qplan.runtime.errors import BundleError
@@ -28,55 +29,79 @@ _TRIAL_SIZES = ((301, 452), (437, 290), (75, 75))  # with margins that are odd, 
 
 
 @dataclass(frozen=True)
-class Pictured:
+class ImageInput:
     form: manifest.Images
     labels: Sequence[str]
 
+    def saved(self, folder: Path) -> manifest.Images:
+        if self.labels:
+            (folder / _LABELS).write_text(json.dumps(self.labels, indent=0) + "\n", encoding="utf-8")
+        return self.form
 
-def attached(model: Model, program: Program, options: Options) -> Model:
-    """With `images` set by the user's word, or else by a Hugging Face model's own processor."""
+    def samples_in(self, folder: Path, takes: manifest.Manifest, most: int) -> list[dict[str, np.ndarray]]:
+        """Images from all over the folder, whose subfolders are often its classes."""
+        takes = dataclasses.replace(takes, images=self.form)
+        try:
+            return [images.as_input(takes, file) for file in spread(files_in([folder]), most)]
+        except BundleError as error:
+            raise QplanError(str(error)) from error
+
+
+@dataclass(frozen=True)
+class TimmTransforms:
+    """timm's own for evaluation, and how qplan reads their settings."""
+
+    apply: Any
+    reading: Preprocessing
+
+    @staticmethod
+    def of(config: Any) -> "TimmTransforms":
+        import timm.data
+
+        data = timm.data.resolve_data_config(pretrained_cfg=config.pretrained_cfg)
+        size = tuple(data["input_size"][1:])
+        scaled = tuple(math.floor(side / data["crop_pct"]) for side in size)
+        resize = scaled if data["crop_mode"] == "squash" else scaled[:1]
+        mean, std = tuple(data["mean"]), tuple(data["std"])
+        reading = Preprocessing(resize, size, data["interpolation"], range=1.0, mean=mean, std=std)
+        return TimmTransforms(timm.data.create_transform(**data), reading)
+
+
+def image_input(
+    model: Model, program: Program, options: Options, read_processor: Callable[[], Any]
+) -> tuple[ImageInput | None, tuple[str, ...]]:
+    """By the user's word, or else by a Hugging Face model's own processor; and notes."""
     if options.preprocess is None:
-        form, notes = _from_processor(model, program)
+        form, notes = _from_processor(model, program, read_processor)
     else:
         form, notes = _fitted(parse_preprocessing(options.preprocess), model, program), ()
     if form is None:
-        if options.labels is not None:
-            raise QplanError(f"{options.labels}: labels are for a bundle that takes images; add --preprocess")
-        return dataclasses.replace(model, notes=(*model.notes, *notes))
+        refuse(model.place, options)
+        return None, notes
     labels = _labels(model, program, options.labels)
     form = dataclasses.replace(form, labels=_LABELS if labels else None, probabilities=_probabilities(model))
-    return dataclasses.replace(model, images=Pictured(form, labels))
+    return ImageInput(form, labels), notes
 
 
-def described(model: Model, contents: manifest.Manifest, folder: Path) -> manifest.Manifest:
-    if model.images is None:
-        return contents
-    if model.images.labels:
-        (folder / _LABELS).write_text(json.dumps(model.images.labels, indent=0) + "\n", encoding="utf-8")
-    return dataclasses.replace(contents, images=model.images.form)
+def refuse(place: str, options: Options) -> None:
+    """Raises if the options are for images, of a model that takes none."""
+    if options.preprocess is not None:
+        raise _takes_no_images(place)
+    if options.labels is not None:
+        raise QplanError(f"{options.labels}: labels are for a bundle that takes images; add --preprocess")
 
 
-def samples_in(
-    folder: Path, model: Model, takes: manifest.Manifest, most: int
-) -> list[dict[str, np.ndarray]]:
-    """Spread over the whole folder, whose subfolders are often its classes."""
-    if model.images is None:
-        raise QplanError(f"{folder}: a folder of samples is read as images; add --preprocess, or give a file")
-    try:
-        files, takes = files_in([folder]), dataclasses.replace(takes, images=model.images.form)
-        count = min(most, len(files))
-        return [images.as_input(takes, files[index * len(files) // count]) for index in range(count)]
-    except BundleError as error:
-        raise QplanError(str(error)) from error
+def _takes_no_images(place: str) -> QplanError:
+    return QplanError(
+        "--preprocess: it is for a model whose one input is a batch of images,"
+        f" like x=float32[1,3,224,224], and {place} is not one; drop it"
+    )
 
 
 def _fitted(steps: Preprocessing, model: Model, program: Program) -> manifest.Images:
     spec, *others = program.inputs
-    if model.decoder or others or len(spec.shape) != 4 or spec.dtype not in ("float32", "uint8"):
-        raise QplanError(
-            "--preprocess: it is for a model whose one input is a batch of images,"
-            f" like x=float32[1,3,224,224], and {model.place} is not one; drop it"
-        )
+    if others or len(spec.shape) != 4 or spec.dtype not in ("float32", "uint8"):
+        raise _takes_no_images(model.place)
     last = spec.shape[1] not in (1, 3)
     count, sides = (spec.shape[3], spec.shape[1:3]) if last else (spec.shape[1], spec.shape[2:])
     if count not in (1, 3) or not all(map(_allows, sides, steps.size)):
@@ -118,13 +143,15 @@ def _range(steps: Preprocessing, spec: Input) -> float:
     return steps.range or 1.0
 
 
-def _from_processor(model: Model, program: Program) -> tuple[manifest.Images | None, tuple[str, ...]]:
-    """Its settings mean different things in different classes, so a reading counts only if it matches."""
-    if model.decoder or [spec.name for spec in program.inputs] != ["pixel_values"]:
+def _from_processor(
+    model: Model, program: Program, read_processor: Callable[[], Any]
+) -> tuple[manifest.Images | None, tuple[str, ...]]:
+    """The first reading of the processor's settings that gives its pixels. Their meaning varies by class."""
+    if [spec.name for spec in program.inputs] != ["pixel_values"]:
         return None, ()
     cause = "it does more than resize, crop and normalise to this input"
     try:
-        if (processor := model.read_image_processor()) is None:
+        if (processor := read_processor()) is None:
             return None, ()
         for steps in _readings(processor):
             if (form := _matching(steps, processor, model, program)) is not None:
@@ -136,7 +163,7 @@ def _from_processor(model: Model, program: Program) -> tuple[manifest.Images | N
 
 
 def _readings(processor: Any) -> Iterator[Preprocessing]:
-    if isinstance(processor, Transforms):
+    if isinstance(processor, TimmTransforms):
         yield processor.reading
         return
     size, crop = processor.size, processor.crop_size if processor.do_center_crop else None
@@ -171,7 +198,7 @@ def _matching(steps: Preprocessing, processor: Any, model: Model, program: Progr
         image = Image.fromarray(random.integers(0, 256, (*size, 3), np.uint8))
         image = image.convert("L") if form.channels == "gray" else image
         ours = images.prepared(form, image)
-        if isinstance(processor, Transforms):
+        if isinstance(processor, TimmTransforms):
             theirs = np.asarray(processor.apply(image))
         else:
             (theirs,) = processor(image, return_tensors="np")["pixel_values"]

@@ -1,29 +1,51 @@
 """What lets a text encoder's bundle take text: its tokenizer, and how it tells the texts of a pair apart."""
 
 import dataclasses
+import importlib.metadata
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from qplan.passes.model import Model
 from qplan.runtime.format import manifest
 from qplan.runtime.inputs.texts import SEGMENTS, segments
 
-_TOKENIZER = "tokenizer.json"
+TOKENIZER = "tokenizer.json"
+OPTIONAL_INPUTS = {"attention_mask": 1, SEGMENTS: 0}  # with their values for one text with no padding
 _TRIALS = (("one text", "and a longer one"), ("one text", None))
 
 
-def described(model: Model, contents: manifest.Manifest, folder: Path) -> manifest.Manifest:
-    """A model of pairs must be given its token_type_ids, unless the runner can make them from the ids."""
+@dataclasses.dataclass(frozen=True)
+class TextInput:
+    """How text becomes a text encoder's inputs."""
+
+    tokenizer_json: str
+    longest: int  # in tokens
+    pad_id: int | None
+    pad_left: bool
+    prefix: str  # goes before each text
+    has_segments: bool  # whether the model gets the tokenizer's token_type_ids
+
+
+def requirement() -> str:
+    """The release of `tokenizers` that wrote the bundle's file, since its API changes between minor ones."""
+    return f"tokenizers~={importlib.metadata.version('tokenizers')}"
+
+
+def described(
+    text: TextInput | None, reads_pairs: bool, contents: manifest.Manifest, folder: Path
+) -> manifest.Manifest:
+    """Adds the tokenizer to a bundle.
+
+    A model of pairs must be given its token_type_ids, unless the runner can make them from the ids.
+    """
     form, shapes = None, {spec.name: spec.shape for spec in contents.inputs}
-    known = not model.reads_pairs
-    if (text := model.text) and len(shapes.get("input_ids", ())) == 2:
-        (folder / _TOKENIZER).write_text(text.tokenizer_json, encoding="utf-8")
+    known = not reads_pairs
+    if text and len(shapes.get("input_ids", ())) == 2:
+        (folder / TOKENIZER).write_text(text.tokenizer_json, encoding="utf-8")
         length = shapes["input_ids"][1]
         longest = min(text.longest, length if isinstance(length, int) else contents.axes[length].high)
         form = manifest.TextEntry(
-            _TOKENIZER, longest, text.pad_id, text.pad_left, text.prefix, text.has_segments, None
+            TOKENIZER, longest, text.pad_id, text.pad_left, text.prefix, text.has_segments, None
         )
         known = known or not text.has_segments
         if not known and (fitted := _with_separator(form, text.tokenizer_json)):
@@ -37,6 +59,8 @@ def described(model: Model, contents: manifest.Manifest, folder: Path) -> manife
 
 def _with_separator(form: manifest.TextEntry, tokenizer_json: str) -> manifest.TextEntry | None:
     """With the token, if any, by which the runner's `segments` gives the tokenizer's own token_type_ids."""
+    from tokenizers import Tokenizer
+
     tokenizer = Tokenizer.from_str(tokenizer_json)
     tokenizer.no_padding()
     tokenizer.no_truncation()

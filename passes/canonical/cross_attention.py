@@ -9,7 +9,7 @@ from qplan.passes.program import Program, arguments, shape
 
 
 def spell_out_cross_attention(program: Program) -> None:
-    if program.source is None:
+    if program.encoder_input is None:
         return
     tokens = program.symbol("tokens")
     for node in calls(program, aten.scaled_dot_product_attention.default):

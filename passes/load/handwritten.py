@@ -1,6 +1,5 @@
 """Takes a hand-written module, token ids to logits, as a decoder."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,15 +11,16 @@ from torch.overrides import TorchFunctionMode
 from qplan.data.inputs import Axis, Input
 from qplan.errors import QplanError, first_line
 from qplan.passes.decoder import logits_in
-from qplan.passes.model import Decoder, Model, is_pretrained_model
+from qplan.passes.model import Model, is_pretrained_model
 from qplan.passes.quiet import quiet
+from qplan.passes.tasks import CausalLM
 
 _PROBE = (1, 0, 1)  # ids that any vocabulary has, and that no one could take for positions
 _WANTED = "--task generate needs a module whose forward takes int64[1,tokens] alone, and returns logits first"
 
 
-def as_decoder(model: Model, inputs: tuple[Input, ...]) -> Model:
-    """Finds its vocabulary and the longest sequence that it takes. `inputs` may state a shorter one."""
+def as_decoder(model: Model, inputs: tuple[Input, ...]) -> CausalLM:
+    """The model as a task that generates, up to the length that it takes or that `inputs` state."""
     module, place = model.module, model.place
     if is_pretrained_model(module):
         raise QplanError(f"{place}: it has no language-model head; give a model that has, or drop --task")
@@ -51,9 +51,8 @@ def as_decoder(model: Model, inputs: tuple[Input, ...]) -> Model:
 
     longest = min(filter(None, (stated, _longest_traced(module), *lookups.positions)), default=None)
     note = "it has no tokenizer and no end-of-sequence token: give `generate` --ids and --max-new-tokens"
-    return dataclasses.replace(
-        model, eager=logits, inputs=(), decoder=Decoder(vocabulary, longest), notes=(*model.notes, note)
-    )
+    notes = (*model.notes, note)
+    return CausalLM(place, module, logits, notes=notes, vocabulary=vocabulary, max_positions=longest)
 
 
 class _Lookups(TorchFunctionMode):

@@ -1,0 +1,8 @@
+"""What a model is used for. Each task is a file here, and `base.Task` lists what the compiler asks of it."""
+
+from qplan.passes.tasks.base import Task
+from qplan.passes.tasks.causal_lm import CausalLM
+from qplan.passes.tasks.forward import Forward
+from qplan.passes.tasks.seq2seq import Seq2Seq
+
+__all__ = ["CausalLM", "Forward", "Seq2Seq", "Task"]
