@@ -45,7 +45,7 @@ class Bundle:
         return sum(file["bytes"] for name, file in self.manifest["files"].items() if name.startswith(homes))
 
     def cache_bytes(self, tokens: int) -> int:
-        caches = [cache for stage in self.stages("decode") for cache in stage["caches"]]
+        caches = [cache for stage in self.stages("decode") for cache in stage["caches"] if "window" in cache]
         items = sum(c["kv_heads"] * c["head_size"] * min(tokens, c["window"] or tokens) for c in caches)
         return 2 * items * _ITEM_BYTES[self.manifest["workload"]["cache"]]
 

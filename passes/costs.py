@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable
 
 import sympy
@@ -15,7 +14,7 @@ from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
 from qplan.passes.cost_rules import VIEWS, bytes_of, flops_of
-from qplan.passes.effective_precision import cache_of, effective_precisions
+from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.ops import aten
 from qplan.passes.program import (
@@ -30,33 +29,34 @@ from qplan.passes.program import (
     size_at,
 )
 from qplan.passes.quantise.matrices import held_bytes
+from qplan.passes.states import STATEFUL, state_of
+from qplan.runtime.format.state import RowState
 
-_CACHE_BITS = {"fp32": 32, "fp16": 16, "int8": 8.5, "int4": 4.5}  # with its scales
 _UNCACHED = ops.attention, aten.scaled_dot_product_attention.default
 
 
 def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
     """The profile, with what it becomes on each device whose engine holds other precisions than it says."""
     workload = target.workload
-    stated = EffectivePrecisions(
-        workload.weights, workload.cache or ("fp32" if workload.weights == "fp32" else "fp16")
+    stated = EffectivePrecisions(workload.weights, workload.cache_type)
+    cached = functools.cache(
+        lambda precisions: profile(program, layers, workload, precisions, every_expert=True)
     )
-    cached = functools.cache(lambda holds: profile(program, layers, workload, holds, every_expert=True))
 
-    def at(holds: EffectivePrecisions) -> Profile:
-        return cached(EffectivePrecisions(holds.weights, holds.cache, rotates=holds.rotates))
+    def at(precisions: EffectivePrecisions) -> Profile:
+        return cached(dataclasses.replace(precisions, notes=(), arithmetic="fp32"))
 
     on_device, on_prefill, refusals = {}, {}, {}
     for name, device in target.devices.items():
         try:
-            holds = effective_precisions(program, device, workload)
+            precisions = effective_precisions(program, device, workload)
         except QplanError as error:
             refusals[name] = str(error)
         else:
-            on_device[name] = at(holds).layers
+            on_device[name] = at(precisions).layers
         if device.prefill:
-            holds = effective_precisions(program, device.prefill, workload)
-            on_prefill[name] = at(holds).layers
+            precisions = effective_precisions(program, device.prefill, workload)
+            on_prefill[name] = at(precisions).layers
     own = profile(program, layers, workload, stated) if _active_shares(program) else at(stated)
     return dataclasses.replace(own, on_device=on_device, on_prefill=on_prefill, refusals=refusals)
 
@@ -65,7 +65,7 @@ def profile(
     program: Program,
     layers: tuple[LayerNodes, ...],
     workload: Workload,
-    holds: EffectivePrecisions | None = None,
+    precisions: EffectivePrecisions | None = None,
     every_expert: bool = False,
 ) -> Profile:
     """An operator with no rule is charged its bytes and one FLOP for each four of them, and is reported.
@@ -73,9 +73,9 @@ def profile(
     A mixture of experts is costed by its active ones or, as the engines run it, by `every_expert`.
     """
     shares = {} if every_expert else _active_shares(program)
-    holds = holds or EffectivePrecisions(workload.weights, workload.cache or "fp32")
+    precisions = precisions or EffectivePrecisions(workload.weights, workload.cache_type)
     uncosted: dict[str, str] = {}
-    matrices = held_bytes(program, workload, holds.weights, holds.rotates)
+    matrices = held_bytes(program, workload, precisions.weights, precisions.rotates)
 
     def stored(node: Node) -> Dim:
         return matrices.get(node) or byte_size(node)
@@ -100,6 +100,7 @@ def profile(
             if flops_of(node) is None:
                 uncosted.setdefault(str(node.target), scope(node) or layer.name)
         read = [operand for node in (*derived, *layer.nodes) for operand in node.all_input_nodes]
+        states = {n: state_of(n, precisions, program.max_context) for n in nodes if is_call(n, *STATEFUL)}
         result.append(
             Layer(
                 name=layer.name,
@@ -112,11 +113,8 @@ def profile(
                     if node in shares and is_constant(weight)
                 ),
                 weights={node.name: int(stored(node)) for node in read if is_constant(node)},
-                caches=tuple(
-                    _cache_cost(node, _CACHE_BITS[cache_of(node, holds)])
-                    for node in nodes
-                    if is_call(node, ops.cached_attention, ops.history)
-                ),
+                caches=tuple(_cache_cost(node, spec) for node, spec in states.items()),
+                states=tuple(states.values()),
                 scratch_bytes=_scaled(
                     program, (byte_size(node) for node in nodes if not is_call(node, *VIEWS))
                 ),
@@ -151,15 +149,10 @@ def _kind(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
 
 
-def _cache_cost(node: Node, bits: float) -> CacheCost:
-    given = arguments(node)
-    width = shape(node)[-1]  # of attention: heads × head size
-    if is_call(node, ops.history):  # always fp32
-        return CacheCost(0, 4 * width, max(given["lags"]) + 1, 4 * width)
-    kv_width = width // given["heads"] * given["kv_heads"]
-    return CacheCost(
-        4 * width, math.ceil(2 * kv_width * bits / 8), given["window"], 8 * kv_width, given["heads"]
-    )
+def _cache_cost(node: Node, spec: RowState) -> CacheCost:
+    heads = arguments(node).get("heads", 0)  # a convolution has none, and only moves its rows
+    seen = None if spec.lookback is None else spec.lookback + 1
+    return CacheCost(4 * shape(node)[-1] if heads else 0, spec.token_bytes, seen, heads)
 
 
 def _scaled(program: Program, terms: Iterable[Dim]) -> Scaled:

@@ -72,7 +72,7 @@ def _stage_lines(stage: StageGraph) -> Iterator[str]:
             return f"%{tensor.name}"
         return f"%{tensor.name}: {tensor.dtype.numpy().name}[{', '.join(map(str, tensor.shape))}]"
 
-    yield from (f"{state}" for state in (*stage.caches, *stage.histories))
+    yield from (f"{state}" for state in (*stage.caches, *stage.states))
     yield from (f"{typed(tensor)} = input" for tensor in stage.graph.inputs)
     for tensor in stage.graph.initializers.values():
         quantised, known = stage.quantised.get(tensor), tensor.const_value

@@ -102,7 +102,7 @@ class Bundle:
                 check_once(self, pipeline)
             unwinding.pop_all()
         shared = self._within_plan and self._slots > self.overlap
-        self._budget = CacheBudget(self.overlap, self.manifest.max_context) if shared else None
+        self._budget = CacheBudget(self.manifest, self.overlap) if shared else None
         return pipeline
 
     def _load(self) -> Executor:

@@ -65,10 +65,8 @@ class Sequences:
         """Rows of NaN are rewound, freed and overwritten, and later steps must not show it."""
         self.step((0, 0, tokens(context, 0)))
         sound = self.pipeline.export_state(0)
-        spoilt = {
-            key: tuple(np.where(np.arange(context)[:, None] < 5, part, np.nan) for part in pair)
-            for key, pair in sound.items()
-        }
+        kept = np.arange(context)[:, None] < 5
+        spoilt = {name: np.where(kept, part, np.nan) for name, part in sound.items()}
         for slot in (1, 2, 3):
             self.pipeline.import_state(slot, spoilt, context)
             self.held[slot] = self.held[0]

@@ -14,6 +14,7 @@ from qplan.backends.common import sizes
 from qplan.backends.common.plain_attention import expose_caches
 from qplan.data.stage import StageGraph, dims_of
 from qplan.errors import QplanError
+from qplan.runtime.format.state import CrossState
 
 
 def of_decoder(stage: StageGraph, widths: Sequence[int]) -> dict[str, StageGraph]:
@@ -35,10 +36,7 @@ def of_decoder(stage: StageGraph, widths: Sequence[int]) -> dict[str, StageGraph
 
 def follows_an_encoder(stage: StageGraph) -> bool:
     """Whether it needs what no engine's own cache has: an encoder's results, or a bias by distance."""
-    kept = any(
-        str(x.name).startswith(("cut.", "in.source")) and "tokens" not in dims_of(x)
-        for x in stage.graph.inputs
-    )
+    kept = any(isinstance(spec, CrossState) for spec in stage.states)
     biased = any(node.op_type == "CachedAttention" and node.inputs[4:] for node in stage.graph)
     return bool(stage.max_context) and (kept or biased)
 

@@ -7,14 +7,15 @@ through torch.onnx, one at a time.
 import onnx_ir as ir
 from torch.fx import Node
 
+from qplan.data.precisions import EffectivePrecisions
 from qplan.data.stage import DOMAIN, OPSET, StageGraph
-from qplan.data.target import Precision
 from qplan.passes.checks import checked
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.lower import conv_state, exporter, indexing, network, pointwise, recurrent
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_constant, origin, shape, size_arguments
+from qplan.passes.states import cross_state
 
 
 def _checked(b: Builder, node: Node) -> ir.Value:
@@ -33,6 +34,7 @@ RULES: dict[object, Rule] = {
 }
 # ONNX has these whole, and their expansions are slower or need a static length.
 KEPT_WHOLE = {aten.prelu.default, aten.softplus.default}
+_FP32 = EffectivePrecisions("fp32", "fp32")
 
 
 def lower_stage(
@@ -41,7 +43,7 @@ def lower_stage(
     start: int,
     stop: int,
     name: str,
-    cache: Precision = "fp32",
+    precisions: EffectivePrecisions = _FP32,
 ) -> StageGraph:
     """Tensors keep their fx names across a cut. The last stage's outputs take the model's output names."""
     own = [node for layer in layers[start:stop] for node in layer.nodes]
@@ -54,7 +56,8 @@ def lower_stage(
     operands = [operand for node in own for operand in node.all_input_nodes]
     nodes = sorted([*own, *recomputed([*operands, *results], layers)])
 
-    builder = Builder(program, _stage_inputs(program, nodes, results))
+    inputs = _stage_inputs(program, nodes, results)
+    builder = Builder(program, inputs, precisions)
     for node in nodes:
         rule, first = RULES.get(node.target), len(builder.nodes)
         lowered = rule(builder, node) if rule else None
@@ -75,10 +78,24 @@ def lower_stage(
         name=name,
     )
     context = 0 if layers[start].encodes else program.max_context
-    caches, histories = tuple(builder.caches), tuple(builder.histories)
-    checks = {str(count.name): message for count, message in builder.checks.items()}
+    remembered = [cross_state(program, node) for node in inputs if context and not _grows(program, node)]
     return StageGraph(
-        name, graph, caches, context, builder.quantised, cache, histories=histories, checks=checks
+        name,
+        graph,
+        tuple(builder.caches),
+        context,
+        builder.quantised,
+        precisions.cache,
+        precisions.arithmetic,
+        states=(*builder.kv_states, *builder.conv_states, *remembered),
+        checks={str(count.name): message for count, message in builder.checks.items()},
+    )
+
+
+def _grows(program: Program, node: Node) -> bool:
+    """Whether a decoder's input comes with each pass. The others are an encoder's."""
+    return not program.source or not {program.symbol("tokens"), program.symbol("rows")}.isdisjoint(
+        shape(node)
     )
 
 

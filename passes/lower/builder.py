@@ -12,31 +12,31 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.fx import Node
 
-from qplan.data.stage import CHECK, DOMAIN, Cache, History
+from qplan.data.precisions import EffectivePrecisions
+from qplan.data.stage import CHECK, DOMAIN, Cache
 from qplan.data.weights import QuantisedWeight
 from qplan.passes.program import Dim, Program, expression, is_constant, shape, value
 from qplan.passes.spelling import Spelling
+from qplan.passes.states import input_name
+from qplan.runtime.format.state import StoredState
 
 Lowered = ir.Value | list[ir.Value]
 Rule = Callable[["Builder", Node], Lowered | None]  # None: this call is left to torch.onnx
 
 
 class Builder:
-    def __init__(self, program: Program, inputs: Sequence[Node]) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Node], precisions: EffectivePrecisions) -> None:
+        self.precisions = precisions
         self.program, self._spelling = program, Spelling(program)
         self.nodes: list[ir.Node] = []
         self.initializers: list[ir.Value] = []
         self.caches: list[Cache] = []
-        self.histories: list[History] = []
+        self.kv_states: list[StoredState] = []
+        self.conv_states: list[StoredState] = []
         self.state_outputs: list[ir.Value] = []
         self.checks: dict[ir.Value, str] = {}
         self.quantised: dict[ir.Value, QuantisedWeight] = {}
-        self.inputs = [
-            self._typed(
-                ir.Value(name=f"in.{node.target}" if node.op == "placeholder" else f"cut.{node.name}"), node
-            )
-            for node in inputs
-        ]
+        self.inputs = [self._typed(ir.Value(name=input_name(node)), node) for node in inputs]
         self._values: dict[Node, Any] = {}
         for node, given in zip(inputs, self.inputs, strict=True):
             # A tensor crosses a cut as floats. Rounding it again is exact, and shows the engine its grid.

@@ -4,17 +4,18 @@ import onnx_ir as ir
 import torch
 from torch.fx import Node
 
-from qplan.data.stage import HISTORY, History
+from qplan.data.stage import CONV_STATE
 from qplan.passes import ops
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.program import arguments, shape, value
+from qplan.passes.states import state_of
 
 
-def _history(b: Builder, node: Node) -> ir.Value:
-    x, _, key, lags = arguments(node).values()
-    _, tokens, count, width = shape(node)
-    name = f"{HISTORY}{len(b.histories)}"
-    b.histories.append(History(key, width, tuple(lags)))
+def _conv_state(b: Builder, node: Node) -> ir.Value:
+    x, _, _, lags = arguments(node).values()
+    _, tokens, count, _ = shape(node)
+    name = f"{CONV_STATE}{len(b.conv_states)}"
+    b.conv_states.append(state_of(node, b.precisions, b.program.max_context))
     past = b.typed(ir.Value(name=f"{name}.past"), shape(node), torch.float32)
     inside = b.typed(ir.Value(name=f"{name}.inside"), (1, tokens, count, 1), torch.int64)
     b.inputs += [past, inside]
@@ -32,4 +33,4 @@ def _history(b: Builder, node: Node) -> ir.Value:
     return b.op("Where", chosen, rows, past)
 
 
-RULES: dict[object, Rule] = {ops.history: _history}
+RULES: dict[object, Rule] = {ops.history: _conv_state}

@@ -1,4 +1,4 @@
-"""Rules for products, norms, reductions, pools and attention."""
+"""Rules for matmuls, convolutions, norms, reductions, pools and attention."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ from qplan.passes import ops
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.ops import aten
 from qplan.passes.program import arguments, shape, value
+from qplan.passes.states import state_of
 
 
 def _convolution(b: Builder, node: Node) -> ir.Value:
@@ -116,7 +117,8 @@ def _attention(b: Builder, node: Node) -> ir.Value:
 def _cached_attention(b: Builder, node: Node) -> ir.Value:
     qkv, positions, cos, sin, key, heads, kv_heads, scale, window, softcap, bias = arguments(node).values()
     size, outliers = shape(node)[-1] // heads, node.meta.get("outliers", False)
-    b.caches.append(Cache(key, heads, kv_heads, size, scale, window, softcap, outliers))
+    b.kv_states.append(spec := state_of(node, b.precisions, b.program.max_context))
+    b.caches.append(Cache(key, heads, kv_heads, size, scale, window, softcap, outliers, spec.most_rows))
     tensors = map(b.get, (qkv, positions, cos, sin, bias))
     return b.op("qplan.CachedAttention", *tensors, cache=len(b.caches) - 1)
 

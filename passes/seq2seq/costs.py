@@ -9,6 +9,7 @@ from qplan.data.target import Target
 from qplan.passes import costs
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program, byte_size, size_at
+from qplan.passes.states import cross_state
 
 
 def profile_on(
@@ -45,7 +46,7 @@ def profile_on(
                 layer = replace(
                     layer,
                     cut_bytes=replace(layer.cut_bytes, once=size_at(passed_on, program.typical_sizes)),
-                    source_bytes=size_at(sum(map(byte_size, read[index])), longest.typical_sizes),
+                    states=(*layer.states, *(cross_state(program, x) for x in sorted(read[index]))),
                 )
             result.append(replace(layer, scratch_bytes=widest[index].scratch_bytes))
         return tuple(result)

@@ -30,9 +30,7 @@ class _Tables:
     def __init__(self, layers: Sequence[Layer], held: Sequence[Resident], context: int) -> None:
         edges = np.arange(len(layers) + 1)
         self.layers, self.held = layers, held
-        self.cache = prefix_sums(  # of a sequence
-            [layer.cache_bytes_per_token * context + layer.source_bytes for layer in layers]
-        )
+        self.cache = prefix_sums([layer.state_bytes(context) for layer in layers])  # of a sequence
         scratch = np.array([0, *(each.scratch_bytes for each in held)], np.float64)
         self.scratch = np.maximum.accumulate((edges[:, None] < edges) * scratch, axis=1)
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from qplan.data.backend import EngineMemory
 from qplan.data.profile import Layer, Step
-from qplan.planner.constants import EngineMemory
 
 _HEAD_SIZE = 64  # assumed, of attention that has no cache
 

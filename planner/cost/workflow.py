@@ -33,12 +33,17 @@ class Workflow:
         self._tables: dict[float, list[PhaseTable]] = {}
         self._taking_turns: dict[tuple[str, ...], set[str]] = {}
         self._end = len(profile.layers)
-        exported = [sum(cache.exported_bytes_per_token for cache in layer.caches) for layer in profile.layers]
-        self._state_bytes = prefix_sums(exported) * target.workload.prompt_tokens
-        whole = max(1.0, self._state_bytes.item(-1))
+        prompt = target.workload.prompt_tokens
+        self._state_bytes = {  # an engine that keeps only a window has less to hand over
+            d.name: prefix_sums([layer.exported_bytes(prompt) for layer in profile.layers_on(d.name)])
+            for d in devices
+        }
         # A trial has timed the way out of one engine and into the other, for a device that has two.
         self._state_s_per_byte = {
-            d.name: d.handover_s / 2 / whole if d.prefill else 1 / constants.state_bytes_s for d in devices
+            d.name: d.handover_s / 2 / max(1.0, self._state_bytes[d.name].item(-1))
+            if d.prefill
+            else 1 / constants.state_bytes_s
+            for d in devices
         }
         self._floor_w = {d.name: nominal_power_w(d.tdp_w, 0.0, constants) for d in devices}
 
@@ -143,7 +148,7 @@ class Workflow:
         placed = routes[0][-1][2]  # in part of a plan, a decode stage past this may yet be shared
         for route, alone in zip((routes[0], routes[-1]), own, strict=True):
             for (device, start, stop), counted in zip(route, alone, strict=True):
-                size = ops.at(self._state_bytes, stop) - ops.at(self._state_bytes, start)
+                size = ops.at(self._state_bytes[device], stop) - ops.at(self._state_bytes[device], start)
                 size = size * (counted & (start < placed))
                 seconds = size * self._state_s_per_byte[device]
                 demand.jobs.append((HANDOVER, device, seconds, seconds * self._floor_w[device]))

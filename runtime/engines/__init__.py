@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..errors import BundleError
 from ..format.manifest import StageEntry
+from ..format.state import ConvState
 from .base import Chunk, Engine, State, gist
 from .conv_state import ConvStateEngine
 from .plain import open_graphs
@@ -55,7 +56,7 @@ def open_engine(stage: StageEntry, folder: Path, slots: int, max_context: int) -
         return open_graphs(whole, load, slots, max_context) if "graphs" in whole.options else load(whole)
 
     try:
-        if any(cache.lags for cache in stage.caches):
+        if any(isinstance(spec, ConvState) for spec in stage.caches):
             return ConvStateEngine(stage, load_whole, slots, max_context)
         return load_whole(stage)
     except BundleError:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from types import MappingProxyType
@@ -17,10 +17,11 @@ from numpy.typing import DTypeLike
 
 from ..errors import BundleError, StageError, WrongResultError
 from ..format.manifest import StageEntry
+from ..format.state import RewindLimits, RowState
 
 Arrays = dict[str, np.ndarray]
-# By cache key: float32 keys, with rope applied, and values, each [kv_heads, length, head_size].
-State = dict[str, tuple[np.ndarray, np.ndarray]]
+State = Arrays  # a sequence's, in the tensors that each `StateSpec.layout` names
+Parts = Sequence[np.ndarray]  # of one spec, in the order of its layout
 NONE: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -46,6 +47,8 @@ class Engine(ABC):
     def __init__(self, stage: StageEntry, slots: int, max_context: int) -> None:
         self.stage, self.max_context = stage, max_context
         self.lengths = [0] * slots
+        self.limits = RewindLimits(stage.caches, slots)
+        self._stored: Sequence[RowState] = stage.kv_caches  # what `_read` and `_write` serve
         self._input_names = [tensor.name for tensor in stage.inputs]
         self._checks: Mapping[str, str] = stage.options.get("checks", NONE)
         self._halves = stage.options.get("arithmetic") == "fp16"
@@ -53,7 +56,7 @@ class Engine(ABC):
     def step(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk] = ()) -> Arrays:
         """Runs the stage. For a decoder, `inputs` hold the chunks' tokens end to end.
 
-        A chunk discards whatever its slot holds from its position on.
+        A chunk discards whatever its slot holds from its position on. `limits` says how far back that may be.
         """
         self._check(chunks)
         passes = self._passes(chunks) if chunks and self.stage.caches else [chunks]
@@ -82,41 +85,45 @@ class Engine(ABC):
         """Makes `target` a copy of `source`; the two then go their own ways."""
         for slot in (source, target):
             self._check([Chunk(slot, 0, 1)])
-        if self.lengths[source] and self.stage.caches and source != target:
-            self._copy(source, target, self.lengths[source])
+        if self.lengths[source] and self._stored and source != target:
+            self._copy(source, target, self._rows_held(source))
         self.lengths[target] = self.lengths[source]
+        self.limits.fork(source, target)
 
     def free(self, slot: int) -> None:
         self.lengths[slot] = 0
+        self.limits.free(slot)
 
-    def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:  # noqa: B027
-        """Keeps those of an encoder's results that the stage reads, until the slot is freed."""
+    def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:
+        """Starts a sequence that attends to an encoder's results. It keeps those that the stage reads."""
+        self.import_state(slot, results, 0)
 
     def export_state(self, slot: int) -> State:
-        """A copy, in the layout that every engine shares."""
-        length = self.lengths[slot]
-        if not length:
-            empty = [
-                np.zeros((cache.kv_heads, 0, cache.head_size), np.float32) for cache in self.stage.caches
-            ]
-            return {cache.key: (part, part) for cache, part in zip(self.stage.caches, empty, strict=True)}
-        return dict(zip((cache.key for cache in self.stage.caches), self._read(slot, length), strict=True))
+        """A copy of all that the slot can still go on from, in the layout that every engine shares."""
+        if not (self.lengths[slot] and self._stored):
+            return {}
+        state: State = {}
+        held = self._rows_held(slot)
+        for spec, rows, parts in zip(self._stored, held, self._read(slot, held), strict=True):
+            state.update(zip(spec.layout(len(rows)), parts, strict=True))
+            if rows.start:
+                state[spec.start_name] = np.array([rows.start], np.int64)
+        return state
 
-    def import_state(self, slot: int, state: State, length: int) -> None:
-        """Takes the first `length` tokens of this stage's own caches; `state` may hold other stages' too."""
+    def import_state(self, slot: int, state: Mapping[str, np.ndarray], length: int) -> None:
+        """Takes the first `length` tokens of this stage's own state; `state` may hold other stages' too."""
         self._check([Chunk(slot, 0, max(length, 1))])
-        parts = []
-        for cache in self.stage.caches:
-            shape = (cache.kv_heads, length, cache.head_size)
-            pair = [np.asarray(part, np.float32)[:, :length] for part in state.get(cache.key, ())]
-            if [part.shape for part in pair] != [shape, shape]:
-                raise BundleError(
-                    f"{self.stage.place}: the state lacks {shape} keys and values for {cache.key}"
-                )
-            parts.append((pair[0], pair[1]))
-        if length and parts:
-            self._write(slot, parts)
-        self.lengths[slot] = length
+        try:
+            earliest = self.limits.earliest_in(state, length)
+            if earliest > length:
+                raise ValueError(f"it no longer has the rows that position {length} reads")
+            wanted = [range(spec.first_row(earliest), length) for spec in self._stored] if length else []
+            parts = [_taken(state, spec, rows) for spec, rows in zip(self._stored, wanted, strict=False)]
+        except (ValueError, OverflowError) as error:
+            raise BundleError(f"{self.stage.place}: the state cannot be imported: {error}") from error
+        if parts:
+            self._write(slot, wanted, parts)
+        self.lengths[slot], self.limits.earliest[slot] = length, earliest
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> Any:
         """Zeros in the device's memory. A run of the first axis can be taken, assigned, or made an array."""
@@ -133,25 +140,22 @@ class Engine(ABC):
     @abstractmethod
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays: ...
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """With `_write`, for an engine that has caches."""
-        return []
-
-    def _read_each(
-        self, buffers: Sequence[Sequence[Any]], read: Callable[[Any], np.ndarray]
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For a `_read` of each cache's key and value buffers. It drops the padding of their heads."""
-        return [
-            (read(keys)[..., : cache.head_size], read(values)[..., : cache.head_size])
-            for cache, (keys, values) in zip(self.stage.caches, buffers, strict=True)
-        ]
-
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        """For an engine that has caches: these positions of each, in its spec's layout."""
         raise NotImplementedError
 
-    def _copy(self, source: int, target: int, length: int) -> None:
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        """The reverse of `_read`. What the slot held at earlier positions must not reach a result."""
+        raise NotImplementedError
+
+    def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
         """An engine that owns its buffers copies them as they are, which is faster and rounds nothing."""
-        self._write(target, self._read(source, length))
+        self._write(target, rows, self._read(source, rows))
+
+    def _rows_held(self, slot: int) -> list[range]:
+        """For each cache, the positions that a later pass may read."""
+        earliest, length = self.limits.earliest[slot], self.lengths[slot]
+        return [range(spec.first_row(earliest), length) for spec in self._stored]
 
     def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
         """Parts the chunks, in order, into runs that the engine can take at once."""
@@ -175,9 +179,13 @@ class Engine(ABC):
                 f"{self.stage.place} gave NaN or infinity: it computes in fp16, which ends at 65,504;"
                 " compile with these layers on a CPU, or on a GPU with --weights fp32"
             )
+        self._note(chunks)
+        return outputs
+
+    def _note(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             self.lengths[chunk.slot] = chunk.end
-        return outputs
+            self.limits.note(chunk.slot, chunk.position, chunk.end)
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         """The engines trust these numbers, and would write outside their buffers."""
@@ -192,8 +200,29 @@ class Engine(ABC):
                 raise BundleError(
                     f"{chunk} does not continue the {self.lengths[chunk.slot]} tokens in its slot"
                 )
+            if not self.limits.allows(chunk.slot, chunk.position):
+                raise BundleError(
+                    f"{self.stage.place} keeps only recent tokens, so {chunk} cannot rewind its slot past"
+                    f" position {self.limits.earliest[chunk.slot]}; start again from position 0"
+                )
             if chunk.end > self.max_context:
                 raise BundleError(f"{chunk.end} tokens pass the bundle's context of {self.max_context}")
+
+
+def _taken(state: Mapping[str, np.ndarray], spec: RowState, rows: range) -> Parts:
+    """These positions of one spec's tensors in an export."""
+    first, parts = rows.start - spec.start_in(state), []
+    for name, shape in spec.layout(len(rows)).items():
+        given = np.asarray(state.get(name, ()), np.float32)
+        parts.append(given[..., first : first + len(rows), :] if given.ndim == len(shape) else given)
+        if first < 0 or parts[-1].shape != shape:
+            raise ValueError(f"it lacks {name}={list(shape)}")
+    return parts
+
+
+def from_zero(part: np.ndarray, rows: range) -> np.ndarray:
+    """Imported keys or values, with zeros for the positions before them, which are masked but may be read."""
+    return np.pad(part, ((0, 0), (rows.start, 0), (0, 0))) if rows.start else part
 
 
 def positions_of(chunks: Sequence[Chunk]) -> np.ndarray:

@@ -1,7 +1,4 @@
-"""Holds what a stage's causal convolutions have read, around whichever engine runs the stage.
-
-Every token's row is kept, and not only the last few, so that a sequence can be rewound to any position.
-"""
+"""Holds the state of a stage's causal convolutions, around whichever engine runs the stage."""
 
 from __future__ import annotations
 
@@ -11,28 +8,29 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from ..format.manifest import StageEntry, Tensor
-from .base import Arrays, Chunk, Engine, reserve
+from ..format.state import ConvState
+from .base import Arrays, Chunk, Engine, Parts, State, reserve
 from .pages import release
 from .plain import dynamic_axes, joined, pieces
 
 
 class ConvStateEngine(Engine):
-    """As state, a row's first half stands where a key would, and its second half where a value would."""
+    """Each convolution's latest inputs lie in a ring, by position."""
 
     def __init__(
         self, stage: StageEntry, load: Callable[[StageEntry], Engine], slots: int, max_context: int
     ) -> None:
         super().__init__(stage, slots, max_context)
-        self._histories = [cache for cache in stage.caches if cache.lags]
+        self._stored = self._convolutions = [spec for spec in stage.caches if isinstance(spec, ConvState)]
         inputs, outputs = [*stage.inputs], [*stage.outputs]
-        for index, cache in enumerate(self._histories):
-            leading = (1, "tokens", len(cache.lags))
-            inputs.append(Tensor(f"history.{index}.past", "float32", (*leading, cache.width)))
+        for index, spec in enumerate(self._convolutions):
+            leading = (1, "tokens", len(spec.lags))
+            inputs.append(Tensor(f"history.{index}.past", "float32", (*leading, spec.width)))
             inputs.append(Tensor(f"history.{index}.inside", "int64", (*leading, 1)))
-            outputs.append(Tensor(f"history.{index}.new", "float32", (1, "tokens", cache.width)))
-        attentions = [cache for cache in stage.caches if not cache.lags]
-        self._inner = load(dataclasses.replace(stage, inputs=inputs, outputs=outputs, caches=attentions))
-        self._rows = {c.key: reserve((slots, max_context, 2 * c.head_size)) for c in self._histories}
+            outputs.append(Tensor(f"history.{index}.new", "float32", (1, "tokens", spec.width)))
+        others = [spec for spec in stage.caches if spec not in self._convolutions]
+        self._inner = load(dataclasses.replace(stage, inputs=inputs, outputs=outputs, caches=others))
+        self._rings = [reserve((slots, spec.most_rows, spec.width)) for spec in self._convolutions]
 
     def step(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk] = ()) -> Arrays:
         self._check(chunks)
@@ -49,49 +47,47 @@ class ConvStateEngine(Engine):
                 results[-1].pop("out.logits", None)
         return joined(results, self.stage.outputs)
 
-    def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:
-        self._inner.remember(slot, results)
+    def fork(self, source: int, target: int) -> None:
+        super().fork(source, target)
+        self._inner.fork(source, target)
 
     def free(self, slot: int) -> None:
         super().free(slot)
         self._inner.free(slot)
-        release(self._rows.values(), slot)
+        release(self._rings, slot)
+
+    def export_state(self, slot: int) -> State:
+        return self._inner.export_state(slot) | super().export_state(slot)
+
+    def import_state(self, slot: int, state: Mapping[str, np.ndarray], length: int) -> None:
+        super().import_state(slot, state, length)
+        try:
+            self._inner.import_state(slot, state, length)
+        except BaseException:  # half of the slot is now another sequence's
+            self.free(slot)
+            raise
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
-        slots, starts, positions = np.array(
-            [(chunk.slot, chunk.position, at) for chunk in chunks for at in range(chunk.position, chunk.end)]
+        slots, starts, ends, positions = np.array(
+            [(c.slot, c.position, c.end, at) for c in chunks for at in range(c.position, c.end)]
         ).T
-        for index, cache in enumerate(self._histories):
-            wanted = positions[:, None] - cache.lags
+        for index, (spec, ring) in enumerate(zip(self._convolutions, self._rings, strict=True)):
+            wanted = positions[:, None] - spec.lags
             inside = wanted >= starts[:, None]
             tokens, lags = np.nonzero(~inside & (wanted >= 0))
-            past = inputs[f"history.{index}.past"] = np.zeros((1, *wanted.shape, cache.width), np.float32)
-            past[0, tokens, lags] = self._rows[cache.key][slots[tokens], wanted[tokens, lags], : cache.width]
+            past = inputs[f"history.{index}.past"] = np.zeros((1, *wanted.shape, spec.width), np.float32)
+            past[0, tokens, lags] = ring[slots[tokens], wanted[tokens, lags] % ring.shape[1]]
             inputs[f"history.{index}.inside"] = inside[None, ..., None].astype(np.int64)
         outputs = dict(self._inner.step(inputs, chunks))
-        for index, cache in enumerate(self._histories):
-            self._rows[cache.key][slots, positions, : cache.width] = outputs.pop(f"history.{index}.new")[0]
-        for chunk in chunks:
-            self.lengths[chunk.slot] = chunk.end
+        for index, ring in enumerate(self._rings):
+            kept = positions >= ends - ring.shape[1]  # a long chunk goes round the ring
+            ring[slots[kept], positions[kept] % ring.shape[1]] = outputs.pop(f"history.{index}.new")[0, kept]
+        self._note(chunks)
         return outputs
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        state = self._inner.export_state(slot)
-        for key, rows in self._rows.items():
-            first, second = np.split(rows[slot, None, :length], 2, 2)
-            state[key] = first.copy(), second.copy()
-        return [state[cache.key] for cache in self.stage.caches]
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        return [[ring[slot].take(own, 0, mode="wrap")] for ring, own in zip(self._rings, rows, strict=True)]
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        state, length = (
-            dict(zip((c.key for c in self.stage.caches), parts, strict=True)),
-            parts[0][0].shape[1],
-        )
-        self._inner.import_state(slot, state, length)
-        for key, rows in self._rows.items():
-            rows[slot, :length] = np.concatenate(state[key], 2)[0]
-
-    def _copy(self, source: int, target: int, length: int) -> None:
-        self._inner.fork(source, target)
-        for rows in self._rows.values():
-            rows[target, :length] = rows[source, :length]
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        for ring, own, (part,) in zip(self._rings, rows, parts, strict=True):
+            ring[slot, np.arange(own.start, own.stop) % ring.shape[1]] = part

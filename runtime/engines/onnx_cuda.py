@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from ..errors import BundleError, require
 from ..format.manifest import StageEntry
-from .base import NONE, Arrays, Chunk
+from .base import NONE, Arrays, Chunk, Parts
 from .onnx_runtime import OnnxEngine
 
 _DEVICE = "cuda"
@@ -117,16 +117,16 @@ class CudaEngine(OnnxEngine):
             *({f"{side}.{name}": item for name, item in rows.items()} for side in ("past", "present")),
         )
 
-    def _copy(self, source: int, target: int, length: int) -> None:
+    def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
         for pair in self._caches:
             for buffer in pair:
                 buffer[target : target + 1] = buffer[source : source + 1]
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for buffers, pair in zip(self._caches, parts, strict=True):
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        for buffers, own, pair in zip(self._caches, rows, parts, strict=True):
             for buffer, part in zip(buffers, pair, strict=True):
                 whole = np.zeros((1, *buffer.shape[1:]), buffer.dtype)
-                whole[0, :, : part.shape[1], : part.shape[2]] = part
+                whole[0, :, own.start : own.stop, : part.shape[2]] = part
                 buffer[slot : slot + 1] = whole
 
 

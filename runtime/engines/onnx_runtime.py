@@ -13,9 +13,9 @@ import numpy as np
 from ..cpus import usable_cpus
 from ..errors import BundleError
 from ..format.manifest import StageEntry
-from .base import Arrays, Chunk, Engine
+from .base import Arrays, Chunk, Engine, Parts
 from .onnx_providers import added_plug_in, runtime_for
-from .pages import release
+from .pages import WindowPages, release
 
 _CPU = "CPUExecutionProvider"
 _SETTINGS = {
@@ -45,8 +45,9 @@ class OnnxEngine(Engine):
         dtype = {"fp32": np.float32, "fp16": np.float16}[stage.options["cache"]]
         self._caches = [
             [self.allocate((slots, cache.kv_heads, max_context, size), dtype) for _ in ("key", "value")]
-            for cache, size in zip(stage.caches, stage.options["stored_head_sizes"], strict=True)
+            for cache, size in zip(stage.kv_caches, stage.options["stored_head_sizes"], strict=True)
         ]
+        self._pages = WindowPages(stage.kv_caches, self._caches)
         self._outputs = [tensor.name for tensor in stage.outputs]
         self._bound: _Bound | None = None
 
@@ -67,6 +68,7 @@ class OnnxEngine(Engine):
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         if not self._caches:
             return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+        self._pages.slide(chunks)
         last = [chunk.end - 1 for chunk in chunks]
         given = {**inputs, "last_positions": last, "longest": max(last) + 1}
         form = (chunks[0].slot, len(chunks), chunks[0].count, chunks[0].keep)
@@ -96,24 +98,28 @@ class OnnxEngine(Engine):
                 bound.binding.bind_output(f"present.{index}.{part}", *where)
         return bound
 
-    def _copy(self, source: int, target: int, length: int) -> None:
-        for pair in self._caches:
+    def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
+        self._pages.restart(target, rows)
+        for pair, own in zip(self._caches, rows, strict=True):
             for buffer in pair:
-                buffer[target, :, :length] = buffer[source, :, :length]
+                buffer[target, :, own.start : own.stop] = buffer[source, :, own.start : own.stop]
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        def read(buffer: Any) -> np.ndarray:
-            rows = np.asarray(buffer[slot : slot + 1])  # as `allocate` allows, wherever the buffer is
-            return rows[0, :, :length].astype(np.float32)
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        def read(buffer: Any, own: range, size: int) -> np.ndarray:
+            held = np.asarray(buffer[slot : slot + 1])  # as `allocate` allows, wherever the buffer is
+            return held[0, :, own.start : own.stop, :size].astype(np.float32)
 
-        return self._read_each(self._caches, read)
+        return [
+            [read(buffer, own, spec.head_size) for buffer in pair]
+            for spec, own, pair in zip(self.stage.kv_caches, rows, self._caches, strict=True)
+        ]
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for buffers, pair in zip(self._caches, parts, strict=True):
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        self._pages.restart(slot, rows)
+        for buffers, own, pair in zip(self._caches, rows, parts, strict=True):
             for buffer, part in zip(buffers, pair, strict=True):
-                _, length, size = part.shape
-                buffer[slot, :, :length, :size] = part
-                buffer[slot, :, :length, size:] = 0
+                written = buffer[slot, :, own.start : own.stop]
+                written[..., : part.shape[2]], written[..., part.shape[2] :] = part, 0
 
 
 def _open(stage: StageEntry, file: Path) -> Any:

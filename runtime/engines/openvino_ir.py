@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import require
 from ..format.manifest import StageEntry
-from .base import NONE, Arrays, Chunk, Engine, positions_of
+from .base import NONE, Arrays, Chunk, Engine, Parts, from_zero, positions_of
 from .openvino_cache import cache_folder
 from .openvino_compiled import Compiled, InferRequest
 
@@ -28,7 +28,7 @@ class OpenVinoEngine(Engine):
         self._model = Compiled(stage, model, cache_folder(file))
         self._requests: dict[int, InferRequest] = {}
         self._positions = [np.zeros(0, np.int64)] * slots  # of each row of a slot's state
-        self._windows = {cache.window or 0 for cache in stage.caches}
+        self._windows = {cache.window or 0 for cache in stage.kv_caches}
 
     def _graph_in(self, file: Path) -> Any:
         """One of several that stand side by side."""
@@ -71,7 +71,8 @@ class OpenVinoEngine(Engine):
             self._request(slot).raw.reset_state()
             self._positions[slot] = held[:0]
         elif len(held) - chunk.position > _MOST_DISCARDED:
-            self._write(slot, self._read(slot, chunk.position))
+            kept = [range(chunk.position)] * len(self._stored)
+            self._write(slot, kept, self._read(slot, kept))
         held = self._positions[slot]
         new = np.arange(chunk.position, chunk.end)
         rows = self._positions[slot] = np.concatenate(
@@ -92,17 +93,17 @@ class OpenVinoEngine(Engine):
 
     def _variables(self, slot: int) -> list[tuple[Any, Any]]:
         named = {variable.name: variable for variable in self._request(slot).raw.query_state()}
-        return [(named[f"cache.{i}.key"], named[f"cache.{i}.value"]) for i in range(len(self.stage.caches))]
+        return [(named[f"cache.{i}.key"], named[f"cache.{i}.value"]) for i in range(len(self._stored))]
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        rows = np.flatnonzero(self._positions[slot] < length)
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        places = np.flatnonzero(self._positions[slot] < rows[0].stop)  # of each position
         return [
-            (keys.state.data[0][:, rows], values.state.data[0][:, rows])
-            for keys, values in self._variables(slot)
+            [variable.state.data[0][:, places[own.start :]] for variable in pair]
+            for pair, own in zip(self._variables(slot), rows, strict=True)
         ]
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for variables, pair in zip(self._variables(slot), parts, strict=True):
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        for variables, own, pair in zip(self._variables(slot), rows, parts, strict=True):
             for variable, part in zip(variables, pair, strict=True):
-                variable.state = self._ov.Tensor(np.ascontiguousarray(part[None]))
-        self._positions[slot] = np.arange(parts[0][0].shape[1])
+                variable.state = self._ov.Tensor(np.ascontiguousarray(from_zero(part, own)[None]))
+        self._positions[slot] = np.arange(rows[0].stop)

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..errors import BundleError, require
 from ..format.manifest import StageEntry
-from .base import Arrays, Chunk, Engine, positions_of, reserve
+from .base import Arrays, Chunk, Engine, Parts, positions_of, reserve
 from .openvino_compiled import Compiled
-from .pages import release
+from .pages import WindowPages, release
 
 _WINDOW_PORT = 10  # of PagedAttentionExtension
 _HEADER = 8  # an 8-bit row starts with its scale and its zero point, each a float32
@@ -36,17 +36,20 @@ class PagedEngine(Engine):
         self._blocks = -(-max_context // self._block)
         self._caches = []
         dtype, header = _ROWS[stage.options["properties"]["KV_CACHE_PRECISION"]]
-        for cache, size, pair in zip(stage.caches, stage.options["stored_head_sizes"], names, strict=True):
+        for cache, size, pair in zip(stage.kv_caches, stage.options["stored_head_sizes"], names, strict=True):
             shape = (cache.kv_heads, self._block, header + size)
             self._caches.append([reserve((slots, self._blocks, *shape), dtype) for _ in pair])
             for name, buffer in zip(pair, self._caches[-1], strict=True):
                 self._request.share(name, buffer.reshape(-1, *shape))
+        runs = [[buffer[:, None] for buffer in pair] for pair in self._caches]
+        self._pages = WindowPages(stage.kv_caches, runs, self._block)
 
     def free(self, slot: int) -> None:
         super().free(slot)
         release((buffer for pair in self._caches for buffer in pair), slot)
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
+        self._pages.slide(chunks)
         blocks = [
             range(chunk.slot * self._blocks, chunk.slot * self._blocks + -(-chunk.end // self._block))
             for chunk in chunks
@@ -65,25 +68,29 @@ class PagedEngine(Engine):
         }
         return self._request.infer(feeds)
 
-    def _rows(self, length: int) -> tuple[Any, ...]:
-        blocks, offsets = np.divmod(np.arange(length), self._block)
+    def _places(self, rows: range) -> tuple[Any, ...]:
+        blocks, offsets = np.divmod(np.arange(rows.start, rows.stop), self._block)
         return blocks, slice(None), offsets
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        rows = self._rows(length)
-        return self._read_each(self._caches, lambda buffer: _widened(buffer[slot][rows]).swapaxes(0, 1))
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        return [
+            [_widened(each[slot][self._places(own)]).swapaxes(0, 1)[..., : spec.head_size] for each in pair]
+            for spec, own, pair in zip(self.stage.kv_caches, rows, self._caches, strict=True)
+        ]
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for buffers, pair in zip(self._caches, parts, strict=True):
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        self._pages.restart(slot, rows)
+        for buffers, own, pair in zip(self._caches, rows, parts, strict=True):
             for buffer, part in zip(buffers, pair, strict=True):
                 stored = _as_bytes(part, buffer.shape[-1]) if buffer.dtype == np.uint8 else part
-                buffer[slot][self._rows(part.shape[1])] = stored.swapaxes(0, 1)
+                buffer[slot][self._places(own)] = stored.swapaxes(0, 1)
 
-    def _copy(self, source: int, target: int, length: int) -> None:
-        used = -(-length // self._block)
-        for pair in self._caches:
+    def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
+        self._pages.restart(target, rows)
+        for pair, own in zip(self._caches, rows, strict=True):
+            used = slice(own.start // self._block, -(-own.stop // self._block))
             for buffer in pair:
-                buffer[target, :used] = buffer[source, :used]
+                buffer[target, used] = buffer[source, used]
 
 
 def _widened(rows: np.ndarray) -> np.ndarray:
@@ -98,22 +105,21 @@ def _as_bytes(rows: np.ndarray, width: int) -> np.ndarray:
     low, high = rows.min(-1, keepdims=True), rows.max(-1, keepdims=True)
     scale = np.where(high > low, (high - low) / 255, 1)
     header = np.ascontiguousarray(np.concatenate([scale, -low / scale], -1), np.float32)
-    codes = np.nan_to_num(np.rint((rows - low) / scale)).astype(np.uint8)  # a NaN lives on in the header
-    return np.concatenate([header.view(np.uint8), codes], -1)
+    values = np.nan_to_num(np.rint((rows - low) / scale)).astype(np.uint8)  # a NaN lives on in the header
+    return np.concatenate([header.view(np.uint8), values], -1)
 
 
 def _page(model: Any, stage: StageEntry) -> list[list[str]]:
     """Rewrites the model, and returns the names of each cache's key and value inputs."""
     require("openvino._offline_transformations").paged_attention_transformation(model)
     nodes = [node for node in model.get_ordered_ops() if node.get_type_name() == "PagedAttentionExtension"]
-    if len(nodes) != len(stage.caches):
+    if len(nodes) != len(stage.kv_caches):
         raise BundleError(
             f"{stage.place}: this OpenVINO cannot page its cache; run: pip install -r requirements.txt"
         )
     constant = require("openvino.opset13").constant
-    for node, cache in zip(
-        nodes, stage.caches, strict=True
-    ):  # each attention feeds the next, so they are in order
+    # Each attention feeds the next, so they are in order.
+    for node, cache in zip(nodes, stage.kv_caches, strict=True):
         node.input(_WINDOW_PORT).replace_source_output(constant(cache.window or 0, np.int32).output(0))
     for parameter in model.get_parameters():
         if not parameter.output(0).get_target_inputs():

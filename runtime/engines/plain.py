@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import BundleError
 from ..format.manifest import StageEntry, Tensor
-from .base import Arrays, Chunk, Engine, reserve
+from .base import Arrays, Chunk, Engine, Parts, State, from_zero, reserve
 
 _MOST_TOKENS = 512  # in a pass of a dynamic graph, whose scratch may be sized for no more
 _PARTS = ("key", "value")
@@ -68,10 +68,10 @@ class _Decoder(Engine):
 
     def __init__(self, stage: StageEntry, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
-        stepped = [tensor for tensor in stage.inputs if not _is_encoded(tensor)]
+        stepped = [tensor for tensor in stage.inputs if tensor.name not in stage.encoder_results]
         self._graphs, self._axes = graphs, dynamic_axes(stepped)
         self._input_names = [tensor.name for tensor in stepped]
-        self._encoded = [tensor.name for tensor in stage.inputs if tensor not in stepped]
+        self._encoder_results = [tensor for tensor in stage.inputs if tensor not in stepped]
         self._remembered: dict[int, dict[str, Any]] = {}  # by slot; they never change, so forks share them
         self._body = next(graph for role, graph in graphs.items() if role != "head")
         self._biased = any(tensor.name == "distances" for tensor in self._body.stage.inputs)
@@ -79,24 +79,33 @@ class _Decoder(Engine):
         self._dtype = {"fp32": np.float32, "fp16": np.float16}[stage.options["cache"]]
         self._shapes = {
             f"{index}.{part}": (cache.kv_heads, cache.head_size)
-            for index, cache in enumerate(stage.caches)
+            for index, cache in enumerate(stage.kv_caches)
             for part in _PARTS
         }
         self._masks = {
             (cache.window or 0, group)
-            for cache, group in zip(stage.caches, stage.options["groups"], strict=True)
+            for cache, group in zip(stage.kv_caches, stage.options["groups"], strict=True)
         }
         # An NPU may turn -inf into NaN.
         self._hidden = np.float32(np.finfo(np.float16 if self._halves else np.float32).min)
         self.most_tokens = _MOST_TOKENS
 
-    def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:
-        self._remembered[slot] = {}
-        for name in self._encoded:
-            buffer = self._remembered[slot][name] = self._body.allocate(
-                results[name].shape, results[name].dtype
-            )
-            buffer[:] = results[name]
+    def export_state(self, slot: int) -> State:
+        remembered = {name: np.array(buffer) for name, buffer in self._remembered.get(slot, {}).items()}
+        return super().export_state(slot) | remembered
+
+    def import_state(self, slot: int, state: Mapping[str, np.ndarray], length: int) -> None:
+        remembered = {}
+        for tensor in self._encoder_results:
+            given = state.get(tensor.name)
+            if given is None or not _has_type(given, tensor):
+                raise BundleError(
+                    f"{self.stage.place}: the state lacks {tensor.name}={tensor.dtype}{list(tensor.shape)}"
+                )
+            remembered[tensor.name] = self._body.allocate(given.shape, given.dtype)
+            remembered[tensor.name][:] = given
+        super().import_state(slot, state, length)
+        self._remembered[slot] = remembered
 
     def fork(self, source: int, target: int) -> None:
         super().fork(source, target)
@@ -107,7 +116,7 @@ class _Decoder(Engine):
         self._remembered.pop(slot, None)
 
     def _recalled(self, slot: int) -> dict[str, Any]:
-        if self._encoded and not self._remembered.get(slot):
+        if self._encoder_results and not self._remembered.get(slot):
             raise BundleError(f"the encoder has not run for slot {slot}")
         return self._remembered.get(slot, {})
 
@@ -186,13 +195,17 @@ class StaticEngine(_Decoder):
                 buffer[:, start : self._written[slot]] = 0
         self._written[slot] = stop
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        return _paired([buffer[:, :length].astype(np.float32) for buffer in self._caches[slot].values()])
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        cache = self._caches[slot]
+        return [
+            [cache[f"{index}.{part}"][:, own.start : own.stop].astype(np.float32) for part in _PARTS]
+            for index, own in enumerate(rows)
+        ]
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        length = parts[0][0].shape[1]
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        length = rows[0].stop
         self._clear(slot, length, length)
-        for buffer, part in zip(self._caches[slot].values(), _each(parts), strict=True):
+        for buffer, part in zip(self._caches[slot].values(), _each(rows, parts), strict=True):
             buffer[:, :length] = part
 
 
@@ -222,17 +235,21 @@ class GrowingEngine(_Decoder):
             {f"new.{name}": buffer[edge : edge + piece.count] for name, buffer in cache.items()},
         )
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        rows = (np.asarray(buffer[1 : 1 + length]) for buffer in self._cache(slot).values())
-        return _paired([part.swapaxes(0, 1).astype(np.float32, order="C") for part in rows])
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        def read(name: str, own: range) -> np.ndarray:
+            held = np.asarray(self._cache(slot)[name][1 + own.start : 1 + own.stop])
+            return held.swapaxes(0, 1).astype(np.float32, order="C")
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for buffer, part in zip(self._cache(slot).values(), _each(parts), strict=True):
+        return [[read(f"{index}.{part}", own) for part in _PARTS] for index, own in enumerate(rows)]
+
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        for buffer, part in zip(self._cache(slot).values(), _each(rows, parts), strict=True):
             buffer[1 : 1 + part.shape[1]] = part.swapaxes(0, 1)
 
-    def _copy(self, source: int, target: int, length: int) -> None:
+    def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
+        used = slice(1, 1 + rows[0].stop)
         for name, buffer in self._cache(source).items():
-            self._cache(target)[name][1 : 1 + length] = buffer[1 : 1 + length]
+            self._cache(target)[name][used] = buffer[used]
 
 
 def pieces(chunks: Sequence[Chunk], most: int) -> Iterator[tuple[int, Chunk]]:
@@ -246,9 +263,10 @@ def pieces(chunks: Sequence[Chunk], most: int) -> Iterator[tuple[int, Chunk]]:
             start += count
 
 
-def _is_encoded(tensor: Tensor) -> bool:
-    """Whether a decoder's stage has this input from an encoder."""
-    return tensor.name.startswith(("cut.", "in.source")) and "tokens" not in tensor.shape
+def _has_type(array: np.ndarray, tensor: Tensor) -> bool:
+    sizes = zip(array.shape, tensor.shape, strict=False)
+    fits = all(size == dim if isinstance(dim, int) else size > 0 for size, dim in sizes)
+    return fits and (array.dtype, array.ndim) == (tensor.dtype, len(tensor.shape))
 
 
 def dynamic_axes(tensors: Sequence[Tensor]) -> dict[str, int]:
@@ -271,9 +289,6 @@ def joined(results: Sequence[Arrays], tensors: Sequence[Tensor]) -> Arrays:
     return whole
 
 
-def _paired(parts: Sequence[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
-    return list(zip(parts[::2], parts[1::2], strict=True))
-
-
-def _each(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
-    return [part for pair in pairs for part in pair]
+def _each(rows: Sequence[range], parts: Sequence[Parts]) -> list[np.ndarray]:
+    """The keys and the values of each cache in turn, from position 0."""
+    return [from_zero(part, own) for own, pair in zip(rows, parts, strict=True) for part in pair]

@@ -8,7 +8,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,7 +18,8 @@ import numpy as np
 from ..cpus import allowed_cpus, usable_cpus
 from ..errors import BundleError, require
 from ..format.manifest import StageEntry
-from .base import Arrays, Chunk, Engine, reserve
+from ..format.state import RowState, WindowCache, ring_row
+from .base import Arrays, Chunk, Engine, Parts, reserve
 from .libraries import load_library
 from .pages import release
 from .starvation import CpuTimes, Starvation
@@ -29,7 +30,7 @@ _ALIGNMENT = 64  # bytes; compiled code assumes it
 # Yields before an idle worker sleeps: far fewer than a stage takes, but enough to last until the next stage
 # has begun, even in another process. A virtual core that falls idle in between is slow to come back.
 _SPIN_COUNT = 3000
-_LARGEST_CODE = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were built
+_QUANT_MAX = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were built
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 _REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _pool = threading.local()  # TVM has one for each calling thread, which its stages share
@@ -76,42 +77,37 @@ class TvmEngine(Engine):
             for tensor, result in zip(self.stage.outputs, results, strict=True)
         }
 
-    def _read(self, slot: int, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        parts = []
-        for cache, (keys, values, *scales) in zip(self.stage.caches, self._caches, strict=True):
-            key, value = (
-                blocks.astype(np.float32, order="C").reshape(cache.kv_heads, -1, math.prod(blocks.shape[3:]))[
-                    :, :length, : cache.head_size
-                ]
-                for blocks in _by_token(keys[slot], values[slot], length)
-            )
-            for side, part in enumerate((key, value) if scales else ()):
-                part *= scales[0][slot, :, side, :length, None]
-            parts.append((key, value))
-        return parts
+    def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
+        found: list[Parts] = []
+        for spec, own, buffers in zip(self.stage.kv_caches, rows, self._caches, strict=True):
+            parts = np.empty((2, spec.kv_heads, len(own), spec.head_size), np.float32)
+            for side, blocks, scales, inside, tokens in _runs(spec, own, [each[slot] for each in buffers]):
+                stored = blocks.reshape(spec.kv_heads, -1, math.prod(blocks.shape[3:]))
+                parts[side, :, tokens] = stored[:, inside, : spec.head_size]
+                if scales is not None:
+                    parts[side, :, tokens] *= scales[..., None]
+            found.append([*parts])
+        return found
 
-    def _write(self, slot: int, parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        for (keys, values, *scales), pair in zip(self._caches, parts, strict=True):
-            heads, length, size = pair[0].shape
-            for side, blocks in enumerate(_by_token(keys[slot], values[slot], length)):
-                rows = np.zeros(
-                    (heads, math.prod(blocks.shape[1:3]), math.prod(blocks.shape[3:])), keys.dtype
+    def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
+        for spec, own, buffers, pair in zip(self.stage.kv_caches, rows, self._caches, parts, strict=True):
+            for side, blocks, scales, inside, tokens in _runs(spec, own, [each[slot] for each in buffers]):
+                stored = blocks.reshape(spec.kv_heads, -1, math.prod(blocks.shape[3:]))  # may be a copy
+                given = pair[side][:, tokens]
+                stored[:, inside, : spec.head_size] = (
+                    given if scales is None else _quantised(given, blocks.dtype, scales)
                 )
-                rows[:, :length, :size] = (
-                    _codes(pair[side], keys.dtype, scales[0][slot, :, side, :length])
-                    if scales
-                    else pair[side]
-                )
-                blocks[...] = rows.reshape(blocks.shape)
+                blocks[...] = stored.reshape(blocks.shape)
 
-    def _copy(self, source: int, target: int, length: int) -> None:
-        for keys, values, *scales in self._caches:
-            for used in (
-                keys[:, :, : -(-length // keys.shape[-2])],
-                values[:, :, : -(-length // values.shape[-1])],
-                *(item[..., :length] for item in scales),
-            ):
-                used[target] = used[source]
+    def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
+        for spec, own, (keys, values, *scales) in zip(self.stage.kv_caches, rows, self._caches, strict=True):
+            for start, stop in _stored_at(spec, own):
+                for used in (
+                    keys[:, :, start // keys.shape[-2] : -(-stop // keys.shape[-2])],
+                    values[:, :, start // values.shape[-1] : -(-stop // values.shape[-1])],
+                    *(item[..., start:stop] for item in scales),
+                ):
+                    used[target] = used[source]
 
 
 def _size_pool(threads: int) -> None:
@@ -122,25 +118,47 @@ def _size_pool(threads: int) -> None:
     ffi = load_runtime()
     allowed = allowed_cpus()
     cpus = ffi.Array(map(str, range(len(allowed))))
-    quantised = allowed[1:] and not hasattr(_pool, "threads")
+    restricted = allowed[1:] and not hasattr(_pool, "threads")
     try:
-        if quantised:
+        if restricted:
             os.sched_setaffinity(0, allowed[1:])
         ffi.get_global_func("runtime.config_threadpool")(_SHARED_CORES, threads, cpus)
     finally:
-        if quantised:
+        if restricted:
             os.sched_setaffinity(0, allowed)
     _pool.threads = threads
 
 
-def _by_token(keys: np.ndarray, values: np.ndarray, length: int) -> list[np.ndarray]:
-    """Views of the blocks that hold `length` tokens of one slot, as [heads, blocks, tokens, *elements]."""
-    return [part.swapaxes(2, 3)[:, : -(-length // part.shape[3])] for part in (keys, values)]
+def _stored_at(spec: RowState, rows: range) -> list[tuple[int, int]]:
+    """The runs of a cache's rows that hold these positions, in order. There are two where a ring wraps."""
+    if not isinstance(spec, WindowCache):
+        return [(rows.start, rows.stop)]
+    start = ring_row(rows.start, spec.capacity)
+    stop = start + len(rows)
+    return [(start, stop)] if stop <= spec.capacity else [(start, spec.capacity), (0, stop - spec.capacity)]
 
 
-def _codes(rows: np.ndarray, dtype: np.dtype, scales: np.ndarray) -> np.ndarray:
+def _runs(
+    spec: RowState, rows: range, buffers: Sequence[np.ndarray]
+) -> Iterator[tuple[int, np.ndarray, np.ndarray | None, slice, slice]]:
+    """Views of one slot's buffers at these positions, for keys (side 0) and values (side 1) of each run.
+
+    Yields the side, its blocks as [heads, blocks, tokens, *elements], the run's scales, the run's place among
+    the blocks' tokens, and its place in `rows`.
+    """
+    done = 0
+    for start, stop in _stored_at(spec, rows):
+        tokens = slice(done, done := done + stop - start)
+        for side, buffer in enumerate(buffers[:2]):
+            first, skipped = divmod(start, size := buffer.shape[3])
+            blocks = buffer.swapaxes(2, 3)[:, first : -(-stop // size)]
+            scales = buffers[2][:, side, start:stop] if buffers[2:] else None
+            yield side, blocks, scales, slice(skipped, skipped + stop - start), tokens
+
+
+def _quantised(rows: np.ndarray, dtype: np.dtype, scales: np.ndarray) -> np.ndarray:
     """Rounds rows as the kernel does, and fills in their scales."""
-    scales[...] = np.abs(rows).max(-1) / _LARGEST_CODE[dtype.name]
+    scales[...] = np.abs(rows).max(-1) / _QUANT_MAX[dtype.name]
     with np.errstate(invalid="ignore"):  # a NaN lives on in its scale
         return np.rint(rows / np.where(scales == 0, 1, scales)[..., None]).astype(dtype)
 

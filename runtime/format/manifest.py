@@ -11,10 +11,14 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from ..errors import BundleError
-from .records import build
+from .migration import from_version_1
+from .phases import DECODE, ENCODE, PHASES, TaskName
+from .records import build, seal_of, stated_fields
+from .state import CrossState, KvCache, StateSpec, StoredState
 
 FORMAT = "qplan-bundle"
-VERSION = 1
+VERSION = 2
+READS = (1, VERSION)  # the older through `migration.py`
 FILE = "manifest.json"
 CPUS = ("CPUExecutionProvider", "CPU", "llvm")  # as each engine spells `runs_on`
 NVIDIA = ("CUDAExecutionProvider", "TensorrtExecutionProvider", "cuda")  # each may end in :INDEX
@@ -50,16 +54,6 @@ class AxisEntry:
 
 
 @dataclass(frozen=True)
-class CacheEntry:
-    key: str
-    kv_heads: int
-    head_size: int
-    window: int | None
-    lags: Sequence[int] = ()  # if any, it is a convolution's history, which reads this many tokens back
-    width: int = 0  # of a row of that history
-
-
-@dataclass(frozen=True)
 class StageEntry:
     name: str
     device: str
@@ -69,7 +63,7 @@ class StageEntry:
     file: str
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
-    caches: Sequence[CacheEntry]
+    caches: Sequence[StoredState]  # what it keeps of each sequence; the attentions' come first
     options: Mapping[str, Any]
     seal: str = field(init=False)
 
@@ -79,6 +73,16 @@ class StageEntry:
     @property
     def place(self) -> str:
         return f"stage {self.name} ({self.backend} on {self.runs_on})"
+
+    @property
+    def kv_caches(self) -> list[KvCache]:
+        """In the order in which its artifact numbers them."""
+        return [spec for spec in self.caches if isinstance(spec, KvCache)]
+
+    @property
+    def encoder_results(self) -> list[str]:
+        """The names of the inputs that it keeps for each sequence, and so does not take at each pass."""
+        return [spec.key for spec in self.caches if isinstance(spec, CrossState)]
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,7 @@ class Audio:
 
 @dataclass(frozen=True)
 class EncoderEntry:
-    """An encoder-decoder's. Its source is the manifest's one input; `encoded/opening.py` reads the rest."""
+    """The tokens with which an encoder-decoder's answer starts, and the form of its audio."""
 
     start_id: int
     forced_first_id: int | None = None
@@ -120,12 +124,12 @@ class EncoderEntry:
     tasks: Mapping[str, int] = field(default_factory=dict)
     language: str | None = None
     task: str | None = None
-    closing_id: int | None = None  # ends the opening
+    closing_id: int | None = None  # ends the decoder's prompt
     audio: Audio | None = None
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
-        _seal(self, dict(vars(self)))
+        _seal(self, stated_fields(self))
 
 
 @dataclass(frozen=True)
@@ -164,7 +168,7 @@ class TextEntry:
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
-        _seal(self, dict(vars(self)))
+        _seal(self, stated_fields(self))
 
 
 @dataclass(frozen=True)
@@ -222,9 +226,14 @@ class Manifest:
     images: Images | None = None
     refuses: Mapping[str, Sequence[Literal["nan", "inf", "-inf"]]] = field(default_factory=dict)  # by input
     text: TextEntry | None = None
+    task: TaskName = "forward"
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
+        if self.decoder and self.task == "forward":
+            object.__setattr__(self, "task", "seq2seq" if self.encoder else "causal_lm")
+        if self.encoder:
+            object.__setattr__(self, "task", "seq2seq")
         text = (d := self.decoder) and (d.vocabulary, d.max_context, d.tokenizer, d.chat_template)
         _seal(self, self.inputs, self.axes, self.outputs, text)
 
@@ -233,6 +242,16 @@ class Manifest:
         """The tokens that a slot holds; 0 for a model that has no decoder."""
         return self.decoder.max_context if self.decoder else 0
 
+    @property
+    def caches(self) -> list[StateSpec]:
+        """Of every stage of every plan."""
+        return [spec for stage in self.stages for spec in stage.caches]
+
+    @property
+    def rewind(self) -> int | None:
+        """How many tokens a sequence of any length can go back, in every plan. None: all of them."""
+        return min((spec.rewind for spec in self.caches if spec.rewind is not None), default=None)
+
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / FILE
@@ -240,12 +259,12 @@ def read_manifest(folder: Path) -> Manifest:
         data = json.loads(path.read_bytes())
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise ValueError(f"its format is not {FORMAT}")
-        if (version := data.get("version")) != VERSION:
+        if (version := data.get("version")) not in READS:
             raise BundleError(
-                f"{path}: it has format version {version!a:.20}, and this runner reads version {VERSION};"
-                " use the run.py that came with it"
+                f"{path}: it has format version {version!a:.20}, and this runner reads version {VERSION}"
+                " or lower; use the run.py that came with it"
             )
-        manifest = build(Manifest, data)
+        manifest = build(Manifest, data if version == VERSION else from_version_1(data))
         for problem in _conflicts(manifest):
             raise ValueError(problem)
     except OSError as error:
@@ -291,9 +310,11 @@ def _conflicts(manifest: Manifest) -> Iterator[str]:
         yield "it tokenises text, and has no input_ids"
     if manifest.groups > manifest.overlap:
         yield f"it has {manifest.groups} groups of {manifest.overlap} requests"
-    wanted = {"prefill", "decode", *["encode"] * bool(manifest.encoder)} if decoder else {"forward"}
+    wanted = set(PHASES[manifest.task])
     if bool(manifest.encoder) != bool(decoder and manifest.inputs):
         yield "it must have an encoder if, and only if, it has both a decoder and an input"
+    if (ENCODE in wanted, DECODE in wanted) != (bool(manifest.encoder), bool(decoder)):
+        yield f"its encoder and decoder sections do not suit the task {manifest.task}"
     if manifest.phases.keys() != wanted:
         yield f"its phases must be {' and '.join(sorted(wanted))}"
     yield from _route_conflicts(manifest, manifest.phases)
@@ -319,9 +340,9 @@ def _conflicts(manifest: Manifest) -> Iterator[str]:
 
 def _route_conflicts(manifest: Manifest, phases: Mapping[str, Sequence[str]]) -> Iterator[str]:
     stages = {stage.name: stage for stage in manifest.stages}
-    encoding = [stages[name] for name in phases.get("encode", ()) if name in stages]
+    encoding = [stages[name] for name in phases.get(ENCODE, ()) if name in stages]
     for phase, names in phases.items():
-        made = {tensor.name for stage in encoding if phase != "encode" for tensor in stage.outputs}
+        made = {tensor.name for stage in encoding if phase != ENCODE for tensor in stage.outputs}
         for name in names:
             if name not in stages or names.count(name) > 1:
                 yield f"phases.{phase} must name each of its stages once, and has {name!r:.80}"
@@ -330,18 +351,10 @@ def _route_conflicts(manifest: Manifest, phases: Mapping[str, Sequence[str]]) ->
                 if not tensor.name.startswith("in.") and tensor.name not in made:
                     yield f"in phases.{phase}, nothing before {name} computes its input {tensor.name}"
             made |= {tensor.name for tensor in stages[name].outputs}
-        if phase != "encode" and (
-            missing := [name for name in manifest.outputs if f"out.{name}" not in made]
-        ):
+        if phase != ENCODE and (missing := [name for name in manifest.outputs if f"out.{name}" not in made]):
             yield f"in phases.{phase}, no stage computes the output {missing[0]}"
 
 
 def _seal(record: object, *parts: object) -> None:
     """Engines trust sizes and layouts, and would read outside their buffers if one were changed."""
-    text = json.dumps(parts, sort_keys=True, default=_sealed)
-    object.__setattr__(record, "seal", hashlib.sha256(text.encode()).hexdigest()[:16])
-
-
-def _sealed(part: object) -> dict[str, object]:
-    """An axis with a step of 1 has the seal of one that states no step."""
-    return {name: item for name, item in vars(part).items() if (name, item) != ("step", 1)}
+    object.__setattr__(record, "seal", seal_of(parts))

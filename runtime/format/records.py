@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 import types
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -11,6 +13,7 @@ _NOUNS: dict[Any, str] = {
     **{int: "a whole number", float: "a number", str: "text", bool: "true or false"},
     **{list: "a list", dict: "an object", type(None): "null"},
 }
+CHECKED = object()  # in place of a stored seal that a migration has checked. No JSON can hold it
 
 
 def build(kind: Any, value: Any, place: str = "") -> Any:
@@ -19,6 +22,26 @@ def build(kind: Any, value: Any, place: str = "") -> Any:
     `Annotated[int, range(...)]` bounds a number. A field that the class computes must match the stored one.
     """
     return _reader(kind)(value, place)
+
+
+def seal_of(parts: Sequence[object]) -> str:
+    """A short hash of values that must not be edited.
+
+    A record's field counts only where it differs from its default, so adding one changes no stored seal.
+    """
+    text = json.dumps(parts, sort_keys=True, default=stated_fields)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def stated_fields(record: Any) -> dict[str, object]:
+    """Those that its maker gave, and that differ from their defaults."""
+    given = ((field, getattr(record, field.name)) for field in dataclasses.fields(record) if field.init)
+    return {field.name: item for field, item in given if not _is_default(field, item)}
+
+
+def _is_default(field: dataclasses.Field[Any], item: object) -> bool:
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return (tuple(item) if isinstance(item, list) else item) == default  # JSON has no tuples
 
 
 @functools.cache
@@ -31,6 +54,8 @@ def _reader(kind: Any) -> _Reader:
         return _among(_reader(Any), parts, f"one of {parts}")
     if origin is Annotated:
         return _among(_reader(parts[0]), parts[1], f"from {parts[1][0]} to {parts[1][-1]}")
+    if origin in (Union, types.UnionType) and all(map(dataclasses.is_dataclass, parts)):
+        return _by_kind(parts)
     if origin in (Union, types.UnionType):
         readers, first = {part: _reader(part) for part in parts}, _reader(parts[0])
         return lambda value, place: readers.get(type(value), first)(value, place)
@@ -48,6 +73,17 @@ def _reader(kind: Any) -> _Reader:
     return _record(kind) if dataclasses.is_dataclass(kind) else _plain(kind)
 
 
+def _by_kind(records: Sequence[Any]) -> _Reader:
+    """For one of several dataclasses, each of which has its own default for the field `kind`."""
+    readers = {record.kind: _reader(record) for record in records}
+    as_object, as_kind = _reader(dict), _among(_reader(str), readers, f"one of {(*readers,)}")
+
+    def read(value: Any, place: str) -> Any:
+        return readers[as_kind(as_object(value, place).get("kind"), f"{place}.kind")](value, place)
+
+    return read
+
+
 def _among(inner: _Reader, allowed: Container[Any], wanted: str) -> _Reader:
     def read(value: Any, place: str) -> Any:
         if inner(value, place) not in allowed:
@@ -59,7 +95,7 @@ def _among(inner: _Reader, allowed: Container[Any], wanted: str) -> _Reader:
 
 def _plain(kind: type) -> _Reader:
     def read(value: Any, place: str) -> Any:
-        if type(value) is not kind and (kind, type(value)) != (float, int):
+        if type(value) is not kind and (kind, type(value)) not in ((float, int), (list, tuple)):
             raise _wrong(place, value, _NOUNS[kind])
         if kind is str and not value.isascii() and value != value.encode(errors="replace").decode():
             raise _wrong(place, value, "valid Unicode")
@@ -89,7 +125,7 @@ def _record(kind: Any) -> _Reader:
             **{name: each(given[name], inside + name) for name, each in readers.items() if name in given}
         )
         for name in computed:
-            if given[name] != (found := getattr(record, name)):
+            if given[name] not in (CHECKED, found := getattr(record, name)):
                 raise ValueError(
                     f"{place or 'the model'} is not as compiled: its {name} is {found},"
                     f" not {given[name]!a:.40}"

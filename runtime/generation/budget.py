@@ -1,27 +1,40 @@
 """Keeps a batch within the cache memory that the plan counts: a full context for each planned request.
 
-On a CPU a slot takes memory only for the tokens that it has held, so many short answers fit in that space.
+On a CPU a slot takes memory only for the tokens that it has held, so many short sequences fit in that space.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from ..format.manifest import CPUS, Manifest
+from ..engines import on_cpu
+from ..format.manifest import Manifest
+from ..format.state import StateSpec
 
 _SLACK = 32  # tokens charged to a slot beyond its own: for partly used pages, and for a draft
 
 
 def slots_within(manifest: Manifest, planned: int, wanted: int) -> int:
-    """A GPU's slot and a stateless graph's take their whole context, so those get only the planned ones."""
+    """How many slots to load. On a GPU or a stateless graph each takes its whole context, so no extra fit."""
     stages = [stage for stage in manifest.stages if stage.caches]
-    lazy = all(stage.runs_on in CPUS and "graphs" not in stage.options for stage in stages)
+    lazy = all(on_cpu(stage) and "graphs" not in stage.options for stage in stages)
     return max(planned, wanted) if lazy else planned
 
 
 class CacheBudget:
-    """Charges each slot for the most tokens that it has held since it was freed. A rewind frees nothing."""
+    """Charges each slot for the most that it has held since it was freed. A rewind frees nothing.
 
-    def __init__(self, sequences: int, context: int) -> None:
-        self._limit, self._context = sequences * context, context
+    A charge is a share of one full sequence's bytes, counted in tokens of the context. A short sequence's
+    share is more than its tokens', where a window or a convolution takes as much for it as for a long one.
+    """
+
+    def __init__(self, manifest: Manifest, sequences: int) -> None:
+        self._limit, self._context = sequences * manifest.max_context, manifest.max_context
+        devices = manifest.deployment.devices if manifest.deployment else {}
+        self._by_host: defaultdict[str | None, list[StateSpec]] = defaultdict(list)
+        for stage in manifest.stages:
+            self._by_host[devices[stage.device].host if devices else None] += stage.caches
+        self._full = {host: self._bytes(host, self._context) for host in self._by_host}
+        self._sizes: dict[int, int] = {}  # by tokens; every step asks
         self._held: dict[int, int] = {}  # by slot, the longest unused first
 
     def fits(self, wanted: Mapping[int, int], new: int | None = None) -> bool:
@@ -49,7 +62,16 @@ class CacheBudget:
         self._held.pop(slot, None)
 
     def _size(self, tokens: int) -> int:
-        return min(self._context, tokens + _SLACK)
+        """On the host where it is the greatest share."""
+        if (held := min(self._context, tokens + _SLACK)) not in self._sizes:
+            shares = (
+                -(-self._context * self._bytes(h, held) // full) for h, full in self._full.items() if full
+            )
+            self._sizes[held] = max(shares, default=held)
+        return self._sizes[held]
+
+    def _bytes(self, host: str | None, tokens: int) -> int:
+        return sum(spec.bytes_at(tokens) for spec in self._by_host[host])
 
     def _charge(self, slot: int, tokens: int) -> int:
         return max(self._held.get(slot, 0), self._size(tokens))

@@ -165,7 +165,7 @@ class Scheduler:
         """A slot for its prompt, and the number of its tokens that are there already."""
         slot, source, kept = free[0], free[0], 0
         if self._prefixes and not sequence.request.source:
-            slot, source, kept = self._prefixes.place(sequence, free)
+            slot, source, kept = self._prefixes.place(sequence, free, lambda *_: True)
             if kept and source != slot and not self._copy(source, slot, sequence, kept):
                 displaced = source in free and not self._fits({slot: self._soon(sequence), source: 0})
                 slot, kept = (source, kept) if displaced else (slot, 0)

@@ -1,6 +1,6 @@
 """A plan with stages on workers. A pass goes from each straight to the next, and then back to the runner."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -12,11 +12,12 @@ from ..executor.base import Executor, Samplers
 from ..executor.pipeline import Pipeline
 from ..executor.stage_threads import StageTask
 from ..format.manifest import StageEntry
+from ..format.state import own_state
 from ..generation.sequence import TokenSequence
 from . import sampling
 from .frames import Call, Frame, Message, Pass
 from .network import Network
-from .stages import as_arrays, as_state, chunk_table, still_live
+from .stages import chunk_table, still_live
 
 
 class RemoteEngine(Engine):
@@ -31,11 +32,11 @@ class RemoteEngine(Engine):
         self.request(Call("free", self.stage.name, slot), {}).result()
 
     def export_state(self, slot: int) -> State:
-        return as_state(self.request(Call("export", self.stage.name, slot), {}).result().arrays)
+        return self.request(Call("export", self.stage.name, slot), {}).result().arrays
 
-    def import_state(self, slot: int, state: State, length: int) -> None:
-        own = {cache.key: state[cache.key] for cache in self.stage.caches if cache.key in state}
-        self.request(Call("import", self.stage.name, slot, length), as_arrays(own)).result()
+    def import_state(self, slot: int, state: Mapping[str, np.ndarray], length: int) -> None:
+        own = own_state(self.stage.caches, state)
+        self.request(Call("import", self.stage.name, slot, length), own).result()
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         raise NotImplementedError("its passes go out as whole stage tasks")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..engines import Chunk, Engine, State, open_engine
+from ..engines import Chunk, Engine, open_engine
 from ..engines.base import DERIVED, Arrays
 from ..errors import not_finite
 from ..executor.pipeline import check_ids
@@ -89,9 +89,9 @@ class HostStages:
         elif message.name == "free":
             engine.free(message.slot)
         elif message.name == "import":
-            engine.import_state(message.slot, as_state(arrays), message.number)
+            engine.import_state(message.slot, arrays, message.number)
         else:
-            return as_arrays(engine.export_state(message.slot))
+            return engine.export_state(message.slot)
         return {}
 
     @functools.cached_property
@@ -135,17 +135,6 @@ def still_live(live: Arrays, later: Sequence[StageEntry]) -> Arrays:
 def chunk_table(chunks: Sequence[Chunk]) -> Arrays:
     rows = [(chunk.slot, chunk.position, chunk.count, chunk.keep) for chunk in chunks]
     return {_CHUNKS: np.array(rows, np.int64)} if rows else {}
-
-
-def as_arrays(state: State) -> Arrays:
-    return {
-        f"{side}:{key}": array for key, pair in state.items() for side, array in zip("kv", pair, strict=True)
-    }
-
-
-def as_state(arrays: Arrays) -> State:
-    keys = [name[2:] for name in arrays if name.startswith("k:") and f"v:{name[2:]}" in arrays]
-    return {key: (arrays[f"k:{key}"], arrays[f"v:{key}"]) for key in keys}
 
 
 def _chunks_in(live: Arrays) -> list[Chunk]:

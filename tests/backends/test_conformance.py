@@ -61,10 +61,7 @@ class TestDecoder:
 
     def test_what_a_slot_held_before_cannot_reach_the_output(self, sequences):
         sequences.step((0, 0, tokens(50, 0)))
-        state = {
-            key: tuple(np.full_like(part, np.nan) for part in pair)
-            for key, pair in sequences.pipeline.export_state(0).items()
-        }
+        state = {name: part * np.nan for name, part in sequences.pipeline.export_state(0).items()}
         sequences.pipeline.import_state(0, state, 50)
         sequences.step((0, 0, tokens(3, 1)))
         sequences.step((0, 3, [7]))

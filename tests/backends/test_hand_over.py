@@ -41,10 +41,10 @@ def test_a_static_stage_has_graphs_only_for_the_phases_that_it_serves(built):
 
 
 def test_verification_catches_a_wrong_hand_over(hardware, decoder_folder, tmp_path, monkeypatch):
-    swapped = """
+    negated = """
         sound = Engine.export_state
-        Engine.export_state = lambda *given: {key: pair[::-1] for key, pair in sound(*given).items()}
+        Engine.export_state = lambda *given: {name: -part for name, part in sound(*given).items()}
     """
-    plant(monkeypatch, "engines/base.py", swapped)
+    plant(monkeypatch, "engines/base.py", negated)
     with pytest.raises(MismatchError, match="compiled stages differ"):
         compile_to(tmp_path, decoder_folder("gpt2"), Search(prefill="ort", decode="ov"), target=hardware())

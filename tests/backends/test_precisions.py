@@ -140,7 +140,7 @@ class TestDecoder:
     def test_what_a_slot_held_before_cannot_reach_the_output(self, sequences):
         sequences.step((0, 0, tokens(50, 0)))
         state = sequences.pipeline.export_state(0)
-        poison = {key: tuple(np.full_like(part, np.nan) for part in pair) for key, pair in state.items()}
+        poison = {name: part * np.nan for name, part in state.items()}
         sequences.pipeline.import_state(0, poison, 50)
         sequences.step((0, 0, tokens(3, 1)))
         sequences.step((0, 3, [7]))
@@ -168,10 +168,10 @@ def test_state_is_handed_over_as_fp32(first, second, case, build):
     giver, sampler = (Sequences(*build(way, *case)) for way in (first, second))
     giver.step((0, 0, tokens(37, 0)))
     state = giver.pipeline.export_state(0)
-    assert {part.dtype for pair in state.values() for part in pair} == {np.dtype(np.float32)}
+    assert {part.dtype for part in state.values()} == {np.dtype(np.float32)}
     sampler.pipeline.import_state(3, state, 35)
-    for key, pair in sampler.pipeline.export_state(3).items():
-        assert_near(np.stack(pair), np.stack(state[key])[:, :, :35], 0.01)
+    for name, part in sampler.pipeline.export_state(3).items():
+        assert_near(part, state[name][:, :35], 0.01)
     sampler.held[3], sampler.noise = giver.held[0], max(giver.noise, sampler.noise)
     sampler.step((3, 35, [2]))
     sampler.step((3, 36, [3, 4]))

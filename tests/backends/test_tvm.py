@@ -172,8 +172,10 @@ def test_a_16_bit_cache_takes_the_greatest_sums_and_hides_what_a_slot_held(decod
     for cache in ("fp16", None):
         pipeline = Bundle(decoder_bundle("llama", "tvm", "fp32", cache)).pipeline
         for fill, length in ((np.nan, 290), (3.0, 256)):
-            shapes = {c.key: (c.kv_heads, length, c.head_size) for c in pipeline.engines[0].stage.caches}
-            state = {key: (np.full(shape, fill, np.float32),) * 2 for key, shape in shapes.items()}
+            shapes = (
+                item for spec in pipeline.engines[0].stage.caches for item in spec.layout(length).items()
+            )
+            state = {name: np.full(shape, fill, np.float32) for name, shape in shapes}
             pipeline.import_state(0, state, length)
         logits.append(pipeline.step([7], [Chunk(0, 256, 1)]))
     assert_close(*logits, 1e-3)

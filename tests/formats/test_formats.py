@@ -1,5 +1,6 @@
 """What every release wrote must still open. A released version's files never change."""
 
+import dataclasses
 import json
 import platform
 import re
@@ -16,6 +17,7 @@ from torch import nn
 import qplan as api
 from qplan.build.autotune import lock
 from qplan.runtime.cli import main as runner
+from qplan.runtime.format import manifest
 from qplan.target import calibration, load_target
 
 HERE = Path(__file__).parent
@@ -84,7 +86,42 @@ def test_todays_runner_gives_a_bundles_known_answer(release, name, capsys):
     assert runner(folder, ["check"]) == 0
     assert "the known input gives PyTorch's answer" in capsys.readouterr().out
     schema = json.loads(qplan("schema", "manifest").stdout)
-    jsonschema.Draft202012Validator(schema).validate(json.loads((folder / "manifest.json").read_text()))
+    migrated = {"version": manifest.VERSION, **dataclasses.asdict(manifest.read_manifest(folder))}
+    stored = json.loads((folder / "manifest.json").read_text())
+    jsonschema.Draft202012Validator(schema).validate(json.loads(json.dumps(stored | migrated)))
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "kinds"),
+    [
+        ("decoder", "causal_lm", ["full"] * 2),
+        ("encoder-decoder", "seq2seq", ["full"] * 2 + ["cross"] * 4),
+        ("vision", "forward", []),
+    ],
+)
+def test_a_manifest_names_its_task_and_its_states(release, name, task, kinds):
+    found = manifest.read_manifest(release / "bundles" / name)
+    assert (found.task, [spec.kind for spec in found.caches]) == (task, kinds)
+    if name == "decoder":
+        planned = json.loads((release / "bundles/decoder/manifest.json").read_text())["memory"].values()
+        held = sum(spec.bytes_at(found.max_context) for spec in found.caches)
+        assert held == sum(device["cache"] for device in planned)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "place"),
+    [
+        ("decoder", "head_size", r"stages\[0\]"),
+        ("decoder", "max_context", "the model"),
+        ("encoder-decoder", "start_id", "encoder"),
+        ("vision", "range", "images"),
+    ],
+)
+def test_an_edited_manifest_is_not_sealed_anew_by_its_migration(release, name, key, place, tmp_path):
+    text = (release / "bundles" / name / "manifest.json").read_text()
+    (tmp_path / "manifest.json").write_text(re.sub(rf'("{key}": )[\d.]+', r"\g<1>77", text))
+    with pytest.raises(api.BundleError, match=f"it is damaged .{place} is not as compiled"):
+        api.load(tmp_path)
 
 
 @on_x86

@@ -86,7 +86,7 @@ def test_logits_that_are_not_finite_name_the_first_stage_to_go_wrong(decoder_bun
     pipeline = Bundle(decoder_bundle("gemma2", WAYS[-1])).pipeline
     pipeline.prefill(0, tokens(4, 0))
     state = pipeline.export_state(0)
-    state["layers.1.self_attn"][1][:] = np.inf
+    state["layers.1.self_attn.values"][:] = np.inf
     pipeline.import_state(0, state, 4)
     with pytest.raises(BundleError, match=r"stage ov\.3-6 .* gave NaN or infinity"):
         pipeline.prefill(0, [5], 4)

@@ -1,4 +1,4 @@
-"""State beyond plain keys and values: a convolution's history, and keys that hold their positions."""
+"""State beyond plain keys and values: a convolution's, and keys that hold their positions."""
 
 import pytest
 import zoo
@@ -7,7 +7,7 @@ from sequences import Sequences, tokens
 
 from qplan.data.plan import Search
 
-# Chunks of 8 tokens, so that a history is also read across the pieces of one step.
+# Chunks of 8 tokens, so that convolution state is also read across the pieces of one step.
 STATIC = (
     "devices:\n  ort: {backend: onnx}\n  ov: {backend: openvino}\n"
     "  npu: {backend: onnx, kind: npu, runs_on: CPU, static_shapes: true, chunk: 8,"
@@ -15,7 +15,7 @@ STATIC = (
 )
 
 
-def test_a_history_follows_rewinds_forks_batches_and_hand_overs(decoder_folder, compile_once, tmp_path):
+def test_convolution_state_follows_rewinds_forks_and_hand_overs(decoder_folder, compile_once, tmp_path):
     (tmp_path / "edge.yaml").write_text(f"{STATIC}workload: {{max_context: {zoo.POSITIONS}}}")
     phases = Search(prefill="ov:2,npu", decode="ort:5,ov")
     sequences = Sequences("lfm2", compile_once(decoder_folder("lfm2"), phases, target=tmp_path / "edge.yaml"))
@@ -26,11 +26,11 @@ def test_a_history_follows_rewinds_forks_batches_and_hand_overs(decoder_folder, 
     sequences.step((0, 21, [5]))
 
 
-def test_a_history_is_budgeted_as_it_is_held(decoder_folder, decoder_bundle):
+def test_convolution_state_is_budgeted_as_it_is_held(decoder_folder, decoder_bundle):
     sequences = Sequences("lfm2", decoder_bundle("lfm2", "ort"))
     sequences.step((0, 0, [5]))
-    held = sum(part.nbytes for pair in sequences.pipeline.export_state(0).values() for part in pair)
-    assert sum(layer.cache_bytes_per_token for layer in planned(decoder_folder("lfm2")).costs.layers) == held
+    held = sum(part.nbytes for part in sequences.pipeline.export_state(0).values())
+    assert sum(layer.state_bytes(1) for layer in planned(decoder_folder("lfm2")).costs.layers) == held
 
 
 @pytest.mark.parametrize("device", ["ort", "ov"])

@@ -85,7 +85,7 @@ def test_decode_streams_each_weight_once_and_tied_weights_share_a_key(tmp_path):
         parameter_bytes, rel=0.01
     )
     assert sum(layer.cost(Step(1, 0)).bytes for layer in layers) == pytest.approx(parameter_bytes, rel=0.01)
-    assert sum(layer.cache_bytes_per_token for layer in layers) == 2 * 2 * 3 * 64 * 4
+    assert sum(layer.state_bytes(1) for layer in layers) == 2 * 2 * 3 * 64 * 4
 
 
 def test_a_cut_is_charged_for_every_live_tensor():

@@ -10,6 +10,7 @@ from qplan.data.profile import CacheCost, Layer, Profile, Scaled
 from qplan.data.target import Device, Link, Pool, Precision, Target, Workload
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.placement import joined
+from qplan.runtime.format.state import FullCache
 
 MIB, GIB = 2**20, 2**30
 
@@ -38,9 +39,12 @@ def decoder(blocks, *, width=1024, vocabulary=32_000, tied=True):
     table = 4 * width * vocabulary
     embedding = dense("embed", table, key="table", width=width, kinds=frozenset({"embedding"}))
     layers = [replace(embedding, flops=Scaled(), bytes=Scaled(per_token=8 * width))]
-    caches, kinds = (CacheCost(4 * width, 8 * width, None, 8 * width),), frozenset({"linear", "attention"})
+    caches, kinds = (CacheCost(4 * width, 8 * width),), frozenset({"linear", "attention"})
     for i in range(blocks):
-        layers.append(dense(f"attn{i}", 16 * width**2, width=width, caches=caches, kinds=kinds))
+        states = (FullCache(f"attn{i}", 8 * width, 1, width, None),)
+        layers.append(
+            dense(f"attn{i}", 16 * width**2, width=width, caches=caches, states=states, kinds=kinds)
+        )
         layers.append(dense(f"mlp{i}", 32 * width**2, width=width))
     head = dense("head", table, key="table" if tied else None, width=width)
     layers.append(replace(head, flops=Scaled(per_sequence=table / 2)))

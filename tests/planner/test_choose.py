@@ -9,6 +9,7 @@ from qplan.data.reserve import reserve_of
 from qplan.data.target import OBJECTIVES, Limits, Link, Pool, Workload
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
+from qplan.runtime.format.state import FullCache
 from qplan.target.quantities import SIZE, TIME
 
 from .problems import GIB, MIB, decoder, dense, device, placement_of, target
@@ -54,7 +55,8 @@ def test_pins_are_honoured_or_refused():
 
 
 def test_a_cache_that_does_not_fit_is_refused_with_cures_that_work():
-    layer = dense("block", 0.8 * GIB, caches=(CacheCost(1, int(0.4 * MIB)),))
+    state = FullCache("block", int(0.4 * MIB), 1, 64, None)
+    layer = dense("block", 0.8 * GIB, caches=(CacheCost(1, state.token_bytes),), states=(state,))
     profile, small = Profile((layer,), decoder=True), device("a", memory=GIB, place="edge.yaml:2: devices.a")
     message = refusal(profile, target(small))
     assert re.match(r"edge.yaml:2: devices.a: .* of 1 GiB .* [\d,]+ bytes too many", message)

@@ -120,7 +120,11 @@ def test_a_stream_that_was_overtaken_fails_rather_than_go_wrong(bundle):
 
 
 def test_logits_that_are_not_finite_name_their_stage(bundle):
-    state = {f"layers.{index}.self_attn": (np.full((2, 1, 16), np.nan),) * 2 for index in range(2)}
+    state = {
+        name: np.full(shape, np.nan)
+        for spec in bundle.manifest.caches
+        for name, shape in spec.layout(1).items()
+    }
     bundle.pipeline.import_state(0, state, 1)
     first = next(stage for stage in bundle.manifest.stages if stage.caches)
     with pytest.raises(WrongResultError, match=first.name):

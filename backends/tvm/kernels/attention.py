@@ -3,6 +3,7 @@
 The query heads that share a KV head are rows of one tile, which reads that head once for all of them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,7 +34,43 @@ class Tokens(NamedTuple):
 def cached_attention(
     k: Kernel, tokens: Tokens, buffers: tuple[Buffer, ...], cache: Cache, out: Buffer
 ) -> None:
-    work, count = _Cached(k, tokens, CacheLayout(k, *buffers), cache, out), out.shape[1]
+    """A ring has room for only a segment of new tokens beside the window, so it takes a pass in pieces."""
+    keys, values, *scales = buffers
+    memory = CacheLayout(k, keys, values, scales[0] if scales else None, cache.capacity is not None)
+    count = out.shape[1]
+    if not memory.ring:
+        _append_and_attend(_Cached(k, tokens, memory, cache, out))
+        return
+    with k.loop(0, ceil_div(count, SEGMENT)) as piece:
+        start = k.let(piece * SEGMENT)
+        size = k.let(tirx.min(count - start, index(SEGMENT)))
+        qkv, positions, slots, own = (
+            _Piece.of(whole, start, size) for whole in (tokens.qkv, tokens.positions, tokens.slots, out)
+        )
+        part = tokens._replace(qkv=qkv, positions=positions, slots=slots)
+        _append_and_attend(_Cached(k, part, memory, cache, own))
+
+
+@dataclass(frozen=True)
+class _Piece(Buffer):
+    """A run of the tokens of a buffer [1, tokens, ...]."""
+
+    origin: Expr
+
+    @staticmethod
+    def of(whole: Buffer, start: Expr, count: Expr) -> Buffer:
+        row = whole.shape[2:]
+        return _Piece(whole.flat, (1, count, *row), whole.dtype, start * math.prod(row))
+
+    def load(self, offset: Expr, lanes: int = 1) -> Expr:
+        return super().load(self.origin + offset, lanes)
+
+    def store(self, offset: Expr, value: Expr) -> None:
+        super().store(self.origin + offset, value)
+
+
+def _append_and_attend(work: "_Cached") -> None:
+    k, tokens, count = work.k, work.tokens, work.out.shape[1]
     k.each(count, _TOKENS_WORTH_THREADS, work.append)
     runs, longest = k.local(1, "int64"), k.local(1, "int64")
     runs.store(0, index(0))
@@ -43,7 +80,7 @@ def cached_attention(
         longest.store(0, tirx.max(longest.load(0), tokens.positions.load(token) + 1))
     k.branch(
         count < runs.load(0) * _RUN_WORTH_TILES,
-        lambda: work.by_segments(k.let(ceil_div(longest.load(0), SEGMENT))),
+        lambda: work.by_segments(k.let(_most_segments(work.memory, longest.load(0)))),
         work.by_tiles,
     )
 
@@ -82,13 +119,14 @@ class _Cached:
         groups = self.cache.heads // group
         parts = k.workspace(count, groups, segments, group, part)
         with tasks(k, groups * segments * count) as task:
-            token, segment, head = map(
+            token, place, head = map(
                 k.let, (task % count, task // count % segments, task // count // segments)
             )
             first, stop = softmax.segments(visible := self._visible(lambda _: token), group)
+            segment = k.let(first + place) if self.memory.ring else place
 
             def attend() -> None:
-                base = k.let(((token * groups + head) * segments + segment) * group * part)
+                base = k.let(((token * groups + head) * segments + place) * group * part)
                 queries, stream = self._queries(lambda _: token, group, head * group)
                 softmax.attend(self.memory, stream, segment, queries, visible, self._cap, parts, base)
 
@@ -98,6 +136,7 @@ class _Cached:
             token, head = k.let(row // self.cache.heads), k.let(row % self.cache.heads)
             base = k.let(((token * groups + head // group) * segments * group + head % group) * part)
             seen = softmax.segments(self._visible(lambda _: token), 1)
+            base = k.let(base - seen[0] * (group * part)) if self.memory.ring else base
             self._write(token, head, softmax.merge(self.memory, parts, base, group * part, *seen))
 
         k.each(count * self.cache.heads, _TOKENS_WORTH_THREADS * self.cache.heads, finish)
@@ -192,11 +231,19 @@ def _attend_whole(
 ) -> None:
     k, part, rows = memory.k, softmax.part_size(memory), queries.height
     first, stop = map(k.let, softmax.segments(visible, rows))
-    parts = k.workspace(ceil_div(memory.capacity, SEGMENT), rows, part)
+    parts = k.workspace(ceil_div(memory.capacity, SEGMENT) + int(memory.ring), rows, part)
+    origin = k.let(first * (-rows * part)) if memory.ring else 0  # where segment 0's parts would be
     with k.loop(first, stop) as segment:
-        softmax.attend(memory, stream, segment, queries, visible, adjust, parts, k.let(segment * rows * part))
+        base = k.let(origin + segment * rows * part)
+        softmax.attend(memory, stream, segment, queries, visible, adjust, parts, base)
     with k.loop(0, rows) as row:
-        write(row, softmax.merge(memory, parts, row * part, rows * part, first, stop))
+        write(row, softmax.merge(memory, parts, origin + row * part, rows * part, first, stop))
+
+
+def _most_segments(memory: CacheLayout, length: Expr) -> Expr:
+    """How many a token of up to `length` reads. In a ring, they count from the first that it sees."""
+    every = ceil_div(length, SEGMENT)
+    return tirx.min(every, index(memory.capacity // SEGMENT + 1)) if memory.ring else every
 
 
 def attention(

@@ -1,8 +1,8 @@
-"""Keys and values, packed for the register tile so that both steps of attention are plain products.
+"""Keys and values, packed for the register tile so that both steps of attention are plain matmuls.
 
 Keys are [slots, kv_heads, blocks, size / depth, panel, depth], and values [slots, kv_heads, capacity / depth,
-padded size, depth]. The depth is 2 where the products are of integers: see pairs.py. For codes,
-[slots, kv_heads, 2, capacity] holds the scale of each key and of each value.
+padded size, depth]. The depth is 2 where the matmuls are of integers: see pairs.py. Where they are quantised,
+[slots, kv_heads, 2, capacity] holds the scale of each key and of each value. A window's capacity is a ring.
 """
 
 import math
@@ -19,21 +19,23 @@ from qplan.backends.tvm.kernels.dots import as_words, pair_dot
 from qplan.backends.tvm.kernels.functions import across_lanes, magnitude_bits, rounded
 from qplan.data.stage import Cache, StageGraph
 from qplan.data.weights import CACHE_QUANT_MAX
+from qplan.runtime.format.state import ring_row
 
 _FLOATS = {"fp32": "float32", "fp16": "float16"}
-_CODES = {"fp16": "int16", "int8": "int8"}
+_INTEGERS = {"fp16": "int16", "int8": "int8"}
 Shape = tuple[Expr, ...]
 
 
 def cache_buffers(cache: Cache, stage: StageGraph, isa: Isa) -> list[tuple[str, Shape]]:
     """The type and shape of each buffer, for one slot."""
     precision = "fp16" if cache.outliers and stage.cache_precision == "int8" else stage.cache_precision
-    depth = 2 if precision in _CODES and pair_dot(isa) and not cache.outliers else 1
-    keys, values = shapes(cache.kv_heads, stage.max_context, cache.head_size, cache.head_size, isa, depth)
+    depth = 2 if precision in _INTEGERS and pair_dot(isa) and not cache.outliers else 1
+    length = cache.capacity or stage.max_context
+    keys, values = shapes(cache.kv_heads, length, cache.head_size, cache.head_size, isa, depth)
     if depth == 1 and precision in _FLOATS:
         return [(_FLOATS[precision], keys), (_FLOATS[precision], values)]
     scales = (cache.kv_heads, 2, values[1] * depth)
-    return [(_CODES[precision], keys), (_CODES[precision], values), ("float32", scales)]
+    return [(_INTEGERS[precision], keys), (_INTEGERS[precision], values), ("float32", scales)]
 
 
 def shapes(
@@ -50,7 +52,7 @@ def shapes(
 class Rows(NamedTuple):
     """Queries or weights, as the left side of a product with the keys or values."""
 
-    items: Buffer  # floats, or words of two codes
+    items: Buffer  # floats, or words of two quantised values
     pitch: int  # items from one row to the next
     scales: Buffer | None
 
@@ -70,6 +72,7 @@ class CacheLayout:
     keys: Buffer
     values: Buffer
     scales: Buffer | None = None
+    ring: bool = False
 
     @property
     def depth(self) -> int:
@@ -92,6 +95,14 @@ class CacheLayout:
     def capacity(self) -> Expr:
         return self.values.shape[2] * self.depth
 
+    def row(self, position: Expr) -> Expr:
+        """Where a position is stored."""
+        return self.k.let(ring_row(position, self.capacity)) if self.ring else position
+
+    def following(self, row: Expr, count: int) -> Expr:
+        """Where the position `count` after that of `row` is stored."""
+        return (row + count) % self.capacity if self.ring else row + count
+
     def blank(self) -> tuple[Buffer, Buffer]:
         """A key and a value to fill in, in whole vectors."""
         key, value = (self.k.zeros(size // self.k.isa.lanes) for size in (self.query_size, self.value_size))
@@ -99,8 +110,10 @@ class CacheLayout:
 
     def write(self, stream: Expr, position: Expr, key: Buffer, value: Buffer) -> None:
         k, depth, panel, size = self.k, self.depth, self.k.isa.panel, self.value_size
+        position = self.row(position)
         key, value = (
-            self._narrow(part, self._scale(stream, side, position)) for side, part in enumerate((key, value))
+            self._quantise(part, self._scale(stream, side, position))
+            for side, part in enumerate((key, value))
         )
         block = stream * self.capacity + position // panel * panel
         first = k.let(block * self.key_size + position % panel * depth)
@@ -154,7 +167,7 @@ class CacheLayout:
     def _scale(self, stream: Expr, side: int, position: Expr) -> Expr:
         return (stream * 2 + side) * self.capacity + position
 
-    def _narrow(self, row: Buffer, scale: Expr) -> Buffer:
+    def _quantise(self, row: Buffer, scale: Expr) -> Buffer:
         k, size, lanes, dtype = self.k, row.shape[0], self.k.isa.lanes, self.keys.dtype
         quantised = k.local(size, dtype)
         if self.scales is None:

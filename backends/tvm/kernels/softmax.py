@@ -16,8 +16,9 @@ from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, i
 from qplan.backends.tvm.kernels.functions import across_lanes, exp
 from qplan.backends.tvm.kernels.memory import CacheLayout, Rows
 from qplan.backends.tvm.kernels.norm import Row
+from qplan.runtime.format.state import RING_BLOCK
 
-SEGMENT = 128  # keys; their scores stay in the L1 cache
+SEGMENT = RING_BLOCK  # keys; their scores stay in the L1 cache, and a ring never wraps inside one
 # The top score of a row that sees none of the segment: finite, so that it weighs exactly nothing.
 # It is also the least score, which a mask may give to a whole row.
 _FLOOR = float(np.finfo(np.float32).min)
@@ -47,7 +48,7 @@ def attend(
 ) -> None:
     """Writes a part for each row of `queries`, from `base` on.
 
-    What else a slot holds cannot reach the result: floats there are not read, and codes get a weight of zero.
+    What else a slot holds cannot reach the result: floats there are not read, and integers weigh zero.
     """
     k, panel, padded = memory.k, memory.k.isa.panel, memory.value_size
     rows, part, origin = queries.height, part_size(memory), k.let(segment * SEGMENT)
@@ -57,9 +58,10 @@ def attend(
 
     start, stop = inside(visible(0)[0]), inside(visible(rows - 1)[1])
     span, scores = k.let(ceil_div(stop, panel) * panel), k.local(rows * SEGMENT)
-    _score(memory, stream, origin, start, stop, queries, scores)
+    stored = memory.row(origin)
+    _score(memory, stream, stored, start, stop, queries, scores)
     if _decoding(k, rows):
-        memory.fetch_scales(stream, origin + SEGMENT, SEGMENT)
+        memory.fetch_scales(stream, memory.following(stored, SEGMENT), SEGMENT)
     with k.loop(0, rows) as row:
         line, (first, last) = k.let(row * SEGMENT), map(inside, visible(row))
         if adjust:
@@ -75,9 +77,9 @@ def attend(
         parts.store(base + row * part + padded, _top(k, scores, line, span))
     with k.loop(0, rows) as row:  # a loop of its own, so that the rows' long chains overlap
         top = k.let(parts.load(base + row * part + padded))
-        total = _exponentiate(memory, stream, origin, scores, k.let(row * SEGMENT), span, top)
+        total = _exponentiate(memory, stream, stored, scores, k.let(row * SEGMENT), span, top)
         parts.store(base + row * part + padded + 1, total)
-    _weigh(memory, stream, origin, start, stop, memory.rows(scores, SEGMENT, span), parts, base)
+    _weigh(memory, stream, stored, start, stop, memory.rows(scores, SEGMENT, span), parts, base)
 
 
 def merge(memory: CacheLayout, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr) -> Row:
@@ -160,7 +162,7 @@ def _weigh(
     k, lanes, depth, padded = memory.k, memory.k.isa.lanes, memory.depth, memory.value_size
     rows, part, skipped = weights.height, part_size(memory), k.let(start // depth)
     first = k.let((stream * memory.capacity + origin + skipped * depth) * padded)
-    next_keys = k.let((stream * memory.capacity + origin + SEGMENT) * memory.key_size)
+    next_keys = k.let((stream * memory.capacity + memory.following(origin, SEGMENT)) * memory.key_size)
 
     def values(columns: range, step: Expr) -> list[Expr]:
         if _decoding(k, rows):

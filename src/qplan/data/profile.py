@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the runtime is too slow to import for a type
+    from qplan.runtime.format.state import StateSpec
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,11 @@ class Cost:
 
 @dataclass(frozen=True)
 class CacheCost:
-    """The part of one cached attention that depends on the context."""
+    """The work of one cached attention or causal convolution that depends on the context."""
 
     flops_per_pair: float  # for one new token and one token that it attends to
     bytes_per_token: int  # keys and values
     window: int | None = None
-    exported_bytes_per_token: int = 0  # as fp32, which is how a cache is handed from one stage to another
     heads: int = 0  # of queries
 
     def at(self, step: Step) -> Cost:
@@ -94,7 +97,7 @@ class Layer:
     operators: int = 1
     kinds: frozenset[str] = frozenset()  # of its operators, as PyTorch names them: "linear", "embedding"
     experts: tuple[ExpertCost, ...] = ()
-    source_bytes: int = 0  # what it keeps of an encoder's results, for each sequence
+    states: tuple[StateSpec, ...] = ()  # what it keeps of each sequence
     attention_flops: float = 0.0  # of `flops`: those of attention that has no cache
 
     def cost(self, step: Step) -> Cost:
@@ -102,9 +105,13 @@ class Layer:
         parts: tuple[CacheCost | ExpertCost, ...] = (*self.caches, *self.experts)
         return sum((part.at(step) for part in parts), own)
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token for cache in self.caches)
+    def state_bytes(self, context: int) -> int:
+        """Held for one sequence of that many tokens."""
+        return sum(spec.bytes_at(context) for spec in self.states)
+
+    def exported_bytes(self, length: int) -> int:
+        """Moved when a sequence of that length is handed to another stage."""
+        return sum(spec.exported_bytes(length) for spec in self.states)
 
 
 @dataclass(frozen=True)

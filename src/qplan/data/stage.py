@@ -16,7 +16,7 @@ Sizes(), with `dims`, a list of such expressions: their values as an int64 vecto
 A decoder's pass holds the new tokens of all its sequences end to end, along the axis `tokens`. A cut
 without that axis comes from an encoder, and the engine keeps one for each sequence.
 
-A causal convolution reads earlier tokens' rows, in plain operators. For each `i` of StageGraph.histories, the
+A causal convolution reads earlier tokens' rows, in plain operators. For the stage's `i`th `ConvState`, the
 last inputs are `history.i.past`[1, tokens, lags, width], the rows from before this pass, and
 `history.i.inside`[1, tokens, lags, 1], which is 1 where the row is in this pass instead. The last outputs are
 `history.i.new`[1, tokens, width].
@@ -24,10 +24,10 @@ last inputs are `history.i.past`[1, tokens, lags, width], the rows from before t
 Ahead of those come the outputs `check.i`[1]. Each counts the faults that one check has found in this pass,
 such as indices that are out of range.
 
-Every weight is a float32 initializer. Those in `StageGraph.quantised` hold the values that their narrow form
-stands for, and a back end stores that form instead. Integer activations are a QuantizeLinear straight into a
+Every weight is a float32 initializer. Those in `StageGraph.quantised` hold their dequantised values, and a
+back end stores the quantised form instead. Integer activations are a QuantizeLinear straight into a
 DequantizeLinear, with one float32 scale and one uint8 zero point. The weights that they meet are int8 with a
-scale for each row; codes within -64..64 run fastest, since larger ones need a guard against saturation.
+scale for each row; values within -64..64 run fastest, since larger ones need a guard against saturation.
 """
 
 from collections.abc import Mapping
@@ -38,19 +38,20 @@ import onnx_ir as ir
 
 from qplan.data.target import Precision
 from qplan.data.weights import QuantisedWeight
+from qplan.runtime.format.state import StoredState
 
 DOMAIN = "qplan"
 OPSET = 23
 # The doc string of a node that torch.onnx wrote. It may take any form that ONNX allows, and have no shapes.
 EXPORTED = "torch.onnx"
-HISTORY = "history."
+CONV_STATE = "history."  # starts the names of its tensors, which released stages hold
 CHECK = "check."
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
 
 
 @dataclass(frozen=True)
 class Cache:
-    """The state of one CachedAttention."""
+    """The attributes of one CachedAttention."""
 
     key: str  # the same whichever stage or engine holds it
     heads: int
@@ -59,16 +60,8 @@ class Cache:
     scale: float
     window: int | None = None  # a token sees this many, itself included
     softcap: float | None = None
-    outliers: bool = False  # a head cannot share one scale, so a narrow cache holds float16
-
-
-@dataclass(frozen=True)
-class History:
-    """The state of one causal convolution."""
-
-    key: str
-    width: int
-    lags: tuple[int, ...]  # how many tokens back it reads
+    outliers: bool = False  # a head cannot share one scale, so a quantised cache holds float16
+    capacity: int | None = None  # of its `WindowCache`; None if it holds the whole context
 
 
 @dataclass(frozen=True)
@@ -79,8 +72,8 @@ class StageGraph:
     max_context: int = 0  # 0 for a model with no phases
     quantised: Mapping[ir.Value, QuantisedWeight] = field(default_factory=dict)
     cache_precision: Precision = "fp32"
-    arithmetic: Precision = "fp32"  # or fp16, of the products at least
-    histories: tuple[History, ...] = ()
+    arithmetic: Precision = "fp32"  # or fp16, of the matmuls at least
+    states: tuple[StoredState, ...] = ()  # all that it keeps of a sequence; first those of `caches`, in order
     checks: Mapping[str, str] = field(default_factory=dict)  # by output, the error if that is not zero
 
 

@@ -13,7 +13,7 @@ from qplan.errors import QplanError, first_line
 from qplan.report.record import Record
 from qplan.runtime.format import manifest
 
-_VERSIONS = {manifest.FORMAT: manifest.VERSION, PLAN_FORMAT: PLAN_VERSION}
+_VERSIONS = {manifest.FORMAT: manifest.READS, PLAN_FORMAT: (PLAN_VERSION,)}
 _FOR_THE_RUNNER = {"format", "version", *(field.name for field in dataclasses.fields(manifest.Manifest))}
 
 
@@ -35,10 +35,10 @@ def read_summary(bundle: Path) -> dict[str, Any]:
         raise _damaged(path, first_line(error)) from error
     if not isinstance(data, dict) or data.get("format") not in tuple(_VERSIONS):
         raise QplanError(f"{path}: it is not a bundle's manifest; name a folder that `qplan compile` wrote")
-    if data.get("version") != (version := _VERSIONS[data["format"]]):
+    if data.get("version") not in (versions := _VERSIONS[data["format"]]):
         raise QplanError(
             f"{path}: it has format version {data.get('version')!r:.20}, and qplan {__version__} reads"
-            f" version {version}; use the qplan that compiled it, or open its report.html"
+            f" version {versions[-1]} or lower; use the qplan that compiled it, or open its report.html"
         )
     summary = {key: item for key, item in data.items() if key not in _FOR_THE_RUNNER}
     try:

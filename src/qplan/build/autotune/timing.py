@@ -24,6 +24,7 @@ from qplan.runtime.engines import Chunk, Engine, State, open_engine
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format import manifest
+from qplan.runtime.format.state import RowState
 from qplan.system.scratch import scratch_folder
 from qplan.target import contention, system
 
@@ -170,12 +171,12 @@ def _emit(
 
 def _load(sample: _Sample, max_context: int, workload: Workload, folder: Path) -> _Loaded:
     random, length = np.random.default_rng(0), min(workload.prompt_tokens + workload.new_tokens, max_context)
-    state: State = {}
-    for cache in sample.stage.caches:
-        keys, values = random.standard_normal((2, cache.kv_heads, length, cache.head_size), np.float32)
-        state[cache.key] = keys, values
+    layouts = (spec.layout(length) for spec in sample.stage.caches if isinstance(spec, RowState))
+    state = {
+        name: random.standard_normal(shape, np.float32) for each in layouts for name, shape in each.items()
+    }
+    state |= {name: sample.inputs[1][name] for name in sample.stage.encoder_results}
     engine = open_engine(sample.stage, folder, 1, max_context)
-    engine.remember(0, sample.inputs[1])
     return _Loaded(**vars(sample), engine=engine, state=state)
 
 

@@ -1,7 +1,6 @@
 """Lowers one stage, has its back end emit it, and describes the result."""
 
 import dataclasses
-import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from qplan.backends import BACKENDS, emission
 from qplan.build.emit import deployment
 from qplan.data.plan import PlannedStage
-from qplan.data.stage import HISTORY, Artifact, dims_of, dtype_of
+from qplan.data.stage import CONV_STATE, Artifact, dims_of, dtype_of
 from qplan.data.target import Device, Workload
 from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
 from qplan.passes.effective_precision import effective_precisions
@@ -76,14 +75,12 @@ def write_stage(
     """`phases` are those that run it: with static shapes, each needs a graph of its own."""
     holds = effective_precisions(program, device, workload)
     name = deployment.stage_name(stage)
-    graph = hook.run(
-        f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds.cache
-    )
-    graph = emission.with_checks(dataclasses.replace(graph, arithmetic=holds.arithmetic), device)
+    graph = hook.run(f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds)
+    graph = emission.with_checks(graph, device)
     widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
     widths = [1] if program.source else widths  # its decoder's prompt is a few tokens
     inputs, outputs = (
-        [_tensor(value) for value in side if not str(value.name).startswith(HISTORY)]
+        [_tensor(value) for value in side if not str(value.name).startswith(CONV_STATE)]
         for side in (graph.graph.inputs, graph.graph.outputs)
     )
     # Unless an engine sums in one order at every width, rounding magnifies the last bits.
@@ -113,14 +110,6 @@ def write_stage(
             device.name,
             device.backend,
         ) from error
-    caches = [
-        manifest.CacheEntry(cache.key, cache.kv_heads, cache.head_size, cache.window)
-        for cache in graph.caches
-    ]
-    caches += [
-        manifest.CacheEntry(each.key, 1, math.ceil(each.width / 2), max(each.lags) + 1, each.lags, each.width)
-        for each in graph.histories
-    ]
     file = (home / artifact.file).as_posix()
     return Emitted(
         manifest.StageEntry(
@@ -132,7 +121,7 @@ def write_stage(
             file,
             inputs,
             outputs,
-            caches,
+            graph.states,
             {**artifact.options, "arithmetic": holds.arithmetic},
         ),
         artifact,

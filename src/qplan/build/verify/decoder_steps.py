@@ -12,10 +12,12 @@ from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.executor.base import DECODE, PREFILL
 from qplan.runtime.format.manifest import DecoderEntry, Manifest
+from qplan.runtime.format.state import RowState
 from qplan.runtime.inputs import feeds
 
 TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
-_LONGEST_WINDOW = 1024  # a longer one is read from the mask when tracing, and not run past here
+# A longer window is read from the mask when tracing, and not run past. Its ring still wraps within TOKENS.
+_LONGEST_WINDOW = 1024
 _PAST_WINDOW = 16
 _BRIEF_TOKENS = 10  # of the answers to an encoder's other sources
 # The last tokens: a chunk wide enough for the threaded prefill kernels, a draft, and single ones.
@@ -32,9 +34,15 @@ class DecoderStep:
 
 
 def random_cases(contents: Manifest, decoder: DecoderEntry) -> list[Arrays]:
-    """One long sequence, past any sliding window; for an encoder-decoder, also brief ones."""
-    windows = [cache.window or 0 for stage in contents.stages for cache in stage.caches]
-    past_window = max((window + _PAST_WINDOW for window in windows if window <= _LONGEST_WINDOW), default=0)
+    """One long sequence, past the rows that hold each window; for an encoder-decoder, also brief ones."""
+    windows = [spec.window or 0 for stage in contents.stages for spec in stage.kv_caches]
+    reaches = [window for window in windows if window <= _LONGEST_WINDOW]
+    reaches += [
+        spec.most_rows or 0
+        for spec in contents.caches
+        if isinstance(spec, RowState) and (spec.lookback or 0) < _LONGEST_WINDOW
+    ]
+    past_window = max(reaches, default=0) + _PAST_WINDOW
     length = min(decoder.max_context, max(TOKENS, past_window))
     ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
     first, *others = _sources(contents)

@@ -1,0 +1,52 @@
+"""Describes the state that a node keeps between passes. Costing and lowering both ask here, and so agree."""
+
+import math
+
+from torch.fx import Node
+
+from qplan.data.formats import FORMATS
+from qplan.data.inputs import axes_of
+from qplan.data.precisions import EffectivePrecisions
+from qplan.data.target import PREFILL_CHUNK
+from qplan.passes import ops
+from qplan.passes.effective_precision import cache_of
+from qplan.passes.program import Program, arguments, is_call, shape, size_at, value
+from qplan.runtime.format.state import REWIND, RING_BLOCK, ConvState, CrossState, FullCache, WindowCache
+
+STATEFUL = (ops.cached_attention, ops.history)
+
+
+def state_of(
+    node: Node, precisions: EffectivePrecisions, max_context: int
+) -> FullCache | WindowCache | ConvState:
+    """Of a call of a `STATEFUL` operator, on an engine with these precisions."""
+    given, width = arguments(node), shape(node)[-1]
+    if is_call(node, ops.history):
+        return ConvState.of(given["key"], width, given["lags"])
+    key, kv_heads, head_size, window = (
+        given["key"],
+        given["kv_heads"],
+        width // given["heads"],
+        given["window"],
+    )
+    token_bytes = math.ceil(2 * kv_heads * head_size * FORMATS[cache_of(node, precisions)].mean_bits / 8)
+    if window is not None and precisions.windows != "whole":
+        # A ring's kernel takes a long pass in pieces. Any other must hold all of it beside the window.
+        in_ring = math.ceil((window - 1 + REWIND) / RING_BLOCK) * RING_BLOCK
+        capacity = in_ring if precisions.windows == "ring" else window + PREFILL_CHUNK
+        if capacity < max_context:
+            return WindowCache(key, token_bytes, kv_heads, head_size, window, capacity)
+    return FullCache(key, token_bytes, kv_heads, head_size, window)
+
+
+def cross_state(program: Program, node: Node) -> CrossState:
+    """Of an encoder's input or result that its decoder reads."""
+    axes = axes_of(program.inputs)
+    longest = {symbol: axes[name].high for symbol, name in program.axis_names.items()}
+    sizes = tuple(size_at(dim, longest) for dim in shape(node))
+    return CrossState(input_name(node), sizes, value(node).element_size())
+
+
+def input_name(node: Node) -> str:
+    """By which a stage takes the node's value."""
+    return f"in.{node.target}" if node.op == "placeholder" else f"cut.{node.name}"

@@ -1,0 +1,157 @@
+"""A windowed layer holds its window and a little more, however long the sequence grows."""
+
+import json
+
+import numpy as np
+import pytest
+import zoo
+from harness import assert_close, compile_to, plant
+from hypothesis import given
+from hypothesis import strategies as st
+from sequences import Sequences, tokens
+
+from qplan.data.plan import Search
+from qplan.errors import MismatchError
+from qplan.runtime import Bundle, BundleError, Sampling
+from qplan.runtime.engines import Chunk
+from qplan.runtime.format.state import REWIND, ConvState, RewindLimits, WindowCache
+
+RING, PAGES = 256, 520  # the capacities for the zoo's window of 8
+GREEDY = {"ignore_eos": True, "keep_logits": True}
+
+
+@pytest.fixture(scope="module")
+def on_tvm(decoder_bundle):
+    return decoder_bundle("gemma3", "tvm")
+
+
+@pytest.mark.parametrize(
+    ("name", "device"), [("gemma3", "tvm"), ("gemma3", "ort"), ("gemma3", "ov"), ("lfm2", "ort")]
+)
+def test_a_full_window_follows_chunks_drafts_batches_and_forks(name, device, decoder_bundle):
+    sequences = Sequences(name, decoder_bundle(name, device))
+    pipeline = sequences.pipeline
+    sequences.step((0, 0, tokens(590, 0)), (1, 0, tokens(120, 1)))  # longer than a ring, in one pass
+    sequences.step((1, 120, tokens(140, 2)), (0, 590, tokens(16, 3)))
+    sequences.step((0, 606 - REWIND, [5]), (1, 255, [6]))
+    pipeline.fork(0, 2)
+    pipeline.import_state(3, pipeline.export_state(0), 606 - REWIND)
+    sequences.held[2] = sequences.held[3] = sequences.held[0]
+    sequences.step((2, 607 - REWIND, tokens(150, 4)), (3, 606 - REWIND, [7]), (0, 607 - REWIND, [8]))
+    for slot in (0, 3):  # a rewind has not brought the older rows back
+        with pytest.raises(BundleError, match="cannot rewind"):
+            pipeline.step([9], [Chunk(slot, 605 - REWIND, 1)])
+    with pytest.raises(BundleError, match="no longer has the rows that position 100 reads"):
+        pipeline.import_state(1, pipeline.export_state(0), 100)
+    sequences.step((0, 0, tokens(20, 5)))
+    sequences.step((0, 3, [1]))
+
+
+@pytest.mark.parametrize(("giver", "taker"), [("tvm", "ort"), ("ort", "ov"), ("ov", "tvm")])
+def test_a_window_is_handed_over_alone_and_hides_what_the_slot_held(giver, taker, decoder_bundle):
+    first, second = (Sequences("gemma3", decoder_bundle("gemma3", device)) for device in (giver, taker))
+    first.step((0, 0, tokens(600, 0)))
+    state = first.pipeline.export_state(0)
+    assert [state[f"layers.{index}.self_attn.keys"].shape[1] for index in (0, 1)] == [7 + REWIND, 600]
+    layouts = (spec.layout(500) for spec in Bundle(decoder_bundle("gemma3", taker)).manifest.caches)
+    spoilt = {name: np.full(shape, np.nan) for layout in layouts for name, shape in layout.items()}
+    second.pipeline.import_state(1, spoilt, 500)
+    second.pipeline.import_state(1, state, 590)
+    second.held[1] = first.held[0]
+    second.step((1, 590, [1]))
+    second.step((1, 585, tokens(40, 1)))
+
+
+def test_an_engine_that_holds_every_token_says_so_and_takes_a_window(decoder_folder, compile_once):
+    """OpenVINO cannot page attention with a soft cap."""
+    folder = compile_once(decoder_folder("gemma2"), Search(prefill="ort", decode="ov"))
+    kinds = {stage.device: [spec.kind for spec in stage.caches] for stage in Bundle(folder).manifest.stages}
+    assert kinds == {"ort": ["window", "full"], "ov": ["full", "full"]}
+    planned = json.loads((folder / "manifest.json").read_text())["memory"]
+    token_bytes = 2 * 8 * 4
+    assert planned["ort"]["cache"] == token_bytes * (PAGES + zoo.POSITIONS)
+    assert planned["ov"]["cache"] == token_bytes * 2 * zoo.POSITIONS
+    sequences = Sequences("gemma2", folder)
+    sequences.step((0, 0, tokens(560, 0)), phase="prefill")
+    sequences.step((0, 550, [1, 2]), phase="decode")
+    sequences.step((0, 552, tokens(30, 1)), phase="prefill")
+
+
+def test_the_plan_charges_the_ring_that_tvm_allocates(on_tvm):
+    stored = json.loads((on_tvm / "manifest.json").read_text())
+    (stage,) = stored["stages"]
+    allocated = [
+        sum(np.empty(shape, dtype).nbytes for dtype, shape in each) for each in stage["options"]["caches"]
+    ]
+    assert allocated == [2 * 16 * 4 * rows for rows in (RING, zoo.POSITIONS)]
+    assert stored["memory"]["tvm"]["cache"] == sum(allocated)
+
+
+@pytest.mark.parametrize("cache", ["fp16", "int8"])
+def test_a_quantised_ring_gives_a_token_the_same_bits_however_it_is_reached(cache, decoder_bundle, on_tvm):
+    pipeline, ids = Bundle(decoder_bundle("gemma3", "tvm", "fp32", cache), slots=3).pipeline, tokens(420, 0)
+    whole = pipeline.prefill(0, ids, every_row=True)
+    assert_close(
+        whole, Bundle(on_tvm).pipeline.prefill(0, ids, every_row=True), 0.1 if cache == "int8" else 1e-2
+    )
+    pipeline.prefill(1, ids[:380])
+    pipeline.prefill(1, tokens(15, 1), 380)  # a rejected draft, across the wrap
+    pipeline.fork(1, 2)
+    for at in range(380, 390):
+        np.testing.assert_array_equal(
+            pipeline.step([ids[at]] * 2, [Chunk(1, at, 1), Chunk(2, at, 1)]), whole[[at, at]]
+        )
+    pipeline.import_state(2, pipeline.export_state(0), 400)
+    assert_close(pipeline.prefill(2, ids[400:], 400, every_row=True), whole[400:], 1e-3)
+
+
+def test_a_prefix_is_reused_while_its_window_lasts_and_is_else_read_again(on_tvm):
+    bundle, start = Bundle(on_tvm, slots=2), tokens(400, 0)
+    prompts = [start[:100], start, [*start[:390], 5, 6], [*start[:200], 7]]
+    expected = [bundle.generate(prompt, max_new_tokens=4, **GREEDY).logits for prompt in prompts]
+    batch, reused = bundle.batch(2, reuse=True), []
+    for prompt, logits in zip(prompts, expected, strict=True):
+        batch.add(sequences := bundle.answers(prompt, max_new_tokens=4, **GREEDY))
+        while batch:
+            batch.step()
+        reused.append(sequences[0].reused_tokens)
+        np.testing.assert_array_equal(sequences[0].completion([]).logits, logits)
+    assert reused == [0, 100, 390, 0]
+
+
+def test_samples_that_take_turns_in_a_slot_read_a_prompt_that_has_left_the_window(on_tvm):
+    options = {"max_new_tokens": REWIND + 20, "ignore_eos": True, "sampling": Sampling(1.0, seed=0)}
+    in_turn, together = (
+        Bundle(on_tvm, slots).generate_batch([tokens(200, 0)], 2, **options) for slots in (1, 2)
+    )
+    assert [each.ids for each in in_turn] == [each.ids for each in together]
+
+
+def test_verification_runs_until_a_window_has_dropped_rows(decoder_folder, tmp_path, monkeypatch):
+    spoiling = """
+        def _spoil(self, group, slot, start, stop):
+            self._buffers[group[0]][1][slot] = 0
+        WindowPages._drop_rows = _spoil
+    """
+    plant(monkeypatch, "engines/pages.py", spoiling)
+    with pytest.raises(MismatchError):
+        compile_to(tmp_path, decoder_folder("gemma3"), "ort")
+
+
+@given(
+    st.sampled_from(
+        [WindowCache("", 1, 1, 1, 8, RING), WindowCache("", 1, 1, 1, 129, RING), ConvState.of("", 1, [1, 2])]
+    ),
+    st.lists(st.tuples(st.integers(0, 300), st.integers(1, 300)), max_size=12),
+)
+def test_a_rewind_is_allowed_only_where_a_ring_still_has_the_rows(spec, moves):
+    limits, ring, length = RewindLimits([spec], 1), {}, 0
+    for back, count in moves:
+        position = max(0, length - back)
+        if not limits.allows(0, position):
+            position = 0
+        assert all(ring[at % spec.most_rows] == at for at in range(spec.first_row(position), position))
+        length = position + count
+        ring |= {at % spec.most_rows: at for at in range(position, length)}
+        limits.note(0, position, length)
+        assert limits.allows(0, max(position, length - spec.rewind))
