@@ -9,7 +9,7 @@ from harness import THREE_ENGINES, plant, target_with
 
 import qplan
 from qplan.build.verify import cases
-from qplan.build.verify.compare import verify
+from qplan.build.verify.plans import verify
 from qplan.build.verify.reference import Reference
 from qplan.compiler import plan_model
 from qplan.data.inputs import parse_inputs

@@ -9,7 +9,7 @@ from harness import source, target_with
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from qplan.build import quantisation
-from qplan.build.verify.compare import verify
+from qplan.build.verify.plans import verify
 from qplan.build.verify.reference import WIDEST_TOLERANCE, Reference
 from qplan.compiler import compile_model, plan_model
 from qplan.data.plan import Search

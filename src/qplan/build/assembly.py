@@ -20,7 +20,7 @@ from qplan.build.emit import draft as drafting
 from qplan.build.emit.stage import Emitted, write_stage
 from qplan.build.planning import Planned, decide
 from qplan.build.verify import items
-from qplan.build.verify.compare import verify
+from qplan.build.verify.plans import verify
 from qplan.build.verify.reference import reference_for
 from qplan.build.verify.runner import Runner
 from qplan.build.verify.tables import suspect_sizes

@@ -6,20 +6,20 @@ from itertools import pairwise
 
 import numpy as np
 
-from qplan.build.verify.reference import shapes
 from qplan.build.verify.runner import Steps
+from qplan.passes.eager import shapes
+from qplan.passes.program import ENCODER_INPUT
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
-from qplan.runtime.executor.base import DECODE, PREFILL
 from qplan.runtime.format.manifest import DecoderEntry, Manifest
+from qplan.runtime.format.phases import DECODE, PREFILL
 from qplan.runtime.format.state import RowState
-from qplan.runtime.inputs import feeds
 
 TOKENS = 160  # engines attend to a long cache in segments, of up to 128 keys
 # A longer window is read from the mask when tracing, and not run past. Its ring still wraps within TOKENS.
 _LONGEST_WINDOW = 1024
 _PAST_WINDOW = 16
-_BRIEF_TOKENS = 10  # of the answers to an encoder's other sources
+_BRIEF_TOKENS = 10  # of the answers to an encoder's other inputs
 # The last tokens: a chunk wide enough for the threaded prefill kernels, a draft, and single ones.
 _CHUNK_TOKENS, _DRAFT_TOKENS, _SINGLE_TOKENS = 40, 5, 7
 
@@ -33,8 +33,8 @@ class DecoderStep:
     what: str  # for a message
 
 
-def random_cases(contents: Manifest, decoder: DecoderEntry) -> list[Arrays]:
-    """One long sequence, past the rows that hold each window; for an encoder-decoder, also brief ones."""
+def random_cases(contents: Manifest, decoder: DecoderEntry, encoder_cases: Sequence[Arrays]) -> list[Arrays]:
+    """One long sequence, past the rows that hold each window; and a brief one for each other encoder case."""
     windows = [spec.window or 0 for stage in contents.stages for spec in stage.kv_caches]
     reaches = [window for window in windows if window <= _LONGEST_WINDOW]
     reaches += [
@@ -45,7 +45,7 @@ def random_cases(contents: Manifest, decoder: DecoderEntry) -> list[Arrays]:
     past_window = max(reaches, default=0) + _PAST_WINDOW
     length = min(decoder.max_context, max(TOKENS, past_window))
     ids = np.random.default_rng(0).integers(0, decoder.vocabulary, length)
-    first, *others = _sources(contents)
+    first, *others = encoder_cases
     return [{"ids": ids[None], **first}, *({"ids": ids[None, :_BRIEF_TOKENS], **each} for each in others)]
 
 
@@ -60,27 +60,16 @@ def hardened(case: Arrays, decoder: DecoderEntry) -> Arrays:
 def stepped(
     pipeline: Steps, contents: Manifest, decoder: DecoderEntry, cases: Sequence[Arrays]
 ) -> Iterator[DecoderStep]:
-    # The least source goes first, since an engine may keep a kernel that it chose for one token.
-    for index, case in sorted(enumerate(cases), key=lambda pair: np.size(pair[1].get("source", 0))):
-        if contents.encoder:
-            pipeline.encode(0, case["source"])
-        source = f" for {shapes({contents.inputs[0].name: case['source']})}" if contents.encoder else ""
+    # The encoder's least input goes first, since an engine may keep a kernel that it chose for one token.
+    for index, case in sorted(enumerate(cases), key=lambda pair: np.size(pair[1].get(ENCODER_INPUT, 0))):
+        given = ""
+        if ENCODER_INPUT in case:
+            pipeline.encode(0, case[ENCODER_INPUT])
+            given = f" for {shapes({contents.inputs[0].name: case[ENCODER_INPUT]})}"
         for kind, places, logits in _steps(pipeline, case["ids"][0].tolist(), decoder):
             yield DecoderStep(
-                index, kind, places, logits, f"the logits of tokens {min(places)} to {max(places)}{source}"
+                index, kind, places, logits, f"the logits of tokens {min(places)} to {max(places)}{given}"
             )
-
-
-def _sources(contents: Manifest) -> list[Arrays]:
-    """An encoder's, of a small, the least and the largest size. A second shows a result that was kept."""
-    if contents.encoder is None:
-        return [{}]
-    axes = contents.axes.items()
-    sizes = [{name: axis.sizes[: _BRIEF_TOKENS + 1][-1] for name, axis in axes}]
-    sizes += [{name: axis.low for name, axis in axes}]
-    sizes += [{name: axis.high for name, axis in axes}] if axes else []
-    name = contents.inputs[0].name
-    return [{"source": feeds.sample(contents, each, seed)[name]} for seed, each in enumerate(sizes)]
 
 
 def _steps(

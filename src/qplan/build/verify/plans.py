@@ -1,0 +1,74 @@
+"""Holds each plan of a bundle to PyTorch, the standbys as strictly as the main one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from qplan.build.emit.deployment import phases_of
+from qplan.build.emit.stage import Emitted
+from qplan.build.verify.cases import Point
+from qplan.build.verify.compare import VerificationReport
+from qplan.build.verify.forward import verify_forward
+from qplan.build.verify.generation import verify_generation
+from qplan.build.verify.reference import Reference, reference_for
+from qplan.build.verify.runner import Runner, Steps
+from qplan.build.verify.tables import suspect_sizes
+from qplan.data.plan import Decision, Plan
+from qplan.data.target import Target
+from qplan.passes import heap
+from qplan.passes.layers import LayerNodes
+from qplan.passes.program import Program
+from qplan.passes.tasks import Task
+from qplan.runtime.engines.base import Arrays
+from qplan.runtime.format.manifest import Manifest
+
+
+def verify_plans(
+    task: Task,
+    program: Program,
+    layers: Sequence[LayerNodes],
+    decision: Decision,
+    target: Target,
+    contents: Manifest,
+    stages: Sequence[Emitted],
+    runner: Runner,
+    folder: Path,
+    own: Sequence[Arrays],
+    progress: Callable[[str], None],
+) -> tuple[VerificationReport, tuple[VerificationReport, ...]]:
+    """The results of the main plan and of each standby, as the bundle's own runner computes them."""
+    suspects = suspect_sizes(program, [stage.device_in(target) for stage in decision.stages], target.workload)
+
+    def verified(plan: Plan, step: str) -> VerificationReport:
+        progress(step)
+        heap.trim()
+        routed = replace(contents, phases=phases_of(plan))
+        with runner.running(routed, stages) as pipeline:
+            reference = reference_for(task, program, layers, plan, target)
+            done = verify(reference, routed, pipeline, folder, stages, own, suspects)
+            pipeline.check()
+        return done
+
+    # These go first: the last plan to be verified leaves its known answer in the bundle.
+    standbys = tuple(verified(each.plan, f"verifying the standby {each.name}") for each in decision.standbys)
+    return verified(decision.plan, "verifying against PyTorch"), standbys
+
+
+def verify(
+    reference: Reference,
+    contents: Manifest,
+    pipeline: Steps,
+    folder: Path,
+    stages: Sequence[Emitted] = (),
+    own: Sequence[Arrays] = (),
+    suspects: Sequence[Point] = (),
+) -> VerificationReport:
+    """Raises unless one plan agrees with its reference. Leaves an input and its answer in the bundle.
+
+    `own` are the task's real cases. `suspects` are sizes that must be among those that are tried.
+    """
+    if reference.model.generates:
+        done = verify_generation(reference, contents, pipeline, folder, next(iter(own), None))
+    else:
+        done = verify_forward(reference, contents, pipeline, folder, own, suspects)
+    return replace(done, stages=tuple(emitted.verified for emitted in stages))
