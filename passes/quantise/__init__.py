@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
 from torch.fx import Node
 
 from qplan.data.rotation import BLOCK
+from qplan.data.summary import KeptMatrix
 from qplan.data.target import Precision, Workload
 from qplan.data.weights import QuantisedWeight
 from qplan.errors import QplanError
@@ -36,20 +36,11 @@ from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.quantise.sensitivity import harm_by_matrix
 from qplan.passes.quantise.workspace import Workspace
 
-__all__ = ["KeptMatrix", "Workspace", "quantise"]
+__all__ = ["Workspace", "quantise"]
 
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 _RANGE = (2.0**-12, 65504.0)
 _HESSIANS_AT_ONCE = 4  # as many as a transformer block has, of which the widest takes a gigabyte
-
-
-@dataclass(frozen=True)
-class KeptMatrix:
-    """A matrix that has more bits than were asked for."""
-
-    name: str
-    precision: Precision
-    reason: str
 
 
 def quantise(

@@ -5,13 +5,14 @@ PyTorch takes seconds to import, so the steps that need it are imported only whe
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qplan.build import capabilities, publish
 from qplan.build.autotune import lock
 from qplan.build.cache.job import CompileJob
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
+from qplan.data.summary import Summary
 from qplan.data.target import Target
 from qplan.target import load_target
 
@@ -44,7 +45,7 @@ def plan_model(
 
 def compile_model(
     source: Source, target: Target, output: Path, search: Search = Search(), options: Options = Options()
-) -> dict[str, Any]:
+) -> Summary:
     """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
     publish.check_destination(output, options.dump_dir)
     # The system's temporary folder is often in memory.
@@ -53,11 +54,11 @@ def compile_model(
         source, capabilities.for_compiling(target, search, options.samples), search, options, scratch
     )
     summary, measured = job.restore(output) or _build(job, output)
-    notes = [*summary["assumptions"], *job.notes, *lock.keep(options.lock, measured)]
-    return {**summary, "assumptions": notes, "reused": job.reused}
+    notes = *(summary.assumptions or ()), *job.notes, *lock.keep(options.lock, measured)
+    return dataclasses.replace(summary, assumptions=notes, reused=tuple(job.reused))
 
 
-def _build(job: CompileJob, output: Path) -> tuple[dict[str, Any], lock.Lock]:
+def _build(job: CompileJob, output: Path) -> tuple[Summary, lock.Lock]:
     options = job.options
     options.progress("starting PyTorch")
     from qplan.build import budget, cures

@@ -125,9 +125,11 @@ def test_each_phase_gets_its_engine_and_plan_follows_the_lock(decoder_folder, tr
 
 def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(decoder_folder, trials):
     model, locked = source(decoder_folder("llama")), Options(lock=Path("my.lock"))
-    pair = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked)["prediction"]
+    pair = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked).as_dict()[
+        "prediction"
+    ]
     alone = [
-        plan_model(model, target(f"devices: {{cpu: {{backend: {name}}}}}")).summary["prediction"]
+        plan_model(model, target(f"devices: {{cpu: {{backend: {name}}}}}")).summary.as_dict()["prediction"]
         for name in ("onnx", "openvino")
     ]
     one_process = PROCESS_BYTES + SERVER_BYTES + zoo.VOCABULARY * TOKENIZER_BYTES
@@ -136,25 +138,27 @@ def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(
     assert pair["first_token_s"] == pytest.approx(1.0 + CONSTANTS.token_s)
     assert pair["per_token_s"] == pytest.approx(0.01 + CONSTANTS.token_s + 0.007 / 63)
 
-    summary = plan_model(model, target(f"devices: {{cpu: {{memory: {both - 1}}}}}"), options=locked).summary
+    summary = plan_model(
+        model, target(f"devices: {{cpu: {{memory: {both - 1}}}}}"), options=locked
+    ).summary.as_dict()
     assert engines(summary) == ["onnx", "onnx"]
     assert "openvino then onnx measured faster" in summary["notes"][-1]
 
     tight = f"devices: {{cpu: {{}}}}\nlimits: {{per_token: {pair['per_token_s'] - 50e-6} s}}"
-    assert engines(plan_model(model, target(tight), options=locked).summary) == ["onnx", "onnx"]
+    assert engines(plan_model(model, target(tight), options=locked).summary.as_dict()) == ["onnx", "onnx"]
     # No single engine meets this one.
     tight = f"devices: {{cpu: {{}}}}\nlimits: {{latency: {pair['latency_s'] + 0.1} s}}"
-    assert engines(plan_model(model, target(tight), options=locked).summary) == ["openvino", "onnx"]
+    assert engines(plan_model(model, target(tight), options=locked).summary.as_dict()) == ["openvino", "onnx"]
 
 
 def test_a_large_second_copy_is_taken_only_to_meet_a_limit(decoder_folder, trials, monkeypatch):
     model, locked = source(decoder_folder("llama")), Options(lock=Path("my.lock"))
     monkeypatch.setattr(tuner, "_MOST_SECOND_COPY_BYTES", 1)
-    single = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked)
+    single = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked).as_dict()
     assert engines(single) == ["onnx", "onnx"]
 
     tight = f"devices: {{cpu: {{}}}}\nlimits: {{latency: {single['prediction']['latency_s'] - 0.1} s}}"
-    assert engines(plan_model(model, target(tight), options=locked).summary) == ["openvino", "onnx"]
+    assert engines(plan_model(model, target(tight), options=locked).summary.as_dict()) == ["openvino", "onnx"]
 
 
 def test_limits_are_judged_on_the_trial(trials, monkeypatch):

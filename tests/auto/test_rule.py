@@ -2,13 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.build.autotune.rule import EngineChoice, EngineTiming, TimedFigure, ranked
+from qplan.build.autotune.rule import EngineChoice, EngineTiming, ranked
 from qplan.build.autotune.timing import summarise
+from qplan.data.summary import PhaseTime
 
 
 def timing(prefill, token, noise=0.0, handover=0.001):
     return EngineTiming(
-        {"prefill": TimedFigure(prefill, noise), "decode": TimedFigure(token)}, handover, 2 * handover
+        {"prefill": PhaseTime(prefill, noise), "decode": PhaseTime(token)}, handover, 2 * handover
     )
 
 
@@ -49,7 +50,7 @@ def test_the_best_pair_may_leave_out_the_best_single_engine():
 
 def test_a_forward_pass_takes_the_fastest():
     assert best(
-        0, onnx=EngineTiming({"forward": TimedFigure(2.0)}), tvm=EngineTiming({"forward": TimedFigure(1.0)})
+        0, onnx=EngineTiming({"forward": PhaseTime(2.0)}), tvm=EngineTiming({"forward": PhaseTime(1.0)})
     ) == EngineChoice("tvm")
 
 
@@ -79,4 +80,4 @@ def test_choices_come_fastest_first_and_no_engine_is_lost(timings, decoded):
 
 def test_a_disturbed_round_shows_as_noise_and_not_in_the_figure():
     figures = summarise([{"forward": seconds} for seconds in (9.0, 1.23456, 1.5)])
-    assert figures.timing == EngineTiming({"forward": TimedFigure(1.23, 0.265)})
+    assert figures.timing == EngineTiming({"forward": PhaseTime(1.23, 0.265)})

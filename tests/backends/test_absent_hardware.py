@@ -222,7 +222,7 @@ def test_activations_past_fp16_are_refused_on_a_device_that_computes_in_it(pin, 
 
 def test_they_stay_fp32_on_a_gpu_with_fp32_weights_and_on_a_link(loud, hardware):
     model, target = source(loud, ["input=float32[8,4]"]), target_with(hardware())
-    summary = compile_model(model, target, loud.parent / "build", Search("cuda,igpu"))
+    summary = compile_model(model, target, loud.parent / "build", Search("cuda,igpu")).as_dict()
     assert summary["verification"]["error"] < 1e-5
 
 

@@ -29,7 +29,7 @@ def edge(tmp_path):
 
 
 def engine_and_notes(model, file):
-    summary = plan_model(model, target_with(file)).summary
+    summary = plan_model(model, target_with(file)).summary.as_dict()
     (backend,) = {stage["backend"] for stages in summary["plan"].values() for stage in stages}
     return backend, "\n".join(summary["notes"])
 

@@ -70,7 +70,7 @@ def test_a_lossy_error_that_is_small_but_everywhere_is_caught(reference, decoder
 
 def test_a_tiny_context_is_verified(decoder_folder, tmp_path):
     target = target_with(prompt_tokens=1, new_tokens=1, max_context=4)
-    summary = compile_model(source(decoder_folder("gpt2")), target, tmp_path, Search("ort"))
+    summary = compile_model(source(decoder_folder("gpt2")), target, tmp_path, Search("ort")).as_dict()
     assert summary["verification"]["checked"].startswith("4 tokens")
     assert "PyTorch's answer" in list(check(Bundle(tmp_path)))[-1]
 
@@ -147,7 +147,7 @@ def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_
     config = MixtralConfig(vocab_size=512, num_hidden_layers=2, max_position_embeddings=512, **sizes)
     MixtralForCausalLM(config).bfloat16().save_pretrained(tmp_path / "model")
     given = source(tmp_path / "model"), target_with(weights="int4")
-    done = compile_model(*given, tmp_path / "build", Search("ort"))["verification"]
+    done = compile_model(*given, tmp_path / "build", Search("ort")).as_dict()["verification"]
     assert done["tolerance"] < 0.1  # another expert moves a row by more
 
     plan = plan_model(*given, Search("ort"), weights=True)

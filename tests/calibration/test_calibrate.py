@@ -91,7 +91,7 @@ def test_auto_follows_the_calibration(target, decoder_folder):
     heads = {phase: replace(head, rates=Rates(1, 1, 1e-6, 1e-6)) for phase, head in slow.models.items()}
     both = slow, replace(slow, backend="openvino", models=heads)
     auto = replace(loaded, devices={"a": replace(loaded.devices["a"], engines=engines, calibrations=both)})
-    summary = plan_model(Source(str(decoder_folder("gpt2"))), auto).summary
+    summary = plan_model(Source(str(decoder_folder("gpt2"))), auto).summary.as_dict()
     assert (summary["plan"]["decode"][0]["backend"], summary["prediction"]["basis"]) == (
         "openvino",
         "calibrated",

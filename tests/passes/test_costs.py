@@ -71,9 +71,9 @@ def test_forward_flops_agree_with_torch(name, tmp_path):
     plan = planned(tmp_path, [text])
     (spec,) = plan.program.inputs
     example = torch.zeros(spec.shape_at({"batch": 2}), dtype=getattr(torch, spec.dtype), device="meta")
-    found = sum(layer["forward"]["flops"] for layer in plan.summary["layers"])
+    found = sum(layer["forward"]["flops"] for layer in plan.summary.as_dict()["layers"])
     assert found == pytest.approx(counted(on_meta(config), **{spec.name: example}), rel=0.02)
-    assert plan.summary["uncosted"] == {}
+    assert plan.summary.as_dict()["uncosted"] == {}
 
 
 def test_decode_streams_each_weight_once_and_tied_weights_share_a_key(tmp_path):
@@ -104,7 +104,7 @@ def test_an_operator_with_no_rule_is_reported_and_not_free(tmp_path):
     (tmp_path / "sorter.py").write_text(
         "import torch\nclass Net(torch.nn.Module):\n def forward(self, x): return x.view(4, 10, 10).det()\n"
     )
-    summary = planned(tmp_path / "sorter.py:Net", ["x=float32[4,100]"]).summary
+    summary = planned(tmp_path / "sorter.py:Net", ["x=float32[4,100]"]).summary.as_dict()
     assert list(summary["uncosted"]) == ["aten._linalg_det.default"]
     assert any("aten._linalg_det.default" in note for note in summary["notes"])
     assert summary["layers"][0]["forward"]["flops"] >= 400

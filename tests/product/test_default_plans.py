@@ -61,7 +61,7 @@ def planned(tmp_path_factory):
 
 
 def devices_of(summary):
-    return {stage["device"] for stages in summary["plan"].values() for stage in stages}
+    return {stage.device for stages in summary.plan.values() for stage in stages}
 
 
 def written(folder, text):
@@ -78,10 +78,12 @@ def test_no_default_plan_is_much_slower_than_one_device_for_a_small_saving(shape
                 summary = planned(shape, path, weights)
             except NoRoomError:
                 continue
-            if alone := [*filter(None, summary["single_device"].values())]:  # else it is needed to fit
-                ours, fastest = summary["prediction"], min(alone, key=lambda each: each["latency_s"])
-                time, energy = (ours[key] / fastest[key] for key in ("latency_s", "energy_j"))
-                assert time <= 1.1 or energy < 0.9, (path.name, weights, summary["plan"])
+            if alone := [*filter(None, summary.single_device.values())]:  # else it is needed to fit
+                ours, fastest = summary.prediction, min(alone, key=lambda each: each.latency_s)
+                time, energy = (
+                    getattr(ours, key) / getattr(fastest, key) for key in ("latency_s", "energy_j")
+                )
+                assert time <= 1.1 or energy < 0.9, (path.name, weights, summary.plan)
                 judged += 1
     assert judged >= len(EXAMPLES) - 2
 
@@ -93,7 +95,7 @@ def test_a_large_model_stays_on_a_laptops_gpu(planned):
 def test_a_second_board_is_used_only_where_one_is_too_small(planned, tmp_path):
     assert devices_of(planned("llama-3.1-8b", written(tmp_path, TWO_PIS), "int4")) == {"near"}
     small = written(tmp_path, TWO_PIS.replace("pi-5", "pi-5, memory: 4 GiB"))
-    held = planned("llama-3.1-8b", small, "int4")["prediction"]["memory_bytes"]
+    held = planned("llama-3.1-8b", small, "int4").prediction.memory_bytes
     assert len(held) == 2 and max(held.values()) <= 3.5 * GIB
 
 
@@ -102,7 +104,7 @@ def test_a_comparison_with_one_board_also_gives_a_target_that_has_only_that_boar
     one = planned("llama-3.1-8b", written(tmp_path, "devices: {near: {preset: raspberry-pi-5}}"), "int4")
     text = " ".join(as_text(two, width=200).split())
     assert "Both energies include the idle power of every device in the target" in text
-    more = two["prediction"]["energy_j"] / one["prediction"]["energy_j"] - 1
+    more = two.prediction.energy_j / one.prediction.energy_j - 1
     assert more > 0.05 and f"against that, this plan takes ~{more:.0%} more energy" in text
 
     for name, summary in (("one.json", one), ("two.json", two)):

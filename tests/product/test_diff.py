@@ -8,10 +8,10 @@ from harness import THREE_ENGINES, qplan, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from report.summaries import HOSTILE, SHAPES, summary
+from report.summaries import HOSTILE, SHAPES, saved, summary
 
 import qplan as api
-from qplan.data.saved import as_saved
+from qplan.data.saved import PLAN_FORMAT, PLAN_VERSION
 from qplan.data.text import visible
 
 
@@ -38,7 +38,7 @@ def edited(record, **changes):
 def diff(old, new, *options):
     for name, record in (("old.json", old), ("new.json", new)):
         with open(name, "w") as file:  # noqa: PTH123
-            json.dump(as_saved(record), file)
+            json.dump({"format": PLAN_FORMAT, "version": PLAN_VERSION, **record}, file)
     return qplan("diff", "old.json", "new.json", *options)
 
 
@@ -50,12 +50,12 @@ def failures(old, new, *thresholds):
     return found["failures"]
 
 
-BASE = edited(summary(devices=3, layers=6, front=1), draft=None)  # 1 s, 40 J, 512 MiB, KL 0.00123
+BASE = edited(saved(devices=3, layers=6, front=1), draft=None)  # 1 s, 40 J, 512 MiB, KL 0.00123
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_nothing_changes_between_equals(shape):
-    record = summary(**SHAPES[shape])
+    record = saved(**SHAPES[shape])
     assert failures(record, record, "0", "placement=0") == []
     assert "no layer has moved" in diff(record, record).stdout
 
@@ -82,7 +82,7 @@ def test_nothing_changes_between_equals(shape):
         ({"prediction__memory_bytes__cpu": 2**29}, [], ["memory"]),
         ({"prediction__memory_bytes__cpu": 2**29}, ["memory=256MiB"], []),
         ({"prediction__memory_bytes": {"npu": 2**29}}, [], []),
-        ({"draft": summary(devices=3, layers=6, front=1)["draft"]}, [], ["memory"]),
+        ({"draft": saved(devices=3, layers=6, front=1)["draft"]}, [], ["memory"]),
         ({"quality__kl": 0.02}, [], ["kl"]),
         ({"quality__kl": 0.002}, ["kl=50%"], ["kl"]),
         ({"quality__top1": 0.97}, [], ["top1"]),
@@ -109,7 +109,7 @@ def test_quality_is_judged_against_a_lossless_side_but_never_guessed():
 
 
 def test_a_forward_model_has_no_figures_for_tokens():
-    vision = summary(**SHAPES["vision"])
+    vision = saved(**SHAPES["vision"])
     assert "token" not in diff(vision, vision).stdout
     assert "do not both have" in refusal(diff(vision, vision, "--threshold", "per_token=5%"))
     assert "workload" in failures(BASE, vision)
@@ -213,7 +213,7 @@ def test_a_users_text_stays_text(text):
 
 
 def test_a_terminal_gets_no_control_characters_and_a_comment_fits():
-    old, new = (summary(devices=16, layers=200, text=HOSTILE, seed=seed) for seed in (0, 1))
+    old, new = (saved(devices=16, layers=200, text=HOSTILE, seed=seed) for seed in (0, 1))
     assert "\x1b" not in diff(old, new).stdout and "\\x1b" in diff(old, new).stdout
     assert len(diff(old, new, "--markdown").stdout) < 65536
 

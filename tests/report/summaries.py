@@ -3,6 +3,8 @@
 import random
 from itertools import pairwise
 
+from qplan.data.saved import parse_summary
+
 # Markup, a quote to leave an attribute, a template, a terminal's escape, a turn to right-to-left, half a
 # character, wide characters, and a word that cannot wrap.
 HOSTILE = (
@@ -10,8 +12,12 @@ HOSTILE = (
 )
 
 
-def summary(devices=4, layers=26, decoder=True, front=12, built=True, text="", seed=0):
-    """`text` is added to every string that a user can choose."""
+def summary(**shape):
+    return parse_summary(saved(**shape))
+
+
+def saved(devices=4, layers=26, decoder=True, front=12, built=True, text="", seed=0):
+    """As JSON. `text` is added to every string that a user can choose."""
     rng = random.Random(seed)
     names = [f"{('cpu', 'igpu', 'npu', 'gpu')[i % 4]}{i // 4 or ''}{text}" for i in range(devices)]
     phases = ["prefill", "decode"] if decoder else ["forward"]
@@ -132,7 +138,7 @@ def _measurements(planned, text):
             "kept": [{"name": f"head{text}", "precision": "fp16", "reason": "it is sensitive"}],
             "integer_activations": 0,
         },
-        **({"draft": draft, "decoder": {"draft": "draft"}} if "decode" in planned["plan"] else {}),
+        **({"draft": draft} if "decode" in planned["plan"] else {}),
     }
 
 

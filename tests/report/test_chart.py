@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from qplan.data.units import format_seconds
 from qplan.report.chart import lay_out, share, ticks
 from qplan.report.document import Row, Scale
-from qplan.report.record import Record
 from qplan.report.sections.choice import front
 from qplan.report.sections.roofline import rooflines
 
@@ -34,7 +33,7 @@ def test_an_axis_holds_its_values_and_has_ticks_that_say_where_they_are(start, d
 
 
 def test_no_tick_is_so_far_right_that_its_text_leaves_the_plot():
-    plot = plots(front(Record.model_validate(summary())))[0]
+    plot = plots(front(summary()))[0]
     scale = Scale("", 0.001, 0.0095, format_seconds)
     *inside, last = ticks(scale, apart=0.26)
     assert last.at > 0.93
@@ -42,7 +41,7 @@ def test_no_tick_is_so_far_right_that_its_text_leaves_the_plot():
 
 
 def test_a_roofline_has_each_layer_at_its_intensity_under_the_roof():
-    record = Record.model_validate(summary())
+    record = summary()
     for plot in plots(rooflines(record)):
         name = plot.title[0].text
         peak, rate = record.devices[name].peak_flops, record.devices[name].bandwidth_bytes_s
@@ -53,7 +52,7 @@ def test_a_roofline_has_each_layer_at_its_intensity_under_the_roof():
 
 
 def test_the_front_names_the_chosen_plan_and_each_device_that_can_run_alone():
-    record = Record.model_validate(summary())
+    record = summary()
     plot = plots(front(record))[0]
     expected = {"chosen": record.prediction, **{k: v for k, v in record.single_device.items() if v}}
     assert {point.label: (point.x, point.y) for point in plot.points if point.label} == {
@@ -63,5 +62,5 @@ def test_the_front_names_the_chosen_plan_and_each_device_that_can_run_alone():
 
 
 def test_for_throughput_the_front_is_in_the_time_between_requests():
-    record = Record.model_validate({**summary(), "objective": "throughput"})
+    record = replace(summary(), objective="throughput")
     assert plots(front(record))[0].points[-1].x == 1 / record.prediction.requests_per_s

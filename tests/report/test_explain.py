@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from qplan.data.saved import parse_summary
 from qplan.report import as_page, as_text
-from qplan.report.record import Record
 from qplan.report.sections.words import pins
 from qplan.runtime.format.manifest import FORMAT, VERSION
 
-from .summaries import SHAPES, summary
+from .summaries import SHAPES, saved, summary
 
 MLP = [f"{ZOO}:Mlp", "--input", zoo.Mlp.inputs[0], "--target", THREE_ENGINES]
 
@@ -27,7 +27,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 def manifest(**changes):
-    return {"format": FORMAT, "version": VERSION, **summary(devices=2, layers=3, front=5), **changes}
+    return {"format": FORMAT, "version": VERSION, **saved(devices=2, layers=3, front=5), **changes}
 
 
 def prose(text):
@@ -76,19 +76,19 @@ def test_a_rejected_plan_is_shown_with_the_options_that_pin_it(decoder_folder, t
     command = ["plan", decoder_folder("llama"), "--target", tmp_path / "edge.yaml"]
     planned = json.loads(qplan(*command, "--json").stdout)
     assert str(tmp_path) not in json.dumps({**planned, "assumptions": []})
-    best = Record.model_validate(planned).rejected[0]
+    best = parse_summary(planned).rejected[0]
     assert best.prediction.latency_s < planned["prediction"]["latency_s"]
-    text = as_text(planned, width=200)
+    text = as_text(parse_summary(planned), width=200)
     assert best.missed[0] in text
     assert "hot alone x over a limit" in text
     assert "cool alone x" not in text
     assert "limits.power" in refusal(qplan(*command, *shlex.split(" ".join(pins(best.plan)))), status=3)
-    chosen = " ".join(pins(Record.model_validate(planned).plan))
+    chosen = " ".join(pins(parse_summary(planned).plan))
     assert json.loads(qplan(*command, *shlex.split(chosen), "--json").stdout)["plan"] == planned["plan"]
 
 
 def test_the_hand_over_names_the_layers_that_change_device():
-    record = summary(devices=3, layers=10)
+    record = saved(devices=3, layers=10)
     record["plan"] = {
         "prefill": [{"device": "igpu", "backend": "onnx", "layers": [0, 10]}],
         "decode": [
@@ -96,7 +96,7 @@ def test_the_hand_over_names_the_layers_that_change_device():
             {"device": "igpu", "backend": "onnx", "layers": [4, 10]},
         ],
     }
-    text = prose(as_text(record))
+    text = prose(as_text(parse_summary(record)))
     assert "Prefill runs on igpu; decode on cpu and igpu." in text
     assert "to the decode stages in ~3 ms," in text
     assert "What changes place: igpu → cpu (layers 0–3)." in text
@@ -137,7 +137,7 @@ def test_predicted_and_measured_differ_without_colour():
         (manifest(prediction=None), "damaged ('prediction': "),
         (manifest(limits={"kl": float("nan")}), "NaN is not a number"),
         (manifest(unused={"tpu": ""}), "no device 'tpu'"),
-        (manifest(layers=summary(layers=4)["layers"]), "do not run each layer once"),
+        (manifest(layers=saved(layers=4)["layers"]), "do not run each layer once"),
     ],
     ids=lambda value: str(value)[:12],
 )
@@ -157,19 +157,19 @@ def paths(value, path=()):
 
 @settings(max_examples=60)
 @given(
-    st.sampled_from(list(paths(summary(devices=2, layers=3, front=1)))[1:]),
+    st.sampled_from(list(paths(saved(devices=2, layers=3, front=1)))[1:]),
     st.sampled_from([None, "", "\x1b", [], {}, 0, -1, 1e-320, 1e29, 1e300, 10**400]),
 )
 def test_any_one_edit_is_refused_or_explained(path, value):
-    edited = holder = json.loads(json.dumps(summary(devices=2, layers=3, front=1)))
+    edited = holder = json.loads(json.dumps(saved(devices=2, layers=3, front=1)))
     for key in path[:-1]:
         holder = holder[key]
     holder[path[-1]] = value
     try:
-        Record.model_validate(edited)
+        read = parse_summary(edited)
     except ValueError:
         return
-    assert "\x1b" not in as_text(edited) + as_page(edited)
+    assert "\x1b" not in as_text(read) + as_page(read)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from qplan.build.autotune.timing import run_trial
 from qplan.build.planning import decide
 from qplan.data.plan import Search
 from qplan.data.request import Options
+from qplan.data.saved import parse_summary
 from qplan.errors import QplanError
-from qplan.report.record import Record
 from qplan.report.sections.words import pins
 from qplan.runtime.format.manifest import read_manifest
 from qplan.target import load_target
@@ -45,19 +45,23 @@ def target(tmp_path):
 
 
 def replanned(planned, target, **search):
-    return decide(dataclasses.replace(planned, search=Search(**search)), target.with_context(200)).summary
+    return decide(
+        dataclasses.replace(planned, search=Search(**search)), target.with_context(200)
+    ).summary.as_dict()
 
 
 def test_the_encoder_is_costed_once_as_torch_counts_it(planned):
     with FlopCounterMode(display=False) as counter:
         build("bart")(input_ids=torch.ones(1, PROMPT).long(), decoder_input_ids=torch.ones(1, 1).long())
-    layers = planned.summary["layers"]
+    layers = planned.summary.as_dict()["layers"]
     # Torch counts no norm, sum or activation, and these layers are narrow.
     assert 1 < sum(layer["prefill"]["flops"] for layer in layers) / counter.get_total_flops() < 1.06
     assert [any(layer["decode"]["seconds"].values()) for layer in layers] == [
         i >= EDGE for i in range(LAYERS)
     ]
-    assert [[stage["layers"] for stage in stages] for stages in planned.summary["plan"].values()] == [
+    assert [
+        [stage["layers"] for stage in stages] for stages in planned.summary.as_dict()["plan"].values()
+    ] == [
         [[0, EDGE], [EDGE, LAYERS]],
         [[EDGE, LAYERS]],
     ]
@@ -65,7 +69,9 @@ def test_the_encoder_is_costed_once_as_torch_counts_it(planned):
 
 def test_memory_holds_the_longest_sources_keys_and_values(planned):
     one = 2 * 2 * 200 * 32 * 4  # blocks, keys and values, positions, width, bytes
-    assert planned.summary["memory"]["ort"]["cache"] == 2 * one  # the answer's own, and the source's
+    assert (
+        planned.summary.as_dict()["memory"]["ort"]["cache"] == 2 * one
+    )  # the answer's own, and the source's
 
 
 @pytest.mark.parametrize("method", ["pgsam", "exact"])
@@ -80,7 +86,7 @@ def test_a_token_crosses_a_link_only_inside_the_decoder(method, planned, target)
 
 def test_prefill_and_decode_pin_the_two_halves(planned, target):
     summary = replanned(planned, target(), prefill="a,b", decode="b")
-    assert pins(Record.model_validate(summary).plan) == ["--prefill a:3,b:3", "--decode b"]
+    assert pins(parse_summary(summary).plan) == ["--prefill a:3,b:3", "--decode b"]
     with pytest.raises(QplanError, match=r"encoder \(6 layers\) and --decode its decoder \(8\); give both"):
         replanned(planned, target(), prefill="a")
 

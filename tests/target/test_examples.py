@@ -19,7 +19,7 @@ def config(tmp_path_factory):
 @pytest.mark.parametrize("path", WITH_PRESETS, ids=lambda path: path.stem)
 def test_an_example_plans_and_owns_up_to_its_estimates(path, config):
     target = load_target(path)
-    summary = plan_model(source(config), target).summary
+    summary = plan_model(source(config), target).summary.as_dict()
     assert all(summary["single_device"][name] for name in target.devices)
     for stage in summary["plan"]["decode"]:
         assert f"preset {target.devices[stage['device']].preset}, which only" in str(summary["assumptions"])

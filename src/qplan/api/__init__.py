@@ -4,7 +4,9 @@ from qplan.api.comparing import diff
 from qplan.api.compiling import compile, plan
 from qplan.api.loading import load
 from qplan.api.options import CompileOptions, PlanOptions
-from qplan.api.results import CompileResult, PlanResult, Prediction, Quality, Stage, Verification
+from qplan.api.results import CompileResult, PlanResult
+from qplan.data.plan import Prediction
+from qplan.data.summary import Quality, Stage, Verification
 from qplan.report.diff.changes import Change, Difference, DiffResult, Move
 
 __all__ = [

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from qplan.api.options import File
-from qplan.api.results import PlanResult
+from qplan.api.results import PlanResult, summary_of
 from qplan.data.request import expanded
 from qplan.errors import QplanError
 from qplan.report.diff.changes import DiffResult
@@ -25,6 +25,6 @@ def diff(
         raise QplanError(f"thresholds={thresholds!r:.80}: give a dict, such as {{'latency': '10%'}}")
     limits = read(thresholds or {})
     before, after = (
-        x.as_dict() if isinstance(x, PlanResult) else read_summary(expanded(x)) for x in (old, new)
+        summary_of(x) if isinstance(x, PlanResult) else read_summary(expanded(x)) for x in (old, new)
     )
     return compare(before, after, limits)

@@ -4,12 +4,11 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from torch.fx import Node
 
 from qplan.backends import backend_for
-from qplan.build import capabilities, provenance, publish, quantisation, summary
+from qplan.build import capabilities, provenance, publish, quantisation
 from qplan.build.autotune.lock import Lock
 from qplan.build.cache import quantised_weights
 from qplan.build.cache.job import CompileJob
@@ -25,6 +24,8 @@ from qplan.build.verify.reference import reference_for
 from qplan.build.verify.runner import Runner
 from qplan.build.verify.tables import suspect_sizes
 from qplan.data.plan import PlannedStage
+from qplan.data.saved import DRAFT_FOLDER
+from qplan.data.summary import StandbyVerification, Summary, Verification
 from qplan.passes import heap, threads
 from qplan.passes.hook import Hook
 from qplan.runtime.format.manifest import File, Manifest
@@ -64,7 +65,7 @@ class Assembly:
         quantised_model: quantisation.QuantisedModel | None,
         measured: Lock,
         output: Path,
-    ) -> dict[str, Any]:
+    ) -> Summary:
         """Returns the plan's summary, with its verification."""
         with publish.publishing(output) as folder:
             result, sha256 = self._build(planned, quantised_model, measured, folder)
@@ -77,7 +78,7 @@ class Assembly:
         quantised_model: quantisation.QuantisedModel | None,
         measured: Lock,
         folder: Path,
-    ) -> tuple[dict[str, Any], dict[str, str]]:
+    ) -> tuple[Summary, dict[str, str]]:
         """Also returns the SHA-256 of each file."""
         check_devices(planned)
         cached = StageCache(self.job, self.weights, planned.program, planned.layers, folder)
@@ -86,10 +87,10 @@ class Assembly:
             contents = write.describe(
                 planned.model, planned.program, planned.decision, planned.target, stages, folder
             )
-            drafted = {}
+            drafted = None
             if planned.draft:
-                built = self._build_draft(planned.draft, measured, folder / drafting.FOLDER)
-                drafted, contents = {"draft": summary.of_draft(built)}, drafting.named_in(contents)
+                built = self._build_draft(planned.draft, measured, folder / DRAFT_FOLDER)
+                drafted, contents = built.as_draft(), drafting.named_in(contents)
             write.add_runner(planned.model, contents, stages, planned.summary, folder)
             runner.start(folder, stages)
             # Verification leaves a core idle for much of its time, and changes no file that exists by now.
@@ -100,9 +101,9 @@ class Assembly:
             ):
                 verified = self._verify(planned, contents, stages, quantised_model, folder, runner)
             record = provenance.record(self.job, planned.program, self.weights, stages, measured)
-            result = {**planned.summary, **verified, "build": record, **drafted}
+            result = dataclasses.replace(verified, build=record, draft=drafted)
             self.progress("writing the bundle")
-            sha256 = write.finish(contents, summary.for_bundle(result), folder, listed)
+            sha256 = write.finish(contents, result.for_bundle(), folder, listed)
             runner.confirm()
         cached.keep(sha256)
         return result, sha256
@@ -130,8 +131,8 @@ class Assembly:
         quantised_model: quantisation.QuantisedModel | None,
         folder: Path,
         runner: Runner,
-    ) -> dict[str, Any]:
-        """What the summary gains."""
+    ) -> Summary:
+        """The plan's summary, with what was measured."""
         model, program, layers, target = planned.model, planned.program, planned.layers, planned.target
         progress, standbys = self.progress, []
         samples = quantised_model.samples if quantised_model else None
@@ -139,27 +140,34 @@ class Assembly:
         devices = [stage.device_in(target) for stage in planned.decision.stages]
         suspects = suspect_sizes(program, devices, target.workload)
         # These go first: the last plan to be verified leaves its known answer in the bundle.
-        for standby, record in zip(planned.decision.standbys, planned.summary["standby"], strict=True):
+        for standby, record in zip(planned.decision.standbys, planned.summary.standby, strict=True):
             progress(f"verifying the standby {standby.name}")
             other = dataclasses.replace(contents, phases=deployment.phases_of(standby.plan))
             with runner.running(other, stages) as pipeline:
                 reference = reference_for(model, program, layers, standby.plan, target)
                 done = verify(reference, other, pipeline, folder, own=own, suspects=suspects)
-            standbys.append({**record, "verification": {"error": done.error, "tolerance": done.tolerance}})
+            standbys.append(
+                dataclasses.replace(
+                    record, verification=StandbyVerification(error=done.error, tolerance=done.tolerance)
+                )
+            )
         progress("verifying against PyTorch")
         heap.trim()
         with runner.running(contents, stages) as pipeline:
             reference = reference_for(model, program, layers, planned.decision.plan, target)
             done = verify(reference, contents, pipeline, folder, stages, own, suspects)
             pipeline.check()
-        gained = {"standby": standbys, "verification": dataclasses.asdict(done)}
+        gained = dataclasses.replace(
+            planned.summary, standby=tuple(standbys), verification=Verification(**vars(done))
+        )
         if quantised_model:
             progress(f"measuring quality on {quantised_model.samples.origin}")
             with runner.running(contents, [each.steady for each in stages]) as pipeline:
-                gained |= quantisation.report(model, quantised_model, pipeline, target)
+                quality = quantisation.measure_quality(model, quantised_model, pipeline, target)
+            gained = dataclasses.replace(gained, quality=quality, quantisation=quantised_model.storage)
         return gained
 
-    def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> dict[str, Any]:
+    def _build_draft(self, draft: Planned, measured: Lock, folder: Path) -> Summary:
         folder.mkdir()
         own = dataclasses.replace(self, progress=lambda step: self.progress(f"draft: {step}"))
         if quantised_model := own.quantise(draft, draft.rotating()):

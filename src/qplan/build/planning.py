@@ -1,15 +1,16 @@
 """From a traced model to a plan, on a target whose engines are settled."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch.fx import Node
 
-from qplan.build import summary
 from qplan.build.emit import draft as drafting
+from qplan.build.summary import EngineReasons, summarise
 from qplan.data.plan import Decision, Search
 from qplan.data.precisions import rotates
 from qplan.data.profile import Profile
+from qplan.data.summary import Summary
 from qplan.data.target import Target
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program
@@ -34,7 +35,15 @@ class Planned(Traced):
     target: Target
     costs: Profile
     decision: Decision
-    summary: dict[str, Any]  # as `--json` prints it
+    engines: EngineReasons = field(default_factory=EngineReasons)
+
+    @cached_property
+    def summary(self) -> Summary:
+        """Made on demand, since most plans are only weighed."""
+        draft = self.draft.summary if self.draft else None
+        return summarise(
+            self.model, self.program, self.target, self.costs, self.decision, self.engines, draft
+        )
 
     def rotating(self) -> frozenset[Node]:
         """The products that run only where rotated weights are quicker. Any other engine loses by them."""
@@ -55,5 +64,4 @@ def decide(traced: Traced, target: Target) -> Planned:
     costs = model.profile(program, layers, target)
     room = target.less(draft.decision.prediction.memory_bytes, "the draft's share") if draft else target
     decision = with_standbys(costs, room, traced.search, choose_plan(costs, room, traced.search))
-    record = summary.summarise(model, program, target, costs, decision, draft.summary if draft else None)
-    return Planned(model, program, layers, traced.search, draft, target, costs, decision, record)
+    return Planned(model, program, layers, traced.search, draft, target, costs, decision)

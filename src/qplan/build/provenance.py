@@ -4,7 +4,6 @@ import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Iterable
-from typing import Any
 
 from qplan import __version__
 from qplan.build.autotune import lock
@@ -12,6 +11,7 @@ from qplan.build.cache import digests
 from qplan.build.cache.job import CompileJob
 from qplan.build.cache.tensors import Weights
 from qplan.build.emit.stage import Emitted
+from qplan.data.summary import Provenance
 from qplan.passes.program import Program
 from qplan.passes.text import program_text
 
@@ -20,7 +20,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir",
 
 def record(
     job: CompileJob, program: Program, weights: Weights, stages: Iterable[Emitted], measured: lock.Lock
-) -> dict[str, Any]:
+) -> Provenance:
     exact = dataclasses.replace(program, quantised={}, activations={})
     inputs = {
         **{
@@ -33,13 +33,13 @@ def record(
         # It stands for whatever the model's code imports or reads.
         "traced": {"graph": digests.of_bytes(program_text(exact).encode()), "weights": weights.digest(exact)},
     }
-    return {
-        "inputs": {role: hashes for role, hashes in inputs.items() if hashes},
-        "search": dataclasses.asdict(job.search),
-        "tools": {
+    return Provenance(
+        inputs={role: hashes for role, hashes in inputs.items() if hashes},
+        search=dataclasses.asdict(job.search),
+        tools={
             "qplan": __version__,
             "python": platform.python_version(),
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
             **{name: version for each in stages for name, version in each.artifact.tools.items()},
         },
-    }
+    )

@@ -1,16 +1,33 @@
-"""A decision as plain data: what `--json` prints, and what a bundle records."""
+"""Makes the summary of a plan from the planner's decision."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import cast
 
+from qplan import __version__
 from qplan.build import capabilities
-from qplan.data.plan import Alternative, Decision, Plan, Standby
+from qplan.data.formats import bits_of
+from qplan.data.plan import Alternative, Decision, Plan
 from qplan.data.profile import Profile
 from qplan.data.request import short_name
-from qplan.data.target import Device, Precision, Target, Workload
+from qplan.data.summary import (
+    AlternativeSummary,
+    BenchModel,
+    DeviceSummary,
+    LayerSummary,
+    Phase,
+    PoolSummary,
+    SearchTime,
+    Stage,
+    StagesByPhase,
+    StandbySummary,
+    Summary,
+    Trial,
+    WorkloadSummary,
+)
+from qplan.data.target import Device, Target, Workload
 from qplan.data.timed import cost_model_names, costs_record
-from qplan.data.weights import BITS
 from qplan.passes.effective_precision import effective_precisions, is_convolutional
 from qplan.passes.program import Program
 from qplan.passes.tasks import Task
@@ -21,75 +38,94 @@ from qplan.target.conditions import threads_of, whole_gate
 _OBJECTIVES = ("energy", "latency", "utilization")
 
 
+@dataclass(frozen=True)
+class EngineReasons:
+    """Why the `auto` devices of a plan have the engines that they have."""
+
+    trials: Mapping[str, Trial] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()  # those that a bundle must not hold
+    busy: bool = False  # other processes voided a trial
+
+
 def summarise(
     model: Task,
     program: Program,
     target: Target,
     profile: Profile,
     decision: Decision,
-    draft: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    workload, objective = target.workload, target.objective
+    engines: EngineReasons,
+    draft: Summary | None,
+) -> Summary:
+    objective, limits = target.objective, dataclasses.asdict(target.limits)
+    notes = _notes(program, target, profile, decision.plan)
+    return Summary(
+        qplan=__version__,
+        model=short_name(model.place),
+        workload=_workload(model, program, target, decision.plan),
+        objective=objective.name or {key: getattr(objective, key) for key in _OBJECTIVES},
+        limits={key: limit for key, limit in limits.items() if limit is not None},
+        devices={name: _device(device, target.workload) for name, device in target.devices.items()},
+        pools={name: PoolSummary(memory_bytes=pool.usable_bytes) for name, pool in target.pools.items()},
+        idle_power_w={name: idle_w(device, target) for name, device in target.devices.items()},
+        plan=_stages(decision.plan, target),
+        prediction=decision.prediction,
+        predictor=_bench_model(profile, target, decision, engines.busy),
+        trials=engines.trials,
+        single_device=decision.single_device,
+        memory={name: parts._asdict() for name, parts in decision.memory.items()},
+        unused=decision.unused,
+        front=tuple(_alternative(each, target) for each in decision.front),
+        rejected=tuple(_alternative(each, target) for each in decision.rejected),
+        standby=tuple(
+            StandbySummary(
+                without=each.without,
+                plan=_stages(each.plan, target),
+                prediction=each.prediction,
+                missed=each.missed,
+            )
+            for each in decision.standbys
+        ),
+        layers=tuple(
+            LayerSummary(name=layer.name, **{phase: own[index] for phase, own in decision.scores.items()})
+            for index, layer in enumerate(profile.layers)
+        ),
+        uncosted=profile.uncosted,
+        notes=(*model.notes, *notes, *decision.notes, *engines.notes),
+        draft=draft.as_draft() if draft else None,
+        assumptions=(*target.notes, *engines.assumptions),
+        search=SearchTime(seconds=decision.search_s),
+    )
+
+
+def _workload(model: Task, program: Program, target: Target, plan: Plan) -> WorkloadSummary:
+    workload = target.workload
     request = model.request(program, workload)
-    holds = {
-        stage: effective_precisions(program, stage.device_in(target), workload)
-        for stage in decision.plan.stages
-    }
     if model.generates:
-        request["cache"] = min((each.cache for each in holds.values()), key=BITS.__getitem__)
-    precisions = list(dict.fromkeys(note for each in holds.values() for note in each.notes))
+        held = (effective_precisions(program, stage.device_in(target), workload) for stage in plan.stages)
+        request["cache"] = min((each.cache for each in held), key=bits_of)
+    if "inputs" in request:
+        request["inputs"] = tuple(request["inputs"])
+    return WorkloadSummary(**request, weights=workload.weights, activations=workload.activations)
+
+
+def _notes(program: Program, target: Target, profile: Profile, plan: Plan) -> Iterator[str]:
+    """On what the cost rules, the compiler and the plan's engines lack."""
+    workload = target.workload
+    for operator, where in profile.uncosted.items():
+        yield f"{operator} in {where} has no cost rule, so its FLOPs are a guess"
+    yield from (f"{key}: {gap}" for key, gap in capabilities.job_gaps(target))
+    effective = [effective_precisions(program, stage.device_in(target), workload) for stage in plan.stages]
+    yield from dict.fromkeys(note for each in effective for note in each.notes)
     floats = (workload.weights, workload.activations) == ("int8", "fp32") and is_convolutional(program)
-    if floats and any(each.weights == "int8" for each in holds.values()):  # one that widens them says so
-        precisions.append(
+    if floats and any(each.weights == "int8" for each in effective):  # one that widens them says so
+        yield (
             "convolutions run on integers only if their inputs are integers too;"
             " add --activations int8 --samples FILE.npz"
         )
-    uncosted = [
-        f"{operator} in {where} has no cost rule, so its FLOPs are a guess"
-        for operator, where in profile.uncosted.items()
-    ]
-    gaps = [f"{key}: {gap}" for key, gap in capabilities.job_gaps(target)]
-    return {
-        "model": name_of(model),
-        "workload": {**request, "weights": workload.weights, "activations": workload.activations},
-        "objective": objective.name or {key: getattr(objective, key) for key in _OBJECTIVES},
-        "limits": {
-            key: limit for key, limit in dataclasses.asdict(target.limits).items() if limit is not None
-        },
-        "devices": {name: _device(device, workload.weights) for name, device in target.devices.items()},
-        "pools": {name: {"memory_bytes": pool.usable_bytes} for name, pool in target.pools.items()},
-        "idle_power_w": {name: idle_w(device, target) for name, device in target.devices.items()},
-        "plan": _plan(decision.plan, target),
-        "prediction": dataclasses.asdict(decision.prediction),
-        "predictor": _predictor(profile, target, decision),
-        "trials": {},  # filled in for `auto` devices that were measured
-        "single_device": {
-            name: alone and dataclasses.asdict(alone) for name, alone in decision.single_device.items()
-        },
-        "memory": {name: parts._asdict() for name, parts in decision.memory.items()},
-        "unused": dict(decision.unused),
-        "front": [_alternative(each, target) for each in decision.front],
-        "rejected": [_alternative(each, target) for each in decision.rejected],
-        "standby": [
-            {"without": list(each.without), **_alternative(each, target)} for each in decision.standbys
-        ],
-        "layers": [
-            {
-                "name": layer.name,
-                **{phase: dataclasses.asdict(scores[index]) for phase, scores in decision.scores.items()},
-            }
-            for index, layer in enumerate(profile.layers)
-        ],
-        "uncosted": dict(profile.uncosted),
-        "notes": [*model.notes, *uncosted, *gaps, *precisions, *decision.notes],
-        "assumptions": list(target.notes),
-        "search": {"seconds": decision.search_s},
-        **({"draft": of_draft(draft)} if draft else {}),
-    }
 
 
-def _predictor(profile: Profile, target: Target, decision: Decision) -> dict[str, Any]:
-    """For `run.py bench`: what lets it predict for the machine's condition, and be fed to a calibration."""
+def _bench_model(profile: Profile, target: Target, decision: Decision, busy: bool) -> BenchModel:
     workload, plan, gates = target.workload, decision.plan, []
     for phase, stages in plan.phases.items():
         for stage in stages:
@@ -120,7 +156,7 @@ def _predictor(profile: Profile, target: Target, decision: Decision) -> dict[str
             "heads": heads,
             "layers": costs_record(profile.layers_on(device.name)),
         }
-    return {"gates": gates, "entry": entry}
+    return BenchModel(gates=tuple(gates), entry=entry, busy=busy or None)
 
 
 def identity(device: Device, workload: Workload) -> dict[str, str]:
@@ -135,62 +171,34 @@ def identity(device: Device, workload: Workload) -> dict[str, str]:
     }
 
 
-def name_of(model: Task) -> str:
-    return short_name(model.place)
-
-
-def _device(device: Device, weights: Precision) -> dict[str, Any]:
-    keys = (
-        "kind",
-        "preset",
-        "bandwidth_bytes_s",
-        "pool",
-        "max_temperature_c",
-        "static_shapes",
-        "thermal_resistance_c_w",
+def _device(device: Device, workload: Workload) -> DeviceSummary:
+    return DeviceSummary(
+        peak_flops=device.peak_flops.get(workload.format.rate),
+        memory_bytes=device.usable_bytes,
+        kind=device.kind,
+        preset=device.preset,
+        bandwidth_bytes_s=device.bandwidth_bytes_s,
+        pool=device.pool,
+        max_temperature_c=device.max_temperature_c,
+        static_shapes=device.static_shapes,
+        thermal_resistance_c_w=device.thermal_resistance_c_w,
     )
-    return {
-        "peak_flops": device.peak_flops.get(weights),
-        "memory_bytes": device.usable_bytes,
-        **{key: getattr(device, key) for key in keys},
-    }
 
 
-def _plan(plan: Plan, target: Target) -> dict[str, list[dict[str, Any]]]:
+def _stages(plan: Plan, target: Target) -> StagesByPhase:
     return {
-        phase: [
-            {
-                "device": each.device,
-                "backend": each.device_in(target).backend,
-                "layers": [each.start, each.stop],
-            }
+        cast(Phase, phase): tuple(
+            Stage(
+                device=each.device,
+                backend=each.device_in(target).backend,
+                layers=range(each.start, each.stop),
+            )
             for each in stages
-        ]
+        )
         for phase, stages in plan.phases.items()
     }
 
 
-def _alternative(alternative: Alternative | Standby, target: Target) -> dict[str, Any]:
-    return {
-        "plan": _plan(alternative.plan, target),
-        "prediction": dataclasses.asdict(alternative.prediction),
-        "missed": list(alternative.missed),
-    }
-
-
-def of_draft(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """What the main model's summary repeats of its draft's."""
-    return {key: summary[key] for key in ("model", "plan", "prediction", "quality") if key in summary}
-
-
-def for_bundle(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what varies from one build to the next, or may name a path on the build machine.
-
-    A verification's error is an engine's last bits, which its number of threads changes. The tolerance stays.
-    """
-
-    def steady(part: Mapping[str, Any]) -> dict[str, Any]:
-        return {**part, "verification": {k: item for k, item in part["verification"].items() if k != "error"}}
-
-    kept = {key: item for key, item in steady(summary).items() if key not in ("search", "assumptions")}
-    return {**kept, "standby": [*map(steady, summary["standby"])]}
+def _alternative(alternative: Alternative, target: Target) -> AlternativeSummary:
+    plan = _stages(alternative.plan, target)
+    return AlternativeSummary(plan=plan, prediction=alternative.prediction, missed=alternative.missed)

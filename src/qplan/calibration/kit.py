@@ -19,6 +19,7 @@ from qplan.calibration import models
 from qplan.calibration.job import CalibrationJob
 from qplan.data.inputs import Axis
 from qplan.data.plan import Search
+from qplan.data.summary import as_json
 from qplan.data.target import Device, Target, Workload
 from qplan.data.timed import cost_model_names, costs_record
 from qplan.errors import QplanError
@@ -109,7 +110,11 @@ def write_model(traced: Traced, target: Target, folder: Path, search: Search = S
         for each in planned.decision.stages
     ]
     contents = write.describe(traced.model, traced.program, planned.decision, target, stages, folder)
-    data = {"format": manifest.FORMAT, "version": manifest.VERSION, "devices": planned.summary["devices"]}
+    data = {
+        "format": manifest.FORMAT,
+        "version": manifest.VERSION,
+        "devices": as_json(planned.summary.devices),
+    }
     (folder / manifest.FILE).write_text(json.dumps(data | dataclasses.asdict(contents)), encoding="utf-8")
     return [line for each in stages for line in each.artifact.requirements]
 

@@ -2,38 +2,31 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from qplan.data.plan import describe_grounds
+from qplan.data.summary import Quality, Quantisation, Summary, Trial, Verification
+from qplan.data.text import visible
 from qplan.data.units import format_bytes, format_joules, format_seconds, format_watts
 
 _NAMED = 3  # of the matrices that are kept at more bits
 
-_Data = Mapping[str, Any]
 
-
-def describe(summary: _Data, output: Path | None) -> str:
-    from qplan.data.text import visible
-
-    layers, workload = summary["layers"], summary["workload"]
-    precisions = [workload["weights"]]
-    precisions += [
-        f"{workload[key]} {key}" for key in ("cache", "activations") if workload.get(key, "fp32") != "fp32"
-    ]
-    lines = [f"{summary['model']}: {len(layers)} layers, {', '.join(precisions)}"]
-    lines += _placement(summary["plan"], layers)
-    lines += [f"  {name} is unused: {reason}" for name, reason in summary["unused"].items()]
-    for device, trial in summary["trials"].items():
-        lines += _trial(device, trial, len(layers))
+def describe(summary: Summary, output: Path | None) -> str:
+    precisions = [summary.workload.weights, *summary.workload.quantised_parts]
+    lines = [f"{summary.model}: {len(summary.layers)} layers, {', '.join(precisions)}"]
+    lines += _placement(summary)
+    lines += [f"  {name} is unused: {reason}" for name, reason in summary.unused.items()]
+    for device, trial in summary.trials.items():
+        lines += _trial(device, trial, len(summary.layers))
     lines += _prediction(summary)
-    lines += [f"note: {note}" for note in (*summary["notes"], *summary["assumptions"])]
+    lines += [f"note: {note}" for note in summary.remarks]
+    lines += _verification(summary.verification) if summary.verification else ()
+    lines += _storage(summary.quantisation) if summary.quantisation else ()
+    lines += _quality(summary.quality) if summary.quality else ()
+    lines += [f"from the build cache: {', '.join(summary.reused)}"] if summary.reused else ()
     if output is not None:
-        lines += _verification(summary["verification"])
-        if "quality" in summary:
-            lines += [*_storage(summary["quantisation"]), *_quality(summary["quality"])]
-        lines += [f"from the build cache: {', '.join(summary['reused'])}"] if summary["reused"] else []
         lines.append(f"why this plan: qplan explain {shlex.quote(str(output))}, or its report.html")
         lines.append(
             f"wrote {output}; next: python {shlex.quote(str(output / 'run.py'))} {_next(output)} --help"
@@ -49,80 +42,79 @@ def _next(bundle: Path) -> str:
     return "generate" if manifest["decoder"] else "classify" if manifest["images"] else "infer"
 
 
-def _placement(plan: _Data, layers: Sequence[_Data]) -> Iterator[str]:
-    first, *others = plan.values()
-    phases = {"": first} if all(stages == first for stages in others) else plan
-    for phase, stages in phases.items():
+def _placement(summary: Summary) -> Iterator[str]:
+    first, *others = summary.plan.values()
+    alike = all(stages == first for stages in others)
+    for phase, stages in [("", first)] if alike else summary.plan.items():
         for index, stage in enumerate(stages):
-            start, stop = stage["layers"]
-            names = " .. ".join(dict.fromkeys(layers[end]["name"] for end in (start, stop - 1)))
-            span = f"layer {start}" if stop - start == 1 else f"layers {start} to {stop - 1}"
+            start, last = stage.layers[0], stage.layers[-1]
+            names = " .. ".join(dict.fromkeys(summary.layers[end].name for end in (start, last)))
+            span = f"layer {start}" if start == last else f"layers {start} to {last}"
             label = f"{'' if index else phase:<9}" if phase else ""
-            yield f"  {label}{stage['device']} ({stage['backend']}): {span}, {names}"
+            yield f"  {label}{stage.device} ({stage.backend}): {span}, {names}"
 
 
-def _prediction(summary: _Data) -> Iterator[str]:
-    prediction, workload = summary["prediction"], summary["workload"]
-    if "prompt_tokens" in workload:
-        request = f"{workload['prompt_tokens']} prompt and {workload['new_tokens']} new tokens"
-        if (source := " ".join(workload.get("inputs", ()))) and "=int64[" not in source:
-            request = f"{source} and {workload['new_tokens']} new tokens"
-    else:
-        request = " ".join(workload["inputs"])
-    yield f"predicted, not measured ({prediction['basis']}), for {request}:"
+def _prediction(summary: Summary) -> Iterator[str]:
+    prediction, workload = summary.prediction, summary.workload
+    request = " ".join(workload.inputs or ())
+    if summary.generates:
+        prompt = f"{workload.prompt_tokens} prompt" if workload.reads_text else request
+        request = f"{prompt} and {workload.new_tokens} new tokens"
+    yield f"predicted, not measured ({prediction.basis}), for {request}:"
     times = {
         "latency": "latency_s",
         "first token": "first_token_s",
         "hand-over": "handover_s",
         "per token": "per_token_s",
     }
-    parts = [f"{label} ~{format_seconds(prediction[key])}" for label, key in times.items() if prediction[key]]
-    if rate := prediction["requests_per_s"]:
+    seconds = {label: getattr(prediction, key) for label, key in times.items()}
+    parts = [f"{label} ~{format_seconds(figure)}" for label, figure in seconds.items() if figure]
+    if rate := prediction.requests_per_s:
         parts.append(f"~{float(f'{rate:.3g}'):g} requests a second")
     yield f"  {', '.join(parts)}"
-    yield f"  the times rest on {describe_grounds(prediction['rests_on'])}"
-    if interval := prediction["interval"]:
+    yield f"  the times rest on {describe_grounds(prediction.rests_on)}"
+    if interval := prediction.interval:
         ends = {label: map(format_seconds, interval[key]) for label, key in times.items() if key in interval}
         yield "  90% within: " + ", ".join(f"{label} ~{a} to ~{b}" for label, (a, b) in ends.items())
     yield (
-        f"  energy ~{format_joules(prediction['energy_j'])}"
-        f" (~{format_joules(prediction['energy_above_idle_j'])} above idle),"
-        f" power ~{format_watts(prediction['power_w'])}"
+        f"  energy ~{format_joules(prediction.energy_j)}"
+        f" (~{format_joules(prediction.energy_above_idle_j)} above idle),"
+        f" power ~{format_watts(prediction.power_w)}"
     )
-    if len(summary["devices"]) > 1:
+    if len(summary.devices) > 1:
         yield "    with the idle power of every device in the target, used or not, and the links"
-    yield f"  memory {_sizes(prediction['memory_bytes'], '~')}"
-    if draft := summary.get("draft"):
-        sizes = _sizes(draft["prediction"]["memory_bytes"], "~")
-        yield f"  and for the draft, {draft['model']}: memory {sizes}"
+    yield f"  memory {_sizes(prediction.memory_bytes, '~')}"
+    if draft := summary.draft:
+        sizes = _sizes(draft.prediction.memory_bytes, "~")
+        yield f"  and for the draft, {draft.model}: memory {sizes}"
 
 
-def _verification(done: _Data) -> Iterator[str]:
+def _verification(done: Verification) -> Iterator[str]:
     yield (
-        f"verified against {done['reference']} on {done['checked']}:"
-        f" largest error [{done['error']:.1e}] of the largest value (limit {done['tolerance']:.1e})"
+        f"verified against {done.reference} on {done.checked}:"
+        f" largest error [{done.error:.1e}] of the largest value (limit {done.tolerance:.1e})"
     )
-    for stage in done["stages"]:
-        if stage["how"] != "itself":
-            stand_in = "its twin" if stage["how"] == "twin" else "the same file"
+    for stage in done.stages:
+        if stage.how != "itself":
+            stand_in = "its twin" if stage.how == "twin" else "the same file"
             yield (
-                f"  {stage['stage']} is for {stage['built_for']}, and {stand_in} was verified on"
-                f" {stage['ran_on']}; run `run.py check` on the device"
+                f"  {stage.stage} is for {stage.built_for}, and {stand_in} was verified on"
+                f" {stage.ran_on}; run `run.py check` on the device"
             )
 
 
-def _trial(device: str, trial: _Data, layer_count: int) -> Iterator[str]:
-    tried = trial["layers_tried"]
+def _trial(device: str, trial: Trial, layer_count: int) -> Iterator[str]:
+    tried = trial.layers_tried
     extent = "the whole model" if tried == layer_count else f"{tried} layers and scaled to {layer_count}"
     yield f"measured on {device}, over {extent} (fastest round, + to the median):"
     labels = {"prefill": "prompt", "decode": "per token", "forward": "latency"}
-    for backend, figures in trial["engines"].items():
+    for backend, figures in trial.engines.items():
         parts = [
-            f"{labels[phase]} [{format_seconds(figure['seconds'])} +{format_seconds(figure['noise_s'])}]"
-            for phase, figure in figures["phases"].items()
+            f"{labels[phase]} [{format_seconds(figure.seconds)} +{format_seconds(figure.noise_s)}]"
+            for phase, figure in figures.phases.items()
         ]
-        if "decode" in figures["phases"]:
-            parts.append(f"request [{format_seconds(figures['request_s'])}]")
+        if "decode" in figures.phases:
+            parts.append(f"request [{format_seconds(figures.request_s)}]")
         yield f"  {backend:<8}  {', '.join(parts)}"
 
 
@@ -130,26 +122,26 @@ def _sizes(sizes: Mapping[str, int], mark: str = "") -> str:
     return ", ".join(f"{name} {mark}{format_bytes(size)}" for name, size in sizes.items())
 
 
-def _storage(record: _Data) -> Iterator[str]:
+def _storage(stored: Quantisation) -> Iterator[str]:
     yield (
-        f"weights: {format_bytes(record['weight_bytes'])}, from {format_bytes(record['fp32_weight_bytes'])}"
-        f" ({_sizes(record['bytes_by_precision'])})"
+        f"weights: {format_bytes(stored.weight_bytes)}, from {format_bytes(stored.fp32_weight_bytes)}"
+        f" ({_sizes(stored.bytes_by_precision)})"
     )
-    if kept := [f"{matrix['name']} ({matrix['precision']})" for matrix in record["kept"]]:
+    if kept := [f"{matrix.name} ({matrix.precision})" for matrix in stored.kept]:
         others = f", and {len(kept) - _NAMED} more in report.html" if len(kept) > _NAMED else ""
         yield f"  kept at more bits: {', '.join(kept[:_NAMED])}{others}"
 
 
-def _quality(quality: _Data) -> Iterator[str]:
-    yield f"quality against fp32 PyTorch, measured on {quality['cases']} held-out cases of {quality['data']}:"
-    if quality["output"] is None:
-        yield f"  relative RMS error [{quality['relative_error']:.2g}]; no output is logits, so no KL"
+def _quality(quality: Quality) -> Iterator[str]:
+    yield f"quality against fp32 PyTorch, measured on {quality.cases} held-out cases of {quality.data}:"
+    if quality.output is None:
+        yield f"  relative RMS error [{quality.relative_error:.2g}]; no output is logits, so no KL"
     else:
-        limit = "" if quality["kl_limit"] is None else f" (limit {quality['kl_limit']:g})"
+        limit = "" if quality.kl_limit is None else f" (limit {quality.kl_limit:g})"
         yield (
-            f"  KL divergence [{quality['kl']:.3g}]{limit}, top-1 agreement [{quality['top1']:.1%}],"
-            f" over {quality['predictions']} rows of `{quality['output']}`"
-            + ("" if "logits" in quality["output"] else " read as class scores")
+            f"  KL divergence [{quality.kl:.3g}]{limit}, top-1 agreement [{quality.top1:.1%}],"
+            f" over {quality.predictions} rows of `{quality.output}`"
+            + ("" if "logits" in quality.output else " read as class scores")
         )
-    if not quality["calibrated"]:
+    if not quality.calibrated:
         yield "  real inputs may fare differently; give some with --samples"

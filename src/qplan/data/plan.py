@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from qplan.data.bounds import Amount, Count, Positive, Signed
 from qplan.data.target import Device, Target
 
 Method = Literal["pgsam", "exact", "greedy"]
@@ -71,20 +72,30 @@ class Plan:
 class Prediction:
     """Modelled figures for one request. None of them is a measurement."""
 
-    first_token_s: float | None  # None for a model with no phases
-    per_token_s: float | None
-    latency_s: float
-    energy_j: float
-    energy_above_idle_j: float
-    power_w: float
-    memory_bytes: Mapping[str, int]
+    first_token_s: Amount | None  # None for a model that does not generate
+    per_token_s: Amount | None
+    latency_s: Positive
+    energy_j: Positive
+    energy_above_idle_j: Signed
+    power_w: Amount
+    memory_bytes: Mapping[str, Count]  # by device
     basis: Basis = "datasheet"
-    handover_s: float = 0.0  # of the latency: moving the prompt's cache to the decode stages
-    requests_per_s: float | None = None  # where stages overlap on successive requests
-    temperature_c: Mapping[str, float] = field(default_factory=dict)  # of each used device, for its Φ
+    handover_s: Amount = 0.0  # of the latency: moving the prompt's cache to the decode stages
+    requests_per_s: Positive | None = None  # where stages overlap on successive requests
+    temperature_c: Mapping[str, Signed] = field(default_factory=dict)  # of each used device, for its Φ
     # By the name of a figure above, its 90% interval. Only calibrated devices give it any width.
-    interval: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    interval: Mapping[str, tuple[Amount, Amount]] = field(default_factory=dict)
     rests_on: Mapping[str, Ground] = field(default_factory=dict)  # the times of each used device
+
+    @property
+    def period_s(self) -> float:
+        """The time that one request is charged idle power for."""
+        return 1 / self.requests_per_s if self.requests_per_s else self.latency_s
+
+    @property
+    def idle_power_w(self) -> float:
+        """Of the whole target."""
+        return max(0.0, self.energy_j - self.energy_above_idle_j) / self.period_s
 
 
 class Footprint(NamedTuple):
@@ -124,10 +135,10 @@ class Standby:
 class LayerScore:
     """One layer in one phase."""
 
-    flops: float
-    bytes: float
-    dasi: Mapping[str, float]  # by device
-    seconds: Mapping[str, float] = field(default_factory=dict)  # by device, before memory pressure and heat
+    flops: Amount
+    bytes: Amount
+    dasi: Mapping[str, Amount]  # by device
+    seconds: Mapping[str, Amount] = field(default_factory=dict)  # by device, before memory pressure and heat
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,19 @@
-"""Takes the summary back out of a bundle's manifest."""
+"""Reads a summary from a bundle's manifest, or from a saved plan."""
 
-import dataclasses
 import json
 from pathlib import Path
-from typing import Any, NoReturn
-
-from pydantic import ValidationError
+from typing import NoReturn
 
 from qplan import __version__
-from qplan.data.saved import PLAN_FORMAT, PLAN_VERSION
+from qplan.data.saved import PLAN_FORMAT, PLAN_VERSION, parse_summary
+from qplan.data.summary import Summary
 from qplan.errors import QplanError, first_line
-from qplan.report.record import Record
 from qplan.runtime.format import manifest
 
 _VERSIONS = {manifest.FORMAT: manifest.READS, PLAN_FORMAT: (PLAN_VERSION,)}
-_FOR_THE_RUNNER = {"format", "version", *(field.name for field in dataclasses.fields(manifest.Manifest))}
 
 
-def read_summary(bundle: Path) -> dict[str, Any]:
+def read_summary(bundle: Path) -> Summary:
     """`bundle` is its folder, its manifest alone, or what `--json` printed. No other file is read."""
     path = bundle
     try:
@@ -40,14 +36,10 @@ def read_summary(bundle: Path) -> dict[str, Any]:
             f"{path}: it has format version {data.get('version')!r:.20}, and qplan {__version__} reads"
             f" version {versions[-1]} or lower; use the qplan that compiled it, or open its report.html"
         )
-    summary = {key: item for key, item in data.items() if key not in _FOR_THE_RUNNER}
     try:
-        Record.model_validate(summary)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where, cause = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")
-        raise _damaged(path, f"{where!r:.100}: {cause}" if where else cause) from error
-    return summary
+        return parse_summary(data)
+    except ValueError as error:
+        raise _damaged(path, str(error)) from error
 
 
 def _not_a_number(word: str) -> NoReturn:

@@ -4,12 +4,13 @@ import importlib
 import platform
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from qplan import __version__
 from qplan.backends import emitter_for
 from qplan.build.autotune.lock import Key, LockEntry, Measured
 from qplan.build.autotune.rule import EngineChoice, ranked
+from qplan.data.summary import EngineTrial, Trial
 from qplan.data.target import Backend, Device, Workload
 from qplan.errors import QplanError, first_line
 from qplan.passes.effective_precision import effective_precisions
@@ -97,12 +98,14 @@ class EngineCandidates:
         prefill = self.device.through(choice.prefill) if choice.prefill else None
         return replace(self.device.through(choice.backend), prefill=prefill, handover_s=choice.handover_s)
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Trial:
         engines = {
-            backend: {**figures.model_dump(), "request_s": figures.timing.request_s(self._decoded_tokens)}
+            str(backend): EngineTrial(
+                **vars(figures.timing), request_s=figures.timing.request_s(self._decoded_tokens)
+            )
             for backend, figures in self.measured.items()
         }
-        return {"basis": "measured", "layers_tried": self.layers_tried, "engines": engines}
+        return Trial(layers_tried=self.layers_tried, engines=engines)
 
     @property
     def _decoded_tokens(self) -> int:

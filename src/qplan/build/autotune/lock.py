@@ -9,9 +9,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from qplan.build.autotune.rule import EngineTiming, TimedFigure
+from qplan.build.autotune.rule import EngineTiming
 from qplan.data.formats import FormatName, Precision
 from qplan.data.machine import Gains, Machine, ProbedRates
+from qplan.data.summary import PhaseTime
 from qplan.data.target import Backend
 from qplan.errors import QplanError
 from qplan.system.file_lock import in_turn
@@ -60,8 +61,8 @@ class Measured(_Record):
 
     @property
     def timing(self) -> EngineTiming:
-        phases: dict[str, TimedFigure] = {
-            name: TimedFigure(f.seconds, f.noise_s) for name, f in self.phases.items()
+        phases: dict[str, PhaseTime] = {
+            name: PhaseTime(f.seconds, f.noise_s) for name, f in self.phases.items()
         }
         return EngineTiming(phases, self.export_s, self.import_s)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
+from qplan.data.summary import PhaseTime
 from qplan.data.target import Backend
 
 # A second engine doubles the memory, the bundle and the start-up, which a smaller gain does not repay.
@@ -11,16 +12,10 @@ LEAST_GAIN = 0.05  # of the request
 
 
 @dataclass(frozen=True)
-class TimedFigure:
-    seconds: float  # in the fastest round: other load can only slow a round down
-    noise_s: float = 0.0  # how much slower the median round was
-
-
-@dataclass(frozen=True)
 class EngineTiming:
     """One engine's trial, scaled to the whole model."""
 
-    phases: Mapping[str, TimedFigure]  # the whole prompt and one decoded token, or one forward pass
+    phases: Mapping[str, PhaseTime]  # the whole prompt and one decoded token, or one forward pass
     export_s: float = 0.0  # to read the prompt's cache out of this engine
     import_s: float = 0.0  # to write it into this one
 

@@ -15,6 +15,7 @@ from qplan.build.autotune.candidates import EngineCandidates
 from qplan.build.autotune.rule import EngineChoice
 from qplan.build.autotune.timing import BusyError, run_trial
 from qplan.build.planning import Planned, Traced, decide
+from qplan.build.summary import EngineReasons
 from qplan.data.plan import Search
 from qplan.data.target import Limits, Target
 from qplan.data.weights import QUANT_RANGE
@@ -97,12 +98,8 @@ class Autotuner:
             for name in used
             for engine in sorted(self._contests[name].failed_earlier)
         ]
-        old = planned.summary
-        texts = {"notes": [*old["notes"], *notes], "assumptions": [*old["assumptions"], *earlier]}
-        # The build cache does not keep such a bundle, so that a later build tries again.
-        busy = {"busy": True} if any(contest.disturbed for contest in self._contests.values()) else {}
-        measured = {"trials": trials, "predictor": {**old["predictor"], **busy}}
-        return replace(planned, summary={**old, **measured, **texts})
+        busy = any(contest.disturbed for contest in self._contests.values())
+        return replace(planned, engines=EngineReasons(trials, tuple(notes), tuple(earlier), busy))
 
     def rotating(self, planned: Planned) -> frozenset[Node]:
         """Weights are rounded before any trial, and a later build that reads the lock file must round alike.

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from qplan.build import publish
 from qplan.build.autotune import lock
@@ -15,7 +14,8 @@ from qplan.build.cache.inputs import Inputs
 from qplan.build.cache.store import CacheMiss, Store, StoreEntry, default_folder
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source, short_name
-from qplan.data.saved import MANIFEST_FILE
+from qplan.data.saved import MANIFEST_FILE, parse_summary
+from qplan.data.summary import Summary
 from qplan.data.target import Target
 from qplan.target import system
 
@@ -36,7 +36,7 @@ class CompileJob:
         self._watch = user_code.CodeWatch(self.inputs.scripts)
         self._model_key = self._identify_models() if self.store.enabled else ""
 
-    def restore(self, output: Path) -> tuple[dict[str, Any], lock.Lock] | None:
+    def restore(self, output: Path) -> tuple[Summary, lock.Lock] | None:
         """Puts an equal build's bundle in place. Returns its summary, and the measurements behind it."""
         if not self.store.enabled or self.options.remeasure or self.inputs.model_doubt:
             return None
@@ -57,8 +57,9 @@ class CompileJob:
             except CacheMiss:
                 return None
         self.reused.append("bundle")
-        summary = entry.record["summary"]
-        return {**summary, "assumptions": [*self.target.notes, *summary["assumptions"]]}, measured
+        summary = parse_summary(entry.record["summary"])
+        assumptions = *self.target.notes, *(summary.assumptions or ())
+        return dataclasses.replace(summary, assumptions=assumptions), measured
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Encloses every use of the model."""
@@ -89,16 +90,14 @@ class CompileJob:
         """Whether the keys also cover the model, as it was read."""
         return self.may_keep and not self._doubt and not self.inputs.models_have_changed
 
-    def keep(
-        self, folder: Path, summary: Mapping[str, Any], measured: lock.Lock, sha256: Mapping[str, str]
-    ) -> None:
+    def keep(self, folder: Path, summary: Summary, measured: lock.Lock, sha256: Mapping[str, str]) -> None:
         """`folder` holds a verified bundle, and `sha256` is of the files in its manifest."""
-        if summary["predictor"].get("busy"):  # a later build on a quiet machine should time its engines
+        if summary.predictor.busy:  # a later build on a quiet machine should time its engines
             return
         if self.is_as_keyed and self.inputs.files_are_hashed and not self.inputs.files_have_changed:
-            own = [note for note in summary["assumptions"] if note not in self.target.notes]
+            own = tuple(note for note in summary.assumptions or () if note not in self.target.notes)
             record = {
-                "summary": {**summary, "assumptions": own},
+                "summary": dataclasses.replace(summary, assumptions=own).as_dict(),
                 "measured": measured.model_dump(),
                 "trials": self._other_trials(measured),
                 "reads": self.reads,

@@ -18,11 +18,12 @@ from qplan.build.cache.job import CompileJob
 from qplan.build.cache.store import CacheMiss, Generated, StoreEntry
 from qplan.build.cache.tensors import Weights, bytes_of
 from qplan.data.formats import FORMATS
+from qplan.data.summary import KeptMatrix
 from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight, QuantParams, compact, from_compact
 from qplan.passes.interpret import Inputs
 from qplan.passes.program import Program
-from qplan.passes.quantise import KeptMatrix, Workspace, quantise
+from qplan.passes.quantise import Workspace, quantise
 from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.text import program_text
 

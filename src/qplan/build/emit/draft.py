@@ -4,13 +4,12 @@ import json
 from dataclasses import replace
 
 from qplan.data.plan import Search
+from qplan.data.saved import DRAFT_FOLDER
 from qplan.data.target import Limits, Target
 from qplan.errors import QplanError
 from qplan.passes.tasks import CausalLM, Task
 from qplan.runtime.format.manifest import Manifest
 from qplan.runtime.format.phases import ENCODE
-
-FOLDER = "draft"
 
 
 def paired(model: Task, draft: Task, max_context: int | None, tokenizers_read: bool) -> Task:
@@ -48,7 +47,7 @@ def paired(model: Task, draft: Task, max_context: int | None, tokenizers_read: b
 
 def named_in(contents: Manifest) -> Manifest:
     assert contents.decoder
-    return replace(contents, decoder=replace(contents.decoder, draft=FOLDER, speculation=True))
+    return replace(contents, decoder=replace(contents.decoder, draft=DRAFT_FOLDER, speculation=True))
 
 
 def _tokens(tokenizer_json: str) -> object:

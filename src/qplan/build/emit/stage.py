@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
 
 import onnx_ir as ir
 
@@ -11,6 +10,7 @@ from qplan.backends import BACKENDS, emission
 from qplan.build.emit import deployment
 from qplan.data.plan import PlannedStage
 from qplan.data.stage import CONV_STATE, Artifact, dims_of, dtype_of
+from qplan.data.summary import VerifiedStage
 from qplan.data.target import Device, Workload
 from qplan.errors import EngineError, QplanError, first_line, raise_if_exhausted
 from qplan.passes.effective_precision import effective_precisions
@@ -19,17 +19,6 @@ from qplan.passes.layers import LayerNodes
 from qplan.passes.lower import lower_stage
 from qplan.passes.program import Program
 from qplan.runtime.format import manifest
-
-
-@dataclasses.dataclass(frozen=True)
-class Verified:
-    """Where one stage is verified."""
-
-    stage: str
-    device: str
-    built_for: str
-    ran_on: str
-    how: Literal["itself", "same file on the CPU", "twin"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +43,12 @@ class Emitted:
         return dataclasses.replace(self, stage=dataclasses.replace(self.stage, threads=1))
 
     @property
-    def verified(self) -> Verified:
+    def verified(self) -> VerifiedStage:
         stage, other = self.stage, self.artifact.stand_in
         built_for = self.artifact.built_for or stage.runs_on
         if other is None:
-            return Verified(stage.name, stage.device, built_for, built_for, "itself")
-        return Verified(stage.name, stage.device, built_for, other.ran_on or other.runs_on, other.how)
+            return VerifiedStage(stage.name, stage.device, built_for, built_for, "itself")
+        return VerifiedStage(stage.name, stage.device, built_for, other.ran_on or other.runs_on, other.how)
 
 
 def write_stage(

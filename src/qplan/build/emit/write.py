@@ -13,6 +13,7 @@ from qplan.build.emit import deployment
 from qplan.build.emit.stage import Emitted
 from qplan.build.verify import installed
 from qplan.data.plan import Decision
+from qplan.data.summary import Summary
 from qplan.data.target import Target
 from qplan.errors import QplanError
 from qplan.passes import threads
@@ -61,11 +62,11 @@ def add_runner(
     task: Task,
     contents: manifest.Manifest,
     stages: Sequence[Emitted],
-    record: Mapping[str, Any],
+    summary: Summary,
     folder: Path,
 ) -> None:
     """Adds all that runs, as it will ship. Until `finish`, the manifest lists no files."""
-    data = _manifest(contents, record)
+    data = _manifest(contents, summary.as_dict())
     needs = _needs(contents, stages)
     requirements = needs[None]
     requirements.update(_SERVING, task.requirements(contents))
@@ -87,14 +88,14 @@ def add_runner(
 
 def finish(
     contents: manifest.Manifest,
-    record: Mapping[str, Any],
+    summary: Summary,
     folder: Path,
     listed: Callable[[Path], manifest.File],
 ) -> dict[str, str]:
-    """Adds `record` for readers, and lists the files in the manifest. Returns each listed file's SHA-256."""
-    data = _manifest(contents, record)
+    """Adds the summary for readers, and lists the files in the manifest. Returns each one's SHA-256."""
+    data = _manifest(contents, summary.as_dict())
     (folder / "README.md").write_text(templates.render("README.md", **data), encoding="utf-8")
-    (folder / "report.html").write_text(report.as_page(data), encoding="utf-8")
+    (folder / "report.html").write_text(report.as_page(summary), encoding="utf-8")
     files = files_in(folder)
     data["files"] = {
         path.relative_to(folder).as_posix(): dataclasses.asdict(file)

@@ -1,23 +1,22 @@
 """The steps that only a lossy compile has: samples, quantisation, and the record of both."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch.fx import Node
 
 from qplan.build.quantisation import quality
 from qplan.build.quantisation.samples import Samples, gather
 from qplan.build.verify.runner import Steps
+from qplan.data.summary import KeptMatrix, Quality, Quantisation
 from qplan.data.target import Target
 from qplan.errors import QplanError, first_line, raise_if_exhausted
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
-from qplan.passes.quantise import KeptMatrix, quantise
+from qplan.passes.quantise import quantise
 from qplan.passes.quantise.matrices import find_matrices, rotatable
 from qplan.passes.quantise.outliers import mark_outlier_caches
 from qplan.passes.quantise.smoothing import smooth_outliers
@@ -29,6 +28,23 @@ class QuantisedModel:
     kept: Sequence[KeptMatrix]
     samples: Samples
     kl_limit: float | None
+
+    @property
+    def storage(self) -> Quantisation:
+        stored: Counter[str] = Counter()
+        whole = 0
+        for node in self.program.graph.nodes:
+            if is_constant(node) and not all(map(is_constant, node.users)):
+                weight, size = self.program.quantised.get(node), int(byte_size(node))
+                stored[weight.precision if weight else "fp32"] += weight.bytes if weight else size
+                whole += size
+        return Quantisation(
+            weight_bytes=stored.total(),
+            fp32_weight_bytes=whole,
+            bytes_by_precision=dict(stored.most_common()),
+            kept=tuple(self.kept),
+            integer_activations=len(self.program.activations),
+        )
 
 
 def quantise_model(
@@ -67,25 +83,8 @@ def quantise_model(
         ) from error
 
 
-def report(model: Model, quantised_model: QuantisedModel, pipeline: Steps, target: Target) -> dict[str, Any]:
-    """The summary's `quality` and `quantisation`. Raises if the quality is outside its limit."""
-    program = quantised_model.program
-    measured = quality.measure(model, program, pipeline, quantised_model.samples)
-    quality.enforce(measured, quantised_model.kl_limit, target)
-    stored: Counter[str] = Counter()
-    whole = 0
-    for node in program.graph.nodes:
-        if is_constant(node) and not all(map(is_constant, node.users)):
-            quantised, size = program.quantised.get(node), int(byte_size(node))
-            stored[quantised.precision if quantised else "fp32"] += quantised.bytes if quantised else size
-            whole += size
-    return {
-        "quality": {**dataclasses.asdict(measured), "kl_limit": quantised_model.kl_limit},
-        "quantisation": {
-            "weight_bytes": stored.total(),
-            "fp32_weight_bytes": whole,
-            "bytes_by_precision": dict(stored.most_common()),
-            "kept": [dataclasses.asdict(matrix) for matrix in quantised_model.kept],
-            "integer_activations": len(program.activations),
-        },
-    }
+def measure_quality(model: Model, quantised: QuantisedModel, pipeline: Steps, target: Target) -> Quality:
+    """Raises if it is outside its limit."""
+    measured = quality.measure(model, quantised.program, pipeline, quantised.samples)
+    quality.enforce(measured, quantised.kl_limit, target)
+    return Quality(**{**vars(measured), "kl_limit": quantised.kl_limit})

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from qplan.build.emit.stage import Verified
 from qplan.build.verify.reference import (
     WIDEST_TOLERANCE,
     Reference,
@@ -15,6 +14,7 @@ from qplan.build.verify.reference import (
     difference,
     rms_error,
 )
+from qplan.data.summary import VerifiedStage
 from qplan.errors import MismatchError
 from qplan.passes.eager import Case
 from qplan.runtime.check import error_of, save_known_answer
@@ -27,7 +27,7 @@ class VerificationReport:
     error: float  # the nearest to its tolerance, relative to the output's largest magnitude
     tolerance: float
     reference: str
-    stages: tuple[Verified, ...] = ()
+    stages: tuple[VerifiedStage, ...] = ()
 
 
 @contextlib.contextmanager

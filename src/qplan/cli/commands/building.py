@@ -10,11 +10,14 @@ from typing import Any
 import click
 
 from qplan import api
+from qplan.api.results import summary_of
 from qplan.cli import display
 from qplan.cli.commands import explaining
 from qplan.cli.options import FOLDER, PATH, planning_options
 from qplan.cli.outcome import describe
 from qplan.cli.refusals import reporting
+from qplan.data.saved import as_saved
+from qplan.data.summary import Summary
 from qplan.errors import QplanError
 
 
@@ -34,7 +37,7 @@ def compile_command(as_json: bool, **options: Any) -> None:
     """
     with reporting():
         summary = _call(api.compile, options)
-    display.echo(json.dumps(summary) if as_json else describe(summary, options["output"]))
+    display.echo(json.dumps(as_saved(summary)) if as_json else describe(summary, options["output"]))
 
 
 @click.command("plan")
@@ -52,12 +55,12 @@ def plan_command(as_json: bool, explain: bool, report: Path | None, **options: A
         if explain:
             explaining.show(summary)
         else:
-            display.echo(json.dumps(summary) if as_json else describe(summary, None))
+            display.echo(json.dumps(as_saved(summary)) if as_json else describe(summary, None))
         if report:
             explaining.write_page(summary, report)
 
 
-def _call(function: Callable[..., api.PlanResult], options: dict[str, Any]) -> dict[str, Any]:
+def _call(function: Callable[..., api.PlanResult], options: dict[str, Any]) -> Summary:
     # A model's own code may print.
     with contextlib.redirect_stdout(sys.stderr), display.progress() as progress:
-        return function(**options, progress=progress).as_dict()
+        return summary_of(function(**options, progress=progress))

@@ -3,15 +3,15 @@
 import json
 import shutil
 import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import click
 
 from qplan.cli import display
 from qplan.cli.options import PATH, json_option
 from qplan.cli.refusals import reporting
+from qplan.data.saved import as_saved
+from qplan.data.summary import Summary
 from qplan.errors import QplanError
 
 _COLUMNS = (48, 120)
@@ -25,7 +25,6 @@ def explain_command(bundle: Path, as_json: bool) -> None:
 
     It reads only manifest.json, which may be named in the folder's place, as may a file from `plan --json`.
     """
-    from qplan.data.saved import as_saved
     from qplan.report import read_summary
 
     with reporting():
@@ -36,7 +35,7 @@ def explain_command(bundle: Path, as_json: bool) -> None:
         show(summary)
 
 
-def show(summary: Mapping[str, Any]) -> None:
+def show(summary: Summary) -> None:
     from qplan.report import as_text
 
     width = min(max(shutil.get_terminal_size((100, 24)).columns, _COLUMNS[0]), _COLUMNS[1])
@@ -54,7 +53,7 @@ def check_page(file: Path) -> None:
         raise _unwritable(file, error) from error
 
 
-def write_page(summary: Mapping[str, Any], file: Path) -> None:
+def write_page(summary: Summary, file: Path) -> None:
     from qplan.report import as_page
 
     try:

@@ -6,9 +6,8 @@ from typing import Any
 
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.frontend import trace_model
-from qplan.build.summary import name_of
 from qplan.data.plan import Prediction, Search
-from qplan.data.request import Options, Source
+from qplan.data.request import Options, Source, short_name
 from qplan.data.target import Precision, Target
 from qplan.errors import QplanError
 from qplan.evaluation.screening.scores import Scores
@@ -101,7 +100,7 @@ def _planned(
 ) -> Iterator[ScreenedModel]:
     """Traces once for all the precisions. Adds its figures' grounds to `notes`, and its names to `names`."""
     traced, fitted = trace_model(source, target, Search(), Options(progress=progress))
-    name = name_of(traced.model)
+    name = short_name(traced.model.place)
     names |= {source.name, name}
     notes += [f"{name}: {note}" for note in fitted.notes if note not in target.notes]
     for weights in precisions:

@@ -5,13 +5,12 @@ import difflib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
+from qplan.data.summary import Phase, Summary, as_json
 from qplan.data.units import format_watts
 from qplan.errors import QplanError
 from qplan.report.diff.changes import Change, Difference, DiffResult, Move
 from qplan.report.diff.thresholds import Threshold
-from qplan.report.record import Phase, Record
 
 _PREDICTED = {  # by a threshold's name: the prediction's field, and its unit
     "latency": ("latency_s", "s"),
@@ -32,10 +31,7 @@ _INCOMPARABLE = {
 }
 
 
-def compare(
-    old: Mapping[str, Any], new: Mapping[str, Any], thresholds: Mapping[str, Threshold]
-) -> DiffResult:
-    before, after = Record.model_validate(old), Record.model_validate(new)
+def compare(before: Summary, after: Summary, thresholds: Mapping[str, Threshold]) -> DiffResult:
     changes = [_judged(each, thresholds) for each in (*_costs(before, after), *_quality(before, after))]
     judged = {each.name for each in changes if each.threshold}
     for name in (*_PREDICTED, *_MEASURED):
@@ -67,13 +63,13 @@ def compare(
     return DiffResult(
         changes=tuple(changes),
         moves=moves,
-        differences=(*unlike["workload"], *unlike["basis"], *_differing(_settings, old, new), *built),
+        differences=(*unlike["workload"], *unlike["basis"], *_differing(_settings, before, after), *built),
         failures=tuple(failures),
         notes=tuple(notes),
     )
 
 
-def _costs(before: Record, after: Record) -> Iterator[Change]:
+def _costs(before: Summary, after: Summary) -> Iterator[Change]:
     for name, (field, unit) in _PREDICTED.items():
         old, new = getattr(before.prediction, field), getattr(after.prediction, field)
         if (old, new) != (None, None):
@@ -85,16 +81,19 @@ def _costs(before: Record, after: Record) -> Iterator[Change]:
         yield from (dataclasses.replace(total, device=d, old=old.get(d), new=new.get(d)) for d in devices)
 
 
-def _memory(record: Record) -> dict[str, float]:
-    own, draft = record.prediction.memory_bytes, record.draft.prediction.memory_bytes if record.draft else {}
-    return {device: own.get(device, 0) + draft.get(device, 0) for device in own | draft}
+def _memory(summary: Summary) -> dict[str, int]:
+    own, draft = (
+        summary.prediction.memory_bytes,
+        summary.draft.prediction.memory_bytes if summary.draft else {},
+    )
+    return {device: own.get(device, 0) + draft.get(device, 0) for device in {**own, **draft}}
 
 
-def _is_lossy(record: Record) -> bool:
-    return record.workload.weights != "fp32" or record.workload.cache != "fp32"
+def _is_lossy(summary: Summary) -> bool:
+    return summary.workload.weights != "fp32" or summary.workload.cache not in (None, "fp32")
 
 
-def _quality(before: Record, after: Record) -> Iterator[Change]:
+def _quality(before: Summary, after: Summary) -> Iterator[Change]:
     measured = [side.quality for side in (before, after) if side.quality]
     # Logits are free to shift, so where there are some their error says less than their divergence.
     has_logits = all(each.kl is not None for each in measured)
@@ -117,16 +116,14 @@ def _judged(change: Change, thresholds: Mapping[str, Threshold]) -> Change:
     )
 
 
-def _homes(record: Record, phase: Phase) -> dict[int, str]:
+def _homes(summary: Summary, phase: Phase) -> dict[int, str]:
     """By index, where each layer runs. An encoder's layers are in no decode stage."""
     return {
-        index: f"{stage.device} ({stage.backend})"
-        for stage in record.plan[phase]
-        for index in range(*stage.layers)
+        index: f"{stage.device} ({stage.backend})" for stage in summary.plan[phase] for index in stage.layers
     }
 
 
-def _forebears(before: Record, after: Record) -> dict[int, int]:
+def _forebears(before: Summary, after: Summary) -> dict[int, int]:
     """For each new layer, the old one that it was: by name, or by place among those whose names changed."""
     old, new = ([layer.name for layer in side.layers] for side in (before, after))
     return {
@@ -137,26 +134,28 @@ def _forebears(before: Record, after: Record) -> dict[int, int]:
     }
 
 
-def _paths(before: Record, after: Record, phase: Phase) -> Iterator[tuple[int, str, str]]:
+def _paths(before: Summary, after: Summary, phase: Phase) -> Iterator[tuple[int, str, str]]:
     """Each new layer, from where and to where. One that was added moves only to a device that was idle."""
     old, forebears = _homes(before, phase), _forebears(before, after)
     for index, home in _homes(after, phase).items():
         yield index, old.get(forebears.get(index, -1), home if home in old.values() else "none"), home
 
 
-def _moves(before: Record, after: Record, phase: Phase) -> Iterator[Move]:
+def _moves(before: Summary, after: Summary, phase: Phase) -> Iterator[Move]:
     for (old, new), run in itertools.groupby(_paths(before, after, phase), lambda layer: layer[1:]):
         if old != new:
             yield Move(phase=phase, layers=tuple(after.layers[i].name for i, *_ in run), old=old, new=new)
 
 
-def _moved(before: Record, after: Record) -> int:
+def _moved(before: Summary, after: Summary) -> int:
     """A layer that moves in both phases counts once."""
     phases = before.plan.keys() & after.plan.keys()
     return len({index for phase in phases for index, old, new in _paths(before, after, phase) if old != new})
 
 
-def _differing(read: Callable[[Any], Mapping[str, object]], before: Any, after: Any) -> list[Difference]:
+def _differing(
+    read: Callable[[Summary], Mapping[str, object]], before: Summary, after: Summary
+) -> list[Difference]:
     old, new = read(before), read(after)
     return [
         Difference(name=name, old=_text(old.get(name)), new=_text(new.get(name)))
@@ -171,43 +170,44 @@ def _text(value: object) -> str | None:
     return None if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _request(record: Record) -> dict[str, object]:
-    stated = record.workload.model_dump(include={*_REQUEST}, exclude_unset=True)
-    return {"phases": [*record.plan], **{f"workload.{key}": value for key, value in stated.items()}}
+def _request(summary: Summary) -> dict[str, object]:
+    stated = {key: value for key, value in as_json(summary.workload).items() if key in _REQUEST}
+    return {"phases": [*summary.plan], **{f"workload.{key}": value for key, value in stated.items()}}
 
 
-def _basis(record: Record) -> dict[str, object]:
-    return {"basis": record.prediction.basis}
+def _basis(summary: Summary) -> dict[str, object]:
+    return {"basis": summary.prediction.basis}
 
 
-def _samples(record: Record) -> dict[str, object]:
-    assert record.quality
-    hashes = record.build.inputs.get("samples", {}).values() if record.build else ()  # a name may stay
-    parts = f"{record.quality.cases} of {record.quality.data}", *(f"({x[:_HASH_DIGITS]})" for x in hashes)
+def _samples(summary: Summary) -> dict[str, object]:
+    assert summary.quality
+    hashes = summary.build.inputs.get("samples", {}).values() if summary.build else ()  # a name may stay
+    parts = f"{summary.quality.cases} of {summary.quality.data}", *(f"({x[:_HASH_DIGITS]})" for x in hashes)
     return {"samples": " ".join(parts)}
 
 
-def _settings(summary: Mapping[str, Any]) -> dict[str, object]:
-    record = Record.model_validate(summary)
+def _settings(summary: Summary) -> dict[str, object]:
+    formats = {key: value for key, value in as_json(summary.workload).items() if key not in _REQUEST}
+    target = {key: as_json(getattr(summary, key)) for key in ("objective", "limits", "devices", "pools")}
     return {
-        "model": record.model,
-        "layers": len(record.layers),
-        "draft": record.draft and record.draft.model,
-        **dict(_flat("workload", record.workload.model_dump(exclude={*_REQUEST}, exclude_unset=True))),
-        **dict(_flat("", record.model_dump(include={"objective", "limits", "devices", "pools"}))),
-        "qplan": summary.get("qplan"),
+        "model": summary.model,
+        "layers": len(summary.layers),
+        "draft": summary.draft and summary.draft.model,
+        **dict(_flat("workload", formats)),
+        **dict(_flat("", target)),
+        "qplan": summary.qplan,
     }
 
 
-def _provenance(record: Record) -> dict[str, object]:
-    assert record.build
-    hashes = {name: str(digest)[:_HASH_DIGITS] for name, digest in _flat("inputs", record.build.inputs)}
-    tools = {name: release for name, release in record.build.tools.items() if name != "qplan"}
-    return {**hashes, **dict(_flat("search", record.build.search)), **dict(_flat("tools", tools))}
+def _provenance(summary: Summary) -> dict[str, object]:
+    assert summary.build
+    hashes = {name: str(digest)[:_HASH_DIGITS] for name, digest in _flat("inputs", summary.build.inputs)}
+    tools = {name: release for name, release in summary.build.tools.items() if name != "qplan"}
+    return {**hashes, **dict(_flat("search", summary.build.search)), **dict(_flat("tools", tools))}
 
 
 def _flat(prefix: str, value: object) -> Iterator[tuple[str, object]]:
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         yield prefix, value
         return
     for key, item in value.items():

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pydantic import BaseModel, BeforeValidator
 from pydantic.fields import FieldInfo
 
+from qplan.data.saved import summary_adapter
 from qplan.data.target import OBJECTIVES, Objective
-from qplan.report.record import Record
 from qplan.runtime.format import manifest
 from qplan.target import schema as target
 from qplan.target import values
@@ -41,7 +41,7 @@ def _target() -> Schema:
 
 
 def _manifest() -> Schema:
-    explained, walk = Record.model_json_schema(), _Walk()
+    explained, walk = summary_adapter().json_schema(), _Walk()
     shared = explained.pop("$defs")
     named = {"format": {"const": manifest.FORMAT}, "version": {"const": manifest.VERSION}}
     return {
@@ -49,7 +49,7 @@ def _manifest() -> Schema:
         "title": "qplan bundle manifest",
         "description": "A later release may add keys within one version.",
         "type": "object",
-        "properties": {**named, "qplan": {"type": "string"}},
+        "properties": named,
         "required": [*named],
         "allOf": [
             {"title": "What the runner reads", **walk.of(manifest.Manifest)},

@@ -1,7 +1,7 @@
 """What an explanation says, in order."""
 
+from qplan.data.summary import Summary
 from qplan.report.document import Document
-from qplan.report.record import Record
 from qplan.report.sections import choice, evidence, layers, overview, placement, resources, roofline
 
 _SECTIONS = (
@@ -21,6 +21,6 @@ _SECTIONS = (
 )
 
 
-def compose(record: Record) -> Document:
-    sections = [section for make in _SECTIONS if (section := make(record))]
-    return Document(record.model, overview.subtitle(record), overview.lead(record), sections)
+def compose(summary: Summary) -> Document:
+    sections = [section for make in _SECTIONS if (section := make(summary))]
+    return Document(summary.model, overview.subtitle(summary), overview.lead(summary), sections)

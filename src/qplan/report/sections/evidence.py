@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qplan.data.summary import EngineTrial, Phase, Quality, Quantisation, Summary
 from qplan.data.units import format_bytes, format_seconds
 from qplan.report.document import (
     Block,
@@ -15,7 +16,6 @@ from qplan.report.document import (
     counted,
     measured,
 )
-from qplan.report.record import EngineTrial, Phase, Quality, Quantisation, Record
 from qplan.report.sections import words
 
 _HOW = {
@@ -26,8 +26,8 @@ _HOW = {
 _TIMED = {"prefill": "prompt", "decode": "per token", "forward": "latency"}
 
 
-def verification(record: Record) -> Section | None:
-    if not (done := record.verification):
+def verification(summary: Summary) -> Section | None:
+    if not (done := summary.verification):
         return None
     result: Text = [
         f"On the build machine, against {done.reference}, over {done.checked}: the largest error is ",
@@ -35,7 +35,13 @@ def verification(record: Record) -> Section | None:
         " of the largest value." + ("" if done.error is None else f" The limit is {done.tolerance:.1e}."),
     ]
     rows: list[list[Text]] = [
-        [[each.stage], [words.device(record, each.device)], [each.built_for], [each.ran_on], [_HOW[each.how]]]
+        [
+            [each.stage],
+            [words.device(summary, each.device)],
+            [each.built_for],
+            [each.ran_on],
+            [_HOW[each.how]],
+        ]
         for each in done.stages
     ]
     blocks: list[Block] = [
@@ -50,7 +56,7 @@ def verification(record: Record) -> Section | None:
     return Section("Verification", blocks, "measured")
 
 
-def trials(record: Record) -> Section | None:
+def trials(summary: Summary) -> Section | None:
     def cell(engine: EngineTrial, phase: Phase) -> Text:
         timed = engine.phases.get(phase)
         return (
@@ -58,22 +64,24 @@ def trials(record: Record) -> Section | None:
         )
 
     blocks: list[Block] = []
-    for name, trial in record.trials.items():
-        tried, count = trial.layers_tried, len(record.layers)
+    for name, trial in summary.trials.items():
+        tried, count = trial.layers_tried, len(summary.layers)
         extent = "the whole model" if tried == count else f"{counted(tried, 'layer')} and scaled to {count}"
         method = f", over {extent}: each engine's fastest round, + what its median round adds."
-        head = ["back end", *(_TIMED[phase] for phase in record.plan)]
-        rows = [[[backend], *(cell(each, p) for p in record.plan)] for backend, each in trial.engines.items()]
-        if record.generates:
+        head = ["back end", *(_TIMED[phase] for phase in summary.plan)]
+        rows = [
+            [[backend], *(cell(each, p) for p in summary.plan)] for backend, each in trial.engines.items()
+        ]
+        if summary.generates:
             head.append("request")
             for row, engine in zip(rows, trial.engines.values(), strict=True):
                 row.append([measured(format_seconds(engine.request_s))])
-        blocks += [Paragraph(["Timed on ", words.device(record, name), method]), Table(head, rows)]
+        blocks += [Paragraph(["Timed on ", words.device(summary, name), method]), Table(head, rows)]
     return Section("Engine trials", blocks, "measured") if blocks else None
 
 
-def quality(record: Record) -> Section | None:
-    if not (found := record.quality):
+def quality(summary: Summary) -> Section | None:
+    if not (found := summary.quality):
         return None
     method: list[str | Code] = [
         f"The emitted stages, over {counted(found.cases, 'held-out case')} of {found.data}."
@@ -84,9 +92,9 @@ def quality(record: Record) -> Section | None:
         method += [" ", Code(found.output), f" is read as logits, in {counted(found.predictions, 'row')}."]
     if not found.calibrated:
         method += [" Real inputs may fare differently; ", Code("--samples"), " measures on yours."]
-    blocks: list[Block] = [Paragraph(method), Tiles(list(_tiles(found, record.quantisation)))]
-    if record.quantisation:
-        blocks += _storage(record.quantisation)
+    blocks: list[Block] = [Paragraph(method), Tiles(list(_tiles(found, summary.quantisation)))]
+    if summary.quantisation:
+        blocks += _storage(summary.quantisation)
     return Section("Quality against fp32 PyTorch", blocks, "measured")
 
 

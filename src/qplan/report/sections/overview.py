@@ -1,8 +1,9 @@
 """The top of an explanation: the request, the decision in a sentence, and its figures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from qplan.data.plan import GROUNDS, describe_grounds
+from qplan.data.plan import GROUNDS, Prediction, describe_grounds
+from qplan.data.summary import Summary
 from qplan.data.units import format_joules, format_seconds, format_watts
 from qplan.report.document import (
     Block,
@@ -18,98 +19,95 @@ from qplan.report.document import (
     joined,
     predicted,
 )
-from qplan.report.record import Prediction, Record
 from qplan.report.sections import words
 
 
-def subtitle(record: Record) -> str:
-    job = record.workload
-    parts = [counted(len(record.layers), "layer"), f"{job.weights} weights"]
-    parts += [f"{kind} {key}" for key in ("cache", "activations") if (kind := getattr(job, key)) != "fp32"]
-    if record.generates:
-        parts += [f"{job.prompt_tokens:,} prompt and " * record.reads_text + f"{job.new_tokens:,} new tokens"]
+def subtitle(summary: Summary) -> str:
+    job = summary.workload
+    parts = [counted(len(summary.layers), "layer"), f"{job.weights} weights", *job.quantised_parts]
+    if summary.generates:
+        parts += [f"{job.prompt_tokens:,} prompt and " * job.reads_text + f"{job.new_tokens:,} new tokens"]
         parts += [f"context {job.max_context:,}"]
-    parts += job.inputs
-    parts += [f"{job.concurrency:,} requests at a time"] if job.concurrency > 1 else []
-    if isinstance(objective := record.objective, dict):
+    parts += job.inputs or ()
+    parts += [f"{job.concurrency:,} requests at a time"] if (job.concurrency or 1) > 1 else []
+    if isinstance(objective := summary.objective, Mapping):
         objective = ", ".join(f"{weight:g} {name}" for name, weight in objective.items())
     return " · ".join([*parts, f"objective: {objective}"])
 
 
-def lead(record: Record) -> list[Block]:
-    source = describe_grounds(record.prediction.rests_on) or GROUNDS.get(
-        record.prediction.basis, "the target"
+def lead(summary: Summary) -> list[Block]:
+    source = describe_grounds(summary.prediction.rests_on) or GROUNDS.get(
+        summary.prediction.basis, "the target"
     )
     status: Text = [" The plan was not built or run."]
-    if record.verification:
+    if summary.verification:
         status = [" To measure them, run ", Code("python run.py bench"), " on the device."]
     return [
-        Paragraph([*_decision(record), *_against_one_device(record)]),
-        Tiles(list(_tiles(record))),
+        Paragraph([*_decision(summary), *_against_one_device(summary)]),
+        Tiles(list(_tiles(summary))),
         Paragraph([f"These are predicted, not measured. The times rest on {source}.", *status], "aside"),
     ]
 
 
-def notes(record: Record) -> Section | None:
-    remarks = [*record.notes, *record.assumptions]
-    return Section("Notes", [Items([[remark] for remark in remarks])]) if remarks else None
+def notes(summary: Summary) -> Section | None:
+    return Section("Notes", [Items([[remark] for remark in summary.remarks])]) if summary.remarks else None
 
 
-def _decision(record: Record) -> list[Piece]:
-    first, *others = (words.devices(record, stages) for stages in record.plan.values())
+def _decision(summary: Summary) -> list[Piece]:
+    first, *others = (words.devices(summary, stages) for stages in summary.plan.values())
     if not others or others[0] == first:
         return ["The model runs on ", *first, "."]
     return ["Prefill runs on ", *first, "; decode on ", *others[0], "."]
 
 
-def _against_one_device(record: Record) -> list[Piece]:
-    alone = {name: each for name, each in record.single_device.items() if each}
+def _against_one_device(summary: Summary) -> list[Piece]:
+    alone = {name: each for name, each in summary.single_device.items() if each}
     if not alone:
         return [" No device can run it alone."]
-    name, ours = min(alone, key=lambda each: alone[each].latency_s), record.prediction
-    if {stage.device for stages in record.plan.values() for stage in stages} == {name}:
+    name, ours = min(alone, key=lambda each: alone[each].latency_s), summary.prediction
+    if {stage.device for stages in summary.plan.values() for stage in stages} == {name}:
         return [" No other device is predicted to be faster alone."] if len(alone) > 1 else []
     changes = [
         words.change(ours.energy_j, alone[name].energy_j, "energy"),
         words.change(ours.latency_s, alone[name].latency_s, "time"),
     ]
-    over = " but over a limit" * record.over_a_limit(alone[name])
+    over = " but over a limit" * summary.over_a_limit(alone[name])
     text: list[Piece] = [
         " Against ",
-        words.device(record, name),
+        words.device(summary, name),
         f" alone, the fastest single device{over}, ",
     ]
     text += [f"a request{' under load' * bool(ours.requests_per_s)} takes ", *joined(changes, " and ")]
     if ours.requests_per_s and (theirs := alone[name].requests_per_s):
         text += [", with ", *words.change(ours.requests_per_s, theirs, "throughput")]
-    return [*text, ".", *_what_energy_includes(record, name, alone[name])]
+    return [*text, ".", *_what_energy_includes(summary, name, alone[name])]
 
 
-def _what_energy_includes(record: Record, name: str, alone: Prediction) -> list[Piece]:
+def _what_energy_includes(summary: Summary, name: str, alone: Prediction) -> list[Piece]:
     """Idle devices count against one device alone, which flatters a plan that puts them to work."""
     text: list[Piece] = [f" Both energies include {words.ENERGY_INCLUDES}."]
-    if (own_w := record.idle_power_w.get(name)) is None or own_w > 0.99 * alone.idle_power_w:
+    if (own_w := summary.idle_power_w.get(name)) is None or own_w > 0.99 * alone.idle_power_w:
         return text
     if (bare_j := alone.energy_above_idle_j + own_w * alone.period_s) <= 0:
         return text
     return [
         *text,
         " Without the others' idle power, as if they were switched off, ",
-        words.device(record, name),
+        words.device(summary, name),
         " takes ",
         predicted(format_joules(bare_j)),
         "; against that, this plan takes ",
-        *words.change(record.prediction.energy_j, bare_j, "energy"),
+        *words.change(summary.prediction.energy_j, bare_j, "energy"),
         ".",
     ]
 
 
-def _tiles(record: Record) -> Iterator[Tile]:
-    prediction = record.prediction
+def _tiles(summary: Summary) -> Iterator[Tile]:
+    prediction = summary.prediction
 
     def tile(label: str, key: str, format: Callable[[float], str], *remarks: Text) -> Iterator[Tile]:
         if (value := getattr(prediction, key)) is not None:
-            limit = [[f"limit {format(record.limits[key])}"]] if key in record.limits else []
+            limit = [[f"limit {format(summary.limits[key])}"]] if key in summary.limits else []
             ends = [predicted(format(end)) for end in prediction.interval.get(key, ())]
             within: list[Text] = [["90%: ", ends[0], " to ", ends[1]]] if ends else []
             yield Tile(label, predicted(format(value)), [*remarks, *within, *limit])

@@ -2,6 +2,8 @@
 
 from itertools import groupby
 
+from qplan.data.saved import DRAFT_FOLDER
+from qplan.data.summary import Phase, Stage, Summary
 from qplan.data.units import format_bytes, format_seconds
 from qplan.report.document import (
     Block,
@@ -17,30 +19,29 @@ from qplan.report.document import (
     measured,
     predicted,
 )
-from qplan.report.record import Phase, Record, Stage
 from qplan.report.sections import words
 
 _RULED = 100  # more layers than this are too narrow to rule
 _MOVES = 4  # named in the hand-over
 
 
-def placement(record: Record) -> Section:
-    prediction = record.prediction
+def placement(summary: Summary) -> Section:
+    prediction = summary.prediction
 
     def lanes(phase: Phase, request: str, seconds: float | None) -> Lanes:
-        count = len(record.layers)
+        count = len(summary.layers)
         return Lanes(
-            [_lane(record, stage) for stage in record.plan[phase]],
+            [_lane(summary, stage) for stage in summary.plan[phase]],
             phase.capitalize(),
             [request, predicted(format_seconds(seconds or 0))],
             cells=count if count <= _RULED else 1,
         )
 
     blocks: list[Block]
-    if record.generates:
+    if summary.generates:
         blocks = [
-            lanes("prefill", f"{words.prompt(record)} in ", prediction.first_token_s),
-            _handover(record),
+            lanes("prefill", f"{words.prompt(summary)} in ", prediction.first_token_s),
+            _handover(summary),
             lanes("decode", "each new token in ", prediction.per_token_s),
         ]
     else:
@@ -48,65 +49,65 @@ def placement(record: Record) -> Section:
     return Section("Where the layers run", blocks)
 
 
-def draft(record: Record) -> Section | None:
-    if not (small := record.draft):
+def draft(summary: Summary) -> Section | None:
+    if not (small := summary.draft):
         return None
     stages = [stage for stages in small.plan.values() for stage in stages]
     size = predicted(format_bytes(sum(small.prediction.memory_bytes.values())))
     text: list[Piece] = [
         f"{small.model} proposes tokens",
-        *[" on ", *words.devices(record, stages)] * bool(stages),
+        *[" on ", *words.devices(summary, stages)] * bool(stages),
     ]
     text += [", in ", predicted(format_seconds(small.prediction.per_token_s or 0)), " each. It takes ", size]
     text += [" of memory. The times and energy above are for the main model alone."]
     if small.quality and small.quality.kl is not None:
         text += [" Its KL divergence from fp32 is ", measured(f"{small.quality.kl:.3g} nats"), "."]
-    if record.decoder and record.decoder.draft:
-        text += [" It has ", Hyperlink("its own report", f"./{record.decoder.draft}/report.html"), "."]
+    if summary.verification:  # only a bundle has one
+        text += [" It has ", Hyperlink("its own report", f"./{DRAFT_FOLDER}/report.html"), "."]
     return Section("Draft model", [Paragraph(text)])
 
 
-def _lane(record: Record, stage: Stage) -> Lane:
-    (start, stop), count = stage.layers, len(record.layers)
-    static = ", static shapes" if record.devices[stage.device].static_shapes else ""
-    ends = " → ".join(record.layers[index].name for index in sorted({start, stop - 1}))
+def _lane(summary: Summary, stage: Stage) -> Lane:
+    start, stop, count = stage.layers.start, stage.layers.stop, len(summary.layers)
+    static = ", static shapes" if summary.devices[stage.device].static_shapes else ""
+    ends = " → ".join(summary.layers[index].name for index in sorted({start, stop - 1}))
     return Lane(
-        [words.device(record, stage.device)],
-        [Segment(start / count, (stop - start) / count, words.paint(record, stage.device))],
+        [words.device(summary, stage.device)],
+        [Segment(start / count, (stop - start) / count, words.paint(summary, stage.device))],
         [words.span(start, stop)],
         [f"{stage.backend}{static} · {ends}"],
     )
 
 
-def _handover(record: Record) -> Paragraph:
-    seconds = record.prediction.handover_s
-    if edge := record.first_layer("decode"):
+def _handover(summary: Summary) -> Paragraph:
+    seconds = summary.prediction.handover_s
+    if edge := summary.first_layer("decode"):
         once = (
             f"The encoder ({words.span(0, edge)}) runs once. The decoder's stages keep its keys and values."
         )
         return Paragraph([once], "aside")
-    if record.plan["prefill"] == record.plan["decode"] and not seconds:
+    if summary.plan["prefill"] == summary.plan["decode"] and not seconds:
         return Paragraph(["No hand-over: decode finds the prompt's cache where prefill left it."], "aside")
 
     def ends(layer: int) -> tuple[Stage, Stage]:
-        return record.stage_of("prefill", layer), record.stage_of("decode", layer)
+        return summary.stage_of("prefill", layer), summary.stage_of("decode", layer)
 
     moves: list[Text] = []
-    for (source, sink), run in groupby(range(len(record.layers)), ends):
+    for (source, sink), run in groupby(range(len(summary.layers)), ends):
         first, *rest = run
         layers = words.span(first, first + 1 + len(rest))
         if source.device != sink.device:
-            way: Text = [words.device(record, source.device), " → ", words.device(record, sink.device)]
+            way: Text = [words.device(summary, source.device), " → ", words.device(summary, sink.device)]
             moves.append([*way, f" ({layers})"])
         elif source.backend != sink.backend:
             moves.append(
-                [f"{source.backend} → {sink.backend} on ", words.device(record, sink.device), f" ({layers})"]
+                [f"{source.backend} → {sink.backend} on ", words.device(summary, sink.device), f" ({layers})"]
             )
     if len(moves) > _MOVES + 1:
         moves[_MOVES:] = [[f"and {len(moves) - _MOVES} more"]]
     text: list[Piece] = ["Hand-over: the prompt's cache passes to the decode stages in "]
     text += [predicted(format_seconds(seconds)), ", which counts towards the time per token."]
     text += [" What changes place: ", *joined(moves), "."] if moves else []
-    if twice := sum(parts.get("second_copy", 0) for parts in record.memory.values()):
+    if twice := sum(parts.get("second_copy", 0) for parts in summary.memory.values()):
         text += [" Stages that share layers on one device hold ", predicted(format_bytes(twice)), " twice."]
     return Paragraph(text, "callout")

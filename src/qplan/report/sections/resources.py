@@ -4,46 +4,46 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate
 
+from qplan.data.summary import Summary
 from qplan.data.units import format_bytes
 from qplan.report.document import Keyed, Lane, Lanes, Section, Segment, Text, joined, predicted
-from qplan.report.record import Record
 from qplan.report.sections import words
 
 _PARTS = ("weights", "second_copy", "cache", "scratch", "engine", "draft")
 
 
-def memory(record: Record) -> Section:
-    held = {name: dict(parts) for name, parts in record.memory.items()}
-    for name, size in (record.draft.prediction.memory_bytes if record.draft else {}).items():
+def memory(summary: Summary) -> Section:
+    held = {name: dict(parts) for name, parts in summary.memory.items()}
+    for name, size in (summary.draft.prediction.memory_bytes if summary.draft else {}).items():
         held.setdefault(name, {})["draft"] = size
     lanes = [
-        _lane([words.device(record, name)], held[name], device.memory_bytes)
-        for name, device in record.devices.items()
+        _lane([words.device(summary, name)], held[name], device.memory_bytes)
+        for name, device in summary.devices.items()
         if name in held
     ]
-    for name, pool in record.pools.items():
-        members = [member for member in held if record.devices[member].pool == name]
+    for name, pool in summary.pools.items():
+        members = [member for member in held if summary.devices[member].pool == name]
         if members and pool.memory_bytes:
             parts: Counter[str] = Counter()
             for member in members:
                 parts.update(held[member])
-            shared = joined([words.device(record, member)] for member in members)
+            shared = joined([words.device(summary, member)] for member in members)
             lanes.append(_lane(["shared by ", *shared], parts, pool.memory_bytes, [f"  in the pool {name}"]))
     return Section("Memory", [Lanes(lanes)], "predicted")
 
 
-def temperature(record: Record) -> Section | None:
+def temperature(summary: Summary) -> Section | None:
     lanes = []
-    for name, degrees in record.prediction.temperature_c.items():
-        device, text = record.devices[name], f"{degrees:.0f} °C"
+    for name, degrees in summary.prediction.temperature_c.items():
+        device, text = summary.devices[name], f"{degrees:.0f} °C"
         limit = device.max_temperature_c
-        segment = Segment(0, min(1, max(0, degrees / limit)), words.paint(record, name))
+        segment = Segment(0, min(1, max(0, degrees / limit)), words.paint(summary, name))
         figure, origin = (
             (predicted(text), "under sustained load")
             if device.thermal_resistance_c_w
             else (text, "as the target has it: it gives no thermal_resistance to predict from")
         )
-        lanes.append(Lane([words.device(record, name)], [segment], [figure, f" of {limit:g} °C"], [origin]))
+        lanes.append(Lane([words.device(summary, name)], [segment], [figure, f" of {limit:g} °C"], [origin]))
     return Section("Temperature", [Lanes(lanes)]) if lanes else None
 
 

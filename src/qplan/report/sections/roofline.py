@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from qplan.data.summary import Phase, Summary
 from qplan.report.document import (
     Block,
     Keyed,
@@ -17,7 +18,6 @@ from qplan.report.document import (
     joined,
     predicted,
 )
-from qplan.report.record import Phase, Record
 from qplan.report.sections import words
 from qplan.report.sections.layers import Group, groups
 
@@ -27,16 +27,16 @@ _PAST_RIDGE = 4  # the roof shows at least this many times either side of its ri
 _Groups = Mapping[Phase, Sequence[Group]]
 
 
-def rooflines(record: Record) -> Section | None:
+def rooflines(summary: Summary) -> Section | None:
     roofs = {
         name: (device.peak_flops, device.bandwidth_bytes_s)
-        for name, device in record.devices.items()
+        for name, device in summary.devices.items()
         if device.peak_flops
     }
     if not roofs:
         return None
-    grouped = {phase: groups(record, phase) for phase in record.plan}
-    points = {name: list(_points(record, grouped, name, *roof)) for name, roof in roofs.items()}
+    grouped = {phase: groups(summary, phase) for phase in summary.plan}
+    points = {name: list(_points(summary, grouped, name, *roof)) for name, roof in roofs.items()}
 
     # One pair of axes serves every device, so that they compare at a glance.
     every = [point for each in points.values() for point in each]
@@ -51,33 +51,35 @@ def rooflines(record: Record) -> Section | None:
     up = Scale("FLOP/s", min(ys), max(ys), words.decimal)
 
     plots = []
-    for name in sorted(roofs, key=record.unused.__contains__):
-        (peak, rate), device = roofs[name], record.devices[name]
+    for name in sorted(roofs, key=summary.unused.__contains__):
+        (peak, rate), device = roofs[name], summary.devices[name]
         roof = f"{words.decimal(peak, 'FLOP/s')} · {words.decimal(rate, 'B/s')}"
         plots.append(
             Plot(
-                [words.device(record, name), " (unused)" * (name in record.unused)],
+                [words.device(summary, name), " (unused)" * (name in summary.unused)],
                 replace(across, title=f"{across.title}; ridge at {words.decimal(peak / rate)}"),
                 up,
                 lines[name],
                 sorted(points[name], key=lambda point: not point.key.hollow),
                 f"The roofline of {name}: {roof}.",
                 [[device.preset or device.kind], [roof], *_bounds(grouped, name)],
-                words.paint(record, name),
+                words.paint(summary, name),
             )
         )
-    keys: list[Text] = [[Keyed(phase, "ink", _SHAPES[phase])] for phase in record.plan]
+    keys: list[Text] = [[Keyed(phase, "ink", _SHAPES[phase])] for phase in summary.plan]
     keys += [[Keyed("runs elsewhere", "ink", "dot", hollow=True)]] * any(point.key.hollow for point in every)
     advice = "Under the slope a layer waits for memory; under the flat, for arithmetic. Shares are of time."
     if any(not group.score.flops for each in grouped.values() for group in each):
         advice += " Layers with no arithmetic are not drawn."
     blocks: list[Block] = [Paragraph(joined(keys, "  "), "aside"), Row(plots), Paragraph([advice], "aside")]
-    if roofless := [[words.device(record, name)] for name in record.devices if name not in roofs]:
-        blocks.append(Paragraph([f"No peak rate at {record.workload.weights}: ", *joined(roofless)], "aside"))
+    if roofless := [[words.device(summary, name)] for name in summary.devices if name not in roofs]:
+        blocks.append(
+            Paragraph([f"No peak rate at {summary.workload.weights}: ", *joined(roofless)], "aside")
+        )
     return Section("Rooflines", blocks, "predicted")
 
 
-def _points(record: Record, grouped: _Groups, name: str, peak: float, rate: float) -> Iterator[Point]:
+def _points(summary: Summary, grouped: _Groups, name: str, peak: float, rate: float) -> Iterator[Point]:
     drawn = set()
     for phase, each in grouped.items():
         for group in sorted(each, key=lambda group: group.device != name):
@@ -94,7 +96,7 @@ def _points(record: Record, grouped: _Groups, name: str, peak: float, rate: floa
                 dasi * peak / rate if dasi < 1 else max(peak / rate, flops / max(1, group.score.bytes))
             )
             tip = f"{group.name}, {phase}: ~{words.decimal(flops / seconds, 'FLOP/s')}"
-            key = Keyed(tip, words.paint(record, name), _SHAPES[phase], hollow=group.device != name)
+            key = Keyed(tip, words.paint(summary, name), _SHAPES[phase], hollow=group.device != name)
             yield Point(intensity, flops / seconds, key)
 
 

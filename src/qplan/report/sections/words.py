@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
+from qplan.data.summary import Stage, StagesByPhase, Summary
 from qplan.report.document import Code, Figure, Keyed, Piece, counted, joined, predicted
-from qplan.report.record import Plan, Record, Stage
 
 ENERGY_INCLUDES = (
     "the idle power of every device in the target, used or not, and the links while they transfer"
@@ -13,16 +13,16 @@ _COLOURS = 8
 _PREFIXES = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3}
 
 
-def paint(record: Record, name: str) -> str:
-    return f"device{list(record.devices).index(name) % _COLOURS}"
+def paint(summary: Summary, name: str) -> str:
+    return f"device{list(summary.devices).index(name) % _COLOURS}"
 
 
-def device(record: Record, name: str) -> Keyed:
-    return Keyed(name, paint(record, name))
+def device(summary: Summary, name: str) -> Keyed:
+    return Keyed(name, paint(summary, name))
 
 
-def devices(record: Record, stages: Sequence[Stage]) -> list[Piece]:
-    *others, last = ([device(record, name)] for name in dict.fromkeys(stage.device for stage in stages))
+def devices(summary: Summary, stages: Sequence[Stage]) -> list[Piece]:
+    *others, last = ([device(summary, name)] for name in dict.fromkeys(stage.device for stage in stages))
     return [*joined(others), " and ", *last] if others else [*last]
 
 
@@ -30,21 +30,21 @@ def span(start: int, stop: int) -> str:
     return f"layer {start}" if stop - start == 1 else f"layers {start}–{stop - 1}"
 
 
-def prompt(record: Record) -> str:
-    job = record.workload
-    if not record.reads_text:
+def prompt(summary: Summary) -> str:
+    job = summary.workload
+    if job.inputs and not job.reads_text:
         return f"one {job.inputs[0].partition('=')[0]}"
-    return f"a prompt of {counted(job.prompt_tokens, 'token')}"
+    return f"a prompt of {counted(job.prompt_tokens or 0, 'token')}"
 
 
-def pins(plan: Plan) -> list[str]:
+def pins(plan: StagesByPhase) -> list[str]:
     """The options that ask for this plan."""
 
     def split(stages: Sequence[Stage]) -> str:
-        counts = [f"{stage.device}:{stage.layers[1] - stage.layers[0]}" for stage in stages]
+        counts = [f"{stage.device}:{len(stage.layers)}" for stage in stages]
         return shlex.quote(stages[0].device if len(stages) == 1 else ",".join(counts))
 
-    if plan.get("decode") and plan["decode"][0].layers[0]:  # an encoder's stages, and then its decoder's
+    if plan.get("decode") and plan["decode"][0].layers.start:  # an encoder's stages, and then its decoder's
         plan = {**plan, "prefill": plan["prefill"][: -len(plan["decode"])]}
     splits = {phase: split(stages) for phase, stages in plan.items()}
     if len(set(splits.values())) == 1:
@@ -52,7 +52,7 @@ def pins(plan: Plan) -> list[str]:
     return [f"--{phase} {text}" for phase, text in splits.items()]
 
 
-def options(plan: Plan) -> list[Piece]:
+def options(plan: StagesByPhase) -> list[Piece]:
     return joined(([Code(pin)] for pin in pins(plan)), " ")
 
 
