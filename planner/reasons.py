@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
+from qplan.data.pins import Pin
 from qplan.data.plan import Footprint, Prediction, Search, describe_grounds
 from qplan.data.profile import Profile
 from qplan.data.reserve import memory_for
@@ -19,7 +20,6 @@ from qplan.planner.placement import Layout, describe, devices_in, routes_of
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.front import Candidate
 from qplan.planner.search.margin import LARGE_LOSS, MODEL_ERROR, Margin
-from qplan.planner.search.pins import Pin
 from qplan.planner.search.space import Space
 
 _WARM_PHI = 0.9
@@ -127,8 +127,7 @@ def cautions(prediction: Prediction, predictor: Predictor) -> Iterator[str]:
 
 
 def _pin_options(search: Search) -> str:
-    texts = {"--split": search.split, "--prefill": search.prefill, "--decode": search.decode}
-    return " or ".join(option for option, text in texts.items() if text)
+    return " or ".join(each.option for each in search.pins.values())
 
 
 def _against(chosen: Candidate, rivals: list[Candidate], archive: Archive, margin: Margin | None) -> str:

@@ -6,13 +6,13 @@ from itertools import permutations
 
 import numpy as np
 
+from qplan.data.pins import Pin
 from qplan.errors import QplanError
 from qplan.planner.cost.arithmetic import MANY, Array, Number
 from qplan.planner.placement import Route, Shape
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.batch import Rows, offer, routes_in, take
 from qplan.planner.search.front import SAME, Staircase, is_new
-from qplan.planner.search.pins import Pin
 from qplan.planner.search.space import Space
 
 MOST_DEVICES = 6

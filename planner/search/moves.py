@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations, pairwise, permutations
 
+from qplan.data.pins import Pin
 from qplan.planner.placement import Placement
-from qplan.planner.search.pins import Pin
 
 Move = Callable[[Placement], Iterable[Placement]]
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, permutations, product
 
+from qplan.data.pins import Pin
 from qplan.planner.placement import Layout, Placement, devices_in, joined, repeats_only_at_ends, spans
 from qplan.planner.search.moves import Moves
-from qplan.planner.search.pins import Pin, honours
+from qplan.planner.search.pins import honours
 
 _PACKING_ORDERS = 24  # every order of four devices
 _RETIE = 0.1  # the share of proposals that tie the phases, or move one of two that are tied

@@ -2,10 +2,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qplan.data.pins import parse_pin
 from qplan.errors import QplanError
-from qplan.planner.search.pins import parse_split
+from qplan.planner.search.pins import checked
 
 DEVICES = ["a", "b", "gpu"]
+
+
+def parse_split(text, devices, layer_count):
+    return checked(parse_pin(text), devices, layer_count)
 
 
 def test_forms():

@@ -60,8 +60,7 @@ def check_device(device: Device, dynamic: bool) -> None:
 
 def without_plan_only(target: Target, search: Search) -> Target:
     """Leaves out the devices that no bundle can run on. Raises if one is pinned, or no other is left."""
-    pins = ",".join(filter(None, (search.split, search.prefill, search.decode)))
-    pinned = {part.partition(":")[0].strip() for part in pins.split(",")}
+    pinned = {name for each in search.pins.values() for name in each.devices}
     kept = {name: device for name, device in target.devices.items() if not device.plan_only}
     gone = {name: device for name, device in target.devices.items() if device.plan_only}
     for name, device in gone.items():

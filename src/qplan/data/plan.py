@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from qplan.data.bounds import Amount, Count, Positive, Signed
+from qplan.data.pins import PinOption, parse_pin
 from qplan.data.target import Device, Target
 
 Method = Literal["pgsam", "exact", "greedy"]
@@ -40,6 +42,12 @@ class Search:
     decode: str | None = None
     method: Method = "pgsam"
     seed: int = 0
+
+    @cached_property
+    def pins(self) -> Mapping[str, PinOption]:
+        """Those that are given, by their field's name. Raises if one cannot be read."""
+        texts = {"split": self.split, "prefill": self.prefill, "decode": self.decode}
+        return {name: parse_pin(text, f"--{name}") for name, text in texts.items() if text is not None}
 
 
 @dataclass(frozen=True, order=True)

@@ -79,6 +79,7 @@ def target_for(target: Target) -> Target:
 
 def search_for(search: Search, target: Target) -> Search:
     """A pin's layer counts are the main model's, so the draft goes whole on the pin's first device."""
-    first = (search.decode or search.split or "").split(",")[0].partition(":")[0].strip()
+    pinned = search.pins.get("decode") or search.pins.get("split")
+    first = pinned.devices[0] if pinned else None
     remote = first in target.devices and target.devices[first].host
-    return Search(None if remote else first or None, seed=search.seed)
+    return Search(None if remote else first, seed=search.seed)
