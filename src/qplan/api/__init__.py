@@ -7,7 +7,8 @@ from qplan.api.options import CompileOptions, PlanOptions
 from qplan.api.results import CompileResult, PlanResult
 from qplan.data.plan import Prediction
 from qplan.data.summary import Quality, Stage, Verification
-from qplan.report.diff.changes import Change, Difference, DiffResult, Move
+from qplan.report.diff.changes import Change, Difference, Move
+from qplan.report.diff.result import DiffResult
 
 __all__ = [
     "Change",

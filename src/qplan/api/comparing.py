@@ -6,7 +6,7 @@ from qplan.api.options import File
 from qplan.api.results import PlanResult, summary_of
 from qplan.data.request import expanded
 from qplan.errors import QplanError
-from qplan.report.diff.changes import DiffResult
+from qplan.report.diff.result import DiffResult
 
 
 def diff(

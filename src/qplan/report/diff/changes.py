@@ -1,8 +1,7 @@
-"""The result of a comparison. These types are public."""
+"""What a comparison of two summaries finds. The first three types are public."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +38,7 @@ class Difference:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiffResult:
+class DiffFindings:
     changes: tuple[Change, ...]
     moves: tuple[Move, ...]
     differences: tuple[Difference, ...]
@@ -49,13 +48,3 @@ class DiffResult:
     @property
     def passed(self) -> bool:
         return not self.failures
-
-    def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return {"passed": self.passed, **dataclasses.asdict(self)}
-
-    def as_markdown(self) -> str:
-        """What `--markdown` prints."""
-        from qplan.report.diff.wording import as_markdown
-
-        return as_markdown(self)

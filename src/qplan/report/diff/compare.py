@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from qplan.data.summary import Phase, Summary, as_json
 from qplan.data.units import format_watts
 from qplan.errors import QplanError
-from qplan.report.diff.changes import Change, Difference, DiffResult, Move
+from qplan.report.diff.changes import Change, Difference, Move
+from qplan.report.diff.result import DiffResult
 from qplan.report.diff.thresholds import Threshold
 
 _PREDICTED = {  # by a threshold's name: the prediction's field, and its unit

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from qplan.data.text import visible
 from qplan.data.units import format_bytes, format_joules, format_seconds, format_watts
-from qplan.report.diff.changes import Change, DiffResult
+from qplan.report.diff.changes import Change, DiffFindings
 from qplan.report.document import counted
 
 _FORMATS: dict[str, Callable[[float], str]] = {
@@ -28,13 +28,13 @@ class DiffTable(NamedTuple):
     rows: Sequence[Sequence[str]]  # the first is the head
 
 
-def verdict(result: DiffResult) -> str:
+def verdict(result: DiffFindings) -> str:
     if result.passed:
         return "no change is past its threshold"
     return f"past the threshold: {', '.join(result.failures)}"
 
 
-def tables(result: DiffResult, quote: Quote, mark: str) -> Iterator[DiffTable]:
+def tables(result: DiffFindings, quote: Quote, mark: str) -> Iterator[DiffTable]:
     """`mark` goes before each prediction."""
     head = ["figure", "old", "new", "change", "threshold", "result"]
     for basis, title in (("predicted", "Predicted, not measured"), ("measured", "Measured against fp32")):
@@ -47,11 +47,11 @@ def tables(result: DiffResult, quote: Quote, mark: str) -> Iterator[DiffTable]:
         yield DiffTable("Also different", [["setting", "old", "new"], *_first(others)])
 
 
-def remarks(result: DiffResult) -> list[str]:
+def remarks(result: DiffFindings) -> list[str]:
     return [*([] if result.moves else ["no layer has moved"]), *result.notes]
 
 
-def as_markdown(result: DiffResult) -> str:
+def as_markdown(result: DiffFindings) -> str:
     lines = [f"### qplan diff {'passed' if result.passed else 'failed'}", "", _sentence(verdict(result))]
     # A pair of tildes would strike through what lies between them.
     for title, (head, *rows) in tables(result, _code, "≈"):
