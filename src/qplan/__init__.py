@@ -42,37 +42,41 @@ __all__ = [
     "load",
     "plan",
 ]
-# Searched in this order on first use, the lightest first, so that `import qplan` costs nothing.
-_HOMES = ("errors", "api", "runtime", "runtime.inputs.images")
+# Each name is imported from its module on first use, so that a program pays only for what it calls.
+_HOMES = {
+    "api.comparing": ("diff",),
+    "api.compiling": ("compile", "plan"),
+    "api.loading": ("load",),
+    "api.options": ("CompileOptions", "PlanOptions"),
+    "api.results": ("CompileResult", "PlanResult"),
+    "data.plan": ("Prediction",),
+    "data.summary": ("Quality", "Stage", "Verification"),
+    "errors": ("MismatchError", "NoPlanError", "QplanError"),
+    "report.diff.changes": ("Change", "Difference", "Move"),
+    "report.diff.result": ("DiffResult",),
+    "runtime": ("Bundle", "BundleError", "Completion", "Sampling", "Speech"),
+    "runtime.inputs.images": ("Guess",),
+}
 
 if TYPE_CHECKING:
-    from qplan.api import (
-        Change,
-        CompileOptions,
-        CompileResult,
-        Difference,
-        DiffResult,
-        Move,
-        PlanOptions,
-        PlanResult,
-        Prediction,
-        Quality,
-        Stage,
-        Verification,
-        compile,
-        diff,
-        load,
-        plan,
-    )
+    from qplan.api.comparing import diff
+    from qplan.api.compiling import compile, plan
+    from qplan.api.loading import load
+    from qplan.api.options import CompileOptions, PlanOptions
+    from qplan.api.results import CompileResult, PlanResult
+    from qplan.data.plan import Prediction
+    from qplan.data.summary import Quality, Stage, Verification
     from qplan.errors import MismatchError, NoPlanError, QplanError
+    from qplan.report.diff.changes import Change, Difference, Move
+    from qplan.report.diff.result import DiffResult
     from qplan.runtime import Bundle, BundleError, Completion, Sampling, Speech
     from qplan.runtime.inputs.images import Guess
 else:
 
     def __getattr__(name: str) -> object:
-        for home in _HOMES if name in __all__ else ():
-            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
-                return getattr(module, name)
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{home}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

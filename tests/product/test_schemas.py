@@ -11,7 +11,7 @@ from harness import ROOT, qplan
 from ruamel.yaml import YAML
 
 from qplan.errors import QplanError
-from qplan.report import read_summary
+from qplan.report.reading import read_summary
 from qplan.report.schemas import NAMES
 from qplan.runtime import BundleError
 from qplan.runtime.format.manifest import read_manifest

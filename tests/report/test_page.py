@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from qplan.data.text import visible
-from qplan.report import as_page, read_summary
+from qplan.report import as_page
+from qplan.report.reading import read_summary
 
 from .summaries import HOSTILE, SHAPES, summary
 

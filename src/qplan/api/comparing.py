@@ -6,7 +6,10 @@ from qplan.api.options import File
 from qplan.api.results import PlanResult, summary_of
 from qplan.data.request import expanded
 from qplan.errors import QplanError
+from qplan.report.diff.compare import compare
 from qplan.report.diff.result import DiffResult
+from qplan.report.diff.thresholds import read
+from qplan.report.reading import read_summary
 
 
 def diff(
@@ -17,10 +20,6 @@ def diff(
     `thresholds` are as `--threshold` takes them: `{"latency": "2 ms", "memory": "off"}`. A bare share
     goes under `all`.
     """
-    from qplan.report import read_summary
-    from qplan.report.diff.compare import compare
-    from qplan.report.diff.thresholds import read
-
     if not isinstance(thresholds, Mapping | None):
         raise QplanError(f"thresholds={thresholds!r:.80}: give a dict, such as {{'latency': '10%'}}")
     limits = read(thresholds or {})

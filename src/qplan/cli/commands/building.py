@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from qplan import api
-from qplan.api.results import summary_of
+from qplan.api import compiling
+from qplan.api.results import PlanResult, summary_of
 from qplan.cli import display
 from qplan.cli.commands import explaining
 from qplan.cli.options import FOLDER, PATH, planning_options
@@ -36,7 +36,7 @@ def compile_command(as_json: bool, **options: Any) -> None:
     MODEL is a .pt or .pt2 file, a Hugging Face folder or name, or FILE.py:CALLABLE.
     """
     with reporting():
-        summary = _call(api.compile, options)
+        summary = _call(compiling.compile, options)
     display.echo(json.dumps(as_saved(summary)) if as_json else describe(summary, options["output"]))
 
 
@@ -51,7 +51,7 @@ def plan_command(as_json: bool, explain: bool, report: Path | None, **options: A
             raise QplanError("--explain: --json prints nothing but JSON, which has the same facts; drop one")
         if report:
             explaining.check_page(report)
-        summary = _call(api.plan, options)
+        summary = _call(compiling.plan, options)
         if explain:
             explaining.show(summary)
         else:
@@ -60,7 +60,7 @@ def plan_command(as_json: bool, explain: bool, report: Path | None, **options: A
             explaining.write_page(summary, report)
 
 
-def _call(function: Callable[..., api.PlanResult], options: dict[str, Any]) -> Summary:
+def _call(function: Callable[..., PlanResult], options: dict[str, Any]) -> Summary:
     # A model's own code may print.
     with contextlib.redirect_stdout(sys.stderr), display.progress() as progress:
         return summary_of(function(**options, progress=progress))

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from qplan import api
 from qplan.cli import display
 from qplan.cli.options import PATH, json_option
 from qplan.cli.refusals import reporting
 from qplan.errors import QplanError, ThresholdError
+from qplan.report.diff.changes import DiffFindings
 
 
 @click.command("diff")
@@ -32,13 +32,14 @@ def diff_command(old: Path, new: Path, thresholds: tuple[str, ...], markdown: bo
 
     OLD and NEW are each a bundle, its manifest.json, or a file from `qplan plan --json`.
     """
+    from qplan.api.comparing import diff
     from qplan.report.diff.thresholds import split
     from qplan.report.diff.wording import verdict
 
     with reporting():
         if markdown and as_json:
             raise QplanError("--markdown: --json prints nothing but JSON; drop one")
-        result = api.diff(old, new, split(thresholds))
+        result = diff(old, new, split(thresholds))
         if as_json:
             click.echo(json.dumps(result.as_dict()))
         elif markdown:
@@ -51,7 +52,7 @@ def diff_command(old: Path, new: Path, thresholds: tuple[str, ...], markdown: bo
             )
 
 
-def _lines(result: api.DiffResult) -> Iterator[str]:
+def _lines(result: DiffFindings) -> Iterator[str]:
     from qplan.data.text import visible
     from qplan.report.diff.wording import remarks, tables, verdict
 

@@ -25,7 +25,7 @@ def explain_command(bundle: Path, as_json: bool) -> None:
 
     It reads only manifest.json, which may be named in the folder's place, as may a file from `plan --json`.
     """
-    from qplan.report import read_summary
+    from qplan.report.reading import read_summary
 
     with reporting():
         summary = read_summary(bundle)
