@@ -78,7 +78,7 @@ def test_a_real_trial_of_some_layers_is_kept_and_gives_the_same_bundle_again(dec
     first = qplan("compile", decoder_folder("llama"))
     assert "timing onnx, openvino, tvm on 2 layers" in first.stderr
     assert "the times rest on the engine trial of this model (cpu)" in first.stdout
-    assert "measured on cpu, over 2 layers and scaled to 6" in first.stdout
+    assert "measured on cpu, over 2 layers and scaled to the whole model" in first.stdout
     kept = Path("qplan.lock").read_text()
     (entry,) = json.loads(kept)["entries"]
     assert entry["measured"].keys() == {"onnx", "openvino", "tvm"}

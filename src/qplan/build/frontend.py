@@ -51,5 +51,5 @@ def trace_model(
         draft = traced(small, drafting.search_for(search, target), None)
     main = traced(model, search, draft)
     main = dataclasses.replace(main, model=model.with_preprocessing(main.program, options))
-    progress(f"planning {len(main.layers)} layers")
+    progress("planning")
     return main, target

@@ -14,12 +14,14 @@ _NAMED = 3  # of the matrices that are kept at more bits
 
 
 def describe(summary: Summary, output: Path | None) -> str:
+    from qplan.report.size import describe_sample, describe_size
+
     precisions = [summary.workload.weights, *summary.workload.quantised_parts]
-    lines = [f"{summary.model}: {len(summary.layers)} layers, {', '.join(precisions)}"]
+    lines = [f"{summary.model}: {describe_size(summary)}; {', '.join(precisions)}"]
     lines += _placement(summary)
     lines += [f"  {name} is unused: {reason}" for name, reason in summary.unused.items()]
     for device, trial in summary.trials.items():
-        lines += _trial(device, trial, len(summary.layers))
+        lines += _trial(device, trial, describe_sample(summary, trial))
     lines += _prediction(summary)
     lines += [f"note: {note}" for note in summary.remarks]
     lines += _verification(summary.verification) if summary.verification else ()
@@ -50,6 +52,7 @@ def _placement(summary: Summary) -> Iterator[str]:
             start, last = stage.layers[0], stage.layers[-1]
             names = " .. ".join(dict.fromkeys(summary.layers[end].name for end in (start, last)))
             span = f"layer {start}" if start == last else f"layers {start} to {last}"
+            span = "the whole model" if len(stage.layers) == len(summary.layers) else span
             label = f"{'' if index else phase:<9}" if phase else ""
             yield f"  {label}{stage.device} ({stage.backend}): {span}, {names}"
 
@@ -103,9 +106,7 @@ def _verification(done: Verification) -> Iterator[str]:
             )
 
 
-def _trial(device: str, trial: Trial, layer_count: int) -> Iterator[str]:
-    tried = trial.layers_tried
-    extent = "the whole model" if tried == layer_count else f"{tried} layers and scaled to {layer_count}"
+def _trial(device: str, trial: Trial, extent: str) -> Iterator[str]:
     yield f"measured on {device}, over {extent} (fastest round, + to the median):"
     labels = {"prefill": "prompt", "decode": "per token", "forward": "latency"}
     for backend, figures in trial.engines.items():

@@ -17,6 +17,7 @@ from qplan.report.document import (
     measured,
 )
 from qplan.report.sections import words
+from qplan.report.size import describe_sample
 
 _HOW = {
     "itself": "itself",
@@ -65,8 +66,7 @@ def trials(summary: Summary) -> Section | None:
 
     blocks: list[Block] = []
     for name, trial in summary.trials.items():
-        tried, count = trial.layers_tried, len(summary.layers)
-        extent = "the whole model" if tried == count else f"{counted(tried, 'layer')} and scaled to {count}"
+        extent = describe_sample(summary, trial)
         method = f", over {extent}: each engine's fastest round, + what its median round adds."
         head = ["back end", *(_TIMED[phase] for phase in summary.plan)]
         rows = [

@@ -74,7 +74,7 @@ def _lane(summary: Summary, stage: Stage) -> Lane:
     return Lane(
         [words.device(summary, stage.device)],
         [Segment(start / count, (stop - start) / count, words.paint(summary, stage.device))],
-        [words.span(start, stop)],
+        ["the whole model" if stop - start == count else words.span(start, stop)],
         [f"{stage.backend}{static} · {ends}"],
     )
 
