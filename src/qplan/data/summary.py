@@ -178,7 +178,7 @@ class Quality:
     predictions: Count = 0  # its rows: tokens, for a decoder
     kl: Signed | None = None  # mean KL(fp32 ‖ bundle), in nats
     top1: Signed | None = None  # the share of predictions whose best class is fp32's
-    kl_limit: float | None = None
+    kl_limit: Amount | None = None
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Keeps the work of builds: traces, quantised weights, stages and whole bundles. See docs/commands.md."""
+"""Keeps the work of builds: traces, quantised weights, stages and whole bundles. See docs/compiling.md."""

@@ -47,6 +47,10 @@ class CompileJob:
             return None
         if entry.record["trials"] != self._other_trials(measured):
             return None
+        try:
+            summary = parse_summary(entry.record["summary"])
+        except ValueError:  # a figure that no reader accepts, such as a limit of 1e300
+            return None
         self.options.progress("taking the bundle from the build cache")
         if _renewed(output, entry):
             publish.tidy(output)
@@ -57,7 +61,6 @@ class CompileJob:
             except CacheMiss:
                 return None
         self.reused.append("bundle")
-        summary = parse_summary(entry.record["summary"])
         assumptions = *self.target.notes, *(summary.assumptions or ())
         return dataclasses.replace(summary, assumptions=assumptions), measured
 

@@ -81,5 +81,5 @@ def search_for(search: Search, target: Target) -> Search:
     """A pin's layer counts are the main model's, so the draft goes whole on the pin's first device."""
     pinned = search.pins.get("decode") or search.pins.get("split")
     first = pinned.devices[0] if pinned else None
-    remote = first in target.devices and target.devices[first].host
+    remote = first and first in target.devices and target.devices[first].host
     return Search(None if remote else first, seed=search.seed)
