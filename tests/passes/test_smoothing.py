@@ -1,23 +1,23 @@
 """A channel that is thousands of times the median at the first token, as in SmolLM2-1.7B."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from harness import compile_to, eager, source, target_with
+from harness import source, target_with
 
-import qplan
-from qplan.build import quantisation
 from qplan.compiler import plan_model
-from qplan.passes.interpret import decoder_inputs, interpret
+from qplan.data.target import Workload
+from qplan.passes.interpret import call, decoder_inputs, interpret, walk
 from qplan.passes.lazy import LazyWeight
-from qplan.passes.quantise.matrices import find_matrices
+from qplan.passes.quantise import quantise
+from qplan.passes.quantise.engine_rounding import as_engines_round
+from qplan.passes.quantise.matrices import find_matrices, is_matmul
 from qplan.passes.quantise.smoothing import smooth_outliers
 
 PROMPT, CHANNEL = [5, 9, 7, 8], 3
 
 
-def gpt(huge=3e3, column=0.1):
+def gpt(huge=4e2, column=0.1):
     """Its first position puts a huge value into the residual stream. Each reader has an ordinary column."""
     torch.manual_seed(0)
     sizes = {"n_embd": 256, "n_layer": 1, "n_head": 4, "n_positions": 64, "n_inner": 64, "vocab_size": 301}
@@ -31,10 +31,14 @@ def gpt(huge=3e3, column=0.1):
     return model
 
 
+def traced(model, folder):
+    model.save_pretrained(folder)
+    return plan_model(source(folder), target_with(), weights=True).program
+
+
 def smoothed(model, folder):
     """The logits before and after, and the matrices that were scaled."""
-    model.save_pretrained(folder)
-    program, case = plan_model(source(folder), target_with(), weights=True).program, decoder_inputs([PROMPT])
+    program, case = traced(model, folder), decoder_inputs([PROMPT])
     before, matrices = interpret(program, case)[0], find_matrices(program)
     smooth_outliers(program, matrices, [case])
     scaled = [program.lazily(weight) for weight in find_matrices(program) if weight not in matrices]
@@ -52,18 +56,17 @@ def test_it_leaves_alone_what_would_not_gain(model, tmp_path):
     assert smoothed(gpt(**model), tmp_path)[2] == []
 
 
-def test_the_first_token_comes_closer_to_pytorch_on_tvm(tmp_path, monkeypatch):
-    def error(name):
-        built = compile_to(
-            tmp_path / name, tmp_path / "model", "tvm", weights="int8", kl=10.0, samples=samples
+def test_the_rest_of_the_outliers_run_survives_rounding(tmp_path):
+    def error(smoothing):
+        program, case = traced(gpt(), tmp_path), decoder_inputs([PROMPT])
+        matmuls = [node for node in program.graph.nodes if is_matmul(node)]
+        if smoothing:
+            smooth_outliers(program, find_matrices(program), [case])
+        program, _ = quantise(program, Workload(weights="int8"), rotating=matmuls)
+        exact, rounded = (
+            next(result for node, (result,) in walk(program, [case], how) if node is matmuls[0])
+            for how in (call, as_engines_round(program, "fp32"))
         )
-        return np.abs(qplan.load(built).infer(input_ids=np.array([PROMPT]))["logits"] - expected)[0, 0].max()
+        return (rounded - exact)[0, 0].norm()
 
-    (model := gpt()).save_pretrained(tmp_path / "model")
-    np.savez(
-        samples := tmp_path / "samples.npz", input_ids=np.random.default_rng(0).integers(0, 301, (12, 32))
-    )
-    (expected,) = eager(lambda x: model(x).logits, [PROMPT])
-    with_smoothing = error("smoothed")
-    monkeypatch.setattr(quantisation, "smooth_outliers", lambda *_: None)
-    assert with_smoothing < error("plain") / 2
+    assert error(smoothing=True) < error(smoothing=False) / 2
