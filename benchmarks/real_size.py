@@ -34,7 +34,7 @@ _HEADER = ["", "seconds", "CPU seconds", "peak MiB"]
 
 def cost(work: Path, tools: Path, converter: Path) -> bool:
     source = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    text = HERE.parent / "src/qplan/build/quantisation/sample_text.txt"
+    text = HERE.parent / "passes/inputs/sample_text.txt"
     half, matrix, small = (work / f"{name}.gguf" for name in ("f16", "imatrix", "q4"))
     ours = _compile(work, MODEL, "1.7b")
     theirs = {

@@ -17,7 +17,6 @@ from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, QuantisedWei
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret
-from qplan.passes.model import Model
 from qplan.passes.quantise import quantise
 from qplan.passes.quantise.engine_rounding import as_engines_round
 from qplan.passes.quantise.feedback import feedback_for
@@ -25,11 +24,12 @@ from qplan.passes.quantise.hessians import Hessian, hessians
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.quantise.sensitivity import harm_by_matrix
+from qplan.passes.tasks import Forward
 from qplan.passes.trace import trace
 
 
 def program_of(module, *inputs):
-    return canonicalise(trace(Model("model", module.eval(), None, parse_inputs(inputs, "--input"))))
+    return canonicalise(trace(Forward("model", module.eval(), None, parse_inputs(inputs, "--input"))))
 
 
 def round_to_nearest(matrix, precision):
