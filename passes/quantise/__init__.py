@@ -8,9 +8,10 @@ from itertools import groupby
 import torch
 from torch.fx import Node
 
+from qplan.data.formats import FormatName
 from qplan.data.rotation import BLOCK
 from qplan.data.summary import KeptMatrix
-from qplan.data.target import Precision, Workload
+from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight
 from qplan.errors import QplanError
 from qplan.passes import heap, threads
@@ -22,7 +23,6 @@ from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.feedback import feedback_for
 from qplan.passes.quantise.hessians import Hessian, hessians
 from qplan.passes.quantise.matrices import (
-    WIDER,
     allowance,
     bytes_at,
     column_energy,
@@ -58,7 +58,7 @@ def quantise(
     A matrix is rotated first if it can be, and only nodes in `rotating` read it. Those that `workspace`
     holds already are not rounded again.
     """
-    if workload.weights == "fp32":
+    if not workload.format.lossy:
         return program, []
     matrices, workspace = find_matrices(program), workspace or Workspace()
     unfit = {weight: reason for weight in matrices if (reason := _unfit(program, weight))}
@@ -67,13 +67,13 @@ def quantise(
     rotated = rotatable(matrices, rotating, workload)
     with torch.no_grad():
         quantised = _round_all(program, matrices, rotated, workload, calibration, progress, workspace)
-        if workload.activations == "int8":
+        if workload.integer_activations:
             progress("calibrating activations")
             matmuls = {reader for readers in matrices.values() for reader in readers if is_matmul(reader)}
             program = dataclasses.replace(
                 program, activations=calibrate_activations(program, matmuls, calibration)
             )
-        if spare_share(workload) and probes:
+        if (wider := workload.format.wider) and spare_share(workload) and probes:
             work = 2 * len(probes) * sum(value(w).numel() * len(readers) for w, readers in matrices.items())
             meter = ProgressMeter(progress, "measuring each matrix's sensitivity", work)
             harm = harm_by_matrix(
@@ -84,7 +84,6 @@ def quantise(
                 workspace.folder,
                 lambda weight: meter.advance(value(weight).numel()),
             )
-            wider = WIDER[workload.weights]
             budget = sum(allowance(w, matrices[w], workload, quantised[w].rotated) for w in matrices)
             for weight in _worth_widening(quantised, harm, wider, budget):
                 matrix = program.lazily(weight).flatten(1)
@@ -122,7 +121,7 @@ def _round_all(
     if len(left) < len(matrices):
         step = f"rounding the last {len(left)} of {len(matrices)} matrices"
     meter = ProgressMeter(progress, step, sum(value(weight).numel() for weight in left))
-    cases = () if workload.weights == "fp16" else calibration
+    cases = calibration if workload.format.integer else ()
     # Matrices that read one input come one after another, and share its Hessian.
     runs = groupby(hessians(program, left, cases), lambda pair: pair[1] or pair[0])
     jobs = ((key if isinstance(key, Hessian) else None, [weight for weight, _ in run]) for key, run in runs)
@@ -146,7 +145,7 @@ def _bears_rotation(matrix: torch.Tensor, hessian: Hessian | None) -> bool:
 def _worth_widening(
     quantised: Mapping[Node, QuantisedWeight],
     harm: Mapping[Node, float],
-    wider: Precision,
+    wider: FormatName,
     budget: float,
 ) -> list[Node]:
     """The most harm for each added byte first, while the budget lasts, and none that is below the mean."""

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from qplan.data.target import Precision
-from qplan.data.weights import CACHE_QUANT_MAX, GROUP, QUANT_RANGE, RUN
+from qplan.data.formats import GROUP, Precision
+from qplan.data.weights import CACHE_QUANT_MAX, RUN
 from qplan.passes import ops
 from qplan.passes.interpret import Call, call
 from qplan.passes.ops import aten
@@ -46,7 +46,7 @@ def as_engines_round(program: Program, cache: Precision, jitter: bool = False) -
             quantised = program.quantised.get(node.args[1])  # type: ignore[arg-type]
             if quantised and quantised.rotated:
                 args[0] = rotate(rounded(rotate(args[0]), quantised.group, 127), back=True)
-            elif quantised and quantised.precision in QUANT_RANGE:
+            elif quantised and quantised.format.integer:
                 channels = -1 if is_call(node, aten.linear.default) else 1
                 args[0] = rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
             elif quantised and is_call(node, aten.linear.default) and not quantised.has_outliers:

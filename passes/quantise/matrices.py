@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 
 from qplan.data import rotation
-from qplan.data.target import Precision, Workload
-from qplan.data.weights import BITS, GROUP, QUANT_RANGE, stored_bytes
+from qplan.data.formats import FORMATS, FormatName, bits_of
+from qplan.data.target import Workload
 from qplan.passes.lazy import as_stored
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
@@ -18,9 +18,6 @@ _ARGUMENT: dict[object, int] = {
     aten.convolution.default: 1,
     aten.embedding.default: 0,
 }
-WIDER: Mapping[Precision, Precision] = {"int8": "fp16", "int4": "int8"}
-# What sensitive matrices may add, as a share of the bytes of all of them at the precision asked for.
-_SPARE = {"int8": 0.02, "int4": 0.10}
 
 
 def find_matrices(program: Program) -> dict[Node, list[Node]]:
@@ -50,13 +47,13 @@ def is_matmul(node: Node) -> bool:
 
 def whole_rows(readers: list[Node], workload: Workload) -> bool:
     """A product of integers can be scaled only once it is summed, so it has one scale for each row."""
-    return workload.activations == "int8" and any(map(is_matmul, readers))
+    return workload.integer_activations and any(map(is_matmul, readers))
 
 
 def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
     products = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in readers)
     fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
-    return products and fits and workload.weights in QUANT_RANGE and workload.activations != "int8"
+    return products and fits and workload.format.rotates and not workload.integer_activations
 
 
 def rotatable(
@@ -75,18 +72,17 @@ def column_energy(matrix: torch.Tensor) -> torch.Tensor:
     return torch.stack([part.float().square().sum(0) for part in as_stored(matrix).split(64)]).sum(0).double()
 
 
-def bytes_at(weight: Node, precision: Precision, one_scale_a_row: bool = False, rotated: bool = False) -> int:
+def bytes_at(
+    weight: Node, precision: FormatName, one_scale_a_row: bool = False, rotated: bool = False
+) -> int:
     rows, columns = shape(weight)[0], math.prod(shape(weight)[1:])
-    group = rotation.run_for(columns) if rotated else columns if one_scale_a_row else GROUP
-    return stored_bytes(rows, columns, precision, group)
+    group = rotation.run_for(columns) if rotated else columns if one_scale_a_row else None
+    return FORMATS[precision].bytes(rows, columns, group)
 
 
 def allowance(weight: Node, readers: list[Node], workload: Workload, rotated: bool) -> float:
-    """A matrix's bytes, with its share of those for keeping some at more bits.
-
-    At 4 bits, what rotation saves in scales goes to that share.
-    """
-    saves = rotated and workload.weights == "int8"
+    """A matrix's bytes, with its share of those for keeping some at more bits."""
+    saves = rotated and not workload.format.spends_saved_scales
     return bytes_at(weight, workload.weights, whole_rows(readers, workload), saves) * (
         1 + spare_share(workload)
     )
@@ -94,11 +90,11 @@ def allowance(weight: Node, readers: list[Node], workload: Workload, rotated: bo
 
 def spare_share(workload: Workload) -> float:
     """Nothing with integer activations, whose hardware takes int8 alone."""
-    return 0.0 if workload.activations == "int8" else _SPARE.get(workload.weights, 0.0)
+    return 0.0 if workload.integer_activations else workload.format.spare_share
 
 
 def held_bytes(
-    program: Program, workload: Workload, least: Precision, rotates: bool = False
+    program: Program, workload: Workload, least: FormatName, rotates: bool = False
 ) -> dict[Node, int]:
     """Of each narrowed matrix, in an engine that widens anything under the precision `least`.
 
@@ -108,11 +104,11 @@ def held_bytes(
         # Elsewhere, a rotated matrix may have its scales repeated for every GROUP.
         return {
             weight: quantised.bytes
-            if BITS[quantised.precision] >= BITS[least] and (rotates or not quantised.rotated)
-            else bytes_at(weight, max(quantised.precision, least, key=BITS.__getitem__))
+            if quantised.format.bits >= bits_of(least) and (rotates or not quantised.rotated)
+            else bytes_at(weight, max(quantised.precision, least, key=bits_of))
             for weight, quantised in program.quantised.items()
         }
-    if least == "fp32":
+    if not FORMATS[least].lossy:
         return {}
     return {
         weight: math.ceil(

@@ -1,23 +1,19 @@
 """Rounds one matrix: searches each group's scale, and feeds each column's error into the columns to come."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qplan.data import rotation
-from qplan.data.target import Precision
-from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, Deferred, QuantisedWeight
+from qplan.data.formats import FORMATS, GROUP, FormatName, WeightFormat
+from qplan.data.weights import ROW_QUANT_RANGE, Deferred, QuantisedWeight
 from qplan.passes.lazy import as_stored
 from qplan.passes.matmul import matmul, rough_type
 from qplan.passes.quantise.feedback import PANEL, Feedback
 from qplan.passes.quantised_weight import rotate
 
-# The codes that a group's largest value is tried at. Past the least code, it is clipped.
-_PEAK_CODES = {"int8": (-127.0, -126.0, -125.0), "int4": (-7.3, -7.9, -8.5, -9.1)}
-# A longer run has a larger peak beside its other values, and gains more from clipping it.
-_RUN_PEAK_CODES = {"int8": (-127.0, -126.0, -125.0), "int4": (-7.6, -8.3, -9.0, -9.8, -10.8)}
 _LEAST_ROW_SCALE = 2.0**-20  # engines divide a bias by it, and hold the result in 32 bits
 _TILE_VALUES = 2**17  # what stays in the CPU's cache
 # Feedback takes a step of Python for each column of a tile, so its tiles are tall, within a bound on memory.
@@ -26,55 +22,58 @@ _TILE_ROWS, _MOST_TILE_VALUES = 2048, 2**25
 
 def quantise_matrix(
     matrix: Tensor,
-    precision: Precision,
+    precision: FormatName,
     feedback: Feedback | None = None,
     whole_rows: bool = False,
     rotated: bool = False,
 ) -> QuantisedWeight:
     """Keeps the error of `input @ matrix.T` small for inputs like those behind `feedback`, or for any."""
-    rows, columns = matrix.shape
-    if precision == "fp16":
+    (rows, columns), form = matrix.shape, FORMATS[precision]
+    if not form.integer:
         return QuantisedWeight(precision, Deferred((rows, columns), lambda: as_stored(matrix).half().numpy()))
-    group = rotation.run_for(columns) if rotated else columns if whole_rows else GROUP
-    limits = ROW_QUANT_RANGE if whole_rows else QUANT_RANGE[precision]
-    codes, scales = torch.empty(rows, columns, dtype=torch.int8), []
+    group = rotation.run_for(columns) if rotated else columns if whole_rows else form.group
+    limits = ROW_QUANT_RANGE if whole_rows else form.limits
+    quants, scales = torch.empty(rows, columns, dtype=torch.int8), []
     height = max(1, min(_TILE_ROWS, _MOST_TILE_VALUES // columns) if feedback else _TILE_VALUES // columns)
-    for stored, result in zip(as_stored(matrix).split(height), codes.split(height), strict=True):
+    for stored, result in zip(as_stored(matrix).split(height), quants.split(height), strict=True):
         tile, fixed = stored.float(), None
         if whole_rows:
             fixed = (tile.abs().amax(1, keepdim=True) / limits[1]).clamp(min=_LEAST_ROW_SCALE).half().float()
         tile = rotate(tile) if rotated else F.pad(tile, (0, -columns % GROUP))
-        if rotated:
-            runs = tile.reshape(-1, group).split(_TILE_VALUES // group)
-            found = [_search(part.T, torch.ones(group), precision, _RUN_PEAK_CODES) for part in runs]
+        if group != GROUP and not whole_rows:  # feedback searches only groups of GROUP
+            runs = F.pad(tile, (0, -tile.shape[1] % group)).reshape(-1, group).split(_TILE_VALUES // group)
+            peaks = form.rotated_peaks if rotated else form.peaks
+            found = [_search(part.T, torch.ones(group), form, peaks) for part in runs]
             fixed = torch.cat(found).reshape(len(tile), -1)
-        steps = None if fixed is None else fixed.repeat_interleave(-(-group // GROUP), 1)
+        steps = (
+            None
+            if fixed is None
+            else fixed.repeat_interleave(-(-group // GROUP), 1)[:, : tile.shape[1] // GROUP]
+        )
         rounded, searched = (
-            _with_feedback(tile, precision, limits, feedback, steps)
-            if feedback
-            else _alone(tile, precision, steps)
+            _with_feedback(tile, form, limits, feedback, steps) if feedback else _alone(tile, form, steps)
         )
         result.copy_(rounded[:, :columns])
         scales.append((searched if fixed is None else fixed).half())
-    return QuantisedWeight(precision, codes.numpy(), torch.cat(scales).contiguous().numpy(), group, rotated)
+    return QuantisedWeight(precision, quants.numpy(), torch.cat(scales).contiguous().numpy(), group, rotated)
 
 
-def _alone(tile: Tensor, precision: Precision, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
+def _alone(tile: Tensor, form: WeightFormat, fixed: Tensor | None) -> tuple[Tensor, Tensor]:
     groups = tile.reshape(-1, GROUP).T.contiguous()
-    scales = _search(groups, torch.ones(GROUP), precision) if fixed is None else fixed.flatten()
-    codes = (groups * _inverse(scales)).round_().clamp_(*QUANT_RANGE[precision])
-    return codes.T.reshape(tile.shape), scales.reshape(len(tile), -1)
+    scales = _search(groups, torch.ones(GROUP), form, form.peaks) if fixed is None else fixed.flatten()
+    quants = (groups * _inverse(scales)).round_().clamp_(*form.limits)
+    return quants.T.reshape(tile.shape), scales.reshape(len(tile), -1)
 
 
 def _with_feedback(
-    tile: Tensor, precision: Precision, limits: tuple[int, int], feedback: Feedback, fixed: Tensor | None
+    tile: Tensor, form: WeightFormat, limits: tuple[int, int], feedback: Feedback, fixed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The scales of each row's groups are `fixed`, or else searched."""
     group_order = feedback.order[::GROUP] // GROUP
     originals = tile.T.contiguous()
     # An error is a fraction of a step, so its own last digits do not count.
     errors = torch.empty(originals.shape, dtype=rough_type(tile.numel() * tile.shape[1] // 2))
-    codes, scales = torch.empty(originals.shape, dtype=torch.int8), []
+    quants, scales = torch.empty(originals.shape, dtype=torch.int8), []
     for start in range(0, len(originals), GROUP):
         index, offset = divmod(start, PANEL)
         first, own, panel = start - offset, slice(offset, offset + GROUP), feedback.shares[index]
@@ -86,7 +85,7 @@ def _with_feedback(
         if fixed is None:
             # What the group's columns would be if none of them had to be rounded.
             moved = torch.linalg.solve_triangular(within, aims - weights, upper=False, unitriangular=True)
-            scale = _search(weights + moved, feedback.importance[start : start + GROUP], precision)
+            scale = _search(weights + moved, feedback.importance[start : start + GROUP], form, form.peaks)
         else:
             scale = fixed[:, group_order[start // GROUP]]
         inverse = _inverse(scale)
@@ -95,29 +94,24 @@ def _with_feedback(
         for aim, step, shares in zip(aims, steps, within, strict=True):
             step -= aim.addmv_(steps.T, shares).round_().clamp_(*limits)
         recent[own].addcmul_(aims, scale, value=-1)
-        codes[feedback.order[start : start + GROUP]] = aims.to(torch.int8)
+        quants[feedback.order[start : start + GROUP]] = aims.to(torch.int8)
         if own.stop == PANEL:
             errors[first : first + PANEL] = recent
         scales.append(scale)
-    return codes.T, torch.stack(scales)[group_order.argsort()].T
+    return quants.T, torch.stack(scales)[group_order.argsort()].T
 
 
-def _search(
-    groups: Tensor,
-    importance: Tensor,
-    precision: Precision,
-    peaks: Mapping[str, Sequence[float]] = _PEAK_CODES,
-) -> Tensor:
+def _search(groups: Tensor, importance: Tensor, form: WeightFormat, peaks: Sequence[float]) -> Tensor:
     """For each column of `groups`, the scale that leaves the least weighted error, as float16 holds it."""
     least, greatest = groups.amin(0), groups.amax(0)
     peak = torch.where(greatest > -least, greatest, least)
     unit = groups * _inverse(peak)
     best_fit, best = torch.zeros_like(peak), torch.zeros_like(peak)
-    for code in peaks[precision]:
-        codes = (unit * code).round_().clamp_(*QUANT_RANGE[precision])
-        # The least-squares scale for these codes.
-        scale = (importance @ (codes * unit)) / (importance @ codes.square()).clamp_(min=1e-30)
-        fit = 1 / (importance @ codes.mul_(scale).sub_(unit).square_())
+    for level in peaks:
+        quants = (unit * level).round_().clamp_(*form.limits)
+        # The least-squares scale for these integers.
+        scale = (importance @ (quants * unit)) / (importance @ quants.square()).clamp_(min=1e-30)
+        fit = 1 / (importance @ quants.mul_(scale).sub_(unit).square_())
         best, best_fit = torch.where(fit > best_fit, scale, best), torch.maximum(fit, best_fit)
     return (best * peak).half().float()
 

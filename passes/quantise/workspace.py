@@ -7,7 +7,7 @@ from pathlib import Path
 from torch.fx import Node
 
 from qplan.data.spill import Spill
-from qplan.data.weights import QUANT_RANGE, QuantisedWeight, compact, from_compact
+from qplan.data.weights import QuantisedWeight, compact, from_compact
 
 
 class Workspace:
@@ -21,7 +21,7 @@ class Workspace:
 
     def spilled(self, quantised: QuantisedWeight) -> QuantisedWeight:
         """The same matrix, with its codes on disk. fp16 values are made from the model's own on demand."""
-        if quantised.precision not in QUANT_RANGE:
+        if not quantised.format.integer:
             return quantised
         load = self.spill.put(compact(quantised.quants, quantised.precision))
         return dataclasses.replace(quantised, values=from_compact(load, quantised.shape, quantised.precision))

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from harness import DEVICES, assert_close, target_with
 
 from qplan.backends import emitter_for
+from qplan.data.formats import FORMATS
 from qplan.data.stage import DOMAIN, OPSET, StageGraph, dims_of, dtype_of
-from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, QuantisedWeight
+from qplan.data.weights import GROUP, ROW_QUANT_RANGE, QuantisedWeight
 from qplan.runtime.engines import open_engine
 from qplan.runtime.format import manifest
 
@@ -93,7 +94,7 @@ def matrix(precision, rows, columns, group=GROUP, largest=127):
     rng = np.random.default_rng(rows * columns)
     if precision == "fp16":
         return QuantisedWeight(precision, rng.standard_normal((rows, columns)).astype(np.float16))
-    low, high = np.clip(QUANT_RANGE[precision], -largest, largest)
+    low, high = np.clip(FORMATS[precision].limits, -largest, largest)
     quants = rng.integers(low, high + 1, (rows, columns), np.int8)
     quants[0], quants[1] = low, high
     shape = (rows, -(-columns // group))

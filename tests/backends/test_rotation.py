@@ -19,10 +19,11 @@ from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import decide
 from qplan.compiler import plan_model
 from qplan.data import rotation
+from qplan.data.formats import FORMATS
 from qplan.data.plan import Search
 from qplan.data.stage import DOMAIN, StageGraph
 from qplan.data.target import Workload
-from qplan.data.weights import QUANT_RANGE, QuantisedWeight
+from qplan.data.weights import QuantisedWeight
 from qplan.passes.quantise import quantise
 from qplan.runtime import Bundle
 from qplan.runtime.engines import Chunk, open_engine, tvm_library
@@ -47,7 +48,7 @@ def llama(tmp_path_factory):
 def extreme_weights():
     """Whole rows of the least and the greatest integer give the greatest sums."""
     random = np.random.default_rng(0)
-    for precision, (low, high) in QUANT_RANGE.items():
+    for precision, (low, high) in ((row.name, row.limits) for row in FORMATS.values() if row.rotates):
         quants = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
         quants[0], quants[1] = low, high
         scales = random.standard_normal((ROWS, COLUMNS // RUN)).astype(np.float16)

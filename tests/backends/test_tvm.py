@@ -17,8 +17,9 @@ from tvm import relax, tirx
 
 from qplan.backends.tvm import emitter
 from qplan.backends.tvm.isa import ISAS, host_isa
+from qplan.data.formats import FORMATS
 from qplan.data.stage import DOMAIN, StageGraph
-from qplan.data.weights import QUANT_RANGE, QuantisedWeight
+from qplan.data.weights import QuantisedWeight
 from qplan.errors import QplanError
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk, open_engine
@@ -41,7 +42,7 @@ def extreme_weight(precision, random):
     """Whole rows of the least and the greatest integer, which would saturate a 16-bit sum."""
     if precision == "fp16":
         return QuantisedWeight(precision, random.standard_normal((ROWS, COLUMNS)).astype(np.float16))
-    low, high = QUANT_RANGE[precision]
+    low, high = FORMATS[precision].limits
     quants = random.integers(low, high + 1, (ROWS, COLUMNS)).astype(np.int8)
     quants[0], quants[1] = low, high
     return QuantisedWeight(precision, quants, random.standard_normal((ROWS, 3)).astype(np.float16))

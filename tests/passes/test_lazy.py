@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qplan.build.frontend import trace_model
-from qplan.data.weights import QUANT_RANGE, compact, from_compact
+from qplan.data.formats import FORMATS
+from qplan.data.weights import compact, from_compact
 from qplan.errors import QplanError
 from qplan.passes.lazy import LazyWeight, WriteError, dense, linear
 from qplan.passes.load import load
@@ -94,9 +95,14 @@ def test_weights_that_must_be_read_whole_and_do_not_fit_are_refused_unread(tmp_p
         trace_model(source(tmp_path), target_with(), weights=True)
 
 
-@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from(list(QUANT_RANGE)), st.integers(0, 99))
+@given(
+    st.integers(1, 9),
+    st.integers(1, 9),
+    st.sampled_from([name for name, row in FORMATS.items() if row.integer]),
+    st.integers(0, 99),
+)
 def test_codes_come_back_from_their_compact_form(rows, columns, precision, seed):
-    low, high = QUANT_RANGE[precision]
+    low, high = FORMATS[precision].limits
     generator = torch.Generator().manual_seed(seed)
     codes = torch.randint(low, high + 1, (rows, columns), generator=generator, dtype=torch.int8).numpy()
     assert (from_compact(lambda: compact(codes, precision), codes.shape, precision).load() == codes).all()

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qplan.compiler import plan_model
+from qplan.data.formats import FORMATS
 from qplan.data.inputs import axes_of, parse_inputs
 from qplan.data.target import Workload
-from qplan.data.weights import GROUP, QUANT_RANGE, ROW_QUANT_RANGE, QuantisedWeight
+from qplan.data.weights import GROUP, ROW_QUANT_RANGE, QuantisedWeight
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret
@@ -33,7 +34,7 @@ def program_of(module, *inputs):
 
 
 def round_to_nearest(matrix, precision):
-    (rows, columns), (low, high) = matrix.shape, QUANT_RANGE[precision]
+    (rows, columns), (low, high) = matrix.shape, FORMATS[precision].limits
     groups = np.pad(matrix, ((0, 0), (0, -columns % GROUP))).reshape(rows, -1, GROUP)
     scales = (np.take_along_axis(groups, np.abs(groups).argmax(2)[..., None], 2) / low).astype(np.float16)
     codes = np.rint(groups / scales).clip(low, high).astype(np.int8)
@@ -67,7 +68,7 @@ def test_the_interpreter_matches_pytorch(net):
         assert_close(found.numpy(), answer)
 
 
-@pytest.mark.parametrize("precision", QUANT_RANGE)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs(precision):
     matrix, mixing = normal(64, 300), normal(300, 300, seed=1) * torch.logspace(0, -2, 300)[:, None]
     seen, unseen = (normal(4000, 300, seed=seed) @ mixing for seed in (2, 3))
@@ -86,7 +87,7 @@ def test_search_and_then_feedback_each_beat_rounding_to_nearest_on_unseen_inputs
 @given(
     st.integers(1, 5),
     st.integers(1, 100),
-    st.sampled_from(list(QUANT_RANGE)),
+    st.sampled_from(["int8", "int4"]),
     st.booleans(),
     st.booleans(),
     st.sampled_from([0.0, 1e-3, 1.0, 1e4]),
@@ -96,7 +97,7 @@ def test_any_shape_keeps_the_contract(rows, columns, precision, calibrated, whol
     matrix[0, :32], inputs[:, 1:2] = 0, 0
     feedback = feedback_for(Hessian(inputs, 7)) if calibrated else None
     found = quantise_matrix(matrix, "int8" if whole_rows else precision, feedback, whole_rows)
-    low, high = ROW_QUANT_RANGE if whole_rows else QUANT_RANGE[precision]
+    low, high = ROW_QUANT_RANGE if whole_rows else FORMATS[precision].limits
     assert (found.quants.dtype, found.quants.shape) == (np.int8, (rows, columns))
     assert (found.scales.dtype, found.scales.shape) == (np.float16, (rows, -(-columns // found.group)))
     assert found.quants.flags.c_contiguous and found.scales.flags.c_contiguous
@@ -144,7 +145,7 @@ def test_the_sensitive_matrix_keeps_more_bits_and_the_result_is_repeatable(loud)
         np.testing.assert_array_equal(found.widen(), second.quantised[weight].widen())
 
 
-@pytest.mark.parametrize("precision", QUANT_RANGE)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_rotation_rounds_inputs_with_outliers_more_finely_in_fewer_bytes(precision):
     x = normal(512, 384)
     x[:, 5::32] *= 30
