@@ -1,19 +1,41 @@
-"""One suite for every back end, and for a split across all three. The reference is eager PyTorch."""
+"""One suite for every back end, for a split across all three, and for a toy. The reference is PyTorch."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
+import toy
 import zoo
-from harness import DEVICES, SPLITS, ZOO, assert_close, compile_to, eager
+from harness import DEVICES, SPLITS, ZOO, assert_close, eager
 from sequences import Sequences, tokens
 
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk
 from qplan.runtime.inputs import feeds
 
-every_way = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+ALONE, WAYS = {**DEVICES, "toy": "toy"}, {**SPLITS, "toy": "toy"}
+every_backend = pytest.mark.parametrize("split", ALONE.values(), ids=ALONE)
+every_way = pytest.mark.parametrize("split", WAYS.values(), ids=WAYS)
 every_decoder = pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "mistral", "neox"])
+
+
+@pytest.fixture(scope="module")
+def build(compile_once, tmp_path_factory):
+    def compile_for(model, split, inputs=()):
+        if split != "toy":
+            return compile_once(model, split, inputs)
+        with toy.registered(tmp_path_factory.mktemp("toy")) as target:
+            return compile_once(model, split, inputs, target=target)
+
+    with toy.engine_installed():
+        yield compile_for
+
+
+@pytest.fixture(scope="module")
+def decoder_bundle(decoder_bundle, decoder_folder, build):
+    on_toy = functools.cache(lambda name: build(decoder_folder(name), "toy"))
+    return lambda name, split: on_toy(name) if split == "toy" else decoder_bundle(name, split)
 
 
 @pytest.fixture
@@ -68,9 +90,9 @@ class TestDecoder:
 
 
 @every_decoder
-@pytest.mark.parametrize(("first", "second"), list(itertools.product(SPLITS, repeat=2)))
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(WAYS, repeat=2)))
 def test_state_is_handed_over(name, first, second, decoder_bundle):
-    giver, sampler = (Sequences(name, decoder_bundle(name, SPLITS[way])) for way in (first, second))
+    giver, sampler = (Sequences(name, decoder_bundle(name, WAYS[way])) for way in (first, second))
     giver.step((0, 0, tokens(37, 0)))
     giver.step((0, 34, [1]))
     sampler.pipeline.import_state(3, giver.pipeline.export_state(0), 35)
@@ -79,7 +101,7 @@ def test_state_is_handed_over(name, first, second, decoder_bundle):
     sampler.step((3, 36, [3, 4]))
 
 
-@pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)
+@every_backend
 def test_the_context_is_usable_to_its_end_and_no_further(split, decoder_bundle):
     sequences = Sequences("llama", decoder_bundle("llama", split))
     sequences.step((3, 0, tokens(zoo.POSITIONS - 1, 0)))
@@ -97,8 +119,8 @@ def test_the_context_is_usable_to_its_end_and_no_further(split, decoder_bundle):
 
 @every_way
 @pytest.mark.parametrize("net", zoo.NETS, ids=lambda net: net.__name__)
-def test_forward(net, split, tmp_path):
-    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:{net.__name__}", split, net.inputs))
+def test_forward(net, split, build):
+    bundle = Bundle(build(f"{ZOO}:{net.__name__}", split, net.inputs))
     for size in (1, 2, 7):
         sizes = {name: min(max(size, axis.low), axis.high) for name, axis in bundle.manifest.axes.items()}
         arrays = feeds.sample(bundle.manifest, sizes, seed=100 + size)
@@ -107,8 +129,8 @@ def test_forward(net, split, tmp_path):
 
 
 @every_way
-def test_a_padded_batch_through_an_encoder(split, tmp_path):
-    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:bert", split))
+def test_a_padded_batch_through_an_encoder(split, build):
+    bundle = Bundle(build(f"{ZOO}:bert", split))
     ids = np.random.default_rng(0).integers(0, 50, (2, 37))
     for arrays in (
         {"input_ids": ids},
@@ -120,9 +142,9 @@ def test_a_padded_batch_through_an_encoder(split, tmp_path):
             assert_close(array, expected)
 
 
-@pytest.mark.parametrize("split", DEVICES.values(), ids=DEVICES)
-def test_unusual_ids_never_give_a_plausible_wrong_answer(split, tmp_path):
-    bundle = Bundle(compile_to(tmp_path, f"{ZOO}:Lookups", split, zoo.Lookups.inputs))
+@every_backend
+def test_unusual_ids_never_give_a_plausible_wrong_answer(split, build):
+    bundle = Bundle(build(f"{ZOO}:Lookups", split, zoo.Lookups.inputs))
     for x in ([[10, 3]], [[-1, 3]]):
         with pytest.raises(BundleError, match="in first is outside 0 to 9"):
             bundle.infer(x=x)
