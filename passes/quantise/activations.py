@@ -25,10 +25,10 @@ _SHRINKS = torch.linspace(1, 0.25, 16)  # of the range that was seen
 
 
 def calibrate_activations(
-    program: Program, products: Collection[Node], cases: Sequence[Inputs]
+    program: Program, matmuls: Collection[Node], cases: Sequence[Inputs]
 ) -> dict[Node, QuantParams]:
-    """`products` are the convolutions and linear layers that have integer weights."""
-    places = _places(program, products)
+    """`matmuls` are the convolutions and linear layers that have integer weights."""
+    places = _places(program, matmuls)
     grids: dict[Node, QuantParams] = {}
     for node, results in walk(program, cases):
         if node in places:
@@ -37,12 +37,12 @@ def calibrate_activations(
     return grids
 
 
-def _places(program: Program, products: Collection[Node]) -> set[Node]:
-    inputs: set[Any] = {node.args[0] for node in products if not is_constant(node.args[0])}
+def _places(program: Program, matmuls: Collection[Node]) -> set[Node]:
+    inputs: set[Any] = {node.args[0] for node in matmuls if not is_constant(node.args[0])}
     places = set(inputs)
     for node in program.graph.nodes:
         fed = all(operand in places for operand in node.all_input_nodes)
-        convolves = node in products and is_call(node, aten.convolution.default)
+        convolves = node in matmuls and is_call(node, aten.convolution.default)
         joins = is_call(node, aten.add.Tensor) and len(node.all_input_nodes) == 2
         if convolves or (fed and (joins or is_call(node, *_AVERAGES, aten.max_pool2d.default))):
             users = list(node.users)

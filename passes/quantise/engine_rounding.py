@@ -1,4 +1,4 @@
-"""The rounding that engines may add to a lossy program, simulated to learn how far it moves the outputs."""
+"""The rounding that engines may add to a quantised program, simulated to learn how far it moves the outputs."""
 
 import functools
 import math
@@ -22,9 +22,9 @@ _JITTER = 0.05
 
 
 def as_engines_round(program: Program, cache: Precision, jitter: bool = False) -> Call:
-    """Inputs of integer products go to 8 bits in groups, and those of fp16 ones to 16 bits in runs.
+    """Inputs of integer matmuls go to 8 bits in groups, and those of fp16 ones to 16 bits in runs.
 
-    Keys and values go to the cache's precision. At 16 bits, some engines hold halves and some hold codes.
+    Keys and values go to the cache's precision. At 16 bits, some engines hold halves and some hold integers.
     With `jitter`, each group's step is a little wider, at random, so that equal inputs round differently.
     """
     generator = torch.Generator().manual_seed(0)
@@ -52,9 +52,9 @@ def as_engines_round(program: Program, cache: Precision, jitter: bool = False) -
             elif quantised and is_call(node, aten.linear.default) and not quantised.has_outliers:
                 args[0] = rounded(args[0], RUN, 32767, order=2)
         result = call(node, args, kwargs)
-        if grid := program.activations.get(node):
+        if params := program.activations.get(node):
             # Engines round biases and sums in their own ways, so a value near a tie goes either way.
-            return result + (torch.rand(result.shape, generator=generator) - 0.5) * (grid.scale / 2)
+            return result + (torch.rand(result.shape, generator=generator) - 0.5) * (params.scale / 2)
         return result
 
     return compute
@@ -63,7 +63,7 @@ def as_engines_round(program: Program, cache: Precision, jitter: bool = False) -
 def _rounded(
     x: Tensor, group: int, limit: int, order: float = math.inf, jitter: torch.Generator | None = None
 ) -> Tensor:
-    """To codes, so that this norm of each group is `limit`."""
+    """To integers, so that this norm of each group is `limit`."""
     width = x.shape[-1]
     groups = F.pad(x, (0, -width % group)).unflatten(-1, (-1, group))
     step = (torch.linalg.vector_norm(groups, order, -1, keepdim=True) / limit).clamp(

@@ -1,4 +1,4 @@
-"""Which weights may be narrowed, and how many bytes may go on keeping some at more bits."""
+"""Which weights may be quantised, and how many bytes may go on keeping some at more bits."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -21,9 +21,9 @@ _ARGUMENT: dict[object, int] = {
 
 
 def find_matrices(program: Program) -> dict[Node, list[Node]]:
-    """Each float weight that only products and lookups read, as their matrix, with those readers.
+    """Each float weight that only matmuls and lookups read, as their matrix, with those readers.
 
-    Any other reader would need an fp32 copy beside the narrow one.
+    Any other reader would need an fp32 copy beside the quantised one.
     """
     found = {}
     for weight in filter(is_constant, program.graph.nodes):
@@ -46,14 +46,14 @@ def is_matmul(node: Node) -> bool:
 
 
 def whole_rows(readers: list[Node], workload: Workload) -> bool:
-    """A product of integers can be scaled only once it is summed, so it has one scale for each row."""
+    """A matmul of integers can be scaled only once it is summed, so it has one scale for each row."""
     return workload.integer_activations and any(map(is_matmul, readers))
 
 
 def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
-    products = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in readers)
+    matmuls = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in readers)
     fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
-    return products and fits and workload.format.rotates and not workload.integer_activations
+    return matmuls and fits and workload.format.rotates and not workload.integer_activations
 
 
 def rotatable(
@@ -96,7 +96,7 @@ def spare_share(workload: Workload) -> float:
 def held_bytes(
     program: Program, workload: Workload, least: FormatName, rotates: bool = False
 ) -> dict[Node, int]:
-    """Of each narrowed matrix, in an engine that widens anything under the precision `least`.
+    """Of each quantised matrix, in an engine that widens anything under the precision `least`.
 
     Until the program is quantised, nobody knows which matrices keep more bits, so all share the spare bytes.
     """

@@ -1,6 +1,6 @@
-"""Measures how much each narrowed matrix harms the outputs, from one backward pass for each case.
+"""Measures how much each quantised matrix harms the outputs, from one backward pass for each case.
 
-To second order, the KL divergence that an error `e` in a product's result causes is `(g · e)² / 2`, where
+To second order, the KL divergence that an error `e` in a matmul's result causes is `(g · e)² / 2`, where
 `g` is the gradient there of a random projection of the logits whose covariance is their Fisher matrix.
 """
 

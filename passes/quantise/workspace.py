@@ -20,7 +20,7 @@ class Workspace:
         self.rounded |= found
 
     def spilled(self, quantised: QuantisedWeight) -> QuantisedWeight:
-        """The same matrix, with its codes on disk. fp16 values are made from the model's own on demand."""
+        """The same matrix, with its integers on disk. fp16 values are made from the model's own on demand."""
         if not quantised.format.integer:
             return quantised
         load = self.spill.put(compact(quantised.quants, quantised.precision))
