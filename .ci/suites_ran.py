@@ -5,17 +5,16 @@ They are conformance and Arm on every back end, the runner on Python 3.10, and r
 
 import re
 import sys
-import typing
 from xml.etree import ElementTree
 
-from qplan.data.target import Backend
+from qplan.backends import BACKENDS
 
 passed = [
     set(re.split(r"[\[\].-]", f"{case.attrib['classname']}.{case.attrib['name']}"))
     for case in ElementTree.parse(sys.argv[1]).iter("testcase")
     if not {"skipped", "failure", "error"} & {part.tag for part in case}
 ]
-wanted = [("test_conformance", backend) for backend in typing.get_args(Backend)]
+wanted = [("test_conformance", backend) for backend in (*BACKENDS, "toy")]
 wanted += [("test_arm", f"test_a_{model}_passes_its_check") for model in ("decoder", "cnn")]
 wanted += [("test_python_310", word) for word in ("TestBundles", "TestTheRunnersOwnTests")]
 for suite, word in [*wanted, ("test_tvm", "TestUnderQemu"), ("test_page", "TestInChromium")]:

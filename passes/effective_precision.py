@@ -17,13 +17,13 @@ from qplan.passes.quantise.matrices import find_matrices
 
 def effective_precisions(program: Program, device: Device, workload: Workload) -> EffectivePrecisions:
     """Raises if the device cannot take the program."""
-    if program.source and (reason := _unfit_for_an_encoder(program.source, device, workload)):
+    if program.encoder_input and (reason := _unfit_for_an_encoder(program.encoder_input, device, workload)):
         raise QplanError(f"{device.place}: {reason}")
-    if device.static_shapes and not program.decoder and (axis := _not_a_batch(program)):
+    if device.static_shapes and not program.autoregressive and (axis := _not_a_batch(program)):
         raise not_static(device, axis)
     soft_cap = any(arguments(node)["softcap"] for node in calls(program, ops.cached_attention))
     effective = precisions_on(device, workload, soft_cap, is_convolutional(program))
-    if program.source:  # its attention is plain operators
+    if program.encoder_input:  # its attention is plain operators
         effective = dataclasses.replace(effective, windows="whole")
     if program.positions_in_keys and effective.cache not in ("fp32", "fp16"):
         raise QplanError(

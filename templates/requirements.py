@@ -1,7 +1,10 @@
-"""A bundle's requirements for every system, including those on which the verified releases have no wheels."""
+"""The lines of a bundle's requirements.txt: for this system, and for those where these have no wheels."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from qplan.errors import QplanError
 
 _NEW, _OLD = 'python_version >= "3.11"', 'python_version < "3.11"'
 # The last releases for Python 3.10, which is JetPack 6's. tests/boards runs bundles on them.
@@ -13,6 +16,28 @@ _LAST_FOR_OLD = {
     "starlette": ">=1.7",
     "uvicorn": ">=0.54",
 }
+
+
+def rival_builds(requirements: Iterable[str]) -> list[str]:
+    """Vendors' builds of ONNX Runtime. They overwrite one another, and each includes the CPU's provider."""
+    return sorted(line for line in requirements if line.startswith("onnxruntime-"))
+
+
+def installable(requirements: Collection[str]) -> list[str]:
+    """The lines that pip can install together. Raises if the plan needs rival builds."""
+    builds = rival_builds(requirements)
+    if builds[1:]:
+        raise QplanError(
+            f"the plan needs both {builds[0]} and {builds[1]}, which overwrite each other;"
+            " give one of those devices another back end"
+        )
+    return sorted(line for line in requirements if not (builds and line.startswith("onnxruntime~")))
+
+
+def requirements_in(file: Path) -> list[str]:
+    """Those that verify the bundle, without their markers. Any after an empty line are for other systems."""
+    lines = file.read_text(encoding="utf-8").partition("\n\n")[0].splitlines()
+    return [line.partition(";")[0] for line in lines if line and not line.startswith("#")]
 
 
 def by_system(requirements: Iterable[str]) -> tuple[list[str], list[str]]:

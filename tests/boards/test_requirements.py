@@ -9,9 +9,9 @@ import pytest
 from packaging.requirements import Requirement
 
 from qplan import templates
-from qplan.build.verify import installed
 from qplan.runtime.format.requirements import requirements_on
 from qplan.runtime.hosts.pack import Wheels
+from qplan.templates.requirements import requirements_in
 
 LINES = ["numpy>=2.2", "onnxruntime-gpu[cuda,cudnn]~=1.32.0", "openvino~=2026.5.1", "pillow>=13"]
 
@@ -36,7 +36,7 @@ def test_each_system_gets_one_release_of_each_package_as_pip_would_choose(python
 
 
 def test_the_compiler_reads_back_what_it_wrote(file):
-    assert installed.requirements_in(file) == LINES
+    assert requirements_in(file) == LINES
 
 
 def test_wheels_are_those_of_the_boards_python(file, monkeypatch):

@@ -53,7 +53,7 @@ def build(work: Path, name: str) -> None:
             traced = in_form(decide(replace(whole, search=search), job).rotating())
             program, layers = traced.program, traced.layers
             profiles = {
-                n: profile_on(program if program.decoder else kit.at_length(program, n), layers, job)
+                n: profile_on(program if program.autoregressive else kit.at_length(program, n), layers, job)
                 for n in case.lengths
             }
             kit.write_model(traced, job, folder / f"{weights}.{key}", search)

@@ -24,6 +24,7 @@ from qplan.data.target import Device, Target, Workload
 from qplan.data.timed import cost_model_names, costs_record
 from qplan.errors import QplanError
 from qplan.passes.costs import profile_on
+from qplan.passes.interface import interface
 from qplan.passes.interpret import as_inputs
 from qplan.passes.program import Program
 from qplan.passes.quantise import quantise
@@ -50,7 +51,7 @@ def write_models(
         whole = probe.traced(name)
         for weights in job.precisions:
             workload = Workload(1, 1, models.CONTEXT, weights=weights, cache=target.workload.cache)
-            if weights == "int8" and not whole.program.decoder:
+            if weights == target.workload.activations and not whole.program.autoregressive:
                 workload = dataclasses.replace(workload, activations=target.workload.activations)
             in_form = functools.cache(functools.partial(quantised_model, whole, workload))
             for device in _engines(job.devices):
@@ -83,10 +84,10 @@ def write_models(
 
 def _group(entries: Mapping[str, dict[str, Any]], folder: Path, memory_bytes: int) -> None:
     """Those of a group are loaded together, and take turns."""
-    group, held = 0, 0
+    group, loaded = 0, 0
     for key, entry in entries.items():
         size = _LOADED * sum(path.stat().st_size for path in folder.glob(f"{key}.*/**/*") if path.is_file())
-        group, held = (group + 1, size) if held + size > memory_bytes else (group, held + size)
+        group, loaded = (group + 1, size) if loaded + size > memory_bytes else (group, loaded + size)
         entry["group"] = group
 
 
@@ -94,8 +95,8 @@ def quantised_model(traced: Traced, workload: Workload, rotating: Collection[Nod
     """With no care for quality: only its time counts."""
     program, cases = traced.program, []
     if workload.integer_activations:
-        interface = write.interface(program)
-        cases = [as_inputs(program, feeds.sample(interface, feeds.typical_sizes(interface)))]
+        declared = interface(program)
+        cases = [as_inputs(program, feeds.sample(declared, feeds.typical_sizes(declared)))]
     return dataclasses.replace(traced, program=quantise(program, workload, cases, rotating=rotating)[0])
 
 
@@ -143,11 +144,11 @@ def _runs(traced: Traced, alone: Target, model: str, lengths: Sequence[int]) -> 
     (device,), program, profile = alone.devices.values(), traced.program, None
     for length in lengths or (0,):
         request: dict[str, Any] = {"sizes": {"length": length}} if length else {}
-        if program.decoder:
+        if program.autoregressive:
             request = {"prompt_tokens": length, "new_tokens": NEW_TOKENS, "max_context": models.CONTEXT}
-        if not (profile and program.decoder):
+        if not (profile and program.autoregressive):
             profile = profile_on(
-                program if program.decoder else at_length(program, length), traced.layers, alone
+                program if program.autoregressive else at_length(program, length), traced.layers, alone
             )
         if reason := why_unusable(device, profile, alone):
             raise QplanError(reason)

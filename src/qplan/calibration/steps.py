@@ -95,6 +95,7 @@ def _write_kit(target: Target, job: CalibrationJob, folder: Path, progress: Prog
     from qplan import templates
     from qplan.build.emit import write
     from qplan.calibration.kit import write_models
+    from qplan.templates.requirements import installable
 
     entries, requirements, notes = (
         write_models(target, job, folder, progress) if job.families else ([], set(), [])
@@ -104,7 +105,7 @@ def _write_kit(target: Target, job: CalibrationJob, folder: Path, progress: Prog
         requirements.add("nvidia-ml-py>=13.620.70")
     write.copy_runtime(folder)
     (folder / "run.py").write_text(_RUN_PY, encoding="utf-8")
-    text = templates.render("requirements.txt", requirements=write.installable(requirements))
+    text = templates.render("requirements.txt", requirements=installable(requirements))
     (folder / "requirements.txt").write_text(text, encoding="utf-8")
     write_kit(folder, {"entries": entries, "hosts": target.hosts, "settings": job.settings})
     return notes

@@ -62,12 +62,12 @@ def write_stage(
     hook: Hook = NO_DUMP,
 ) -> Emitted:
     """`phases` are those that run it: with static shapes, each needs a graph of its own."""
-    holds = effective_precisions(program, device, workload)
+    effective = effective_precisions(program, device, workload)
     name = deployment.stage_name(stage)
-    graph = hook.run(f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, holds)
+    graph = hook.run(f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, effective)
     graph = emission.with_checks(graph, device)
     widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
-    widths = [1] if program.source else widths  # its decoder's prompt is a few tokens
+    widths = [1] if program.encoder_input else widths  # its decoder's prompt is a few tokens
     inputs, outputs = (
         [_tensor(value) for value in side if not str(value.name).startswith(CONV_STATE)]
         for side in (graph.graph.inputs, graph.graph.outputs)
@@ -111,7 +111,7 @@ def write_stage(
             inputs,
             outputs,
             graph.states,
-            {**artifact.options, "arithmetic": holds.arithmetic},
+            {**artifact.options, "arithmetic": effective.arithmetic},
         ),
         artifact,
         suits_drafts,

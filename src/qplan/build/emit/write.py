@@ -4,24 +4,23 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qplan import __version__, report, runtime, templates
 from qplan.build.emit import deployment
 from qplan.build.emit.stage import Emitted
-from qplan.build.verify import installed
 from qplan.data.plan import Decision
 from qplan.data.summary import Summary
 from qplan.data.target import Target
-from qplan.errors import QplanError
 from qplan.passes import threads
 from qplan.passes.interface import interface
 from qplan.passes.program import Program
 from qplan.passes.tasks import Task
 from qplan.runtime.format import manifest
 from qplan.runtime.format.phases import DECODE
+from qplan.templates.requirements import installable, requirements_in, rival_builds
 
 _NUMPY, _SERVING = "numpy>=2.2", ("starlette>=1.11.2", "uvicorn>=0.58", "prometheus-client>=0.27")
 
@@ -71,13 +70,13 @@ def add_runner(
     requirements = needs[None]
     requirements.update(_SERVING, task.requirements(contents))
     if contents.decoder and contents.decoder.draft:  # it may use another engine
-        requirements.update(installed.requirements_in(folder / contents.decoder.draft / "requirements.txt"))
+        requirements.update(requirements_in(folder / contents.decoder.draft / "requirements.txt"))
     lists = {host: installable(own) for host, own in needs.items()}
     if len(lists) > 1:
         deployment.write_parts(contents, lists, folder)
     # The whole bundle can act as any host, unless their builds of ONNX Runtime exclude each other.
     every = set[str]().union(*needs.values())
-    whole = installable(every) if len(_runtime_builds(every)) < 2 else lists[None]
+    whole = installable(every) if len(rival_builds(every)) < 2 else lists[None]
     extra = {"requirements": whole, "runtime_name": copy_runtime(folder)}
     for name in ("run.py", "requirements.txt"):
         (folder / name).write_text(templates.render(name, **data, **extra), encoding="utf-8")
@@ -134,21 +133,6 @@ def _needs(contents: manifest.Manifest, stages: Sequence[Emitted]) -> dict[str |
     for each in stages:
         needs[devices[each.stage.device].host if devices else None].update(each.artifact.requirements)
     return needs
-
-
-def _runtime_builds(requirements: Iterable[str]) -> list[str]:
-    return sorted(line for line in requirements if line.startswith("onnxruntime-"))
-
-
-def installable(requirements: Collection[str]) -> list[str]:
-    """Builds of ONNX Runtime overwrite one another, and each includes the CPU's provider."""
-    builds = _runtime_builds(requirements)
-    if builds[1:]:
-        raise QplanError(
-            f"the plan needs both {builds[0]} and {builds[1]}, which overwrite each other;"
-            " give one of those devices another back end"
-        )
-    return sorted(line for line in requirements if not (builds and line.startswith("onnxruntime~")))
 
 
 def copy_runtime(folder: Path) -> str:

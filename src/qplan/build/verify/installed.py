@@ -20,12 +20,6 @@ class Package:
     needs: tuple[Requirement, ...]
 
 
-def requirements_in(file: Path) -> list[str]:
-    """Those that verify the bundle, without their markers. Any after an empty line are for other systems."""
-    lines = file.read_text(encoding="utf-8").partition("\n\n")[0].splitlines()
-    return [line.partition(";")[0] for line in lines if line and not line.startswith("#")]
-
-
 def packages_for(requirements: Iterable[str]) -> list[Package]:
     """Those that the requirements name, and all that they depend on, as far as they are installed."""
     found: dict[str, Package] = {}

@@ -28,6 +28,7 @@ from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import Manifest, StageEntry
 from qplan.runtime.hosts.parts import HOSTS
+from qplan.templates.requirements import requirements_in
 
 _PROGRAM = Path(__file__).with_name("runner_process.py")
 # No site-packages, no script's folder on the path, and no bytecode written into the bundle.
@@ -105,7 +106,7 @@ class Runner:
         files = [folder / "requirements.txt", *folder.glob(f"{HOSTS}/*/requirements.txt")]
         # An engine that only its vendor ships has no line there.
         vendors = [name for each in stages if not each.artifact.requirements for name in each.artifact.tools]
-        self._install([*(line for file in files for line in installed.requirements_in(file)), *vendors])
+        self._install([*(line for file in files for line in requirements_in(file)), *vendors])
         self._send("start", str(folder.absolute() / "run.py"))
 
     @contextlib.contextmanager
