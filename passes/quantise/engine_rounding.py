@@ -1,4 +1,4 @@
-"""The rounding that engines may add to a quantised program, simulated to learn how far it moves the outputs."""
+"""Simulates the rounding that engines add to a quantised program, to learn how far it moves the outputs."""
 
 import functools
 import math
