@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qplan.data.rates import CostModel, Rates
-from qplan.planner.cost.arithmetic import Array
+from qplan.planner.arithmetic import Array
 from qplan.planner.cost.timing import Load, layer_seconds
 
 _NOISE = 0.05  # of a run, as a share; one that errs by more pulls no harder (Huber's loss)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from qplan.planner.cost.arithmetic import Number
+from qplan.planner.arithmetic import Number
 
 # Devices in the order that the model passes them, each with its number of layers.
 Placement = tuple[tuple[str, int], ...]

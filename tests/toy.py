@@ -17,6 +17,7 @@ from harness import plant
 
 from qplan.backends import BACKENDS
 from qplan.backends.common import plain_onnx
+from qplan.backends.common.expansion import Expansion, operands
 from qplan.data.backend import BackendSpec
 from qplan.data.stage import DOMAIN, Artifact, dims_of
 from qplan.runtime import engines
@@ -42,7 +43,7 @@ def attends(stage, device):
 
 def emit(stage, device, folder):
     stage = dataclasses.replace(stage, quantised={})  # each weight holds the floats that it stands for
-    plain_onnx.Expansion(stage, {**plain_onnx.RULES, "Linear": _linear, "Attention": _attention}).run()
+    plain_onnx.expand(Expansion(stage, {**plain_onnx.RULES, "Linear": _linear, "Attention": _attention}))
     stage.graph.opset_imports.pop(DOMAIN, None)
     plain_onnx.save(stage.graph, folder / f"{stage.name}.onnx")
     return Artifact(f"{stage.name}.onnx", (f"onnx=={onnx.__version__}",))
@@ -53,13 +54,13 @@ def emit_graphs(name, graphs, device, folder):
 
 
 def _linear(e, node):
-    x, weight, bias = plain_onnx.operands(node, 3)
+    x, weight, bias = operands(node, 3)
     y = e.op("MatMul", x, e.op("Transpose", weight))
     return y if bias is None else e.op("Add", y, bias)
 
 
 def _attention(e, node):
-    *parts, bias = plain_onnx.operands(node, 4)
+    *parts, bias = operands(node, 4)
     heads, scale = node.attributes["heads"].as_int(), node.attributes.get_float("scale")
     q, k, v = (e.split_heads(part, heads, int(dims_of(part)[2]) // heads) for part in parts)
     scores = e.op(

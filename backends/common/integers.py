@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qplan.backends.common import quantised_weights
-from qplan.backends.common.plain_onnx import Expansion, operands
+from qplan.backends.common.expansion import Expansion, operands
 from qplan.data.stage import dims_of
 from qplan.data.weights import ROW_QUANT_RANGE
 
@@ -80,7 +80,7 @@ def onnx_convolution(e: Expansion, node: ir.Node, sums: bool = True) -> ir.Value
     return y
 
 
-def openvino_product(e: Expansion, node: ir.Node) -> ir.Value | None:
+def openvino_matmul(e: Expansion, node: ir.Node) -> ir.Value | None:
     if (matmul := integer_matmul(e, node)) is None:
         return None
     x, weight, *bias = node.inputs

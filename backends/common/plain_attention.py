@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qplan.backends.common.plain_onnx import Expansion, operands
+from qplan.backends.common.expansion import Expansion, operands
 from qplan.data.stage import Cache, StageGraph, dims_of
 
 _PARTS = ("key", "value")

@@ -1,18 +1,13 @@
 """Quantised weights in ONNX: their stored tensors, and the operators that widen them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx_ir as ir
 
+from qplan.backends.common.expansion import Expansion
 from qplan.data.stage import dims_of
 from qplan.data.weights import GROUP, QuantisedWeight
-
-if TYPE_CHECKING:
-    from qplan.backends.common.plain_onnx import Expansion
 
 
 def in_blocks(quantised: QuantisedWeight) -> QuantisedWeight:

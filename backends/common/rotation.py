@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qplan.backends.common import quantised_weights
-from qplan.backends.common.plain_onnx import Expansion
+from qplan.backends.common.expansion import Expansion
 from qplan.data import rotation
 from qplan.data.stage import DOMAIN, StageGraph, dims_of
 

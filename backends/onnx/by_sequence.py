@@ -6,7 +6,7 @@ take either, and need no Reshape around them.
 
 import onnx_ir as ir
 
-from qplan.backends.common.plain_onnx import Expansion
+from qplan.backends.common.expansion import Expansion
 
 _POINTWISE = {"Activation", "Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid"}
 _NORMS = {"RMSNormalization", "LayerNormalization"}

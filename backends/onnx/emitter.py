@@ -6,7 +6,7 @@ from pathlib import Path
 import onnxruntime
 
 from qplan.backends.common import plain_onnx, weights
-from qplan.backends.common.plain_onnx import Expansion
+from qplan.backends.common.expansion import Expansion
 from qplan.backends.onnx import CPU, CUDA, by_sequence, fused, kernels, providers, standard
 from qplan.backends.onnx.providers import check
 from qplan.data.stage import DOMAIN, Artifact, StageGraph, StandIn
@@ -40,7 +40,7 @@ def emit(
     expansion = Expansion(stage, rules | ({"ReduceSum": standard.integer_sum} if provider == CPU else {}))
     if stage.caches:
         by_sequence.regroup(expansion, fused.last_positions(expansion))
-    expansion.run()
+    plain_onnx.expand(expansion)
     del stage.graph.opset_imports[DOMAIN]
     if rules is not fused.CPU_RULES:
         providers.fit(stage.graph, provider)

@@ -7,7 +7,7 @@ and the matching `present` outputs. The engine binds each pair to one buffer, so
 import onnx_ir as ir
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
-from qplan.backends.common.plain_onnx import Expansion, Rule, operands
+from qplan.backends.common.expansion import Expansion, Rule, operands
 from qplan.backends.onnx import standard
 from qplan.data.stage import Cache
 from qplan.data.weights import GROUP
@@ -24,7 +24,7 @@ def stored_size(cache: Cache) -> int:
 def _linear(e: Expansion, node: ir.Node) -> ir.Value:
     x, weight, bias = operands(node, 3)
     if quantised_weights.is_integer(e, weight):
-        return _integer_product(e, x, weight, bias, accuracy_level=_INT8_INPUTS)
+        return _integer_matmul(e, x, weight, bias, accuracy_level=_INT8_INPUTS)
     # It takes the weight as PyTorch stores it, so a tied embedding shares the file.
     y = e.op("com.microsoft.FusedMatMul", x, weight, transB=1)
     return y if bias is None else e.op("Add", y, bias)
@@ -35,7 +35,7 @@ def _cuda_linear(e: Expansion, node: ir.Node) -> ir.Value:
     half = standard.in_halves(e, weight)
     x = quantised_weights.as_half(e, x) if half else x
     if quantised_weights.is_integer(e, weight):
-        y = _integer_product(e, x, weight, None, half)
+        y = _integer_matmul(e, x, weight, None, half)
     else:
         y = e.op(
             "com.microsoft.FusedMatMul", x, quantised_weights.halves(e, weight) if half else weight, transB=1
@@ -44,40 +44,40 @@ def _cuda_linear(e: Expansion, node: ir.Node) -> ir.Value:
     return y if bias is None else e.op("Add", y, bias)
 
 
-def _integer_product(
+def _integer_matmul(
     e: Expansion, x: ir.Value, weight: ir.Value, bias: ir.Value | None, half: bool = False, **more: int
 ) -> ir.Value:
     rows, columns = e.stage.quantised[weight].shape
-    codes, scales, bits = _blocks(e, weight)
+    quants, scales, bits = _blocks(e, weight)
     layout = {"N": rows, "K": columns, "bits": bits, "block_size": GROUP, **more}
     scales = scales if half else quantised_weights.as_float(e, scales)
-    return e.op("com.microsoft.MatMulNBits", x, codes, scales, None, None, bias, **layout)
+    return e.op("com.microsoft.MatMulNBits", x, quants, scales, None, None, bias, **layout)
 
 
 def _integer_rows(e: Expansion, node: ir.Node) -> ir.Value:
     table, indices = operands(node, 2)
     blocks = quantised_weights.in_blocks(e.stage.quantised[table])
-    codes, scales, bits = _blocks(e, table, lookup=True)
+    quants, scales, bits = _blocks(e, table, lookup=True)
     layout = {"bits": bits, "block_size": GROUP, "gather_axis": 0, "quantize_axis": 1}
     rows = e.op(
-        "com.microsoft.GatherBlockQuantized", codes, indices, quantised_weights.as_float(e, scales), **layout
+        "com.microsoft.GatherBlockQuantized", quants, indices, quantised_weights.as_float(e, scales), **layout
     )
     return quantised_weights.trimmed(e, rows, blocks)
 
 
 def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Value, ir.Value, int]:
-    """Unsigned codes, fp16 scales and bits. Both shapes have the same bytes, so a tied table is one file."""
+    """Unsigned values, fp16 scales and bits. Both shapes have the same bytes, so a tied table is one file."""
     blocks = quantised_weights.in_blocks(e.stage.quantised[weight])
     assert blocks.scales is not None
     bits, (rows, groups) = blocks.format.bits, blocks.scales.shape
     size = GROUP * bits // 8
-    codes = quantised_weights.lazily(
+    quants = quantised_weights.lazily(
         lambda: quantised_weights.packed(blocks, 1 << bits - 1),
         ir.DataType.UINT8,
         [rows, groups * size] if lookup else [rows, groups, size],
     )
     return (
-        e.initializer(f"{weight.name}.{'table' if lookup else 'blocks'}", codes),
+        e.initializer(f"{weight.name}.{'table' if lookup else 'blocks'}", quants),
         e.initializer(f"{weight.name}.block_scales", ir.Tensor(blocks.scales)),
         bits,
     )

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
-from qplan.backends.common.plain_onnx import Expansion, Rule, operands
+from qplan.backends.common.expansion import Expansion, Rule, operands
 from qplan.data.stage import dims_of
 from qplan.data.weights import GROUP, QuantisedWeight
 

@@ -23,7 +23,7 @@ from openvino.frontend.onnx import ConversionExtension
 from openvino.op.util import Variable, VariableInfo
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
-from qplan.backends.common.plain_onnx import Expansion, Rule, operands
+from qplan.backends.common.expansion import Expansion, Rule, operands
 from qplan.backends.openvino import floats, limits
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, StandIn, dims_of
 from qplan.data.target import Device
@@ -125,14 +125,14 @@ def _convert(stage: StageGraph, sinks: list[ov.Node], scratch: Path) -> Any:
     rules: dict[str, Rule] = {
         **plain_onnx.RULES,
         **floats.rules(stage.graph),
-        "Linear": lambda e, node: integers.openvino_product(e, node) or _linear(e, node),
+        "Linear": lambda e, node: integers.openvino_matmul(e, node) or _linear(e, node),
         "Gather": _gather,
-        "Conv": integers.openvino_product,
+        "Conv": integers.openvino_matmul,
         "Attention": _attention,
         "CachedAttention": _cached_attention,
     }
     expansion = Expansion(stage, rules)
-    expansion.run()
+    plain_onnx.expand(expansion)
     _spell_out_empties(expansion)
     frontend = FrontEndManager().load_by_framework("onnx")
     for name, convert in {
@@ -228,7 +228,7 @@ def _linear(e: Expansion, node: ir.Node) -> ir.Value | None:
 
 
 def _partner(e: Expansion, gate: ir.Node) -> ir.Node | None:
-    """The other product of a gated MLP. One product for both is faster than a gate with its activation."""
+    """The other matmul of a gated MLP. One matmul for both is faster than a gate with its activation."""
 
     def layout(node: ir.Node) -> object:
         x, weight, bias = operands(node, 3)

@@ -5,7 +5,7 @@ import math
 
 import onnx_ir as ir
 
-from qplan.backends.common.plain_onnx import Expansion, Rule, operands
+from qplan.backends.common.expansion import Expansion, Rule, operands
 
 _JUMPS = {
     "Floor",

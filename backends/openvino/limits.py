@@ -10,7 +10,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from qplan.backends.common.plain_onnx import Expansion
+from qplan.backends.common.expansion import Expansion
 from qplan.data.stage import CHECK, StageGraph
 from qplan.errors import QplanError
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from qplan.planner.arithmetic import ONE, Arithmetic, Array, Number
 from qplan.planner.constants import CONSTANTS, Constants
-from qplan.planner.cost.arithmetic import ONE, Arithmetic, Array, Number
 
 
 def dasi(flops: Array, moved_bytes: Array, ridge: float) -> Array:

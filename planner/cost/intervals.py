@@ -6,7 +6,7 @@ from qplan.data.plan import Prediction
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
 from qplan.data.timed import FAMILY_OF, cost_model_names
-from qplan.planner.cost.arithmetic import Number
+from qplan.planner.arithmetic import Number
 from qplan.planner.cost.basis import ground_of
 from qplan.planner.cost.steady_state import SteadyTiming
 from qplan.planner.cost.support import calibration_of, cost_model_of

@@ -9,8 +9,8 @@ import numpy as np
 from qplan.data.plan import Footprint
 from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
+from qplan.planner.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.constants import PROCESS_BYTES, SERVER_BYTES, TOKENIZER_BYTES, memory_of
-from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.resident import Resident, held_by
 from qplan.planner.placement import Route
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qplan.data.target import Target
-from qplan.planner.cost.arithmetic import Number
+from qplan.planner.arithmetic import Number
 from qplan.planner.cost.topology import crowded
 from qplan.planner.cost.workflow import Demand
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from qplan.data.plan import Footprint, Prediction
 from qplan.data.profile import Profile
 from qplan.data.target import Target
+from qplan.planner.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.constants import CONSTANTS, Constants
 from qplan.planner.cost import basis, limits, overlap, support
-from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.cost.energy import cpq_penalty
 from qplan.planner.cost.intervals import Intervals
 from qplan.planner.cost.memory import MemoryModel

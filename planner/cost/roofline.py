@@ -11,8 +11,8 @@ from qplan.data.precisions import computing_rate
 from qplan.data.profile import Layer, Profile, Scaled
 from qplan.data.target import Device, Target
 from qplan.data.timed import cost_model_names
+from qplan.planner.arithmetic import Array, prefix_sums
 from qplan.planner.constants import Constants
-from qplan.planner.cost.arithmetic import Array, prefix_sums
 from qplan.planner.cost.energy import dasi, gpu_power_w, nominal_power_w
 from qplan.planner.cost.support import calibration_of, cost_model_of
 from qplan.planner.cost.timing import Load, Passes, layer_seconds, load_of, passes_of, static_passes

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
+from qplan.planner.arithmetic import Arithmetic, Number
 from qplan.planner.constants import Constants
 from qplan.planner.cost import overlap, support
-from qplan.planner.cost.arithmetic import Arithmetic, Number
 from qplan.planner.cost.energy import thermal_yield
 from qplan.planner.cost.workflow import DECODE, FIRST, HANDOVER, Demand, Workflow
 from qplan.planner.placement import Route

@@ -11,7 +11,7 @@ import numpy as np
 from qplan.data.profile import Cost, Encoding, Layer, Step
 from qplan.data.rates import Rates
 from qplan.data.target import PREFILL_CHUNK, Device, Workload
-from qplan.planner.cost.arithmetic import Array
+from qplan.planner.arithmetic import Array
 
 _SAMPLES = 8  # cost is linear in the context but for a few bends, at windows and at the ridge
 

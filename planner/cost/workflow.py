@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
+from qplan.planner.arithmetic import Arithmetic, Number, prefix_sums
 from qplan.planner.constants import Constants
-from qplan.planner.cost.arithmetic import Arithmetic, Number, prefix_sums
 from qplan.planner.cost.energy import nominal_power_w
 from qplan.planner.cost.roofline import PhaseTable, phase_table
 from qplan.planner.cost.topology import Topology, crowded

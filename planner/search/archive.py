@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qplan.data.target import Objective
-from qplan.planner.cost.arithmetic import ONE, Arithmetic, Number
+from qplan.planner.arithmetic import ONE, Arithmetic, Number
 from qplan.planner.cost.predictor import Estimate, Predictor
 from qplan.planner.placement import Layout, devices_in, routes_of
 from qplan.planner.search.front import Candidate, Staircase, Surface

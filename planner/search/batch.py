@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from qplan.planner.cost.arithmetic import MANY
+from qplan.planner.arithmetic import MANY
 from qplan.planner.cost.predictor import Estimate
 from qplan.planner.placement import Layout, Route, Shape, joined
 from qplan.planner.search.archive import Archive

@@ -8,7 +8,7 @@ import numpy as np
 
 from qplan.data.pins import Pin
 from qplan.errors import QplanError
-from qplan.planner.cost.arithmetic import MANY, Array, Number
+from qplan.planner.arithmetic import MANY, Array, Number
 from qplan.planner.placement import Route, Shape
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.batch import Rows, offer, routes_in, take

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qplan.planner.cost.arithmetic import Array, Number
+from qplan.planner.arithmetic import Array, Number
 from qplan.planner.placement import Layout
 
 SAME = 1e-9  # figures this close are equal: they are one sum, taken in another order

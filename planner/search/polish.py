@@ -7,7 +7,7 @@ from itertools import islice, zip_longest
 import numpy as np
 
 from qplan.data.target import Objective
-from qplan.planner.cost.arithmetic import MANY
+from qplan.planner.arithmetic import MANY
 from qplan.planner.cost.predictor import Estimate
 from qplan.planner.placement import Layout, Shape, shape_of
 from qplan.planner.search.archive import Archive

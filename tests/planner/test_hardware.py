@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
+from qplan.backends import BACKENDS
 from qplan.data.plan import Search
 from qplan.data.profile import Profile, Step
 from qplan.data.target import OBJECTIVES, Limits, Link, Pool, Workload
 from qplan.errors import NoPlanError
 from qplan.planner import choose_plan
-from qplan.planner.constants import CONSTANTS, CPU_DECODERS
+from qplan.planner.constants import CONSTANTS
 from qplan.planner.cost.energy import thermal_yield
 
 from .problems import MIB, decoder, dense, device, flops_of, placement_of, target
@@ -93,7 +94,7 @@ def test_two_devices_that_would_each_run_hot_share_the_work():
 
 
 def test_a_static_device_is_costed_in_steps_over_its_whole_context():
-    model, engine = decoder(2), CPU_DECODERS["onnx"]
+    model, engine = decoder(2), BACKENDS["onnx"].costs.cpu_decoder
 
     def planned(prompt, search=Search("npu")):
         devices = device("npu", static_shapes=True, chunk=8), device("cpu")

@@ -7,8 +7,6 @@ from qplan.data.profile import Profile, Step
 from qplan.data.target import Link, Pool, Workload
 from qplan.planner.constants import (
     CONSTANTS,
-    CPU_DECODERS,
-    ENGINES,
     NETWORK_BYTES_S,
     PROCESS_BYTES,
     SERVER_BYTES,
@@ -20,7 +18,7 @@ from qplan.planner.cost.topology import Topology
 
 from .problems import GIB, MIB, decoder, dense, device, flops_of, target
 
-ENGINE = CPU_DECODERS["onnx"]
+ENGINE = BACKENDS["onnx"].costs.cpu_decoder
 
 
 def predict(profile, hardware, **layers):
@@ -201,6 +199,6 @@ def test_convolutions_gain_from_the_integer_rate_only_with_integer_activations()
             ).compute_efficiency
         )
 
-    assert flops("fp32") == approx(1e10 * ENGINES["onnx"].compute_efficiency) and flops("int8") > 2 * flops(
-        "fp32"
-    )
+    assert flops("fp32") == approx(1e10 * BACKENDS["onnx"].costs.rates.compute_efficiency) and flops(
+        "int8"
+    ) > 2 * flops("fp32")

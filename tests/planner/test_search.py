@@ -11,8 +11,8 @@ from qplan.data.plan import Search
 from qplan.data.target import OBJECTIVES, Limits, Objective
 from qplan.errors import NoPlanError, QplanError
 from qplan.planner import choose_plan
+from qplan.planner.arithmetic import MANY
 from qplan.planner.choose import pose
-from qplan.planner.cost.arithmetic import MANY
 from qplan.planner.placement import shape_of
 from qplan.planner.search.batch import routes_in, row_of
 from qplan.planner.search.exact import exact

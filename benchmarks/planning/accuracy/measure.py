@@ -128,7 +128,7 @@ def peak_memory(work: Path, name: str) -> None:
 
 def quality(work: Path, name: str) -> None:
     """Bits for each byte of a text, which compares models whose tokenizers differ."""
-    text, found = (files("qplan.build.quantisation") / "sample_text.txt").read_text()[:1600], {}
+    text, found = (files("qplan.passes.inputs") / "sample_text.txt").read_text()[:1600], {}
     for folder in sorted((work / "bundles" / name).glob("*.tvm")):
         bundle = Bundle(folder)
         ids = bundle.encode(text)

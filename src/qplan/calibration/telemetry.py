@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qplan.planner.cost.arithmetic import Array
+from qplan.planner.arithmetic import Array
 from qplan.planner.fitting import NINETY_PERCENT, descend
 from qplan.runtime.telemetry.gate import SIGNALS, distance, slowdown
 
