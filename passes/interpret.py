@@ -1,4 +1,4 @@
-"""Runs a canonical program in PyTorch: for calibration, and as the reference of a lossy bundle."""
+"""Runs a canonical program in PyTorch: for calibration, and as the reference of a quantised bundle."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def interpret(program: Program, inputs: Inputs, compute: Call = call) -> list[Tensor]:
-    """The outputs, with weights and activations narrowed where the program says."""
+    """The outputs, with weights and activations quantised where the program says."""
     outputs = program.outputs
     found = {node: results[0] for node, results in walk(program, [inputs], compute) if node in outputs}
     return [found[node] if node in found else program.stored(node) for node in outputs]
@@ -66,9 +66,9 @@ def walk(program: Program, cases: Sequence[Inputs], compute: Call = call) -> Ite
             ]
             results = [compute(node, list(args), dict(kwargs)) for args, kwargs in filled]
             del filled
-        if grid := program.activations.get(node):
+        if params := program.activations.get(node):
             results = [
-                torch.fake_quantize_per_tensor_affine(x, grid.scale, grid.zero, 0, 255) for x in results
+                torch.fake_quantize_per_tensor_affine(x, params.scale, params.zero, 0, 255) for x in results
             ]
         values[node] = results
         for x in node.all_input_nodes:
@@ -92,7 +92,7 @@ def decoder_inputs(sequences: Sequence[Sequence[int]]) -> dict[str, Tensor]:
 
 
 def as_inputs(program: Program, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
-    """From the arrays that the model itself takes. A decoder's `ids` has a row for each sequence."""
+    """The program's inputs, from a case of its task. A decoder's `ids` has a row for each sequence."""
     if program.autoregressive:
         others = {name: torch.tensor(array) for name, array in arrays.items() if name != "ids"}
         return decoder_inputs(arrays["ids"].tolist()) | others

@@ -25,8 +25,9 @@ ENCODER_INPUT = "source"  # its placeholder, and its key in a case
 
 @dataclass(frozen=True)
 class Program:
-    """Sizes are not nodes: a dynamic size stands in a node's arguments as a SymInt.
+    """A model's graph, with its weights and the ranges of its inputs' sizes.
 
+    Sizes are not nodes: a dynamic size stands in a node's arguments as a SymInt.
     A constant is any node that depends on weights alone. Passes build new weights out of such nodes, and
     only emitting computes them, so planning reads no weight.
     """
@@ -38,12 +39,8 @@ class Program:
     output_names: tuple[str, ...]
     axis_names: Mapping[sympy.Symbol, str]
     max_context: int = 0  # 0 for a model that does not generate
-    quantised: Mapping[Node, QuantisedWeight] = field(
-        default_factory=dict
-    )  # the constants that were quantised
-    activations: Mapping[Node, QuantParams] = field(
-        default_factory=dict
-    )  # the results that are rounded to 8 bits
+    quantised: Mapping[Node, QuantisedWeight] = field(default_factory=dict)  # by constant
+    activations: Mapping[Node, QuantParams] = field(default_factory=dict)  # the results that are 8 bits
     positions_in_keys: list[str] = field(default_factory=list)  # the modules whose ALiBi rides in their keys
     encoder_input: Input | None = None  # of the phase `encode`, under the name that its user knows
 

@@ -161,7 +161,7 @@ def _with_segments(model: Forward, inputs: tuple[Input, ...]) -> tuple[Input, ..
 
 
 def _check_types(model: Forward) -> Forward:
-    """Tracing lets integers into a product that PyTorch itself refuses, so this runs the smallest case."""
+    """Raises if PyTorch refuses the stated types, since tracing would let integers into a matmul."""
     if all(spec.dtype == "float32" for spec in model.inputs):
         return model
     sizes = {name: axis.low for name, axis in axes_of(model.inputs).items()}

@@ -36,7 +36,9 @@ def load_checkpoint(
             " save the model with torch.save(model.state_dict(), ...)"
         )
     model_class = _need_class(model_class, path, place)
-    module = unwrap(script.build(model_class)).float()  # first, or a narrow module would round the weights
+    module = unwrap(
+        script.build(model_class)
+    ).float()  # first, or a half-precision module would round the weights
     notes = state.load_state(module, content, place, model_class)
     module, prepared = prepare(module, place, saved=False)
     return module, (*notes, *prepared)

@@ -100,7 +100,7 @@ def _select(
 
 
 def _check_type(name: str, stored: torch.Tensor, own: torch.Tensor, place: str) -> None:
-    """`load_state_dict` would cast quantised codes to floats, without their scales."""
+    """Refuses quantised values, which `load_state_dict` would cast to floats without their scales."""
     if stored.is_meta or own.is_meta:
         raise QplanError(f"{place}: `{name}` is on the meta device, and has no values; use a real one")
     if own.is_floating_point() and (not stored.is_floating_point() or stored.element_size() == 1):

@@ -15,7 +15,7 @@ from qplan.passes.decoder.rope import fixed_rope
 from qplan.passes.model import is_pretrained_model
 from qplan.passes.refusals import UncachedError
 
-_IMPLEMENTATION = "qplan_encoded"
+_IMPLEMENTATION = "qplan_seq2seq"
 _FARTHEST = 2**20  # a mask that shows tokens this far apart to each other hides nothing
 
 

@@ -52,7 +52,7 @@ def described(contents: manifest.Manifest, decision: Decision, target: Target) -
 
 
 def requirements(contents: manifest.Manifest, host: str | None) -> set[str]:
-    """Beside its engines'. NVML serves a sensor, and the runner's meter of its own GPUs."""
+    """What a host needs from pip beside its engines. NVML is for a sensor, or the runner's own GPUs."""
     hosts, devices = (d.hosts, d.devices) if (d := contents.deployment) else ({}, {})
     sensed = any((each.sensor or "").startswith("nvml:") for each in devices.values() if each.host == host)
     metered = host is None and any(
@@ -64,7 +64,7 @@ def requirements(contents: manifest.Manifest, host: str | None) -> set[str]:
 
 
 def write_parts(contents: manifest.Manifest, needs: Mapping[str | None, Sequence[str]], folder: Path) -> None:
-    """`needs`: the requirements of the runner, and of each host."""
+    """Writes each host's requirements and systemd unit. In `needs`, None is the runner."""
     for host, lines in needs.items():
         files = {parts.RUNNER_REQUIREMENTS: templates.render("requirements.txt", requirements=lines)}
         if host:

@@ -60,9 +60,9 @@ def _tokens(tokenizer_json: str) -> object:
 
 
 def target_for(target: Target) -> Target:
-    """The limits are on the main model's answers, which a draft does not change.
+    """The draft's target: the devices in the runner's own process, each with its decode engine alone.
 
-    A draft runs in the runner's own process, on each device's decode engine for both its phases.
+    It has no limits, since those are on the main model's answers, which a draft does not change.
     """
     devices = {
         name: replace(device, prefill=None, handover_s=0.0, sensor=None)

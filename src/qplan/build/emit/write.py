@@ -32,6 +32,7 @@ def describe(
     plan = decision.plan
     contents = dataclasses.replace(
         interface(program),
+        task=task.name,
         stages=[emitted.stage for emitted in stages],
         phases=deployment.phases_of(plan),
         overlap=plan.overlap,

@@ -1,4 +1,4 @@
-"""Measures what a lossy bundle has lost: its emitted stages against fp32 PyTorch, on held-out samples."""
+"""Measures what a quantised bundle has lost: its emitted stages against fp32 PyTorch, on held-out samples."""
 
 import math
 from collections import defaultdict
@@ -58,7 +58,7 @@ class _Sums:
         # A row that is masked throughout predicts nothing.
         if logits and (rows := expected.amax(-1).isfinite()).any():
             found, expected = found[rows], expected[rows]
-            ours, theirs = log_chances(found, expected)
+            ours, theirs = _log_probabilities(found, expected)
             self.divergence += float((theirs.exp() * (theirs - ours)).where(theirs.isfinite(), 0).sum())
             self.agreed += int((found.argmax(-1) == expected.argmax(-1)).sum())
             self.count += len(expected)
@@ -77,7 +77,7 @@ def kl_limit(program: Program, target: Target) -> float | None:
 
 
 def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -> QualityReport:
-    """Where prefill and decode run on different stages, that of the worse."""
+    """The loss on the held-out samples. Where prefill and decode run on different stages, the worse."""
     index, routes = logits_index(program), defaultdict[str, _Sums](_Sums)
     for phase, position, found, expected in _pairs(model, program, pipeline, samples):
         if expected.isnan().any() or (position == index and expected.isposinf().any()):
@@ -89,8 +89,8 @@ def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -
         routes[phase].add(position, found, expected, position == index)
     if not all(math.isfinite(sums.relative_error + sums.divergence) for sums in routes.values()):
         raise NoPlanError(
-            f"{model.place}: on {samples.origin}, the narrowed model gives NaN or infinity where PyTorch does"
-            " not; use more bits"
+            f"{model.place}: on {samples.origin}, the quantised model gives NaN or infinity where PyTorch"
+            " does not; use more bits"
         )
     worst = max(routes.values(), key=lambda sums: sums.divergence)
     common = (samples.origin, len(samples.report), bool(samples.calibration), worst.relative_error)
@@ -100,8 +100,8 @@ def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -
     return QualityReport(*common, program.output_names[index], count, kl, worst.agreed / count)
 
 
-def log_chances(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    """A model that ends in a softmax gives probabilities already."""
+def _log_probabilities(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """Of logits, or of the probabilities that a model gives if it ends in a softmax."""
     found, expected = found.double(), expected.double()
     if expected.min() >= 0 and (expected.sum(-1) - 1).abs().max() < 1e-4:
         found, expected = found.clamp(min=1e-38).log(), expected.log()
@@ -109,6 +109,7 @@ def log_chances(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def enforce(quality: QualityReport, limit: float | None, target: Target) -> None:
+    """Raises if the KL divergence is over the limit, with the settings that would lower it."""
     workload, stated = target.workload, target.limits.kl is not None
     if limit is None or quality.kl is None or quality.kl <= limit:
         return

@@ -1,4 +1,4 @@
-"""The inputs on which a model with no phases is verified: random ones at many sizes, and hard ones."""
+"""The inputs on which the phase `forward` is verified: random ones at many sizes, and hard ones."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
@@ -37,7 +37,7 @@ _HARD_FLOATS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class Cases:
-    """`passes`: how many times over a case is computed, against the two of an fp32 bundle's."""
+    """Makes up a program's inputs. `passes` is what a case costs, in multiples of an fp32 bundle's."""
 
     def __init__(self, model: Model, program: Program, contents: Manifest, passes: int = 1) -> None:
         self._model, self._program, self._contents, self._passes = model, program, contents, passes

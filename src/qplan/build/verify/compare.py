@@ -32,12 +32,12 @@ class VerificationReport:
 
 @contextlib.contextmanager
 def blaming(reference: Reference, cases: Sequence[Case]) -> Iterator[None]:
-    """Turns a mismatch into a `TraceError` if the traced graph is wrong. A lossy one is checked earlier."""
+    """Turns a mismatch into a `TraceError` if the traced graph is wrong. A quantised one was checked."""
     try:
         yield
     except MismatchError as error:
         try:
-            if not reference.lossy:
+            if not reference.quantised:
                 reference.check_graph(cases)
         except (RuntimeError, IndexError):  # there is no telling, so the model may be the cause
             raise MismatchError(f"{error}, and check that forward keeps no state between calls") from None

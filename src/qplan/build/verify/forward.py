@@ -22,7 +22,7 @@ from qplan.runtime.check import largest, thinned
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import Manifest
 
-_LOSSY_PASSES = 4  # such a case is also interpreted, with both sets of weights
+_QUANTISED_PASSES = 4  # such a case is also interpreted, with both sets of weights
 
 
 def verify_forward(
@@ -33,7 +33,9 @@ def verify_forward(
     own: Sequence[Arrays],
     suspects: Sequence[Point],
 ) -> VerificationReport:
-    made = Cases(reference.model, reference.program, contents, _LOSSY_PASSES if reference.lossy else 1)
+    made = Cases(
+        reference.model, reference.program, contents, _QUANTISED_PASSES if reference.quantised else 1
+    )
     cases = list(made.usual())
     expected, tolerances = reference.expect(cases)
     found = [{name: array.copy() for name, array in pipeline.forward(arrays).items()} for arrays, _ in cases]
@@ -43,7 +45,7 @@ def verify_forward(
             (ours[name], theirs[name], f"`{name}` for {shapes(arrays)}")
             for ours, theirs, (arrays, _) in zip(found, expected, cases, strict=True)
         ]
-        if reference.lossy and all(ours.shape == theirs.shape for ours, theirs, _ in parts):
+        if reference.quantised and all(ours.shape == theirs.shape for ours, theirs, _ in parts):
             parts = [(pooled(found, name), pooled(expected, name), f"`{name}`")]
         with blaming(reference, cases):
             results += [
@@ -89,9 +91,9 @@ def _verify_further(
 def _rescaled(
     reference: Reference, answer: Arrays, cases: list[Arrays], tolerances: dict[str, Tolerance]
 ) -> dict[str, float]:
-    """The tolerances relative to what is kept of `answer`. A lossy one was relative to all the cases."""
+    """The tolerances relative to what is kept of `answer`, where a quantised one was to all the cases."""
     allowed = {name: tolerance.largest for name, tolerance in tolerances.items()}
     for name in allowed:
-        if reference.lossy and answer[name].dtype.kind == "f":
+        if reference.quantised and answer[name].dtype.kind == "f":
             allowed[name] *= max(largest(case[name]) for case in cases) / largest(thinned(answer[name]))
     return allowed

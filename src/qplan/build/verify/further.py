@@ -21,11 +21,11 @@ from qplan.runtime.engines.base import Arrays
 # An answer that is smaller than this share of the usual ones is mostly their rounding error.
 _LEAST_SHARE = 1e-2
 _NUDGES = 8
-_LOSSY_ROOM = 2  # of many cases, one will be noisier than the few that set the limit
+_QUANTISED_ROOM = 2  # of many cases, one will be noisier than the few that set the limit
 
 
 class Judge:
-    """`usual` are the outputs for the usual cases, and `tolerances` those that they were held to."""
+    """Judges further cases, by the outputs of the `usual` ones and the `tolerances` that those met."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Judge:
     ) -> None:
         self._reference, self._pipeline = reference, pipeline
         self._scales = {name: max(largest(_floats(case[name])) for case in usual) for name in usual[0]}
-        room = _LOSSY_ROOM if reference.lossy else 1
+        room = _QUANTISED_ROOM if reference.quantised else 1
         self._limits = {name: room * tolerance.largest for name, tolerance in tolerances.items()}
         self.results: list[tuple[float, float]] = []  # errors, with the common limits that they met
         self.ill_conditioned = 0
@@ -46,10 +46,10 @@ class Judge:
         reference, program = self._reference, self._reference.program
         expected = dict(zip(program.output_names, answers, strict=True))
         found = {name: array.copy() for name, array in self._pipeline.forward(arrays).items()}
-        if reference.lossy:
+        if reference.quantised:
             self._check_graph(arrays, expected, kind)
             expected = reference.stored(arrays)
-        share = 1 if reference.lossy else _LEAST_SHARE
+        share = 1 if reference.quantised else _LEAST_SHARE
         errors = {name: self._error(name, found, expected, share) for name in self._limits}
         self.results += [
             (errors[name], limit) for name, limit in self._limits.items() if errors[name] <= limit
@@ -59,7 +59,7 @@ class Judge:
         if fault := self._unexplained(
             program, arrays, found, expected, self._rounded(arrays, expected, over)
         ):
-            if not reference.lossy:
+            if not reference.quantised:
                 self._check_graph(arrays, expected, kind)
             name, limit = fault
             how, _ = difference(found[name], expected[name], errors[name], limit)
@@ -84,11 +84,11 @@ class Judge:
 
     def _rounded(self, arrays: Arrays, expected: Arrays, names: Mapping[str, float]) -> dict[str, float]:
         """The limits of those outputs, given what a quantised engine's rounding does to this very case."""
-        if not self._reference.lossy:
+        if not self._reference.quantised:
             return {name: self._limits[name] for name in names}
         rounded = self._reference.rounded(arrays)
         noise = {name: self._error(name, rounded, expected, 1) for name in names}
-        return {name: self._limits[name] + _LOSSY_ROOM * MARGIN * noise[name] for name in names}
+        return {name: self._limits[name] + _QUANTISED_ROOM * MARGIN * noise[name] for name in names}
 
     def _unexplained(
         self, program: Program, arrays: Arrays, found: Arrays, expected: Arrays, limits: Mapping[str, float]

@@ -38,8 +38,8 @@ def verify_generation(
 
     if text is not None:
         text = {**text, "ids": text["ids"][:, :_TEXT_TOKENS]}
-        checked += f", and {text['ids'].shape[1]} of {'held-out ' * reference.lossy}samples"
-    if not reference.lossy:
+        checked += f", and {text['ids'].shape[1]} of {'held-out ' * reference.quantised}samples"
+    if not reference.quantised:
         given = [hardened(given[0], decoder), *given[1:], *filter(None, [text])]
     cases = [(arrays, eager(task, arrays)) for arrays in given]
     _check_first_token(task, *cases[0])
@@ -47,7 +47,7 @@ def verify_generation(
     def question() -> Arrays:
         return {**given[0], "ids": given[0]["ids"][0, : known.stop]}
 
-    if not reference.lossy:
+    if not reference.quantised:
         with blaming(reference, cases):
             worst = max(
                 compare(

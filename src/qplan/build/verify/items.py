@@ -16,7 +16,7 @@ _ITEMS = 3
 
 
 def check_independent(model: Model, program: Program, device: Device) -> None:
-    """`held_on` has left at most one axis, which leads the inputs that have it."""
+    """Raises unless an item gets the same answer alone. Planning has left one leading axis at most."""
     for axis in () if program.autoregressive else axes_of(program.inputs).values():
         count = axis.at_most(max(_ITEMS, 1 + axis.step))
         arrays, together = answerable(model, feeds.sample(interface(program), {axis.name: count}))

@@ -1,4 +1,4 @@
-"""What the emitted stages are held to: eager PyTorch or, where they are lossy, the narrowed program."""
+"""What the stages must match: eager PyTorch or, where they are quantised, the program with its weights."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +33,7 @@ WIDEST_TOLERANCE = 0.5  # beyond this, a wrong kernel could pass
 # A root mean square over this many values varies far less between draws than their largest does.
 RMS_MARGIN, ENOUGH_FOR_RMS = 3, 1024
 _LARGEST_HALF = 65504
-# Products, and the norms that read the residual stream. No mask, out of range on purpose, meets them.
+# Matmuls, and the norms that read the residual stream. No mask, out of range on purpose, meets them.
 _HALVED = (
     *(aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default),
     *(aten.layer_norm.default, aten.rms_norm.default, ops.cached_attention),
@@ -42,7 +42,7 @@ _HALVED = (
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Both are shares of the output's largest magnitude."""
+    """Limits on an output's error, as shares of its largest magnitude."""
 
     largest: float = TOLERANCE
     rms: float | None = None
@@ -56,7 +56,8 @@ class Reference:
     halved: Mapping[Node, Device] = field(default_factory=dict)  # the nodes of devices that compute in fp16
 
     @property
-    def lossy(self) -> bool:
+    def quantised(self) -> bool:
+        """Whether weights, cache or arithmetic are below fp32, so that rounding sets the tolerances."""
         return bool(self.program.quantised or self.halved) or (
             self.program.autoregressive and FORMATS[self.cache].lossy
         )
@@ -67,7 +68,7 @@ class Reference:
 
     @property
     def _decisions(self) -> set[str]:
-        """The integer outputs that depend on a narrowed weight, such as an argmax."""
+        """The integer outputs that depend on a quantised weight, such as an argmax."""
         return {
             name
             for name, node in zip(self.program.output_names, self.program.outputs, strict=True)
@@ -89,11 +90,11 @@ class Reference:
     def expect(self, cases: Sequence[Case]) -> tuple[list[Arrays], dict[str, Tolerance]]:
         """The outputs due from the stages, and their tolerances.
 
-        A lossy output's tolerance is of its largest value in all the cases: in one, it may be near zero.
+        A quantised output's tolerance is of its largest value in all cases: in one, it may be near zero.
         """
         program = self.program
         exact: list[Arrays] = [dict(zip(program.output_names, answer, strict=True)) for _, answer in cases]
-        if not self.lossy:
+        if not self.quantised:
             return exact, dict.fromkeys(program.output_names, Tolerance())
         self.check_graph(cases)
         expected = [self.stored(arrays) for arrays, _ in cases]
@@ -135,7 +136,7 @@ class Reference:
             return interpret(self.program, inputs, self._as_devices_round(jitter=True))[0][0].numpy()
 
     def _as_devices_round(self, jitter: bool = False) -> Call:
-        """A CPU that stands in for a device computes in fp32, so only this shows what fp16 would do there."""
+        """Simulates the engines' rounding, and a device's fp16, which a CPU in its place would not show."""
         engines = as_engines_round(self.program, self.cache, jitter)
 
         def half(node: Node, x: Any) -> Any:
@@ -158,14 +159,14 @@ class Reference:
         return compute
 
     def _rms_limit(self, rounded: np.ndarray, expected: np.ndarray) -> float | None:
-        """None with integer activations, whose simulation only guesses at the size of the noise."""
+        """The limit on the root mean square. None with int8 activations, whose noise is only guessed."""
         if expected.dtype.kind != "f" or expected.size < ENOUGH_FOR_RMS or self.program.activations:
             return None
         return TOLERANCE + RMS_MARGIN * rms_error(rounded, expected)
 
 
 def rms_error(found: np.ndarray, expected: np.ndarray) -> float:
-    """Over the largest expected magnitude. `error_of` judges the values that are not finite."""
+    """The root mean square over the largest expected magnitude. `error_of` judges what is not finite."""
     errors = np.subtract(found, expected, out=np.zeros_like(expected), where=np.isfinite(expected))
     errors /= largest(expected)
     return float(np.sqrt(np.square(errors, out=errors).mean(dtype=np.float64)))
@@ -192,18 +193,19 @@ def pooled(cases: Sequence[Arrays], name: str) -> np.ndarray:
 def reference_for(
     model: Task, program: Program, layers: Sequence[LayerNodes], plan: Plan, target: Target
 ) -> Reference:
-    holds = {
+    """The reference at the precisions that the plan's devices really use."""
+    precisions = {
         stage: effective_precisions(program, stage.device_in(target), target.workload)
         for stage in plan.stages
     }
     halved = {
         node: stage.device_in(target)
         for stage in plan.stages
-        if holds[stage].arithmetic == "fp16"
+        if precisions[stage].arithmetic == "fp16"
         for layer in layers[stage.start : stage.stop]
         for node in layer.nodes
     }
-    return Reference(model, program, min((each.cache for each in holds.values()), key=bits_of), halved)
+    return Reference(model, program, min((each.cache for each in precisions.values()), key=bits_of), halved)
 
 
 def interpreted(program: Program, arrays: Arrays, compute: Call = call) -> Arrays:

@@ -27,6 +27,7 @@ from qplan.errors import EngineError, MismatchError, QplanError, raise_if_exhaus
 from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import Manifest, StageEntry
+from qplan.runtime.format.phases import DECODE
 from qplan.runtime.hosts.parts import HOSTS
 from qplan.templates.requirements import requirements_in
 
@@ -44,7 +45,7 @@ class DeclinedError(EngineError):
 
 
 class Steps(Protocol):
-    """What verification and the quality report ask of a model. `Stepper` documents the calls."""
+    """What verification and the quality report ask of a model. `Executor` documents the calls."""
 
     @property
     def routes(self) -> Mapping[str, Sequence[object]]: ...
@@ -61,7 +62,7 @@ class Steps(Protocol):
 
 
 class Runner:
-    """The process. Make it early: it starts while the compiler goes on. It ends with the `with` block."""
+    """The process that runs a bundle, until the `with` block ends. Made early, it starts meanwhile."""
 
     def __init__(self, place: str) -> None:
         self._place = place
@@ -122,7 +123,8 @@ class Runner:
         routes = {phase: list(names) for phase, names in contents.phases.items()}
         used = dict.fromkeys(name for names in routes.values() for name in names)
         self._stages = [runnable[name] for name in used]
-        self._send("open", 2 if contents.decoder else 1, routes, json.dumps(changes))
+        slots = 2 if DECODE in routes else 1  # the second is for a fork
+        self._send("open", slots, routes, json.dumps(changes))
         yield (loaded := Loaded(self, routes))
         loaded.unload()
 
