@@ -37,6 +37,15 @@ class Traceable:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """How to try a bundle, for its README and the docstring of its run.py."""
+
+    commands: Sequence[str]  # the arguments of run.py
+    python: str  # statements that use `model`
+    remark: str = ""
+
+
+@dataclass(frozen=True)
 class Task(Model, ABC):
     """A model with what it is used for: its phases, its pre- and post-processing, and inputs to test it on.
 
@@ -88,6 +97,9 @@ class Task(Model, ABC):
     @abstractmethod
     def requirements(self, contents: Manifest) -> set[str]:
         """What that processing needs from pip."""
+
+    @abstractmethod
+    def usage(self, contents: Manifest) -> Usage: ...
 
     # Samples, for quantisation. A case holds the arrays that `eager` takes.
 

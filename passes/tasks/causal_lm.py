@@ -16,7 +16,7 @@ from qplan.passes.inputs import samples, texts
 from qplan.passes.inputs.samples import Samples
 from qplan.passes.program import Program
 from qplan.passes.quantise.outliers import unusual_tokens
-from qplan.passes.tasks.base import Task, Traceable
+from qplan.passes.tasks.base import Task, Traceable, Usage
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import DecoderEntry, Manifest
 from qplan.runtime.format.phases import TaskName
@@ -93,6 +93,14 @@ class CausalLM(Task):
     def requirements(self, contents: Manifest) -> set[str]:
         needed = set() if self.tokenizer_json is None else {texts.requirement()}
         return needed if self.chat_template is None else needed | {_CHAT_REQUIREMENT}
+
+    def usage(self, contents: Manifest) -> Usage:
+        if self.tokenizer_json is None:
+            return Usage(["generate --ids 1,2,3", "serve"], "print(model.generate([1, 2, 3]).ids)")
+        return Usage(
+            [f'generate --prompt "Once upon a time"{" --chat" * bool(self.chat_template)}', "serve"],
+            'for piece in model.stream("Once upon a time", max_new_tokens=32):\n    print(piece, end="")',
+        )
 
     def samples_in_arrays(self, program: Program, arrays: Arrays, place: str) -> list[Arrays]:
         ids = arrays.get("input_ids", np.empty(0))

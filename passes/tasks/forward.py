@@ -19,7 +19,7 @@ from qplan.passes.inputs.samples import Samples
 from qplan.passes.inputs.texts import TextInput
 from qplan.passes.interface import interface
 from qplan.passes.program import Program, byte_size, is_constant, size_at
-from qplan.passes.tasks.base import Task, Traceable
+from qplan.passes.tasks.base import Task, Traceable, Usage
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format.manifest import Manifest
@@ -59,6 +59,17 @@ class Forward(Task):
     def requirements(self, contents: Manifest) -> set[str]:
         needed = {images.REQUIREMENT} if self.images else set()
         return needed | {texts.requirement()} if contents.text else needed
+
+    def usage(self, contents: Manifest) -> Usage:
+        names = [spec.name for spec in contents.inputs]
+        commands = ["infer --input in.npz --output out.npz"]
+        if self.images:
+            commands = ["classify photo.jpg", "infer --image photo.jpg --output out.npz"]
+        return Usage(
+            commands,
+            f"outputs = model.infer({', '.join(f'{name}=...' for name in names)})",
+            f"`in.npz` holds {', '.join(names)}; `out.npz` gets {', '.join(contents.outputs)}.",
+        )
 
     def samples_in_folder(self, program: Program, folder: Path) -> list[Arrays]:
         if self.images is None:

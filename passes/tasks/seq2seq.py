@@ -29,7 +29,7 @@ from qplan.passes.layers import LayerNodes
 from qplan.passes.program import ENCODER_INPUT, Program
 from qplan.passes.quiet import quiet
 from qplan.passes.seq2seq import costs, tracing
-from qplan.passes.tasks.base import Traceable
+from qplan.passes.tasks.base import Traceable, Usage
 from qplan.passes.tasks.causal_lm import CausalLM
 from qplan.passes.tasks.forward import Forward
 from qplan.runtime.engines.base import Arrays
@@ -113,6 +113,16 @@ class Seq2Seq(CausalLM):
 
     def requirements(self, contents: Manifest) -> set[str]:
         return super().requirements(contents).union(audio.REQUIREMENTS if self.audio else ())
+
+    def usage(self, contents: Manifest) -> Usage:
+        if self.reads_text:
+            return super().usage(contents)
+        if self.audio:
+            python = 'print(model.generate(run.Speech("speech.wav")).text)'
+            return Usage(["generate --audio speech.wav", "serve"], python)
+        return Usage(
+            ["generate --input in.npz"], f'print(model.generate({{"{self.inputs[0].name}": ...}}).ids)'
+        )
 
     def samples(self, program: Program, file: Path | None, seed: int) -> Samples:
         """The encoder's samples are gathered as if it were the whole model, and each then gets an answer."""

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qplan.compiler import plan_model
+from qplan.data.request import Options
 from qplan.errors import QplanError
 
 ROWS = np.arange(240, dtype=np.float32).reshape(20, 12)
@@ -63,6 +64,18 @@ def test_wrong_arrays_are_refused(arrays, message, mlp, tmp_path):
     np.savez(tmp_path / "x.npz", **arrays)
     with pytest.raises(QplanError, match=message):
         gather(*mlp, tmp_path / "x.npz", 0)
+
+
+def test_one_sample_is_enough_to_verify_on(mlp, llama, tmp_path):
+    """At fp32 nothing is calibrated, so nothing need be held out."""
+    options, ids = Options(samples=tmp_path / "x.npz"), np.arange(9)[None]
+    for (task, program), name, array in ((mlp, "x", ROWS[:1]), (llama, "input_ids", ids)):
+        np.savez(options.samples, **{name: array})
+        (case,) = task.real_cases(program, options, None)
+        assert np.array_equal(*case.values(), array)
+    np.savez(options.samples, x=ROWS[:0])
+    with pytest.raises(QplanError, match=r"x\.npz: it gives the model no whole input"):
+        mlp[0].real_cases(mlp[1], options, None)
 
 
 def test_an_additive_mask_is_a_fair_sample(tmp_path):

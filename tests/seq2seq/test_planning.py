@@ -97,7 +97,7 @@ def test_it_is_compiled_for_a_worker_with_verified_standbys(pair_folder, target,
     summary = compiler.compile_model(
         source(pair_folder("bart")), target(extra, ", host: far"), output, search
     )
-    assert [0 < each["verification"]["error"] < 1e-4 for each in summary["standby"]] == [True, True]
+    assert [0 < each.verification.error < 1e-4 for each in summary.standby] == [True, True]
     contents = read_manifest(output)
 
     def routes(encoder, decoder):

@@ -78,8 +78,8 @@ def add_runner(
     # The whole bundle can act as any host, unless their builds of ONNX Runtime exclude each other.
     every = set[str]().union(*needs.values())
     whole = installable(every) if len(rival_builds(every)) < 2 else lists[None]
-    extra = {"requirements": whole, "runtime_name": copy_runtime(folder)}
-    for name in ("run.py", "requirements.txt"):
+    extra = {"requirements": whole, "runtime_name": copy_runtime(folder), "usage": task.usage(contents)}
+    for name in ("run.py", "requirements.txt", "README.md"):
         (folder / name).write_text(templates.render(name, **data, **extra), encoding="utf-8")
     mode = (folder / "run.py").stat().st_mode
     (folder / "run.py").chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
@@ -94,7 +94,6 @@ def finish(
 ) -> dict[str, str]:
     """Adds the summary for readers, and lists the files in the manifest. Returns each one's SHA-256."""
     data = _manifest(contents, summary.as_dict())
-    (folder / "README.md").write_text(templates.render("README.md", **data), encoding="utf-8")
     (folder / "report.html").write_text(report.as_page(summary), encoding="utf-8")
     files = files_in(folder)
     data["files"] = {

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qplan.build.verify.runner import Steps
 from qplan.data.formats import FORMATS
+from qplan.data.summary import Quality
 from qplan.data.target import Target
 from qplan.errors import NoPlanError, QplanError
 from qplan.passes.eager import eager
@@ -23,18 +24,6 @@ from qplan.runtime.format.phases import DECODE, ENCODE, FORWARD, PREFILL
 
 _DEFAULT_KL_LIMIT = 1.0  # nats: far above what a working precision loses
 _ROWS = 128  # of logits at a time: a vocabulary is wide
-
-
-@dataclass(frozen=True)
-class QualityReport:
-    data: str
-    cases: int
-    calibrated: bool  # on other cases of that data
-    relative_error: float  # root mean square, of the worst float output
-    output: str | None = None  # the one that is read as logits; without one, there are no figures below
-    predictions: int = 0  # its rows: tokens, for a decoder
-    kl: float | None = None  # mean KL(fp32 ‖ bundle), in nats
-    top1: float | None = None  # the share of predictions whose best class is fp32's
 
 
 @dataclass
@@ -76,7 +65,7 @@ def kl_limit(program: Program, target: Target) -> float | None:
     return None
 
 
-def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -> QualityReport:
+def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -> Quality:
     """The loss on the held-out samples. Where prefill and decode run on different stages, the worse."""
     index, routes = logits_index(program), defaultdict[str, _Sums](_Sums)
     for phase, position, found, expected in _pairs(model, program, pipeline, samples):
@@ -93,11 +82,16 @@ def measure(model: Model, program: Program, pipeline: Steps, samples: Samples) -
             " does not; use more bits"
         )
     worst = max(routes.values(), key=lambda sums: sums.divergence)
-    common = (samples.origin, len(samples.report), bool(samples.calibration), worst.relative_error)
+    quality = Quality(
+        data=samples.origin,
+        cases=len(samples.report),
+        calibrated=bool(samples.calibration),
+        relative_error=worst.relative_error,
+    )
     if index is None or not (count := worst.count):
-        return QualityReport(*common)
-    kl = max(0.0, worst.divergence / count)
-    return QualityReport(*common, program.output_names[index], count, kl, worst.agreed / count)
+        return quality
+    kl, top1 = max(0.0, worst.divergence / count), worst.agreed / count
+    return replace(quality, output=program.output_names[index], predictions=count, kl=kl, top1=top1)
 
 
 def _log_probabilities(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +102,7 @@ def _log_probabilities(found: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]
     return found.log_softmax(-1), expected.log_softmax(-1)
 
 
-def enforce(quality: QualityReport, limit: float | None, target: Target) -> None:
+def enforce(quality: Quality, limit: float | None, target: Target) -> None:
     """Raises if the KL divergence is over the limit, with the settings that would lower it."""
     workload, stated = target.workload, target.limits.kl is not None
     if limit is None or quality.kl is None or quality.kl <= limit:

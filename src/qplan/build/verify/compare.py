@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +13,10 @@ from qplan.build.verify.reference import (
     difference,
     rms_error,
 )
-from qplan.data.summary import VerifiedStage
 from qplan.errors import MismatchError
 from qplan.passes.eager import Case
 from qplan.runtime.check import error_of, save_known_answer
 from qplan.runtime.engines.base import Arrays
-
-
-@dataclass(frozen=True)
-class VerificationReport:
-    checked: str
-    error: float  # the nearest to its tolerance, relative to the output's largest magnitude
-    tolerance: float
-    reference: str
-    stages: tuple[VerifiedStage, ...] = ()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from qplan.build.verify.cases import Cases, Point
-from qplan.build.verify.compare import VerificationReport, blaming, compare, save_answer
+from qplan.build.verify.compare import blaming, compare, save_answer
 from qplan.build.verify.further import Judge, overflows
 from qplan.build.verify.reference import (
     WIDEST_TOLERANCE,
@@ -16,6 +16,7 @@ from qplan.build.verify.reference import (
     pooled,
 )
 from qplan.build.verify.runner import DeclinedError, Steps
+from qplan.data.summary import Verification
 from qplan.errors import QplanError
 from qplan.passes.eager import eager, shapes
 from qplan.runtime.check import largest, thinned
@@ -32,7 +33,7 @@ def verify_forward(
     folder: Path,
     own: Sequence[Arrays],
     suspects: Sequence[Point],
-) -> VerificationReport:
+) -> Verification:
     made = Cases(
         reference.model, reference.program, contents, _QUANTISED_PASSES if reference.quantised else 1
     )
@@ -62,7 +63,7 @@ def verify_forward(
     if judge.ill_conditioned:
         checked += f" ({judge.ill_conditioned} ill-conditioned, so held to their own rounding noise)"
     error, limit = max(results + judge.results, key=lambda result: result[0] / result[1])
-    return VerificationReport(checked, error, limit, reference.name)
+    return Verification(checked=checked, error=error, tolerance=limit, reference=reference.name)
 
 
 def _verify_further(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qplan.build.verify.compare import VerificationReport, blaming, compare, save_answer
+from qplan.build.verify.compare import blaming, compare, save_answer
 from qplan.build.verify.decoder_steps import TOKENS, hardened, random_cases, stepped
 from qplan.build.verify.logits import Expected, LogitsRow
 from qplan.build.verify.reference import (
@@ -12,6 +12,7 @@ from qplan.build.verify.reference import (
     Tolerance,
 )
 from qplan.build.verify.runner import Steps
+from qplan.data.summary import Verification
 from qplan.errors import TraceError
 from qplan.passes import heap
 from qplan.passes.eager import eager
@@ -26,7 +27,7 @@ _TEXT_TOKENS = 96  # enough for every kind of pass
 
 def verify_generation(
     reference: Reference, contents: Manifest, pipeline: Steps, folder: Path, text: Arrays | None
-) -> VerificationReport:
+) -> Verification:
     """On random tokens, and on real `text` if there is any."""
     task, decoder = reference.model, contents.decoder
     assert decoder
@@ -58,7 +59,7 @@ def verify_generation(
         save_answer(
             reference, folder, question(), {"logits": cases[0][1][0][0, known]}, {"logits": TOLERANCE}
         )
-        return VerificationReport(checked, worst, TOLERANCE, reference.name)
+        return Verification(checked=checked, error=worst, tolerance=TOLERANCE, reference=reference.name)
 
     reference.check_graph(cases)
     del cases
@@ -92,7 +93,9 @@ def verify_generation(
     allowed = limit * groups[0].scale / largest(thinned(answer))
     save_answer(reference, folder, question(), {"logits": answer}, {"logits": allowed})
     nearest = max(verdicts, key=lambda verdict: verdict.error / verdict.limit)
-    return VerificationReport(checked, nearest.error, nearest.limit, reference.name)
+    return Verification(
+        checked=checked, error=nearest.error, tolerance=nearest.limit, reference=reference.name
+    )
 
 
 def _check_first_token(model: Model, arrays: Arrays, answers: list[np.ndarray]) -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from qplan.build.emit.deployment import phases_of
 from qplan.build.emit.stage import Emitted
 from qplan.build.verify.cases import Point
-from qplan.build.verify.compare import VerificationReport
 from qplan.build.verify.forward import verify_forward
 from qplan.build.verify.generation import verify_generation
 from qplan.build.verify.reference import Reference, reference_for
 from qplan.build.verify.runner import Runner, Steps
 from qplan.build.verify.tables import suspect_sizes
 from qplan.data.plan import Decision, Plan
+from qplan.data.summary import Verification
 from qplan.data.target import Target
 from qplan.passes import heap
 from qplan.passes.layers import LayerNodes
@@ -35,11 +35,11 @@ def verify_plans(
     folder: Path,
     own: Sequence[Arrays],
     progress: Callable[[str], None],
-) -> tuple[VerificationReport, tuple[VerificationReport, ...]]:
+) -> tuple[Verification, tuple[Verification, ...]]:
     """The results of the main plan and of each standby, as the bundle's own runner computes them."""
     suspects = suspect_sizes(program, [stage.device_in(target) for stage in decision.stages], target.workload)
 
-    def verified(plan: Plan, step: str) -> VerificationReport:
+    def verified(plan: Plan, step: str) -> Verification:
         progress(step)
         heap.trim()
         routed = replace(contents, phases=phases_of(plan))
@@ -62,7 +62,7 @@ def verify(
     stages: Sequence[Emitted] = (),
     own: Sequence[Arrays] = (),
     suspects: Sequence[Point] = (),
-) -> VerificationReport:
+) -> Verification:
     """Raises unless one plan agrees with its reference. Leaves an input and its answer in the bundle.
 
     `own` are the task's real cases. `suspects` are sizes that must be among those that are tried.
