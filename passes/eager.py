@@ -8,8 +8,8 @@ from qplan.errors import QplanError, first_line
 from qplan.passes.lazy import dense
 from qplan.passes.model import Model
 from qplan.passes.quiet import quiet
-from qplan.runtime.engines.base import Arrays
 
+Arrays = dict[str, np.ndarray]  # by name
 Case = tuple[Arrays, list[np.ndarray]]  # inputs, with eager PyTorch's answers
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from qplan.data.inputs import Axis, Input
 from qplan.errors import QplanError, first_line
-from qplan.runtime.engines.base import Arrays
+from qplan.passes.eager import Arrays
 
 T = TypeVar("T")
 SEQUENCE_TOKENS, MOST_SEQUENCES, MOST_PROBES = 256, 48, 2

@@ -14,12 +14,12 @@ from qplan.data.request import Options
 from qplan.data.target import Target, Workload
 from qplan.errors import QplanError
 from qplan.passes import costs
+from qplan.passes.eager import Arrays
 from qplan.passes.inputs import images, samples
 from qplan.passes.inputs.samples import Samples
 from qplan.passes.layers import LayerNodes
 from qplan.passes.model import Model
 from qplan.passes.program import Program
-from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import Manifest
 from qplan.runtime.format.phases import DECODE, PHASES, TaskName
 

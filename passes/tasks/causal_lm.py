@@ -12,12 +12,12 @@ from qplan.data.request import Options
 from qplan.data.target import PREFILL_CHUNK, STATIC_CONTEXT, Limits, Target, Workload
 from qplan.errors import QplanError
 from qplan.passes import decoder
+from qplan.passes.eager import Arrays
 from qplan.passes.inputs import samples, texts
 from qplan.passes.inputs.samples import Samples
 from qplan.passes.program import Program
 from qplan.passes.quantise.outliers import unusual_tokens
 from qplan.passes.tasks.base import Task, Traceable, Usage
-from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import DecoderEntry, Manifest
 from qplan.runtime.format.phases import TaskName
 

@@ -12,7 +12,7 @@ from qplan.data.inputs import Axis, axes_of
 from qplan.data.request import Options
 from qplan.data.target import Workload
 from qplan.errors import QplanError
-from qplan.passes.eager import answerable, eager
+from qplan.passes.eager import Arrays, answerable, eager
 from qplan.passes.inputs import images, samples, texts
 from qplan.passes.inputs.images import ImageInput
 from qplan.passes.inputs.samples import Samples
@@ -20,7 +20,6 @@ from qplan.passes.inputs.texts import TextInput
 from qplan.passes.interface import interface
 from qplan.passes.program import Program, byte_size, is_constant, size_at
 from qplan.passes.tasks.base import Task, Traceable, Usage
-from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format.manifest import Manifest
 from qplan.runtime.format.phases import TaskName

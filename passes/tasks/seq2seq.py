@@ -21,6 +21,7 @@ from qplan.data.request import Options
 from qplan.data.target import Target, Workload
 from qplan.errors import QplanError
 from qplan.passes import decoder
+from qplan.passes.eager import Arrays
 from qplan.passes.inputs import audio, samples
 from qplan.passes.inputs.audio import AudioInput
 from qplan.passes.inputs.samples import Samples
@@ -32,7 +33,6 @@ from qplan.passes.seq2seq import costs, tracing
 from qplan.passes.tasks.base import Traceable, Usage
 from qplan.passes.tasks.causal_lm import CausalLM
 from qplan.passes.tasks.forward import Forward
-from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format.manifest import EncoderEntry, Manifest
 from qplan.runtime.format.phases import TaskName
