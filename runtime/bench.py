@@ -7,16 +7,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from .bundle import Bundle
 from .calibration import processor, results
 from .engines import twin_cause
 from .errors import BundleError
 from .format import manifest
-from .inputs import feeds
-from .seq2seq.decoder_prompt import opening
-from .seq2seq.encoder_input import reads_text
 from .telemetry.condition import read_condition
 from .telemetry.gate import signals, slowdown
 
@@ -38,7 +33,7 @@ def bench(
     batch = batch or bundle.overlap
     devices = bundle.manifest.deployment.devices.values() if bundle.manifest.deployment else ()
     condition = read_condition(next((each.sensor for each in devices if each.host is None), None))
-    if bundle.manifest.decoder:
+    if bundle.task.generates:
         figures = _bench_decoder(bundle, prompt_tokens, new_tokens, runs, batch)
     elif prompt_tokens or new_tokens:
         raise BundleError("this model does not generate text; drop --prompt-tokens and --new-tokens")
@@ -91,10 +86,9 @@ def _fed(bundle: Bundle, record: dict[str, Any], result: dict[str, Any]) -> dict
     if not entry or result["batch"] > 1 or any(map(twin_cause, bundle.manifest.stages)):
         return None
     run = {"model": record["model"], "heads": entry.pop("heads"), "layers": entry.pop("layers")}
-    if decoder := bundle.manifest.decoder:
-        run |= {key: result[key] for key in ("prompt_tokens", "new_tokens")} | {
-            "max_context": decoder.max_context
-        }
+    if bundle.task.generates:
+        run |= {key: result[key] for key in ("prompt_tokens", "new_tokens")}
+        run["max_context"] = bundle.manifest.max_context
     sample = {
         "seconds": {phase: result[_PHASES[phase]] for phase in run["heads"]},
         "condition": result["condition"],
@@ -121,8 +115,9 @@ def _in_condition(record: dict[str, Any], condition: dict[str, float]) -> dict[s
 def _predicted(bundle: Bundle, record: dict[str, Any], result: dict[str, Any]) -> dict[str, Any] | None:
     """The plan's figures for the same things, if this was the request that it was made for."""
     found = record.get("prediction")
-    decoder, keys = bundle.manifest.decoder, ["latency_s"]
-    if decoder:
+    keys = ["latency_s"]
+    if bundle.task.generates:
+        decoder = bundle.decoder
         if (result["prompt_tokens"], result["new_tokens"]) != (decoder.prompt_tokens, decoder.new_tokens):
             return None
         keys = ["first_token_s", "per_token_s"]
@@ -144,27 +139,14 @@ def _predicted(bundle: Bundle, record: dict[str, Any], result: dict[str, Any]) -
 def _bench_decoder(
     bundle: Bundle, prompt_tokens: int | None, new_tokens: int | None, runs: int, batch: int
 ) -> dict[str, Any]:
-    decoder = bundle.decoder
-    encoder, text = bundle.manifest.encoder, not bundle.manifest.encoder or reads_text(bundle.manifest)
-    if prompt_tokens and not text:
-        raise BundleError("this model's encoder takes no text; drop --prompt-tokens")
-    prompt_tokens, new_tokens = (
-        prompt_tokens or decoder.prompt_tokens,
-        new_tokens or max(decoder.new_tokens, 2),
-    )
-    ahead = len(opening(encoder)) if encoder else prompt_tokens
-    if new_tokens < 2 or ahead + new_tokens - 1 > decoder.max_context:
+    task, decoder = bundle.language_model, bundle.decoder
+    new_tokens, asked = new_tokens or max(decoder.new_tokens, 2), prompt_tokens or decoder.prompt_tokens
+    if new_tokens < 2 or task.context_for(asked) + new_tokens - 1 > decoder.max_context:
         raise BundleError(
-            f"{prompt_tokens} prompt tokens and {new_tokens} new ones cannot be timed;"
+            f"{asked} prompt tokens and {new_tokens} new ones cannot be timed;"
             f" ask for at least 2 new ones, within the bundle's context of {decoder.max_context}"
         )
-    prompts: list[Any]
-    if text:
-        vocabulary = (encoder and bundle.manifest.inputs[0].limit) or decoder.vocabulary
-        prompts = np.random.default_rng(0).integers(0, vocabulary, (batch, prompt_tokens)).tolist()
-    else:  # each step of the last axis, such as a frame of sound, counts as a token
-        prompts = [feeds.sample(bundle.manifest, feeds.typical_sizes(bundle.manifest))] * batch
-        prompt_tokens = next(iter(prompts[0].values())).shape[-1]
+    prompts, prompt_tokens = task.sample_prompts(batch, prompt_tokens)
     timed = [_time_phases(bundle, prompts, count) for count in [2, *[new_tokens] * runs]][1:]
     first, later, total = (statistics.median(seconds) for seconds in zip(*timed, strict=True))
     return {
@@ -180,26 +162,26 @@ def _bench_decoder(
 
 def _time_phases(bundle: Bundle, prompts: list[Any], new_tokens: int) -> tuple[float, float, float]:
     """Until every sequence has its first token; for each further token of them all; and to the end."""
-    batch = bundle.batch(len(prompts), draft=False)
+    scheduler = bundle.batch(len(prompts), draft=False)
     if (slots := bundle.pipeline.slots) < len(prompts):
         raise BundleError(f"a batch of {len(prompts)} needs as many slots, and {slots} are loaded; load more")
     options: dict[str, Any] = {"max_new_tokens": new_tokens, "ignore_eos": True, "speculation": False}
     sequences = [sequence for prompt in prompts for sequence in bundle.answers(prompt, **options)]
-    batch.add(sequences)
+    scheduler.add(sequences)
     start = time.perf_counter()
     while not all(sequence.ids for sequence in sequences):
-        batch.step()
+        scheduler.step()
     # Where stages overlap, the early ones have decoded meanwhile.
     prefilled, left = time.perf_counter(), sum(sequence.remaining for sequence in sequences) / len(sequences)
-    while batch:
-        batch.step()
+    while scheduler:
+        scheduler.step()
     end = time.perf_counter()
     return prefilled - start, (end - prefilled) / left, end - start
 
 
 def _bench_forward(bundle: Bundle, runs: int, in_flight: int) -> dict[str, Any]:
     """The latency is of a request alone."""
-    arrays = feeds.sample(bundle.manifest, feeds.typical_sizes(bundle.manifest))
+    arrays = bundle.network.sample_inputs()
     seconds = []
     for _ in range(runs + 1):
         start = time.perf_counter()

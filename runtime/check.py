@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .engines import Chunk
-from .errors import WrongResultError
+from .errors import StageError, WrongResultError
 from .executor.base import Executor
-from .format.manifest import check_files
+from .format.manifest import Manifest, check_files
 from .hosts.parts import HOSTS, files_for
-from .inputs.feeds import conform
-from .integrity.first_start import KNOWN_ANSWER
+from .integrity.files import Files
+from .integrity.hardware import fingerprint
+from .tasks.base import TaskRunner
 
-if TYPE_CHECKING:
-    from .bundle import Bundle
-
+KNOWN_ANSWER = "check.npz"
 TOLERANCE = 1e-3  # of an output's largest magnitude
 _KEPT_VALUES = 4096  # of each output, evenly spread
 
@@ -62,41 +59,51 @@ def save_known_answer(
     np.savez(folder / KNOWN_ANSWER, allow_pickle=False, narrowed=quantised, **arrays)
 
 
-def check(bundle: "Bundle") -> Iterator[str]:
-    """Yields a line for each thing that is right, and raises at the first that is not."""
-    folder, manifest = bundle.folder, bundle.manifest
+def check_files_of(folder: Path, manifest: Manifest, own: Files) -> str:
+    """Hashes every file that is here afresh. Returns a line that says so."""
     # A runner may have been given no weights. Each worker checks its own as it starts.
     files = manifest.files if (folder / HOSTS).exists() else files_for(folder, manifest, None)
-    bundle.files.verify(bundle.files.listed, afresh=True)
-    check_files(folder, {name: files[name] for name in files if name not in bundle.files.listed}, hashes=True)
-    yield f"{len(files)} files match their hashes"
-    if manifest.deployment:
-        from .supervision.start import each_plan
-
-        for name, pipeline in each_plan(bundle.pipeline):
-            yield from (f"{name}: {line}" for line in check_plan(bundle, pipeline))
-    else:
-        yield from check_plan(bundle, bundle.pipeline)
-    if manifest.decoder and manifest.decoder.draft:
-        yield from (f"draft: {line}" for line in check(type(bundle)(folder / manifest.decoder.draft)))
+    own.verify(own.listed, afresh=True)
+    check_files(folder, {name: files[name] for name in files if name not in own.listed}, hashes=True)
+    return f"{len(files)} files match their hashes"
 
 
-def check_plan(bundle: "Bundle", pipeline: Executor) -> Iterator[str]:
-    for engine in pipeline.engines:
+def check_plans(task: TaskRunner, executor: Executor) -> Iterator[str]:
+    """Yields a line for each thing that is right in each plan, and raises at the first that is not."""
+    for name, plan in executor.each_plan():
+        yield from (f"{name}: {line}" if name else line for line in check_plan(task, plan))
+
+
+def check_once(task: TaskRunner, executor: Executor) -> None:
+    """Checks the known answer of every plan whose workers are up, the first time that a bundle runs here.
+
+    Other hardware, engines or workers make it a first time again.
+    """
+    manifest, memo = task.manifest, task.files.memo
+    if KNOWN_ANSWER not in manifest.files:  # it is still being built, or only serves to time an engine
+        return
+    if (machine := " ".join([fingerprint(manifest.stages), *executor.workers()])) in memo.machines:
+        return
+    passed = True
+    for name, plan in executor.each_plan(only_up=True):
+        try:
+            list(check_plan(task, plan))
+        except WrongResultError as error:
+            raise WrongResultError(f"on this hardware, {f'in {name}, ' * bool(name)}{error}") from None
+        except StageError:
+            if not manifest.deployment:
+                raise
+            passed = False  # a standby plan may answer, and the next start tries again
+    if passed:
+        memo.machines.append(machine)
+        memo.save()
+
+
+def check_plan(task: TaskRunner, executor: Executor) -> Iterator[str]:
+    for engine in executor.engines:
         yield f"{engine.stage.place} loads"
-    with np.load(bundle.files.folder / KNOWN_ANSWER) as known:
-        inputs = {name[3:]: known[name] for name in known if name.startswith("in.")}
-        if bundle.manifest.encoder:
-            pipeline.encode(0, inputs["source"])
-        if bundle.manifest.decoder:
-            *prompt, last = inputs["ids"].tolist()
-            rows = [
-                pipeline.step(prompt, [Chunk(0, 0, len(prompt))]),
-                pipeline.step([last], [Chunk(0, len(prompt), 1)]),
-            ]
-            outputs = {"logits": np.concatenate(rows)}
-        else:
-            outputs = pipeline.forward(conform(bundle.manifest, inputs))
+    with np.load(task.files.folder / KNOWN_ANSWER) as known:
+        outputs = task.run_known_input(executor, {n[3:]: known[n] for n in known if n.startswith("in.")})
         results = [
             (error_of(thinned(array), known[f"out.{name}"]), float(known[f"tolerance.{name}"]), name)
             for name, array in outputs.items()

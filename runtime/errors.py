@@ -1,6 +1,7 @@
 """Failures that the user of a bundle can act on."""
 
 import importlib
+import numbers
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -9,6 +10,7 @@ _PACKAGES = {
     "PIL": "pillow",
     "tvm_ffi": "apache-tvm",
     "zmq": "pyzmq",
+    "python_multipart": "python-multipart",
     "prometheus_client": "prometheus-client",
 }
 
@@ -51,6 +53,11 @@ def not_finite(place: str) -> WrongResultError:
     return WrongResultError(
         f"{place} gave NaN or infinity; run `run.py check`, and try this input in PyTorch"
     )
+
+
+def check_count(name: str, number: object) -> None:
+    if not isinstance(number, numbers.Integral) or number < 1:
+        raise BundleError(f"{name} is {number}; it must be a whole number of 1 or more")
 
 
 def require(module: str) -> ModuleType:

@@ -37,7 +37,7 @@ from qplan.runtime.errors import BundleError
 from qplan.runtime.format.manifest import EncoderEntry, Manifest
 from qplan.runtime.format.phases import TaskName
 from qplan.runtime.inputs import feeds
-from qplan.runtime.seq2seq.decoder_prompt import DETECTED, opening
+from qplan.runtime.tasks.decoder_prompt import DETECTED, decoder_prompt
 
 # Attention over the encoder's input grows with its square, and these models were trained on short ones.
 _DEFAULT_CONTEXT = 1024
@@ -94,7 +94,7 @@ class Seq2Seq(CausalLM):
 
     def profile(self, program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
         try:
-            ids = opening(EncoderEntry(**self.decoder_prompt))
+            ids = decoder_prompt(EncoderEntry(**self.decoder_prompt))
         except BundleError as error:
             raise QplanError(
                 f"{self.place}: {str(error).partition(';')[0]}; correct its generation config"

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..bundle import MOST_SLOTS, Bundle
+from ..bundle import Bundle
 from ..errors import BundleError
+from ..loader import MOST_SLOTS
 from . import best_of, generate, hosts, running
 
 

@@ -5,10 +5,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..bundle import Bundle, Prompt
+from ..bundle import Bundle
 from ..errors import BundleError
 from ..generation.best_of import TEMPERATURE
 from ..generation.sequence import Completion
+from ..tasks.causal_lm import Prompt
 
 _STOPPED = {"all drawn": "", "confident": ", which were convincing", "energy": ", within the energy budget"}
 _SHOWN_CHARACTERS = 100

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle import Bundle, Prompt
+from ..bundle import Bundle
 from ..errors import BundleError
 from ..generation.sampling import Sampling
 from ..generation.sequence import Completion
 from ..inputs.feeds import Speech
+from ..tasks.causal_lm import Prompt
 from . import best_of, files
 
 

@@ -8,10 +8,13 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from ..engines import on_cpu
 from ..errors import BundleError, require
-from ..format.manifest import CPUS, Deployment, Manifest, read_manifest
+from ..format.manifest import Deployment, Manifest, read_manifest
+from ..format.phases import DECODE
 from ..hosts.parts import RUNNER, part_name
 from ..links import REPLICA_PORTS, Links
+from ..loader import MOST_SLOTS
 
 
 def add_link_options(command: argparse.ArgumentParser) -> None:
@@ -78,7 +81,6 @@ def _worker(folder: Path, arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.replica < 64:
         raise BundleError(f"--replica {arguments.replica}: give a number from 0 to 63")
     require("zmq")
-    from ..bundle import MOST_SLOTS
     from ..hosts.keys import Keys
     from ..hosts.sockets import check_exposure
     from ..hosts.worker import Worker
@@ -91,8 +93,8 @@ def _worker(folder: Path, arguments: argparse.Namespace) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: worker.stop())
     # A slot that is not used takes none of a CPU's memory. Having them ready saves loading twice.
-    lazy = all(stage.runs_on in CPUS for stage in worker.stages)
-    slots = max(manifest.overlap, MOST_SLOTS if lazy and manifest.decoder else 1)
+    lazy = all(map(on_cpu, worker.stages))
+    slots = max(manifest.overlap, MOST_SLOTS if lazy and DECODE in manifest.phases else 1)
     worker.serve(slots, arguments.bind)
 
 

@@ -51,9 +51,9 @@ def _check_finite(outputs: Mapping[str, np.ndarray]) -> None:
 def classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
     """One image that cannot be read does not hold up the others."""
     from ..inputs.image_files import files_in
-    from ..inputs.images import best, form_of
 
-    labels, paths = bundle.labels, files_in(arguments.images)
+    network, paths = bundle.network, files_in(arguments.images)
+    _ = network.labels  # a bundle that is no classifier's is refused before any image is read
     read: list[Path] = []
 
     def readable() -> Iterator[dict[str, np.ndarray]]:
@@ -70,7 +70,7 @@ def classify(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
     require("PIL.Image")
     for index, outputs in enumerate(bundle.infer_many(readable())):
-        path, guesses = read[index], best(form_of(bundle.manifest), outputs, labels, arguments.top)
+        path, guesses = read[index], network.guesses(outputs, arguments.top)
         if arguments.json:
             line = json.dumps({"image": str(path), "classes": [*map(dataclasses.asdict, guesses)]})
         else:
@@ -90,7 +90,7 @@ def bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
         return
     total = f", in total over {result['batch']} requests at once" if result["batch"] > 1 else ""
     print(f"measured on {', '.join(result['devices'])}, median of {result['runs']}{total}:")
-    if bundle.manifest.decoder:
+    if bundle.task.generates:
         print(
             f"  prefill  {result['prefill_tokens_per_s']:9.1f} tokens/s  ({result['prompt_tokens']} tokens)"
         )
@@ -102,10 +102,6 @@ def bench(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
-    if bundle.manifest.encoder:
-        raise BundleError(
-            "`serve` does not take an encoder-decoder; use `generate`, or `import run` in your server"
-        )
     for package in ("starlette", "uvicorn", "prometheus_client"):
         require(package)
     from ..integrity.modules import hold_modules
@@ -121,11 +117,11 @@ def serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
     if not keys and "QPLAN_API_KEY" in os.environ:
         keys = [os.environ["QPLAN_API_KEY"]]
     name = arguments.name or server.name_of(bundle.folder)
-    if "/" in name and not bundle.manifest.decoder:
+    if "/" in name and not bundle.task.generates:
         raise BundleError(f"--name {name}: it goes into a URL's path; leave out the /")
     planned = bundle.manifest.overlap
     default = (planned if planned > 1 else SERVED_SLOTS) * bundle.links.replicas
-    slots = (arguments.slots or default) if bundle.manifest.decoder else 1
+    slots = (arguments.slots or default) if bundle.task.generates else 1
     settings = server.ServerSettings(
         name, keys, arguments.queue, arguments.max_body, arguments.reuse, arguments.meter, tls
     )
@@ -134,7 +130,5 @@ def serve(bundle: Bundle, arguments: argparse.Namespace) -> None:
 
 
 def check(bundle: Bundle, _: argparse.Namespace) -> None:
-    from ..check import check as findings
-
-    for line in findings(bundle):
+    for line in bundle.check():
         print(f"ok: {line}", flush=True)

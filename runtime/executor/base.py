@@ -1,28 +1,22 @@
-"""The whole model behind the engines' calls, wherever its stages run."""
+"""The executor: runs any phase of the whole model, wherever its stages are."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..engines import Chunk, Engine
 from ..engines.base import Arrays
-from ..errors import BundleError, not_finite
+from ..errors import BundleError
 from ..format.manifest import Manifest
+from ..format.phases import DECODE, PREFILL
+from .sampling_params import ChunkSampling
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-    from ..generation.sequence import TokenSequence
-
-PREFILL, DECODE = "prefill", "decode"
-ENCODE = "encode"  # an encoder-decoder's first phase, which `Executor.encode` runs
-# For each chunk, the answer that will take its rows, or None if nothing will. A head on another host then
-# chooses the tokens itself, and each row is a `Choice` in place of logits. A sequence takes either.
-Samplers = Sequence["TokenSequence | None"] | None
 
 
 def phase_of(chunks: Sequence[Chunk]) -> str:
@@ -31,9 +25,10 @@ def phase_of(chunks: Sequence[Chunk]) -> str:
 
 
 class Executor(ABC):
-    """One thread may use it at a time.
+    """Each phase has a call that waits, and one that returns a future. One thread may use it at a time.
 
-    The `submit` calls return at once, and overlap with each other. Every other call waits for them first.
+    `forward` keeps nothing. `encode` starts a sequence in a slot, and `step` prefills or decodes it.
+    The `submit` calls overlap with each other. Every other call waits for them first.
     """
 
     engines: list[Engine]
@@ -41,7 +36,11 @@ class Executor(ABC):
 
     def __init__(self, manifest: Manifest, slots: int) -> None:
         self._manifest, self.slots = manifest, slots
-        self.vocabulary = manifest.decoder.vocabulary if manifest.decoder else 0
+        self.rewind = manifest.rewind  # the tokens that any slot can go back; None: all
+        decoder = manifest.decoder
+        self.vocabulary, self._prefill_chunk = (
+            (decoder.vocabulary, decoder.prefill_chunk) if decoder else (0, 0)
+        )
 
     @property
     def devices(self) -> list[str]:
@@ -61,6 +60,17 @@ class Executor(ABC):
         """A list that will hold every device that runs from now until the next call."""
         return self.devices
 
+    def workers(self) -> list[str]:
+        """Each one that is up, with the fingerprint of its hardware."""
+        return []
+
+    def each_plan(self, only_up: bool = False) -> Iterator[tuple[str, Executor]]:
+        """Every plan with no failover, for checking them, each under a name for readers. The caches are lost.
+
+        A worker that is down or a broken sensor is an error, unless `only_up` asks for those that can run.
+        """
+        yield "", self
+
     @abstractmethod
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays: ...
 
@@ -68,19 +78,35 @@ class Executor(ABC):
     def submit_forward(self, inputs: Mapping[str, np.ndarray]) -> Future[Arrays]: ...
 
     @abstractmethod
+    def encode(self, slot: int, encoder_input: np.ndarray) -> None:
+        """Empties the slot, and leaves the encoder's results with the stages that attend to them."""
+
+    @abstractmethod
+    def submit_encode(self, slot: int, encoder_input: np.ndarray) -> Future[None]:
+        """As `encode`. Nothing else of the slot may be in flight until it is done."""
+
+    @abstractmethod
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
+        self,
+        ids: Sequence[int],
+        chunks: Sequence[Chunk],
+        phase: str | None = None,
+        sampling: ChunkSampling = None,
     ) -> np.ndarray:
         """`ids` are the chunks' tokens end to end. Returns a row of logits for each token that they keep."""
 
     @abstractmethod
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling = None
     ) -> Future[np.ndarray]:
         """As `step`. A slot's passes must not be in flight in both phases at once."""
 
     @abstractmethod
     def length(self, slot: int) -> int: ...
+
+    @abstractmethod
+    def can_resume(self, slot: int, position: int) -> bool:
+        """Whether the slot's state can go back to there. A window or a convolution forgets older tokens."""
 
     @abstractmethod
     def fork(self, source: int, target: int) -> None: ...
@@ -92,38 +118,26 @@ class Executor(ABC):
     def close(self) -> None:
         """Lets go of any workers, so that another runner may use them."""
 
-    def encode(self, slot: int, source: np.ndarray) -> None:
-        """Empties the slot, and leaves the encoder's results with the stages that attend to them."""
-        self.free(slot)
-        live = {"in.source": source}
-        for engine in self.routes[ENCODE]:
-            results = engine.step(live)
-            if not all(result.max(initial=0) < np.inf for result in results.values()):
-                raise not_finite(engine.stage.place)
-            live |= results
-        for engine in self.routes[DECODE]:
-            engine.remember(slot, live)
-
     def prefill(
         self,
         slot: int,
         ids: Sequence[int],
         position: int = 0,
         every_row: bool = False,
-        samplers: Samplers = None,
+        sampling: ChunkSampling = None,
     ) -> np.ndarray:
         """Steps through any number of tokens. Returns the logits of the last one, or of every one."""
         rows = [
             self.step(part, [chunk], PREFILL, own).copy()
-            for part, chunk, own in self._pieces(slot, ids, position, every_row, samplers)
+            for part, chunk, own in self._pieces(slot, ids, position, every_row, sampling)
         ]
         return np.concatenate(rows) if every_row else rows[-1]
 
     def submit_prefill(
-        self, slot: int, ids: Sequence[int], position: int = 0, samplers: Samplers = None
+        self, slot: int, ids: Sequence[int], position: int = 0, sampling: ChunkSampling = None
     ) -> list[Future[np.ndarray]]:
         """A pass for each piece of a prompt."""
-        pieces = self._pieces(slot, ids, position, False, samplers)
+        pieces = self._pieces(slot, ids, position, False, sampling)
         return [self.submit(part, [chunk], PREFILL, own) for part, chunk, own in pieces]
 
     def _check_slot(self, slot: int) -> None:
@@ -131,12 +145,17 @@ class Executor(ABC):
             raise BundleError(f"there is no slot {slot}; load the bundle with more than {self.slots}")
 
     def _pieces(
-        self, slot: int, ids: Sequence[int], position: int, every_row: bool, samplers: Samplers
-    ) -> list[tuple[Sequence[int], Chunk, Samplers]]:
-        assert self._manifest.decoder is not None
-        size, pieces = self._manifest.decoder.prefill_chunk, []
+        self, slot: int, ids: Sequence[int], position: int, every_row: bool, sampling: ChunkSampling
+    ) -> list[tuple[Sequence[int], Chunk, ChunkSampling]]:
+        size, pieces = self._prefill_chunk, []
         for start in range(0, len(ids), size):
             part, wanted = ids[start : start + size], every_row or start + size >= len(ids)
             chunk = Chunk(slot, position + start, len(part), len(part) if every_row else 1)
-            pieces.append((part, chunk, samplers if wanted else [None]))
+            pieces.append((part, chunk, sampling if wanted else [None]))
         return pieces
+
+
+def check_ids(ids: Sequence[int], vocabulary: int) -> None:
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        wrong = next(token for token in ids if not 0 <= token < vocabulary)
+        raise BundleError(f"token id {wrong} is outside the vocabulary; ids run from 0 to {vocabulary - 1}")

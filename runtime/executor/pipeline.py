@@ -14,7 +14,11 @@ from ..engines import Chunk, Engine, State, open_engine
 from ..engines.base import Arrays
 from ..errors import BundleError, not_finite
 from ..format.manifest import Manifest
-from .base import DECODE, PREFILL, Executor, Samplers, phase_of
+from ..format.phases import DECODE, ENCODE, FORWARD, PREFILL
+from ..format.state import RewindLimits
+from . import encoding
+from .base import Executor, check_ids, phase_of
+from .sampling_params import ChunkSampling
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -48,6 +52,8 @@ class Pipeline(Executor):
             for phase, route in self.routes.items()
         }
         self._current = {phase: [0] * slots for phase in self.routes}
+        self._limits = RewindLimits((spec for name in used for spec in stages[name].caches), slots)
+        self._awaits_encoder = [ENCODE in self.routes] * slots
         self._threads: StageThreads | None = None
 
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
@@ -56,23 +62,40 @@ class Pipeline(Executor):
     def submit_forward(self, inputs: Mapping[str, np.ndarray]) -> Future[Arrays]:
         return self._submit(*self._forward_job(inputs))
 
+    def encode(self, slot: int, encoder_input: np.ndarray) -> None:
+        self._run(self._encode_job(slot, encoder_input), lambda: None)
+        self._awaits_encoder[slot] = False
+
+    def submit_encode(self, slot: int, encoder_input: np.ndarray) -> Future[None]:
+        future = self._submit(self._encode_job(slot, encoder_input), lambda: None)
+        self._awaits_encoder[slot] = False
+        return future
+
+    def awaits_encoder(self, slot: int) -> bool:
+        """Whether the slot needs `encode` before it can take tokens."""
+        return self._awaits_encoder[slot]
+
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
+        self,
+        ids: Sequence[int],
+        chunks: Sequence[Chunk],
+        phase: str | None = None,
+        sampling: ChunkSampling = None,
     ) -> np.ndarray:
         phase = phase_of(chunks) if phase is None else phase
-        logits = self._run(*self._step_job(ids, chunks, phase, samplers))
+        logits = self._run(*self._step_job(ids, chunks, phase, sampling))
         self._note(chunks, phase)
         return logits
 
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling = None
     ) -> Future[np.ndarray]:
-        future = self._submit(*self._step_job(ids, chunks, phase, samplers))
+        future = self._submit(*self._step_job(ids, chunks, phase, sampling))
         self._note(chunks, phase)
         return future
 
     def submit_prefill(
-        self, slot: int, ids: Sequence[int], position: int = 0, samplers: Samplers = None
+        self, slot: int, ids: Sequence[int], position: int = 0, sampling: ChunkSampling = None
     ) -> list[Future[np.ndarray]]:
         """The last pass hands the cache over too, ahead of later prompts."""
         *earlier, (part, last, _) = self._pieces(slot, ids, position, False, None)
@@ -92,11 +115,15 @@ class Pipeline(Executor):
         tasks += [(e.stage.device, partial(e.import_state, slot, state, last.end)) for e in self._own[DECODE]]
         passes.append(self._submit(tasks, logits))
         self._current[PREFILL][slot] = self._current[DECODE][slot] = last.end
+        self._limits.note(slot, last.position, last.end)
         return passes
 
     def length(self, slot: int) -> int:
         self._check_slot(slot)
         return max(self._current[PREFILL][slot], self._current[DECODE][slot])
+
+    def can_resume(self, slot: int, position: int) -> bool:
+        return self._limits.allows(slot, position)
 
     def fork(self, source: int, target: int) -> None:
         """On the decode stages, so that a prompt is handed over once however many samples follow it."""
@@ -109,18 +136,20 @@ class Pipeline(Executor):
             for engine in self.routes[DECODE]:
                 engine.fork(source, target)
             self._current[PREFILL][target], self._current[DECODE][target] = 0, length
+            self._awaits_encoder[target] = self._awaits_encoder[source]
+            self._limits.fork(source, target)
 
     def free(self, slot: int) -> None:
-        self.length(slot)
+        self._empty(slot)
         self._drain()
         for engine in self.engines:
             engine.free(slot)
-        self._current[PREFILL][slot] = self._current[DECODE][slot] = 0
 
     def forget(self) -> None:
         """Takes every slot as empty, and asks nothing of the engines, which may be gone."""
         self._drain()
-        self._current = {phase: [0] * self.slots for phase in self.routes}
+        for slot in range(self.slots):
+            self._empty(slot)
 
     def close(self) -> None:
         self._drain()
@@ -136,14 +165,37 @@ class Pipeline(Executor):
         for engine in self.routes[DECODE]:
             engine.import_state(slot, state, length)
         self._current[PREFILL][slot], self._current[DECODE][slot] = 0, length
+        self._awaits_encoder[slot] = False  # the state holds its results
+        self._limits.restore(slot, state, length)
+
+    def _empty(self, slot: int) -> None:
+        self._check_slot(slot)
+        self._awaits_encoder[slot] = ENCODE in self.routes
+        self._limits.free(slot)
+        for current in self._current.values():
+            current[slot] = 0
+
+    def _encode_job(self, slot: int, encoder_input: np.ndarray) -> list[StageTask]:
+        if ENCODE not in self.routes:
+            raise BundleError("this model has no encoder")
+        self._empty(slot)
+        route = encoding.route_of(self.routes, ENCODE)
+        return self._encode_tasks(route, {encoding.ENCODER_INPUT: encoder_input}, slot)
+
+    def _encode_tasks(self, route: Sequence[Engine], live: Arrays, slot: int) -> list[StageTask]:
+        return [
+            (engine.stage.device, partial(encoding.visit, engine, slot, live, engine in self.routes[ENCODE]))
+            for engine in route
+        ]
 
     def _forward_job(self, inputs: Mapping[str, np.ndarray]) -> tuple[list[StageTask], Callable[[], Arrays]]:
         live, outputs = {f"in.{name}": array for name, array in inputs.items()}, self._manifest.outputs
-        route = next(iter(self.routes.values()))
-        return self._stage_tasks(route, live, ()), lambda: {name: live[f"out.{name}"] for name in outputs}
+        return self._stage_tasks(self.routes[FORWARD], live, ()), lambda: {
+            name: live[f"out.{name}"] for name in outputs
+        }
 
     def _step_job(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling
     ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
         if not len(ids) or len(ids) != sum([chunk.count for chunk in chunks]):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
@@ -153,14 +205,18 @@ class Pipeline(Executor):
         for chunk in chunks:
             if chunk.position > (held := self.length(chunk.slot)):
                 raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
+            if self._awaits_encoder[chunk.slot]:
+                raise BundleError(f"the encoder has not run for slot {chunk.slot}")
             if chunk.position > self._current[phase][chunk.slot]:
                 self._hand_over(chunk.slot, phase, chunk.position)
-        return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, samplers)
+        return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, sampling)
 
     def _note(self, chunks: Sequence[Chunk], phase: str) -> None:
         current, other = self._current[phase], self._current[_OTHER[phase]]
         for chunk in chunks:
-            current[chunk.slot], other[chunk.slot] = chunk.end, min(other[chunk.slot], chunk.position)
+            current[chunk.slot] = end = chunk.end
+            other[chunk.slot] = min(other[chunk.slot], chunk.position)
+            self._limits.note(chunk.slot, chunk.position, end)
 
     def _stage_tasks(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:
         def run(engine: Engine) -> None:
@@ -169,7 +225,7 @@ class Pipeline(Executor):
         return [(engine.stage.device, partial(run, engine)) for engine in route]
 
     def _pass(
-        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], samplers: Samplers
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], sampling: ChunkSampling
     ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
         return self._stage_tasks(route, live, chunks), partial(_logits, route, live)
 
@@ -197,12 +253,6 @@ class Pipeline(Executor):
         for engine in self._own[phase]:
             engine.import_state(slot, state, length)
         self._current[phase][slot] = length
-
-
-def check_ids(ids: Sequence[int], vocabulary: int) -> None:
-    if min(ids) < 0 or max(ids) >= vocabulary:
-        wrong = next(token for token in ids if not 0 <= token < vocabulary)
-        raise BundleError(f"token id {wrong} is outside the vocabulary; ids run from 0 to {vocabulary - 1}")
 
 
 def _export(engines: Sequence[Engine], slot: int) -> State:

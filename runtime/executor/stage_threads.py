@@ -5,9 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
-StageTask = tuple[
-    str, Callable[[], object]
-]  # a device, and its part of a job; one that runs elsewhere gives a future
+# A device, and its part of a job. A part that runs on another host returns a future.
+StageTask = tuple[str, Callable[[], object]]
 
 
 class StageThreads:

@@ -1,46 +1,27 @@
-"""Keeps several requests in flight, each at another stage: frames in order, and sequences in groups."""
+"""A scheduler that keeps several steps in flight, each at another stage or replica."""
 
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..engines import Chunk
-from ..engines.base import Arrays
-from ..executor.base import DECODE, Executor
-from .scheduler import Scheduler, SharedPrompt
-from .sequence import TokenSequence
+from ..format.phases import DECODE
+from .scheduler import Scheduler
+from .sequence import TokenSequence, sampling_of
+from .shared_prompt import SharedPrompt
+
+# Work that yields the passes that it waits for, is sent the last one's result, and returns those that grew.
+_Work = Generator[Sequence["Future[Any]"], Any, list[TokenSequence]]
 
 
-def frames(executor: Executor, requests: Iterable[Arrays], in_flight: int) -> Iterator[Arrays]:
-    """The results in order. A request is read only when there is room for it."""
-    pending: deque[Future[Arrays]] = deque()
-    source = iter(requests)
-    while True:
-        while pending and (len(pending) >= in_flight or pending[0].done()):
-            yield pending.popleft().result()
-        try:
-            arrays = next(source)
-        except StopIteration:
-            break
-        except Exception:  # the requests before a bad one still get their results
-            yield from (future.result() for future in pending)
-            raise
-        # A camera fills the same buffer again.
-        pending.append(executor.submit_forward({name: array.copy() for name, array in arrays.items()}))
-    while pending:
-        yield pending.popleft().result()
-
-
-@dataclass(frozen=True, eq=False)
-class _InFlightStep:
-    passes: "list[Future[np.ndarray]]"  # the last has a row of logits for each sequence
+@dataclass(eq=False)
+class _InFlight:
+    work: _Work
+    passes: Sequence["Future[Any]"]
     sequences: dict[int, TokenSequence]  # by slot
-    prompt: SharedPrompt | None = None  # if it is a prefill
+    prompt: SharedPrompt | None  # that it reads; None if it decodes
 
 
 class PipelinedScheduler(Scheduler):
@@ -51,11 +32,12 @@ class PipelinedScheduler(Scheduler):
     def __init__(self, *arguments: Any, groups: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._groups = groups
-        self._in_flight: list[_InFlightStep] = []
+        self._in_flight: list[_InFlight] = []
         self._returned_s = 0.0
 
     def close(self) -> None:
-        wait([step.passes[-1] for step in self._in_flight])
+        wait([each.passes[-1] for each in self._in_flight])
+        self._in_flight = []
         super().close()
 
     def step(self) -> list[TokenSequence]:
@@ -73,59 +55,77 @@ class PipelinedScheduler(Scheduler):
         if started := self._send_prompts():
             return [started]
         self._send_groups()
-        done, _ = wait([step.passes[-1] for step in self._in_flight], return_when=FIRST_COMPLETED)
-        return self._land(next(step for step in self._in_flight if step.passes[-1] in done))
-
-    def _free_slots(self) -> list[int]:
-        """A sequence that was removed in flight keeps its slot until that pass is back."""
-        return [slot for slot in super()._free_slots() if slot not in self._slots_in_flight()]
-
-    def _slots_in_flight(self) -> set[int]:
-        return {slot for step in self._in_flight for slot in step.sequences}
+        done, _ = wait([each.passes[-1] for each in self._in_flight], return_when=FIRST_COMPLETED)
+        return self._resume(next(each for each in self._in_flight if each.passes[-1] in done))
 
     def _send_prompts(self) -> TokenSequence | None:
         """Returns a sequence that could start from another sample's prefill."""
         while self._can_start():
             sequence, prompt = self._waiting[0]
-            if any(step.prompt is prompt for step in self._in_flight):
+            if any(each.prompt is prompt for each in self._in_flight):
                 break
-            if prompt.logits is not None and prompt in self._prompts.values():
-                return self._start_next()
+            if self._start_shared():
+                return sequence
             self._waiting.popleft()
-            slot, kept = self._prepare(sequence, self._free_slots())
-            self._running[slot] = sequence
-            passes = self._executor.submit_prefill(slot, prompt.ids[kept:], kept, prompt.samplers(sequence))
-            self._in_flight.append(_InFlightStep(passes, {slot: sequence}, prompt))
+            slot, held = self._slots.allocate(sequence)
+            self._slots.running[slot] = sequence
+            self._send(self._read_prompt(slot, held, sequence, prompt), {slot: sequence}, prompt)
         return None
 
     def _send_groups(self) -> None:
-        pending = self._slots_in_flight()
-        ready = sorted(item for item in self._running.items() if item[0] not in pending)
-        size = -(-len(self._running) // self._groups)
-        while ready and sum(step.prompt is None for step in self._in_flight) < self._groups:
+        slots = self._slots
+        ready = sorted(item for item in slots.running.items() if item[0] not in slots.in_flight)
+        size = -(-len(slots.running) // self._groups)
+        while ready and sum(each.prompt is None for each in self._in_flight) < self._groups:
             group, ready = dict(ready[:size]), ready[size:]
-            chunks = [Chunk(slot, sequence.position, 1) for slot, sequence in group.items()]
-            ids = [sequence.ids[-1] for sequence in group.values()]
-            self._in_flight.append(
-                _InFlightStep([self._executor.submit(ids, chunks, DECODE, [*group.values()])], group)
-            )
+            self._send(self._decode(group), group, None)
 
-    def _land(self, step: _InFlightStep) -> list[TokenSequence]:
-        self._in_flight.remove(step)
-        try:
-            *_, rows = [future.result() for future in step.passes]
-        except Exception:  # their slots hold half a pass
-            for sequence in step.sequences.values():
-                self.remove(sequence)
-            raise
+    def _read_prompt(self, slot: int, held: int, sequence: TokenSequence, prompt: SharedPrompt) -> _Work:
+        executor = self._executor
+        if sequence.request.encoder_input is not None:
+            yield [executor.submit_encode(slot, sequence.request.encoder_input)]
+        if prompt.open_token:
+            held = prompt.open_token.position
+            (logits,) = yield executor.submit_prefill(slot, prompt.ids[:held])
+            prompt.fill(logits)
+        (row,) = yield executor.submit_prefill(slot, prompt.ids[held:], held, prompt.sampling(sequence))
+        prompt.keep(row)
+        self._slots.prompts[slot] = prompt
+        if self._slots.running.get(slot) is not sequence:  # it was removed meanwhile
+            return []
+        sequence.take(row)
+        self._slots.seat(slot, sequence, prompt)
+        return [sequence]
+
+    def _decode(self, group: dict[int, TokenSequence]) -> _Work:
+        sequences, chunks = [*group.values()], [Chunk(slot, s.position, 1) for slot, s in group.items()]
+        ids = [sequence.ids[-1] for sequence in sequences]
+        rows = yield [self._executor.submit(ids, chunks, DECODE, sampling_of(sequences))]
         grown = []
-        for (slot, sequence), logits in zip(step.sequences.items(), rows, strict=True):
-            if step.prompt:
-                step.prompt.keep(logits)
-                self._prompts[slot] = step.prompt
-            if self._running.get(slot) is sequence:
-                sequence.take(logits)
-                if step.prompt:
-                    self._seat(slot, sequence, step.prompt)
+        for (slot, sequence), row in zip(group.items(), rows, strict=True):
+            if self._slots.running.get(slot) is sequence:
+                sequence.take(row)
                 grown.append(sequence)
         return grown
+
+    def _send(self, work: _Work, sequences: dict[int, TokenSequence], prompt: SharedPrompt | None) -> None:
+        self._in_flight.append(_InFlight(work, next(work), sequences, prompt))
+        self._slots.in_flight.update(sequences)
+
+    def _resume(self, landed: _InFlight) -> list[TokenSequence]:
+        try:
+            *_, result = [future.result() for future in landed.passes]
+            landed.passes = landed.work.send(result)
+        except StopIteration as end:
+            self._retire(landed)
+            return end.value
+        except Exception:  # their slots hold half a pass
+            self._retire(landed)
+            for sequence in landed.sequences.values():
+                self.remove(sequence)
+            raise
+        return []
+
+    def _retire(self, landed: _InFlight) -> None:
+        self._in_flight.remove(landed)
+        self._slots.in_flight.difference_update(landed.sequences)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import cast
@@ -83,7 +82,7 @@ class Sampler:
         self._sampling, self._sample = sampling, sample
         self._entropy = np.random.SeedSequence(sampling.seed).entropy if sampling.temperature else None
 
-    @functools.cached_property
+    @property
     def seeded(self) -> tuple[Sampling, int]:
         """The arguments of a sampler that draws just as this one, even if it was given no seed."""
         return replace(self._sampling, seed=cast(int | None, self._entropy)), self._sample

@@ -1,27 +1,33 @@
-"""One answer as it grows: what was asked for, its tokens and text so far, and when it ends."""
+"""One sequence as it grows: what was asked for, its tokens and text so far, and when it ends."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..errors import BundleError
-from ..executor.pipeline import check_ids
+from ..executor.base import check_ids
+from ..executor.sampling_params import ChunkSampling, SamplingParams
 from ..format.manifest import DecoderEntry
 from ..inputs.tokenizer import Tokenizer
 from .sampling import Sampler, Sampling
 from .settings import GenerationSettings
 from .stops import StopStrings
 
-if TYPE_CHECKING:
-    from ..seq2seq.encoder_input import EncoderInput
+
+@dataclass(frozen=True)
+class OpenToken:
+    """A place in a prompt that the model fills with the likeliest candidate, such as speech's language."""
+
+    position: int
+    candidates: list[int]
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Sequence[int]
+    prompt: list[int]  # the decoder's
     max_new_tokens: int
     sampling: Sampling
     stop: Sequence[str]
@@ -30,7 +36,14 @@ class Request:
     speculation: bool
     logprobs: int | None = None  # how many alternatives to note beside each token's own
     settings: GenerationSettings = field(default_factory=GenerationSettings)
-    source: "EncoderInput | None" = None  # an encoder-decoder's real prompt; `prompt` is then its opening
+    encoder_input: np.ndarray | None = None
+    open_token: OpenToken | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        """As its user counts them: the encoder's, if that reads tokens."""
+        given = self.encoder_input
+        return given.size if given is not None and given.dtype.kind == "i" else len(self.prompt)
 
 
 @dataclass(frozen=True)
@@ -115,11 +128,11 @@ class TokenSequence:
         self.speculation: Acceptance | None = None
         self.first_token_s = self.last_token_s = 0.0  # since it joined its batch
         self.logprobs: list[Logprobs] = []
-        self.reused_tokens = 0  # of the prompt, that an earlier answer had left in the cache
+        self.reused_tokens = 0  # of the prompt, that an earlier sequence had left in the cache
         self._logits: list[np.ndarray] = []
         self._tokenizer = tokenizer
-        # An encoder-decoder's answer continues no text.
-        self._text = tokenizer.stream(() if request.source else request.prompt) if tokenizer else None
+        continued = request.prompt if request.encoder_input is None else ()
+        self._text = tokenizer.stream(continued) if tokenizer else None
         self._stops = StopStrings(request.stop or request.settings.stop_strings)
 
     @property
@@ -131,6 +144,22 @@ class TokenSequence:
     def per_token_s(self) -> float | None:
         later = len(self.ids) - 1
         return (self.last_token_s - self.first_token_s) / later if later > 0 else None
+
+    @functools.cached_property
+    def sampling_params(self) -> SamplingParams | None:
+        """With which another host chooses the same tokens. None if the logits themselves are wanted."""
+        request, (sampling, sample) = self.request, self.sampler.seeded
+        if request.keep_logits:
+            return None
+        return SamplingParams(
+            **vars(sampling),
+            sample=sample,
+            prompt_tokens=len(request.prompt),
+            max_new_tokens=min(request.max_new_tokens, 2**31 - 1),
+            logprobs=request.logprobs,
+            eos_ids=tuple(request.eos_ids),
+            generation_config=request.settings.adjusts,
+        )
 
     def take(self, logits: np.ndarray | Choice) -> int:
         """Chooses the next token, unless that has been done, and returns it."""
@@ -156,14 +185,16 @@ class TokenSequence:
 
     def _choose(self, logits: np.ndarray) -> Choice:
         request = self.request
-        scores = request.settings.adjust(logits, request.prompt, self.ids, request.eos_ids)
+        scores = request.settings.adjust(
+            logits, request.prompt, self.ids, request.eos_ids, request.max_new_tokens
+        )
         if request.keep_logits:
             self._logits.append(logits.copy())
         return Choice.of(self.sampler.choose(scores, len(self.ids)), logits, request.logprobs)
 
     def completion(self, devices: list[str]) -> Completion:
         if self.finish is None:
-            raise BundleError("this answer has not ended; step its batch until it has")
+            raise BundleError("this sequence has not ended; step its scheduler until it has")
         return Completion(
             ids=self.ids,
             text=None if self._text is None else "".join(self.pieces),
@@ -175,3 +206,9 @@ class TokenSequence:
             speculation=self.speculation,
             logprobs=None if self.request.logprobs is None else self.logprobs,
         )
+
+
+def sampling_of(sequences: Sequence[TokenSequence]) -> ChunkSampling:
+    """For a step with a chunk of each. If any of them keeps its logits, all get logits."""
+    params = [sequence.sampling_params for sequence in sequences]
+    return params if all(params) else None

@@ -16,11 +16,11 @@ import numpy as np
 
 from ..engines.base import Arrays
 from ..errors import BundleError
+from ..executor.sampling_params import SamplingParams
 from ..format.records import build
-from .sampling import ChunkSampling
 from .sensors import SensorReading
 
-PROTOCOL = 2
+PROTOCOL = 3
 MOST_BYTES = 1 << 30
 # Heartbeats pass between parts, so a long frame on a slow link is not taken for silence.
 PART_BYTES = 1 << 18
@@ -58,8 +58,9 @@ class Pass:
     """
 
     route: tuple[str, ...]  # the stages that have yet to run
-    sampling: ChunkSampling | None = None  # only the head reads them
+    sampling: tuple[SamplingParams | None, ...] | None = None  # for each chunk; only the head reads them
     spoilt: str | None = None  # the first stage that gave NaN or infinity
+    encodes: int | None = None  # in an encode pass, the slot that it is for
 
 
 @dataclass(frozen=True)

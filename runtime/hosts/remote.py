@@ -3,20 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ..engines import Chunk, Engine, State
 from ..engines.base import Arrays
-from ..executor.base import Executor, Samplers
+from ..executor.base import Executor
 from ..executor.pipeline import Pipeline
+from ..executor.replay import SlotInputs
+from ..executor.sampling_params import ChunkSampling
 from ..executor.stage_threads import StageTask
 from ..format.manifest import StageEntry
 from ..format.state import own_state
-from ..generation.sequence import TokenSequence
-from . import sampling
 from .frames import Call, Frame, Message, Pass
 from .network import Network
+from .sampling import rows_of, texts_of
 from .stages import chunk_table, still_live
 
 
@@ -45,44 +47,56 @@ class RemoteEngine(Engine):
 class RemotePipeline(Pipeline):
     submit_prefill = Executor.submit_prefill  # the cache is handed over when it is first decoded
 
+    def __init__(self, *arguments: Any, inputs: Sequence[SlotInputs]) -> None:
+        """`inputs` are its supervisor's. A head that applies the generation config needs their tokens."""
+        super().__init__(*arguments)
+        self._inputs = inputs
+
+    def _encode_tasks(self, route: Sequence[Engine], live: Arrays, slot: int) -> list[StageTask]:
+        here = partial(super()._encode_tasks, live=live, slot=slot)
+        return _across_hosts(route, live, here, partial(Pass, encodes=slot))
+
     def _stage_tasks(
-        self,
-        route: Sequence[Engine],
-        live: Arrays,
-        chunks: Sequence[Chunk],
-        wanted: sampling.ChunkSampling | None = None,
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], wanted: ChunkSampling = None
     ) -> list[StageTask]:
-        def send(first: RemoteEngine, rest: Sequence[StageEntry]) -> Future[None]:
-            landed: Future[None] = Future()
-            message = Pass(tuple([stage.name for stage in rest]), wanted)
-            arrays = still_live(live, rest) | chunk_table(chunks)
-            first.request(message, arrays).add_done_callback(partial(take, landed))
-            return landed
-
-        def take(landed: Future[None], reply: Future[Frame]) -> None:
-            if error := reply.exception():
-                landed.set_exception(error)
-                return
-            live.update(reply.result().arrays)
-            landed.set_result(None)
-
-        tasks: list[StageTask] = []
-        for index, engine in enumerate(route):
-            if not isinstance(engine, RemoteEngine):
-                tasks += super()._stage_tasks([engine], live, chunks)
-            elif not index or not isinstance(route[index - 1], RemoteEngine):
-                tasks.append((engine.stage.device, partial(send, engine, [e.stage for e in route[index:]])))
-        return tasks
+        live.update(chunk_table(chunks))
+        here = partial(super()._stage_tasks, live=live, chunks=chunks)
+        return _across_hosts(route, live, here, partial(Pass, sampling=tuple(wanted) if wanted else None))
 
     def _pass(
-        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], samplers: Samplers
+        self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], sampling: ChunkSampling
     ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
-        if samplers is None or not isinstance(route[-1], RemoteEngine) or not _can_choose(samplers):
-            return super()._pass(route, live, chunks, samplers)
-        wanted, texts = sampling.sampling_of(live["in.ids"][0].tolist(), chunks, samplers)
-        live.update(texts)
-        return self._stage_tasks(route, live, chunks, wanted), partial(sampling.rows_of, live)
+        if sampling is None or not isinstance(route[-1], RemoteEngine):
+            return super()._pass(route, live, chunks, sampling)
+        live.update(texts_of(live["in.ids"][0], chunks, sampling, self._inputs))
+        return self._stage_tasks(route, live, chunks, sampling), partial(rows_of, live)
 
 
-def _can_choose(samplers: Sequence[TokenSequence | None]) -> bool:
-    return not any(sequence and sequence.request.keep_logits for sequence in samplers)
+def _across_hosts(
+    route: Sequence[Engine],
+    live: Arrays,
+    here: Callable[[Sequence[Engine]], list[StageTask]],
+    message: Callable[[tuple[str, ...]], Pass],
+) -> list[StageTask]:
+    """One task for each run of stages on workers, and `here`'s for the stages in this process."""
+
+    def send(first: RemoteEngine, rest: Sequence[StageEntry]) -> Future[None]:
+        landed: Future[None] = Future()
+        reply = first.request(message(tuple([stage.name for stage in rest])), still_live(live, rest))
+        reply.add_done_callback(partial(take, landed))
+        return landed
+
+    def take(landed: Future[None], reply: Future[Frame]) -> None:
+        if error := reply.exception():
+            landed.set_exception(error)
+            return
+        live.update(reply.result().arrays)
+        landed.set_result(None)
+
+    tasks: list[StageTask] = []
+    for index, engine in enumerate(route):
+        if not isinstance(engine, RemoteEngine):
+            tasks += here([engine])
+        elif not index or not isinstance(route[index - 1], RemoteEngine):
+            tasks.append((engine.stage.device, partial(send, engine, [e.stage for e in route[index:]])))
+    return tasks

@@ -1,53 +1,41 @@
 """Choosing tokens beside the head, so that a few bytes come back in place of a row of logits."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
-from typing import Annotated
 
 import numpy as np
 
 from ..engines import Chunk
 from ..engines.base import Arrays
+from ..executor.replay import SlotInputs
+from ..executor.sampling_params import SamplingParams
 from ..generation.sampling import Sampler, Sampling
-from ..generation.sequence import Choice, Logprobs, TokenSequence
+from ..generation.sequence import Choice, Logprobs
 from ..generation.settings import GenerationSettings
 
-Natural = Annotated[int, range(2**31)]
 _NO_TOKEN = -1
+_Wanted = Sequence[SamplingParams | None]  # for each chunk
 
 
-@dataclass(frozen=True)
-class SamplingParams:
-    """How an answer chooses its tokens. It is the same for all of them."""
-
-    sampling: Sampling
-    sample: Natural
-    prompt_tokens: Natural
-    logprobs: Natural | None
-    eos_ids: tuple[int, ...]
-
-
-ChunkSampling = tuple[SamplingParams | None, ...]  # for each chunk
-
-
-def sampling_of(
-    ids: Sequence[int], chunks: Sequence[Chunk], samplers: Sequence[TokenSequence | None]
-) -> tuple[ChunkSampling, Arrays]:
-    """With each text that the generation config reads. Drafted tokens count in it as accepted."""
-    texts = {
-        _text(chunk): np.array([*answer.request.prompt, *answer.ids, *ids[end - chunk.keep + 1 : end]], "i4")
-        for chunk, end, answer in zip(chunks, accumulate(c.count for c in chunks), samplers, strict=True)
-        if answer and answer.request.settings.adjusts
+def texts_of(
+    ids: np.ndarray, chunks: Sequence[Chunk], wanted: _Wanted, slots: Sequence[SlotInputs]
+) -> Arrays:
+    """On the runner: each sequence that the generation config reads, up to the end of its chunk."""
+    return {
+        _text(chunk): np.array(
+            [*slots[chunk.slot].tokens[: chunk.position], *ids[end - chunk.count : end]], "i4"
+        )
+        for chunk, end, params in zip(chunks, accumulate(c.count for c in chunks), wanted, strict=True)
+        if params and params.generation_config
     }
-    return tuple(_draw(answer) if answer else None for answer in samplers), texts
 
 
 def choose(
-    live: Arrays, chunks: Sequence[Chunk], draws: ChunkSampling, settings: GenerationSettings
+    live: Arrays, chunks: Sequence[Chunk], wanted: _Wanted, settings: Callable[[], GenerationSettings]
 ) -> Arrays:
     """On the worker: a token for each row of logits, and its logprobs where they are wanted."""
-    choices = list(_choices(live, chunks, draws, settings))
+    choices = list(_choices(live, chunks, wanted, settings))
     arrays = {"tokens": np.array([choice.token if choice else _NO_TOKEN for choice in choices], np.int64)}
     for row, choice in enumerate(choices):
         if choice and (noted := choice.logprobs):
@@ -69,28 +57,29 @@ def _text(chunk: Chunk) -> str:
     return f"pass.text.{chunk.slot}"
 
 
-def _draw(answer: TokenSequence) -> SamplingParams:
-    request = answer.request
-    return SamplingParams(
-        *answer.sampler.seeded, len(request.prompt), request.logprobs, tuple(request.eos_ids)
-    )
+@functools.lru_cache(64)
+def _sampler(params: SamplingParams) -> Sampler:
+    sampling = Sampling(params.temperature, params.top_k, params.top_p, params.seed, params.min_p)
+    return Sampler(sampling, params.sample)
 
 
 def _choices(
-    live: Arrays, chunks: Sequence[Chunk], draws: ChunkSampling, settings: GenerationSettings
+    live: Arrays, chunks: Sequence[Chunk], wanted: _Wanted, settings: Callable[[], GenerationSettings]
 ) -> Iterator[Choice | None]:
     rows = iter(live["out.logits"][0])
-    for chunk, draw in zip(chunks, draws, strict=True):
+    for chunk, params in zip(chunks, wanted, strict=True):
         for length in range(chunk.end - chunk.keep + 1, chunk.end + 1):  # of the text that the row continues
             scores = logits = next(rows)
-            if draw is None:
+            if params is None:
                 yield None
                 continue
-            if (text := live.get(_text(chunk))) is not None:
-                prompt, new = text[: draw.prompt_tokens].tolist(), text[draw.prompt_tokens : length].tolist()
-                scores = settings.adjust(logits, prompt, new, draw.eos_ids)
-            token = Sampler(draw.sampling, draw.sample).choose(scores, length - draw.prompt_tokens)
-            yield Choice.of(token, logits, draw.logprobs)
+            if params.generation_config:
+                text, edge = live[_text(chunk)][:length].tolist(), params.prompt_tokens
+                scores = settings().adjust(
+                    logits, text[:edge], text[edge:], params.eos_ids, params.max_new_tokens
+                )
+            token = _sampler(params).choose(scores, length - params.prompt_tokens)
+            yield Choice.of(token, logits, params.logprobs)
 
 
 def _logprobs(token: int, numbers: np.ndarray | None) -> Logprobs | None:

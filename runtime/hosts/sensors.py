@@ -6,8 +6,9 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..engines import cuda_index
 from ..format.manifest import Manifest
-from ..telemetry.energy import METERED, cuda_index, open_energy
+from ..telemetry.energy import METERED, open_energy
 from ..telemetry.sensors import AsleepError, SensorError, open_sensor
 
 _BOOT = Path("/proc/sys/kernel/random/boot_id")

@@ -10,8 +10,10 @@ import numpy as np
 from ..engines import Chunk, Engine, open_engine
 from ..engines.base import DERIVED, Arrays
 from ..errors import not_finite
-from ..executor.pipeline import check_ids
-from ..format.manifest import Manifest, StageEntry
+from ..executor import encoding
+from ..executor.base import check_ids
+from ..format.manifest import Manifest, StageEntry, Tensor
+from ..format.phases import DECODE, ENCODE
 from ..generation.settings import GenerationSettings
 from ..integrity.files import Files
 from ..integrity.hardware import fingerprint
@@ -31,6 +33,10 @@ class HostStages:
         self.watch, self.hardware = WeightsWatch(self.files), ""
         self._all = {stage.name: stage for stage in manifest.stages}
         self.own = {name: stage for name, stage in self._all.items() if self.host_of(name) == host}
+        plans = manifest.deployment.plans
+        self._encoders = {name for plan in plans for name in plan.phases.get(ENCODE, ())}
+        self._sent = {name: self._sent_to(stage) for name, stage in self.own.items()}
+        self._limits = _limits(manifest)
         self._engines: dict[str, Engine] = {}
         self.slots = 0
 
@@ -64,8 +70,15 @@ class HostStages:
 
     def step(self, message: Pass, live: Arrays) -> tuple[Pass | Done, Arrays]:
         """Runs the route's first stage. Returns what is left of the pass, and the tensors that it needs."""
+        if message.encodes is not None:
+            return self._encode(message, message.encodes, live)
         name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
-        self._check_inputs(self.own[name], chunks, live)
+        if name in self._encoders or bool(chunks) != (DECODE in self._manifest.phases):
+            raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
+        sizes = (
+            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
+        )
+        self._check_inputs(self.own[name], self._sent[name], live, sizes)
         outputs = self._engines[name].step(live, chunks)
         live, spoilt = live | outputs, message.spoilt
         if chunks and not spoilt and not all(map(_finite, outputs.values())):
@@ -78,7 +91,7 @@ class HostStages:
             raise not_finite(spoilt)
         if message.sampling is None or not chunks:
             return Done(), still_live(live, [])
-        return Done(), sampling.choose(live, chunks, message.sampling, self._settings)
+        return Done(), sampling.choose(live, chunks, message.sampling, lambda: self._settings)
 
     def call(self, message: Call, arrays: Arrays) -> Arrays:
         engine = self._engines[message.stage]
@@ -97,24 +110,33 @@ class HostStages:
     @functools.cached_property
     def _settings(self) -> GenerationSettings:
         assert self._manifest.decoder
-        return GenerationSettings(**self._manifest.decoder.generation)
+        return GenerationSettings.of(self._manifest.decoder, self._manifest.encoder)
 
-    def _check_inputs(self, stage: StageEntry, chunks: Sequence[Chunk], live: Arrays) -> None:
-        """The engines trust sizes and indices, and would read outside their buffers."""
-        manifest = self._manifest
-        if bool(chunks) != bool(manifest.decoder):
-            raise FrameError("a decoder's pass needs chunks, and no other has any")
-        sizes = (
-            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
+    def _sent_to(self, stage: StageEntry) -> list[Tensor]:
+        """The inputs that come with a pass. A decoder's stage derives some, and has kept the encoder's."""
+        others = {*DERIVED, *stage.encoder_results} if DECODE in self._manifest.phases else ()
+        return [spec for spec in stage.inputs if spec.name not in others]
+
+    def _encode(self, message: Pass, slot: int, live: Arrays) -> tuple[Pass | Done, Arrays]:
+        stage, rest = self.own[message.route[0]], message.route[1:]
+        if not self._encoders or not 0 <= slot < self.slots:
+            raise FrameError(f"there is no encoder, or no slot {slot}")
+        is_encoder = stage.name in self._encoders
+        self._check_inputs(
+            stage, [t for t in stage.inputs if is_encoder or t.name in stage.encoder_results], live, {}
         )
-        limits = {f"in.{spec.name}": spec.limit for spec in manifest.inputs}
-        if manifest.decoder:
-            limits["in.ids"] = manifest.decoder.vocabulary
-        for spec in (spec for spec in stage.inputs if not (chunks and spec.name in DERIVED)):
+        encoding.visit(self._engines[stage.name], slot, live, is_encoder)
+        return Pass(rest, encodes=slot) if rest else Done(), still_live(live, [self._all[n] for n in rest])
+
+    def _check_inputs(
+        self, stage: StageEntry, specs: Sequence[Tensor], live: Arrays, sizes: dict[str, int]
+    ) -> None:
+        """The engines trust sizes and indices, and would read outside their buffers."""
+        for spec in specs:
             array = live.get(spec.name)
             if array is None or array.dtype != spec.dtype or not self._fits(array, spec.shape, sizes):
                 raise FrameError(f"{stage.place} needs {spec.name}={spec.dtype}{list(spec.shape)}")
-            if (limit := limits.get(spec.name)) and array.size:
+            if (limit := self._limits.get(spec.name)) and array.size:
                 check_ids([array.item(array.argmin()), array.item(array.argmax())], limit)
 
     def _fits(self, array: np.ndarray, shape: Sequence[int | str], sizes: dict[str, int]) -> bool:
@@ -135,6 +157,14 @@ def still_live(live: Arrays, later: Sequence[StageEntry]) -> Arrays:
 def chunk_table(chunks: Sequence[Chunk]) -> Arrays:
     rows = [(chunk.slot, chunk.position, chunk.count, chunk.keep) for chunk in chunks]
     return {_CHUNKS: np.array(rows, np.int64)} if rows else {}
+
+
+def _limits(manifest: Manifest) -> dict[str, int | None]:
+    """By the stages' names for the model's inputs, the rows of the table that each indexes."""
+    limits = {f"in.{spec.name}": spec.limit for spec in manifest.inputs}
+    if ENCODE in manifest.phases:
+        limits[encoding.ENCODER_INPUT] = manifest.inputs[0].limit
+    return limits | ({"in.ids": manifest.decoder.vocabulary} if manifest.decoder else {})
 
 
 def _chunks_in(live: Arrays) -> list[Chunk]:

@@ -11,6 +11,7 @@ import zmq
 
 from ..engines.base import gist
 from ..errors import BundleError, ChangedError, StageError, WrongResultError
+from ..executor.encoding import route_of
 from ..format.manifest import Manifest
 from . import frames
 from .frames import Ask, Call, Done, Failed, Frame, FrameError, Open, Pass, Status
@@ -37,7 +38,7 @@ class Worker:
         self._bundle = self._stages.files.digest
         self.address = shifted(deployment.hosts[host], ports)
         self._session, self._generation, self._heartbeat_s = "", 0, _MOST_BEAT_S
-        routes = [route for plan in deployment.plans for route in plan.phases.values()]
+        routes = [route_of(plan.phases, phase) for plan in deployment.plans for phase in plan.phases]
         hops = {hop for route in routes for hop in pairwise(map(self._stages.host_of, route))}
         self._peers = {
             peer: Line(

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -10,24 +11,38 @@ from ..format.manifest import Audio
 
 _SILENCE = 1e-10  # the least power
 _DECADES = 8.0  # of power that are kept, below the loudest
+_BLOCK = 2**16  # samples
 _RATES = range(1000, 768_001)
 
 
 def read(path: str | os.PathLike[str], rate: int, most: int, truncate: bool = False) -> np.ndarray:
-    """At most `most` samples of one channel, at `rate`. A longer file is refused before it is decoded."""
-    soundfile = require("soundfile")
+    """As `decode`, for a file on disk."""
     try:
-        with Path(path).open("rb") as stream, soundfile.SoundFile(stream) as sound:
-            own = sound.samplerate
-            if not truncate:
-                _check_length(path, sound.frames, own, rate, most)
-            samples = sound.read(most * own // rate, dtype="float32", always_2d=True).mean(1)
+        with Path(path).open("rb") as stream:
+            return decode(path, stream, rate, most, truncate)
     except OSError as error:
         raise BundleError(f"{path}: {error.strerror or error}; check the path") from error
+
+
+def decode(place: object, stream: BinaryIO, rate: int, most: int, truncate: bool = False) -> np.ndarray:
+    """At most `most` samples of one channel, at `rate`. A longer one is refused before it is decoded."""
+    soundfile = require("soundfile")
+    try:
+        with soundfile.SoundFile(stream) as sound:
+            own = sound.samplerate
+            _check_length(place, 0 if truncate else sound.frames, own, rate, most)
+            wanted = min(sound.frames, most * own // rate)
+            # In blocks, since a small file can hold hundreds of channels.
+            blocks = [
+                sound.read(min(_BLOCK, wanted - start), dtype="float32", always_2d=True).mean(1)
+                for start in range(0, max(wanted, 1), _BLOCK)
+            ]
     except (soundfile.SoundFileError, ValueError) as error:
         cause = str(getattr(error, "error_string", error)).rstrip(".")
-        raise BundleError(f"{path}: it cannot be read as sound ({cause}); give a WAV or FLAC file") from error
-    return resampled(path, samples, own, rate, most)
+        raise BundleError(
+            f"{place}: it cannot be read as sound ({cause}); give a WAV or FLAC file"
+        ) from error
+    return resampled(place, np.concatenate(blocks), own, rate, most)
 
 
 def resampled(place: object, samples: np.ndarray, own: int, rate: int, most: int) -> np.ndarray:

@@ -10,8 +10,8 @@ from typing import Any
 
 from ..errors import BundleError, require
 from ..format.manifest import DecoderEntry
-from ..generation.detokenizer import Detokenizer, fallback_byte
 from . import chat_template
+from .detokenizer import Detokenizer, fallback_byte
 
 Message = Mapping[str, str]  # a role and its content
 # A byte-level vocabulary spells each unprintable byte with a character from U+0100 on.

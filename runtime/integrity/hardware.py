@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..format.manifest import CPUS, StageEntry
+from ..engines import on_cpu, spec_of
+from ..format.manifest import StageEntry
 
-_ENGINES = {"onnx": "onnxruntime", "openvino": "openvino", "tvm": "tvm_ffi"}
 _PROCESSOR = re.compile(r"^(?:model name|model|cpu family|flags|Features|CPU \w+)\s*:.*$", re.MULTILINE)
 _ACCELERATORS = {
     "/proc/driver/nvidia": ("version", "gpus/*/information"),
@@ -26,12 +26,12 @@ _ACCELERATORS = {
 
 def fingerprint(stages: Sequence[StageEntry]) -> str:
     """Of this machine, and the engines that have loaded these stages."""
-    engines = {(s.backend, s.runs_on, _release(_ENGINES.get(s.backend, s.backend))) for s in stages}
+    engines = {(s.backend, s.runs_on, _release(spec_of(s).module)) for s in stages}
     parts: list[object] = [platform.machine(), platform.release(), sorted(engines), np.__version__]
     parts.append(_PROCESSOR.findall(_head(Path("/proc/cpuinfo")).partition("\n\n")[0]))
     # An emulator shows its host's /proc/cpuinfo, but numpy asks the processor.
     parts.append(np.show_config(mode="dicts").get("SIMD Extensions"))
-    if any(stage.runs_on not in CPUS for stage in stages):
+    if not all(map(on_cpu, stages)):
         parts += [os.environ.get("CUDA_VISIBLE_DEVICES"), *_accelerators()]
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

@@ -1,4 +1,4 @@
-"""Serves a decoder: one thread steps one batch, which requests join and leave between any two passes."""
+"""Serves a model that generates, by continuous batching: one thread steps the scheduler for all requests."""
 
 import asyncio
 import contextlib
@@ -31,14 +31,14 @@ class Order:
     stream: bool = False
     stream_usage: bool = False
     logprobs: bool = False
-    best_ofs: Sequence[BestOfN] = ()  # for the best of N: one for each prompt, over the same answers
+    best_ofs: Sequence[BestOfN] = ()  # for the best of N: one for each prompt, over the same sequences
     explain: bool = False
     counted: bool = True  # in the metrics, which a health check is not
 
 
 @dataclass(frozen=True)
 class Growth:
-    """What an answer has gained since it was last reported."""
+    """What a sequence has gained since it was last reported."""
 
     index: int
     text: str
@@ -49,7 +49,7 @@ class Growth:
 
 @dataclass(eq=False)
 class ServedRequest:
-    """Iterating gives its answers' growth. Each comes whole, unless it is streamed and needs no choosing."""
+    """Iterating gives its sequences' growth. Each comes whole, unless streamed with no choice to make."""
 
     order: Order
     client: int
@@ -68,7 +68,7 @@ class ServedRequest:
         self.post(self.events.put_nowait, growth)
 
     def post(self, call: Callable[..., object], *arguments: object) -> None:
-        """From the batch's thread to the server's, which may have stopped during the pass."""
+        """From the scheduler's thread to the server's, which may have stopped during the pass."""
         with contextlib.suppress(RuntimeError):
             self.loop.call_soon_threadsafe(call, *arguments)
 
@@ -89,9 +89,8 @@ class Generations(Service):
     ) -> None:
         super().__init__(bundle, name, bundle.pipeline.slots + waiting, most_body_bytes, energy)
         self._reuse = reuse
-        self._inbox: queue.SimpleQueue[ServedRequest | None] = (
-            queue.SimpleQueue()
-        )  # a job again: its client has left
+        # A job that comes again has lost its client.
+        self._inbox: queue.SimpleQueue[ServedRequest | None] = queue.SimpleQueue()
         self._members: dict[TokenSequence, _Member] = {}
         self._thread = threading.Thread(target=self._serve, args=(self._new_scheduler(),), daemon=True)
         self._thread.start()
@@ -109,8 +108,10 @@ class Generations(Service):
 
     async def probe(self) -> None:
         # Two tokens, so that it finds the last probe's slot by its prefix, and evicts no more conversations.
-        sequences = self.bundle.answers([0, 0], max_new_tokens=2, ignore_eos=True, generation_config=False)
-        async for _ in self.submit(Order(sequences, 1, 2, counted=False), _PROBE):
+        task = self.bundle.language_model
+        (prompt,), _ = task.sample_prompts(1, 2 if task.takes_text else None)
+        sequences = task.sequences(prompt, max_new_tokens=2, ignore_eos=True, generation_config=False)
+        async for _growth in self.submit(Order(sequences, 1, 2, counted=False), _PROBE):
             pass
 
     def close(self) -> None:
@@ -128,7 +129,7 @@ class Generations(Service):
     def _fail(self, job: ServedRequest, error: Exception) -> None:
         self._end(job, self._failed(error))
 
-    # All below runs in the batch's thread.
+    # All below runs in the scheduler's thread.
 
     def _new_scheduler(self) -> Scheduler:
         return self.bundle.batch(self.bundle.pipeline.slots, reuse=self._reuse)
@@ -137,7 +138,7 @@ class Generations(Service):
         while self._read_inbox(scheduler):
             try:
                 self._step(scheduler)
-            except Exception as error:  # the caches are now in doubt, so every answer ends
+            except Exception as error:  # the caches are now in doubt, so every sequence ends
                 jobs, self._members = {member.job for member in self._members.values()}, {}
                 for job in jobs:
                     job.post(self._fail, job, error)
@@ -171,7 +172,7 @@ class Generations(Service):
             scheduler.remove(sequence)
 
     def _step(self, scheduler: Scheduler) -> None:
-        """The answers that a pass serves share its energy equally."""
+        """The sequences that a pass serves share its energy equally."""
         before_j = self._joules(scheduler)
         grown = scheduler.step() if self._members else []
         spent_j = self._joules(scheduler) - before_j
@@ -217,7 +218,7 @@ class Generations(Service):
         metrics = self.metrics
         if not member.tokens:
             metrics.first_token.observe(time.perf_counter() - member.job.accepted_s)
-            metrics.tokens.labels("prompt").inc(len(sequence.request.prompt) * member.starts_prompt)
+            metrics.tokens.labels("prompt").inc(sequence.request.prompt_tokens * member.starts_prompt)
             metrics.tokens.labels("reused").inc(sequence.reused_tokens * member.starts_prompt)
         metrics.tokens.labels("generated").inc(len(sequence.ids) - member.tokens)
         if sequence.finish and sequence.per_token_s is not None:

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from ..bundle import Bundle
 from ..engines.base import Arrays
 from ..errors import BundleError
-from ..inputs import feeds
 from ..telemetry.energy import Energy
 from .requests import Refusal
 from .service import Service
@@ -28,8 +27,7 @@ class Inferences(Service):
         return results
 
     async def probe(self) -> None:
-        manifest = self.bundle.manifest
-        await self._in_turn(feeds.sample(manifest, feeds.typical_sizes(manifest)), lambda: False)
+        await self._in_turn(self.bundle.network.sample_inputs(), lambda: False)
 
     async def _in_turn(self, arrays: Arrays, abandoned: Callable[[], bool]) -> Arrays:
         self._accept(1)

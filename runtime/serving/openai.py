@@ -1,4 +1,4 @@
-"""OpenAI's routes for text, and the shapes of their replies."""
+"""OpenAI's routes for a model that generates, and the shapes of their replies."""
 
 import asyncio
 import secrets
@@ -11,10 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from ..errors import require
+from .generations import Generations, Growth, Order, ServedRequest
 from .openai_requests import read_order
 from .replies import EVENTS, Json, as_event, when_gone
 from .requests import Refusal, read_body
-from .sequences import Generations, Growth, Order, ServedRequest
 
 _FINISH = {None: None, "eos": "stop", "stop": "stop"}  # any other is a limit on its length
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -30,12 +31,17 @@ def routes(service: Generations) -> list[Route]:
         service.check_name(request.path_params["name"])
         return Json(model)
 
-    return [
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", one_model),
-        Route("/v1/chat/completions", partial(_complete, service, True), methods=["POST"]),
-        Route("/v1/completions", partial(_complete, service, False), methods=["POST"]),
-    ]
+    task = service.bundle.language_model
+    found = [Route("/v1/models", models), Route("/v1/models/{name:path}", one_model)]
+    if task.takes_text:
+        found.append(Route("/v1/chat/completions", partial(_complete, service, True), methods=["POST"]))
+        found.append(Route("/v1/completions", partial(_complete, service, False), methods=["POST"]))
+    if task.takes_audio:
+        require("python_multipart")
+        from . import transcriptions
+
+        found.append(transcriptions.route(service))
+    return found
 
 
 def error_body(refusal: Refusal) -> dict[str, Any]:

@@ -1,14 +1,13 @@
-"""From the body of a request in OpenAI's API to the answers that it asks for."""
+"""From the body of a request in OpenAI's API to the sequences that it asks for."""
 
 import dataclasses
 import math
 from typing import Any
 
-from ..bundle import Bundle
 from ..errors import BundleError
-from ..generation.best_of.request import BestOfN
 from ..generation.best_of.rules import Rules
 from ..generation.sampling import Sampling
+from ..tasks.causal_lm import CausalLMRunner
 from .generations import Order
 from .requests import Fields, Refusal
 from .service import Service
@@ -33,7 +32,7 @@ _HARMLESS: dict[str, tuple[object, ...] | None] = {
 
 
 def read_order(service: Service, body: bytes | bytearray, chat: bool) -> Order:
-    fields, bundle = Fields.parse(body), service.bundle
+    fields, task = Fields.parse(body), service.bundle.language_model
     service.check_name(fields.get("model", str))
     samples, options = fields.number("n", int, 1, default=1), _options(fields, service, chat)
     drawn = fields.number("best_of", int, samples, default=samples)
@@ -44,15 +43,15 @@ def read_order(service: Service, body: bytes | bytearray, chat: bool) -> Order:
     fields.refuse_others(_HARMLESS)
     service.check_size(len(given) * drawn, "best_of" if drawn > samples else "n" if samples > 1 else key)
     try:
-        prompts = [_encoded(bundle, prompt, key) for prompt in given]
-        best_ofs = [BestOfN.of(bundle, ids, drawn, rules, **options) for ids in prompts] if rules else []
+        prompts = [_encoded(task, prompt, key) for prompt in given]
+        best_ofs = [task.best_of(ids, drawn, rules, **options) for ids in prompts] if rules else []
         # The API allows several greedy answers, though they are all alike.
         counts = [samples] if options["sampling"].temperature else [1] * samples
         sequences = [sequence for best_of in best_ofs for sequence in best_of.answers] or [
             sequence
             for ids in prompts
             for count in counts
-            for sequence in bundle.answers(ids, count, **options)
+            for sequence in task.sequences(ids, count, **options)
         ]
     except BundleError as error:
         raise Refusal(400, str(error), "invalid_value", key) from None
@@ -68,9 +67,9 @@ def read_order(service: Service, body: bytes | bytearray, chat: bool) -> Order:
     )
 
 
-def _encoded(bundle: Bundle, prompt: Any, key: str) -> list[int]:
+def _encoded(task: CausalLMRunner, prompt: Any, key: str) -> list[int]:
     """Tokenizing a whole body takes seconds and hundreds of megabytes, so a far too long one ends early."""
-    context, tokens = bundle.decoder.max_context, 0
+    context, tokens = task.longest_prompt, 0
 
     def too_long(count: object) -> Refusal:
         message = f"the prompt has {count} tokens, and this model's context holds {context}; shorten it"
@@ -79,14 +78,14 @@ def _encoded(bundle: Bundle, prompt: Any, key: str) -> list[int]:
     if key == "messages" and len(prompt) > context:
         raise too_long(f"over {context}")
     text = "".join(message["content"] for message in prompt) if key == "messages" else prompt
-    if isinstance(text, str) and bundle.tokenizer and len(text) > (most := _FAR_PAST * context):
+    if isinstance(text, str) and task.tokenizer and len(text) > (most := _FAR_PAST * context):
         for start in range(0, len(text), _SLICE):
             tokens += len(
-                bundle.tokenizer.encode(text[start : start + _SLICE], False, as_text=key == "messages")
+                task.tokenizer.encode(text[start : start + _SLICE], False, as_text=key == "messages")
             )
             if tokens > most:
                 raise too_long(f"over {most}")
-    if len(ids := bundle.encode(prompt)) > context:
+    if len(ids := task.encode(prompt)) > context:
         raise too_long(len(ids))
     return ids
 

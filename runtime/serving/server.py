@@ -38,6 +38,7 @@ from .tls import Tls
 
 _OPEN_PATHS = ("/health", "/v2/health/live", "/v2/health/ready")  # a supervisor has no key
 _TEXT_BODY_BYTES, _MOST_DEFAULT_BODY_BYTES = 2**20, 2**26
+_AUDIO_BODY_BYTES = 25 * 2**20  # as OpenAI's
 _KEEP_ALIVE_S = 75  # past the clients' own, so that none sends on a connection just as it is closed
 
 
@@ -64,7 +65,7 @@ def serve(bundle: Bundle, host: str, port: int, settings: ServerSettings) -> Non
         _trim_heap()
         host, port, *_ = listener.getsockname()
         url = f"http{'s' * bool(settings.tls)}://{f'[{host}]' if ':' in host else host}:{port}"
-        print(f"serving {settings.name} at {url}{'/v1' * bool(bundle.manifest.decoder)}", file=sys.stderr)
+        print(f"serving {settings.name} at {url}{'/v1' * bundle.task.generates}", file=sys.stderr)
         # uvicorn raises the signal again once it has stopped, which would end the process uncleanly.
         signal.signal(signal.SIGTERM, server.handle_exit)
         server.run([listener])
@@ -100,9 +101,16 @@ def server_for(bundle: Bundle, settings: ServerSettings) -> Iterator[uvicorn.Ser
     with contextlib.ExitStack() as stack:
         name, queue, most = settings.name, settings.queue, settings.max_body_bytes
         energy = bundle.energy(settings.meter)
-        if bundle.manifest.decoder:
-            _ = bundle.tokenizer  # every file is read by the time that it serves
-            generations = Generations(bundle, name, queue, most or _TEXT_BODY_BYTES, energy, settings.reuse)
+        if bundle.task.generates:
+            task = bundle.language_model
+            if not (task.takes_text or task.takes_audio):
+                raise BundleError(
+                    "OpenAI's API has no route for a model that takes neither text nor sound;"
+                    " use `generate --input`, or `import run` in your own server"
+                )
+            _ = task.tokenizer  # every file is read by the time that it serves
+            usual = _AUDIO_BODY_BYTES if task.takes_audio else _TEXT_BODY_BYTES
+            generations = Generations(bundle, name, queue, most or usual, energy, settings.reuse)
             stack.callback(generations.close)
             app = _app(generations, openai.routes(generations), openai.error_body, settings.api_keys)
         else:

@@ -1,13 +1,13 @@
 """Several copies of a pipeline as one. Slots are dealt among them in turn, and they work at the same time.
 
-A copy that has no sound plan hands its slots to the others, which read their tokens again.
+A copy that has no sound plan hands its slots to the others, which replay their inputs.
 """
 
 import itertools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,8 @@ import numpy as np
 from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, StageError
-from ..executor.base import Executor, Samplers, phase_of
+from ..executor.base import Executor, phase_of
+from ..executor.sampling_params import ChunkSampling
 from ..format.manifest import Manifest
 from .in_flight import InFlightSteps
 from .supervisor import Health, Supervisor
@@ -29,7 +30,7 @@ _log = logging.getLogger("qplan")
 
 
 def slots_of_each(slots: int, copies: int) -> int:
-    """Its share, and as many again for guests. So half of the copies may be lost."""
+    """Cache slots for one replica: twice its share, so that it can take over a failed replica's requests."""
     return 2 * -(-slots // copies)
 
 
@@ -60,27 +61,43 @@ class Replicas(Executor):
             copy.tracked = tracked
         return tracked
 
+    def workers(self) -> list[str]:
+        """Replicas share their machines."""
+        return sorted({worker for copy in self.copies for worker in copy.workers()})
+
+    def each_plan(self, only_up: bool = False) -> Iterator[tuple[str, Executor]]:
+        for number, copy in enumerate(self.copies):
+            yield from ((f"replica {number}, {name}", plan) for name, plan in copy.each_plan(only_up))
+
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         return self._run(lambda: self._next().forward(inputs))
 
     def submit_forward(self, inputs: Mapping[str, np.ndarray]) -> Future[Arrays]:
         return self._submit(lambda: self._next().submit_forward(inputs), ())
 
+    def encode(self, slot: int, encoder_input: np.ndarray) -> None:
+        self._run(lambda: Supervisor.encode(*self._place(slot), encoder_input))
+
+    def submit_encode(self, slot: int, encoder_input: np.ndarray) -> Future[None]:
+        return self._submit(lambda: Supervisor.submit_encode(*self._place(slot), encoder_input), [slot])
+
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
+        self,
+        ids: Sequence[int],
+        chunks: Sequence[Chunk],
+        phase: str | None = None,
+        sampling: ChunkSampling = None,
     ) -> np.ndarray:
-        return self.submit(ids, chunks, phase or phase_of(chunks), samplers).result()
+        return self.submit(ids, chunks, phase or phase_of(chunks), sampling).result()
 
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling = None
     ) -> Future[np.ndarray]:
         if not chunks or sum(chunk.count for chunk in chunks) != len(ids):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
-        if samplers and any(sequence and sequence.request.keep_logits for sequence in samplers):
-            samplers = None  # every replica must give the same kind of row
         with self._lock:
             self._in_flight.before_rewinding(chunks, self.length)
-            return self._submit(partial(self._deal, ids, chunks, phase, samplers), [c.slot for c in chunks])
+            return self._submit(partial(self._deal, ids, chunks, phase, sampling), [c.slot for c in chunks])
 
     def length(self, slot: int) -> int:
         self._check_slot(slot)
@@ -88,15 +105,20 @@ class Replicas(Executor):
             copy, own = self._places[slot]
             return copy.length(own)
 
+    def can_resume(self, slot: int, position: int) -> bool:
+        with self._lock:
+            copy, own = self._places[slot]
+            return copy.can_resume(own, position)
+
     def fork(self, source: int, target: int) -> None:
-        """Between two replicas, the target reads the tokens again."""
+        """Between two replicas, the target replays the inputs."""
 
         def copy_slot() -> None:
             (giver, given), (taker, taken) = self._place(source), self._place(target)
             if giver is taker:
                 giver.fork(given, taken)
             else:
-                taker.adopt(taken, giver.tokens(given))
+                taker.adopt(taken, giver.inputs_of(given))
 
         self._run(copy_slot)
 
@@ -129,7 +151,7 @@ class Replicas(Executor):
         raise fault
 
     def _deal(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling
     ) -> Future[np.ndarray]:
         starts = [0, *itertools.accumulate(chunk.count for chunk in chunks)]
         places = [self._place(chunk.slot) for chunk in chunks]
@@ -141,7 +163,7 @@ class Replicas(Executor):
                 [token for i in own for token in ids[starts[i] : starts[i + 1]]],
                 [replace(chunks[i], slot=places[i][1]) for i in own],
                 phase,
-                samplers and [samplers[i] for i in own],
+                sampling and [sampling[i] for i in own],
             )
             for copy, own in shares.items()
         ]
@@ -178,7 +200,7 @@ class Replicas(Executor):
             free = [place for place in [(home, row), *guest] if place not in self._places]
             best = min([now, *free], key=lambda place: self._health(place[0]))
         if best != now:
-            best[0].adopt(best[1], now[0].tokens(now[1]))
+            best[0].adopt(best[1], now[0].inputs_of(now[1]))
             self._places[slot] = best
         return best
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..engines import Engine, open_engine
 from ..errors import require
 from ..executor.pipeline import Pipeline
+from ..executor.replay import SlotInputs
 from ..format.manifest import Manifest, digest
 from ..hosts.sensors import OwnMeter, Thermometers
 from ..links import Links
@@ -21,10 +23,15 @@ if TYPE_CHECKING:
 
 
 class Resources:
-    """Loads every plan's stages, each once. `ports` is added to every worker's port."""
+    """Loads every plan's stages, each once, with a slot for each of `inputs`.
 
-    def __init__(self, folder: Path, manifest: Manifest, slots: int, links: Links, ports: int) -> None:
-        deployment = manifest.deployment
+    `ports` is added to every worker's port.
+    """
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, inputs: Sequence[SlotInputs], links: Links, ports: int
+    ) -> None:
+        deployment, slots = manifest.deployment, len(inputs)
         assert deployment
         self._devices = deployment.devices
         self._thermometers, self._meter = Thermometers(manifest, None), OwnMeter(folder, manifest, None)
@@ -34,13 +41,14 @@ class Resources:
             if self._devices[stage.device].host is None
         }
         self.network: Network | None = None
-        kind = Pipeline
+        kind: Callable[..., Pipeline] = Pipeline
         if deployment.hosts:
             require("zmq")
             from ..hosts.network import Network
             from ..hosts.remote import RemoteEngine, RemotePipeline
 
-            self.network, kind = Network(deployment, digest(folder), slots, links, ports), RemotePipeline
+            self.network = Network(deployment, digest(folder), slots, links, ports)
+            kind = partial(RemotePipeline, inputs=inputs)
             weakref.finalize(self, self.network.close)
             for stage in manifest.stages:
                 if host := self._devices[stage.device].host:

@@ -1,7 +1,6 @@
 """Opens a bundle that has workers, standby plans or sensors."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..executor.base import Executor
@@ -27,22 +26,3 @@ def supervised(folder: Path, manifest: Manifest, slots: int, links: Links) -> Ex
             copy.settle()
         opened.pop_all()
     return Replicas(manifest, slots, copies)
-
-
-def each_plan(opened: Executor, only_up: bool = False) -> Iterator[tuple[str, Executor]]:
-    """Every plan of every replica, under a name for readers."""
-    for number, copy in enumerate(_copies(opened)):
-        for name, pipeline in copy.each_plan(only_up):
-            yield f"replica {number}, plan {name!r}" if copy is not opened else f"plan {name!r}", pipeline
-
-
-def workers_of(opened: Executor) -> list[str]:
-    """Those that are up, with their hardware. Replicas share their machines."""
-    return sorted({worker for copy in _copies(opened) for worker in copy.workers()})
-
-
-def _copies(opened: Executor) -> Sequence[Supervisor]:
-    if isinstance(opened, Replicas):
-        return opened.copies
-    assert isinstance(opened, Supervisor)
-    return [opened]

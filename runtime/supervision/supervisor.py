@@ -1,4 +1,4 @@
-"""Runs whichever plan the policy chooses. It keeps each slot's tokens, to rebuild a cache by replay."""
+"""Runs whichever plan the policy chooses. It keeps each slot's inputs, to rebuild a cache by replay."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ import numpy as np
 from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, LostError, StageError
-from ..executor.base import Executor, Samplers
+from ..executor.base import Executor
 from ..executor.pipeline import Pipeline
+from ..executor.replay import SlotInputs
+from ..executor.sampling_params import ChunkSampling
 from ..format.manifest import Manifest, PlanEntry
 from ..links import Links
 from .in_flight import InFlightSteps
@@ -44,9 +46,9 @@ class Supervisor(Executor):
         super().__init__(manifest, slots)
         assert manifest.deployment
         self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
-        self._tokens: list[list[int]] = [[] for _ in range(slots)]
+        self._inputs = [SlotInputs() for _ in range(slots)]
         self._lock = threading.RLock()
-        resources = self._resources = Resources(folder, manifest, slots, links, ports)
+        resources = self._resources = Resources(folder, manifest, self._inputs, links, ports)
         self._network, self._pipelines = resources.network, resources.pipelines
         power = PowerLimit(self._deployment, resources.read_meters, links.replicas)
         hold_s = _HOLD * links.heartbeat_s
@@ -104,59 +106,76 @@ class Supervisor(Executor):
         with self._lock:
             return self._submit(lambda: self._pipeline.submit_forward(inputs), ())
 
+    def encode(self, slot: int, encoder_input: np.ndarray) -> None:
+        self._check_slot(slot)
+        with self._lock:
+            self._in_flight.drain()
+            self._inputs[slot] = SlotInputs()
+            self._run(lambda: self._pipeline.encode(slot, encoder_input))
+            self._inputs[slot] = SlotInputs(encoder_input)
+
+    def submit_encode(self, slot: int, encoder_input: np.ndarray) -> Future[None]:
+        self._check_slot(slot)
+        with self._lock:
+            future = self._submit(lambda: self._pipeline.submit_encode(slot, encoder_input), [slot])
+            self._inputs[slot] = SlotInputs(encoder_input)
+            return future
+
     def step(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str | None = None, samplers: Samplers = None
+        self,
+        ids: Sequence[int],
+        chunks: Sequence[Chunk],
+        phase: str | None = None,
+        sampling: ChunkSampling = None,
     ) -> np.ndarray:
-        rows = self._run(lambda: self._replayed(chunks).step(ids, chunks, phase, samplers))
+        rows = self._run(lambda: self._replayed(chunks).step(ids, chunks, phase, sampling))
         self._record(ids, chunks)
         return rows
 
     def submit(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, samplers: Samplers = None
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling = None
     ) -> Future[np.ndarray]:
         with self._lock:
             self._in_flight.before_rewinding(chunks, self.length)
             slots = [chunk.slot for chunk in chunks]
-            future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, samplers), slots)
+            future = self._submit(lambda: self._replayed(chunks).submit(ids, chunks, phase, sampling), slots)
             self._record(ids, chunks)
             return future
 
     def length(self, slot: int) -> int:
         self._check_slot(slot)
-        return len(self._tokens[slot])
+        return len(self._inputs[slot].tokens)
+
+    def can_resume(self, slot: int, position: int) -> bool:
+        return self._pipeline.can_resume(slot, position)
 
     def fork(self, source: int, target: int) -> None:
         self._check_slot(target)
         self._run(lambda: self._replayed([Chunk(source, self.length(source), 1)]).fork(source, target))
-        self._tokens[target] = list(self._tokens[source])
+        self._inputs[target] = self.inputs_of(source)
 
-    def tokens(self, slot: int) -> list[int]:
-        return list(self._tokens[slot])
+    def inputs_of(self, slot: int) -> SlotInputs:
+        return self._inputs[slot].copy()
 
-    def adopt(self, slot: int, tokens: list[int]) -> None:
-        """The slot holds these from now on. They are read when it is next stepped."""
+    def adopt(self, slot: int, inputs: SlotInputs) -> None:
+        """The slot holds these from now on. They are replayed when it is next stepped."""
         self.free(slot)
-        self._tokens[slot] = tokens
+        self._inputs[slot] = inputs
 
     def free(self, slot: int) -> None:
         self._check_slot(slot)
         self._run(lambda: self._pipeline.free(slot))
-        self._tokens[slot] = []
+        self._inputs[slot] = SlotInputs()
 
     def close(self) -> None:
         if self._network:
             self._network.close()
 
     def workers(self) -> list[str]:
-        """Each one that is up, with the fingerprint of its hardware."""
         statuses = self._network.statuses() if self._network else {}
-        return [f"{host}={status.hardware}" for host, status in statuses.items()]
+        return sorted(f"{host}={status.hardware}" for host, status in statuses.items())
 
     def each_plan(self, only_up: bool = False) -> Iterator[tuple[str, Pipeline]]:
-        """For checking them, with no failover. The caches are lost.
-
-        A worker that is down or a broken sensor is an error, unless `only_up` asks for those that can run.
-        """
         down = self._resources.down()
         if not only_up and (problems := [*down.values(), *self._resources.read_sensors()[1].values()]):
             raise BundleError("; ".join(dict.fromkeys(problems)))
@@ -164,7 +183,7 @@ class Supervisor(Executor):
         for plan in self._policy.plans:
             if down.keys().isdisjoint(self._policy.devices[plan.name]):
                 self._enter(plan)
-                yield plan.name, self._pipeline
+                yield f"plan {plan.name!r}", self._pipeline
         self._enter(current)
 
     def _run(self, work: Callable[[], T]) -> T:
@@ -255,17 +274,15 @@ class Supervisor(Executor):
 
     def _replayed(self, chunks: Sequence[Chunk]) -> Pipeline:
         """The current plan, with its cache rebuilt as far as each chunk needs."""
-        pipeline = self._pipeline
         for chunk in chunks:
-            held = pipeline.length(chunk.slot)
-            if missing := self._tokens[chunk.slot][held : max(0, chunk.position)]:
-                pipeline.prefill(chunk.slot, missing, held, samplers=[None])
-        return pipeline
+            self._check_slot(chunk.slot)
+            self._inputs[chunk.slot].replay(self._pipeline, chunk.slot, chunk.position)
+        return self._pipeline
 
     def _record(self, ids: Sequence[int], chunks: Sequence[Chunk]) -> None:
         start = 0
         for chunk in chunks:
-            self._tokens[chunk.slot][chunk.position :] = ids[start : start + chunk.count]
+            self._inputs[chunk.slot].tokens[chunk.position :] = ids[start : start + chunk.count]
             start += chunk.count
 
     def _note_devices(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..engines import cuda_index, on_cpu
 from ..errors import BundleError
 from ..format import manifest
 from .meters import find_meter, open_meter
@@ -53,13 +54,6 @@ def metered_gpus(folder: Path, contents: manifest.Manifest) -> list[int]:
             raise SensorError(f"no meter here sees {stage.device}, which is on another host")
         if (index := cuda_index(stage)) is not None:
             gpus.add(index)
-        elif stage.runs_on not in manifest.CPUS and not integrated:
+        elif not on_cpu(stage) and not integrated:
             raise SensorError(f"no meter is known for {stage.device} ({stage.runs_on})")
     return sorted(gpus)
-
-
-def cuda_index(stage: manifest.StageEntry) -> int | None:
-    """CUDA's number for the stage's GPU. None if it runs on something else."""
-    name, _, index = stage.runs_on.partition(":")
-    by_tag = stage.backend == "tvm" and name not in manifest.CPUS  # such as nvidia/geforce-rtx-3090
-    return (int(index) if index.isdecimal() else 0) if by_tag or name in manifest.NVIDIA else None

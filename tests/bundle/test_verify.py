@@ -15,7 +15,7 @@ from qplan.compiler import compile_model, plan_model
 from qplan.data.plan import Search
 from qplan.errors import MismatchError
 from qplan.runtime import Bundle
-from qplan.runtime.check import KNOWN_ANSWER, check
+from qplan.runtime.check import KNOWN_ANSWER
 from qplan.runtime.engines import Chunk
 
 STEPS = {
@@ -72,7 +72,7 @@ def test_a_tiny_context_is_verified(decoder_folder, tmp_path):
     target = target_with(prompt_tokens=1, new_tokens=1, max_context=4)
     summary = compile_model(source(decoder_folder("gpt2")), target, tmp_path, Search("ort")).as_dict()
     assert summary["verification"]["checked"].startswith("4 tokens")
-    assert "PyTorch's answer" in list(check(Bundle(tmp_path)))[-1]
+    assert "PyTorch's answer" in list(Bundle(tmp_path).check())[-1]
 
 
 def stepping(bundle, change):

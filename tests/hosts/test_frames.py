@@ -8,13 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from qplan.runtime import Sampling
+from qplan.runtime.executor.sampling_params import SamplingParams
 from qplan.runtime.hosts import frames
 from qplan.runtime.hosts.frames import Frame, FrameError, Pass
-from qplan.runtime.hosts.sampling import SamplingParams
 
-DRAWS = (None, SamplingParams(Sampling(0.5, seed=2**100), 1, 9, 2, (7,)))
-SAMPLE = Frame("s", 1, 2, Pass(("a",), DRAWS), {"x": np.ones((1, 2), np.float32)})
+SAMPLING = (None, SamplingParams(0.5, seed=2**100, sample=1, prompt_tokens=9, logprobs=2, eos_ids=(7,)))
+SAMPLE = Frame("s", 1, 2, Pass(("a",), SAMPLING), {"x": np.ones((1, 2), np.float32)})
 ARRAYS = arrays.arrays(
     st.sampled_from(["bool", "int64", "float32"]), arrays.array_shapes(min_dims=0, min_side=0)
 )

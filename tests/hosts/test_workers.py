@@ -18,6 +18,8 @@ from harness import ZOO, assert_close, compile_to, eager, refusal, run_py
 from qplan.data.plan import Search
 from qplan.runtime import Bundle, BundleError, Links, Sampling
 from qplan.runtime.engines import Chunk
+from qplan.runtime.executor.replay import SlotInputs
+from qplan.runtime.executor.sampling_params import SamplingParams
 from qplan.runtime.format.manifest import digest, read_manifest
 from qplan.runtime.generation.settings import GenerationSettings
 from qplan.runtime.hosts import frames, sampling, stages
@@ -81,9 +83,10 @@ def test_the_head_applies_the_generation_config_to_drafted_rows(alone):
     drafted = [answer.take(row) for row in rows]
     answer.ids.clear()
     chunks = [Chunk(0, 1, 6, 6)]
-    wanted, texts = sampling.sampling_of([6, *drafted[:-1]], chunks, [answer])
+    wanted = (answer.sampling_params,)
+    texts = sampling.texts_of([6, *drafted[:-1]], chunks, wanted, [SlotInputs(None, [5, 6])])
     sent = frames.decode(frames.encode(Frame("", 0, 0, Pass((), wanted), texts | {"out.logits": rows[None]})))
-    chosen = sampling.choose(sent.arrays, chunks, sent.message.sampling, settings)
+    chosen = sampling.choose(sent.arrays, chunks, sent.message.sampling, lambda: settings)
     assert [choice.token for choice in sampling.rows_of(chosen)] == drafted
 
 
@@ -154,7 +157,7 @@ def test_mixed_compiles_a_changed_weight_and_another_protocol_are_refused(pair, 
     assert read_manifest(pair).files[stage.relative_to(other).as_posix()].sha256 in message
 
     monkeypatch.setattr(frames, "PROTOCOL", 7)
-    with pytest.raises(BundleError, match="speaks protocol 2, and this one 7"):
+    with pytest.raises(BundleError, match="speaks protocol 3, and this one 7"):
         Bundle(pair).generate([3])
 
 
@@ -190,7 +193,9 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
             chunks = chance.choice([[], [chunk()], [Chunk(0, 0, 1)], [Chunk(0, 0, 1), chunk()]])
             arrays = {"in.ids": tokens(), **stages.chunk_table(chunks)}
             arrays[chance.choice(["pass.chunks", "pass.text.0", "pass.text.0", "x"])] = tokens()
-            draw = sampling.SamplingParams(Sampling(1.0), number(), number(), number(), (number(),))
+            draw = SamplingParams(
+                1.0, number(), None, number(), None, number(), number(), number(), number(), (number(),), True
+            )
             wanted = chance.choice([None, None, (), (None,), (draw,), (7,)])
             call = Call(
                 chance.choice(["fork", "free", "export", "import"]),
@@ -201,7 +206,7 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
             damaged = bytearray(sound)
             damaged[chance.randrange(len(damaged))] = chance.randrange(256)
             for reply in (
-                client.ask(Pass(tuple(route), wanted), arrays),
+                client.ask(Pass(tuple(route), wanted, None, chance.choice([None, None, number()])), arrays),
                 client.ask(call, {"k:x": tokens()}),
                 client.send([bytes(damaged)]),
                 client.send([chance.randbytes(chance.randrange(40))]),

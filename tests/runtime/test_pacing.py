@@ -30,10 +30,10 @@ class Scripted:
         self.routes, self.clock, self.text, self.cost, self.widths = {"decode": []}, clock, text, cost, []
         self.right = np.random.default_rng(1).random(len(text) + 1) < right
 
-    def prefill(self, slot, ids, position=0, samplers=None):
+    def prefill(self, slot, ids, position=0, sampling=None):
         return self.logits([len(ids)])
 
-    def step(self, ids, chunks, phase, samplers=None):
+    def step(self, ids, chunks, phase, sampling=None):
         (chunk,) = chunks
         self.clock.now += self.cost(chunk.count)
         self.widths.append(chunk.count)

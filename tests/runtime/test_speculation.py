@@ -11,7 +11,7 @@ from harness import assert_close, eager
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qplan.runtime import Bundle, Sampling, bundle, cli
+from qplan.runtime import Bundle, Sampling, cli, loader
 from qplan.runtime.executor.pipeline import Pipeline
 from qplan.runtime.generation.scheduler import Scheduler
 from qplan.runtime.generation.speculation import speculator
@@ -49,9 +49,9 @@ def cheap_drafts(monkeypatch):
 
     monkeypatch.setattr(Pipeline, "step", timed)
     monkeypatch.setattr(
-        bundle, "Scheduler", lambda *given, **named: Scheduler(*given, clock=lambda: now[0], **named)
+        loader, "Scheduler", lambda *given, **named: Scheduler(*given, clock=lambda: now[0], **named)
     )
-    monkeypatch.setattr(bundle, "DraftModel", lambda *arguments: DraftModel(*arguments, clock=lambda: now[0]))
+    monkeypatch.setattr(loader, "DraftModel", lambda *arguments: DraftModel(*arguments, clock=lambda: now[0]))
 
 
 def both_ways(model, prompt, **options):

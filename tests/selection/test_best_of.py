@@ -8,7 +8,6 @@ import torch
 from harness import refusal, run_py
 
 from qplan.runtime import Bundle, BundleError, Sampling
-from qplan.runtime.generation.best_of.request import BestOfN, hold
 from qplan.runtime.generation.best_of.rules import Rules
 from qplan.runtime.telemetry.energy import Energy, open_energy
 
@@ -61,8 +60,8 @@ def test_waves_share_one_prefill_and_stop_when_convinced(bundle, passes, thresho
 )
 def test_an_energy_budget_is_kept(bundle, passes, budget_j, drawn, finish):
     rules = Rules(energy_budget_j=budget_j, stop_confidence=1, narrow_at=0.7)
-    contest = BestOfN.of(bundle, "a river", 16, rules, **OPTIONS, speculation=False)
-    chosen = hold(contest, bundle, Energy(lambda: sum(passes), "metered", "a joule a token"))
+    best_of = bundle.language_model.best_of("a river", 16, rules, **OPTIONS, speculation=False)
+    chosen = bundle.select(best_of, Energy(lambda: sum(passes), "metered", "a joule a token"))
     report = chosen.report
     assert (report["drawn"], report["stopped"], chosen.completion.finish) == (drawn, "energy", finish)
     assert report["energy_j"] == sum(passes) <= max(budget_j, 7)  # the prefill is not divisible

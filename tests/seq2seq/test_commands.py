@@ -69,7 +69,6 @@ def test_bench_times_the_encoder_as_the_prefill(name, tokens, run):
         ("whisper", "generate --audio a.wav --task sing", "no task 'sing'"),
         ("whisper", "bench --prompt-tokens 4", "drop --prompt-tokens"),
         ("whisper", "infer --input a.npz --output b.npz", "takes input_features and decoder_input_ids"),
-        ("t5", "serve --port 0", "`serve` does not take an encoder-decoder"),
         ("t5", "generate --audio a.wav", "cannot turn sound into its model's input; give --prompt"),
         ("t5", "generate --input a.npz", "there is no input `input_features`"),
         ("t5", "generate --ids 1,2 --language en", "--language and --task go with --audio"),

@@ -10,9 +10,8 @@ from encoder_decoders import EOS, LANGUAGES, POSITIONS, RATE, START, VOCABULARY,
 from harness import DEVICES, assert_close, run_apart
 
 from qplan.runtime import Bundle, BundleError, Sampling, Speech
-from qplan.runtime.check import check
 from qplan.runtime.engines import Chunk
-from qplan.runtime.seq2seq.decoder_prompt import Forcing
+from qplan.runtime.generation.settings import ForcedTokens
 
 # Each half is cut, and the middle engine holds a part of both.
 WAYS = [*DEVICES.values(), "tvm:2,ov:7,ort"]
@@ -74,7 +73,7 @@ def test_text_is_generated_as_transformers_does(name, pair_bundle):
 
 
 def test_a_forced_first_token_delays_the_suppressed_ones():
-    settings = Forcing(begin_suppress_tokens=[2], first_id=1, count=9)
+    settings = ForcedTokens(begin_suppress_tokens=[2], first_id=1)
     logits = np.array([0, 1, 2], np.float32)
     assert [settings.adjust(logits, [0], [1] * done, ()).argmax() for done in range(3)] == [1, 1, 2]
 
@@ -124,7 +123,7 @@ def test_a_slot_with_no_source_does_not_decode(pair_bundle):
 @pytest.mark.parametrize("name", ["t5", "whisper"])
 def test_the_known_answer_goes_through_the_encoder(name, pair_bundle):
     folder = pair_bundle(name, WAYS[-1])
-    assert "gives PyTorch's answer" in list(check(Bundle(folder)))[-1]
+    assert "gives PyTorch's answer" in list(Bundle(folder).check())[-1]
     assert (
         "sources through the encoder"
         in json.loads((folder / "manifest.json").read_text())["verification"]["checked"]
@@ -148,4 +147,4 @@ def test_a_recording_calibrates_a_speech_model(pair_folder, compile_once, tmp_pa
     assert (quality["data"], quality["calibrated"]) == ("talk.wav", True)
     assert 0 < quality["kl"] < 0.01
     assert stored["weight_bytes"] < stored["fp32_weight_bytes"] / 2
-    assert "with the stored weights" in list(check(Bundle(folder)))[-1]
+    assert "with the stored weights" in list(Bundle(folder).check())[-1]

@@ -4,21 +4,23 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from ...bundle import Bundle, Prompt
-from ...errors import BundleError
 from ...telemetry.energy import Energy
-from ..sampling import Sampling
 from ..scheduler import Scheduler
 from ..sequence import Completion, TokenSequence
-from . import TEMPERATURE
 from .candidates import CUT, SampledAnswer
 from .cascade import Verdict, rank
-from .rules import MOST_CANDIDATES, Rules
+from .rules import Rules
 from .stopping import is_convincing, next_wave
 
 
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    completion: Completion  # the chosen one
+    report: dict[str, Any]
+
+
 class BestOfN:
-    """Adds its candidates to a batch that the caller steps, and which may hold other answers too."""
+    """Adds its candidates to a scheduler that the caller steps, and which may hold other answers too."""
 
     def __init__(self, answers: Sequence[TokenSequence], rules: Rules) -> None:
         self.answers, self.rules = answers, rules
@@ -27,17 +29,6 @@ class BestOfN:
         self.candidates: list[SampledAnswer] = []  # with the verdicts, once it has ended
         self.verdicts: list[Verdict] = []
         self._started = 0
-
-    @staticmethod
-    def of(bundle: Bundle, prompt: Prompt, count: int, rules: Rules, **options: Any) -> "BestOfN":
-        """Takes the options of `Bundle.answers`."""
-        if isinstance(count, int) and count > MOST_CANDIDATES:
-            raise BundleError(f"the best of {count} is too many; ask for at most {MOST_CANDIDATES}")
-        if rules.final_answer != "none" and bundle.tokenizer is None:
-            raise BundleError("the model came without a tokenizer, so it writes no final answer; name none")
-        options["sampling"] = options.get("sampling") or Sampling(TEMPERATURE if count != 1 else 0.0)
-        options["logprobs"] = options.get("logprobs") or 0
-        return BestOfN(bundle.answers(prompt, count, **options), rules)
 
     @property
     def drawn(self) -> list[TokenSequence]:
@@ -56,6 +47,17 @@ class BestOfN:
             return False
         self.candidates, self.verdicts = candidates, rank(candidates, self.rules)
         return True
+
+    def run(self, scheduler: Scheduler, energy: Energy, devices: list[str]) -> Selection:
+        """To its end, in a scheduler that holds nothing else."""
+        start_j, budgeted = energy.joules(), self.rules.energy_budget_j < float("inf")
+        while not self.advance(scheduler):
+            scheduler.step()
+            if budgeted:  # some meters take milliseconds to read
+                self.spent_j = energy.joules() - start_j
+        self.spent_j = energy.joules() - start_j
+        chosen = self.drawn[self.verdicts[0].index]
+        return Selection(chosen.completion(devices), self.report(energy, explain=True))
 
     def report(self, energy: Energy, explain: bool) -> dict[str, Any]:
         report: dict[str, Any] = {
@@ -106,23 +108,3 @@ class BestOfN:
         for answer in running:
             scheduler.remove(answer)
             answer.finish = self.stopped = CUT
-
-
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    completion: Completion  # the chosen one
-    report: dict[str, Any]
-
-
-def hold(best_of: BestOfN, bundle: Bundle, energy: Energy) -> Selection:
-    """Runs it alone, to its end."""
-    scheduler = bundle.batch(len(best_of.answers), draft=False)
-    devices = bundle.pipeline.track_devices()
-    start_j, budgeted = energy.joules(), best_of.rules.energy_budget_j < float("inf")
-    while not best_of.advance(scheduler):
-        scheduler.step()
-        if budgeted:  # some meters take milliseconds to read
-            best_of.spent_j = energy.joules() - start_j
-    best_of.spent_j = energy.joules() - start_j
-    chosen = best_of.drawn[best_of.verdicts[0].index]
-    return Selection(chosen.completion(devices), best_of.report(energy, explain=True))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ...engines import Chunk
 from ...executor.base import DECODE, Executor
-from ..sequence import Acceptance, TokenSequence
+from ..sequence import Acceptance, TokenSequence, sampling_of
 from .draft import DraftModel
 from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, Offer, Pacer, PassCosts
@@ -37,7 +37,9 @@ class Speculator:
         answer, start = self.answer, self._clock()
         source, drafted = self._propose()
         ids, proposed = [answer.ids[-1], *drafted], self._clock()
-        rows = self._pipeline.step(ids, [Chunk(slot, answer.position, len(ids), len(ids))], DECODE, [answer])
+        rows = self._pipeline.step(
+            ids, [Chunk(slot, answer.position, len(ids), len(ids))], DECODE, sampling_of([answer])
+        )
         before, accepted = len(answer.ids), 0
         for logits in rows:
             self._lookup.push(token := answer.take(logits))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from qplan.evaluation.rows import Data, DataRow
-from qplan.runtime.bundle import Prompt
 from qplan.runtime.generation.best_of.candidates import SampledAnswer
 from qplan.runtime.generation.best_of.finals import KINDS, words
+from qplan.runtime.tasks.causal_lm import Prompt
 
 _LETTERS = string.ascii_uppercase
 _CONTEXT_WORDS = 40

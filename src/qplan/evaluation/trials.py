@@ -11,7 +11,7 @@ from qplan.evaluation.questions import READERS, Question
 from qplan.evaluation.rows import Data
 from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.generation.best_of import TEMPERATURE
-from qplan.runtime.generation.best_of.request import BestOfN, hold
+from qplan.runtime.generation.best_of.request import BestOfN
 from qplan.runtime.generation.best_of.rules import Rules
 from qplan.runtime.generation.sequence import check_prompt
 from qplan.runtime.inputs.tokenizer import Tokenizer
@@ -75,8 +75,7 @@ def candidates_of(bundle: Bundle, question: Question, index: int, method: Method
     chat = bundle.decoder.chat_template is not None if method.chat is None else method.chat
     (prompt, stop), usual = question.prompt(chat), TEMPERATURE if method.best_of > 1 else 0.0
     temperature = usual if method.temperature is None else method.temperature
-    return BestOfN.of(
-        bundle,
+    return bundle.language_model.best_of(
         bundle.encode(prompt, as_text=True),
         method.best_of,
         Rules.of({**method.select, "final_answer": question.kind}),
@@ -87,9 +86,9 @@ def candidates_of(bundle: Bundle, question: Question, index: int, method: Method
 
 
 def _answer(bundle: Bundle, question: Question, index: int, method: Method, energy: Energy) -> Record:
-    contest = candidates_of(bundle, question, index, method)
-    report = hold(contest, bundle, energy).report
-    right = [question.is_right(candidate) for candidate in contest.candidates]
+    best_of = candidates_of(bundle, question, index, method)
+    report = bundle.select(best_of, energy).report
+    right = [question.is_right(candidate) for candidate in best_of.candidates]
     return {
         "right": right[report["chosen"]],
         "any_right": any(right),

@@ -88,7 +88,7 @@ class BundleProcess:
 
     def check(self) -> None:
         """The known answer, as `run.py check` judges it."""
-        list(self._module("check").check_plan(self._bundle, self._bundle.pipeline))
+        list(self._module("check").check_plan(self._bundle.task, self._bundle.pipeline))
 
     def confirm(self) -> None:
         bundle = self._run_py["load"]()

@@ -1,0 +1,142 @@
+"""Gives sequences their cache slots: reuses what a slot holds, and keeps all within the memory budget."""
+
+from collections.abc import Iterable, Mapping
+
+from ..executor.base import Executor
+from .budget import CacheBudget
+from .prefix_cache import PrefixCache
+from .sequence import TokenSequence
+from .shared_prompt import SharedPrompt
+
+
+class SlotAllocator:
+    """Without a `budget`, each slot may hold a full context. Under one, it frees idle slots to make room.
+
+    A sequence is admitted only if each has room for `lookahead` more tokens.
+    """
+
+    def __init__(
+        self, executor: Executor, budget: CacheBudget | None, prefixes: PrefixCache | None, lookahead: int
+    ) -> None:
+        self._executor, self._budget, self._prefixes, self._lookahead = executor, budget, prefixes, lookahead
+        self.running: dict[int, TokenSequence] = {}
+        self.prompts: dict[int, SharedPrompt] = {}  # one stays there after its sequence has left
+        self.in_flight: set[int] = set()  # none of these is free, even if its sequence has left
+
+    def can_admit(self, sequence: TokenSequence) -> bool:
+        if not (free := self._free()):
+            return False
+        if self._budget is None:
+            return True
+        busy = {slot: 0 for slot in range(self._executor.slots) if slot not in free}
+        busy |= {slot: self._room_for(other) for slot, other in self.running.items()}
+        return self._budget.fits(busy, self._room_for(sequence))
+
+    def share(self, sequence: TokenSequence, prompt: SharedPrompt) -> int | None:
+        """A slot that holds the prompt, if another sample's prefill can serve. Decoding rewinds to it."""
+        if prompt.logits is None:
+            return None
+        length, free = len(prompt.ids), self._free()
+        holders = [
+            s for s, held in self.prompts.items() if held is prompt and self._executor.can_resume(s, length)
+        ]
+        if (slot := next((slot for slot in holders if slot in free), None)) is not None:
+            self._make_room(slot, self._room_for(sequence), keeps=True)
+            return slot
+        return free[0] if holders and self._copy(holders[0], free[0], sequence, length) else None
+
+    def allocate(self, sequence: TokenSequence) -> tuple[int, int]:
+        """A slot for its prefill, and how many of its tokens prefix caching has found there."""
+        free = self._free()
+        slot, kept = free[0], 0
+        if self._prefixes and sequence.request.encoder_input is None:
+            slot, source, kept = self._prefixes.place(sequence, free, self._executor.can_resume)
+            if kept and source != slot and not self._copy(source, slot, sequence, kept):
+                displaced = source in free and not self._fits({slot: self._room_for(sequence), source: 0})
+                slot, kept = (source, kept) if displaced else (slot, 0)
+            self._prefixes.forget(slot)
+        self.prompts.pop(slot, None)
+        self._make_room(slot, self._room_for(sequence), keeps=bool(kept))
+        if not sequence.ids:
+            sequence.reused_tokens = kept
+        return slot, kept
+
+    def seat(self, slot: int, sequence: TokenSequence, prompt: SharedPrompt) -> None:
+        """For a sequence whose prompt the slot now holds."""
+        self.prompts[slot], self.running[slot] = prompt, sequence
+        if self._prefixes:
+            self._prefixes.note(slot, sequence)
+
+    def vacate(self, sequence: TokenSequence) -> bool:
+        """Whether it had a slot. The slot keeps its tokens, for others to reuse."""
+        count = len(self.running)
+        self.running = {slot: other for slot, other in self.running.items() if other is not sequence}
+        return len(self.running) < count
+
+    def preempt(self, by_age: Iterable[TokenSequence]) -> TokenSequence | None:
+        """Makes room for each sequence's next token. If there is none, it evicts and returns the youngest."""
+        if self._budget is None:
+            return None
+        wanted = {slot: sequence.position + 1 for slot, sequence in self.running.items()}
+        if self._budget.fits(wanted):
+            for slot in self._budget.claim(wanted, self._free()):
+                self._evict(slot)
+            return None
+        order = list(by_age)
+        slot = max(self.running, key=lambda each: order.index(self.running[each]))
+        self._evict(slot)
+        return self.running.pop(slot)
+
+    def compact(self) -> None:
+        """Moves the running sequences into adjacent slots, as far as the budget allows."""
+        running = self.running
+        while (last := max(running)) - (first := min(running)) >= len(running):
+            gap = next(slot for slot in range(first, last) if slot not in running)
+            if not self._copy(last, gap, running[last], running[last].position):
+                return
+            if self._prefixes:  # the copy stops here, and the sequence grows on
+                self._prefixes.forget(last)
+            self.seat(gap, running.pop(last), self.prompts[last])
+
+    def close(self) -> None:
+        """A stream that is kept must not keep old engines loaded."""
+        vars(self).pop("_executor", None)
+
+    def _free(self) -> list[int]:
+        taken = self.running.keys() | self.in_flight
+        return [slot for slot in range(self._executor.slots) if slot not in taken]
+
+    def _room_for(self, sequence: TokenSequence) -> int:
+        """In tokens."""
+        return sequence.position + 1 + min(sequence.remaining, self._lookahead)
+
+    def _copy(self, source: int, slot: int, sequence: TokenSequence, useful: int) -> bool:
+        """A whole slot, for its first `useful` tokens. False if that would take too much of the budget."""
+        if self._budget:
+            tokens = max(self._executor.length(source), room := self._room_for(sequence))
+            if tokens > max(room, 2 * useful) or not self._fits({source: 0, slot: tokens}):
+                return False
+            self._make_room(slot, tokens, keeps=False, spared=source)
+        self._executor.fork(source, slot)
+        return True
+
+    def _fits(self, more: Mapping[int, int]) -> bool:
+        """Whether these slots can hold that many tokens, beside every slot that is in use."""
+        taken = dict.fromkeys(self.running.keys() | self.in_flight, 0)
+        return self._budget is None or self._budget.fits(taken | {**more})
+
+    def _make_room(self, slot: int, tokens: int, keeps: bool, spared: int | None = None) -> None:
+        """Frees idle slots, but for `spared`; and this one, unless its new sequence `keeps` what is there."""
+        if self._budget:
+            if not keeps and self._budget.is_oversized(slot, tokens):
+                self._evict(slot)
+            for each in self._budget.claim({slot: tokens}, set(self._free()) - {spared}):
+                self._evict(each)
+
+    def _evict(self, slot: int) -> None:
+        assert self._budget
+        self.prompts.pop(slot, None)
+        if self._prefixes:
+            self._prefixes.forget(slot)
+        self._executor.free(slot)
+        self._budget.release(slot)

@@ -1,0 +1,197 @@
+"""A decoder, which continues a prompt: from text, token ids or a chat to sequences for the scheduler."""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..engines import Chunk
+from ..engines.base import Arrays
+from ..errors import BundleError, check_count
+from ..executor.base import Executor
+from ..format.manifest import Manifest
+from ..generation.sampling import Sampling
+from ..generation.sequence import OpenToken, Request, TokenSequence, check_prompt
+from ..generation.settings import GenerationSettings
+from ..inputs.feeds import Speech
+from ..inputs.tokenizer import Message, Tokenizer
+from ..integrity.files import Files
+from .base import TaskRunner
+
+if TYPE_CHECKING:
+    from ..generation.best_of.request import BestOfN
+    from ..generation.best_of.rules import Rules
+
+Prompt = str | Sequence[int] | Sequence[Message] | Speech | Mapping[str, Any]
+
+
+class ModelPrompt(NamedTuple):
+    """A prompt as the phases take it."""
+
+    ids: list[int]
+    encoder_input: np.ndarray | None = None
+    open_token: OpenToken | None = None
+
+
+class CausalLMRunner(TaskRunner):
+    generates = True
+    takes_text, takes_audio = True, False  # as a prompt
+
+    def __init__(self, manifest: Manifest, files: Files) -> None:
+        super().__init__(manifest, files)
+        assert manifest.decoder
+        self.decoder = manifest.decoder
+
+    @property
+    def longest_prompt(self) -> int:
+        """In tokens."""
+        return self.decoder.max_context
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.decoder.tokenizer:
+            return None
+        with self.files.reading(self.decoder.tokenizer, self.decoder.chat_template):
+            return Tokenizer(self.files.folder, self.decoder)
+
+    def encode(self, prompt: Prompt, as_text: bool = False) -> list[int]:
+        """Its token ids. A special token spelt in plain text counts, unless `as_text`; in a chat, never."""
+        if isinstance(prompt, str):
+            return self._need_tokenizer("text").encode(prompt, as_text=as_text)
+        if isinstance(prompt, Speech | Mapping):
+            raise BundleError("this model has no encoder for sound or arrays; give --prompt or --ids")
+        items: list[Any] = list(prompt) if isinstance(prompt, Iterable) else [None]
+        if items and isinstance(items[0], Mapping):
+            return self._need_tokenizer("chat").encode_chat(items)
+        try:
+            return [operator.index(item) for item in items]
+        except TypeError as error:
+            raise BundleError(
+                "a prompt is text, a flat list of token ids, or a list of chat messages"
+            ) from error
+
+    def sequences(
+        self,
+        prompt: Prompt,
+        samples: int = 1,
+        *,
+        max_new_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] = (),
+        ignore_eos: bool = False,
+        keep_logits: bool = False,
+        speculation: bool | None = None,
+        logprobs: int | None = None,
+        generation_config: bool = True,
+    ) -> list[TokenSequence]:
+        """Checks a request, and returns its samples, ready to join a scheduler.
+
+        `prompt` is text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
+        An encoder-decoder also takes `Speech`, or its encoder's array by name.
+        `speculation` defaults to the manifest's. Without `generation_config`, the model's own is left out.
+        """
+        decoder, sampling, given = self.decoder, sampling or Sampling(), self._model_prompt(prompt)
+        check_prompt(decoder, given.ids)
+        settings = self.settings if generation_config else GenerationSettings()
+        count = (settings.max_new_tokens or decoder.new_tokens) if max_new_tokens is None else max_new_tokens
+        check_count("max_new_tokens", count)
+        check_count("samples", samples)
+        if logprobs != 0 and logprobs is not None:
+            check_count("logprobs", logprobs)
+        if samples > 1 and not sampling.temperature:
+            raise BundleError(
+                "every sample is the same at temperature 0, which is greedy; give a temperature"
+            )
+        if stop:
+            self._need_tokenizer("stop strings")
+        request = Request(
+            prompt=given.ids,
+            max_new_tokens=count,
+            sampling=sampling,
+            stop=[stop] if isinstance(stop, str) else stop,
+            eos_ids=() if ignore_eos else decoder.eos_ids,
+            keep_logits=keep_logits,
+            speculation=decoder.speculation if speculation is None else speculation,
+            logprobs=logprobs,
+            settings=settings,
+            encoder_input=given.encoder_input,
+            open_token=given.open_token,
+        )
+        return [
+            TokenSequence(request, sample, decoder.max_context, self.tokenizer) for sample in range(samples)
+        ]
+
+    def best_of(self, prompt: Prompt, count: int, rules: "Rules", **options: Any) -> "BestOfN":
+        """Checks a request for the best of `count` answers. It takes the options of `sequences`."""
+        from ..generation.best_of import TEMPERATURE
+        from ..generation.best_of.request import BestOfN
+        from ..generation.best_of.rules import MOST_CANDIDATES
+
+        if isinstance(count, int) and count > MOST_CANDIDATES:
+            raise BundleError(f"the best of {count} is too many; ask for at most {MOST_CANDIDATES}")
+        if rules.final_answer != "none" and self.tokenizer is None:
+            raise BundleError("the model came without a tokenizer, so it writes no final answer; name none")
+        options["sampling"] = options.get("sampling") or Sampling(TEMPERATURE if count != 1 else 0.0)
+        options["logprobs"] = options.get("logprobs") or 0
+        return BestOfN(self.sequences(prompt, count, **options), rules)
+
+    @functools.cached_property
+    def settings(self) -> GenerationSettings:
+        """The model's generation config."""
+        return GenerationSettings.of(self.decoder, self.manifest.encoder)
+
+    def sample_prompts(self, count: int, tokens: int | None) -> tuple[list[Any], int]:
+        """Made-up prompts, always the same, and the tokens in each: by default, as planned."""
+        tokens = tokens or self.decoder.prompt_tokens
+        return np.random.default_rng(0).integers(0, self._prompt_vocabulary, (count, tokens)).tolist(), tokens
+
+    def context_for(self, prompt_tokens: int) -> int:
+        """How much of the decoder's context a prompt of that length takes."""
+        return prompt_tokens
+
+    def conform(self, given: Mapping[str, Any]) -> Arrays:
+        rest = dict(given)
+        ids = np.asarray(rest.pop("input_ids", ()))
+        if not np.all(rest.pop("attention_mask", 1)) or rest or not self._are_ids(ids):
+            raise BundleError(
+                "this model takes input_ids=int64[batch,tokens], without padding, and nothing else"
+            )
+        return {"ids": self._checked_rows(ids)}
+
+    def infer(self, executor: Executor, inputs: Arrays) -> Arrays:
+        """Every token's logits."""
+        return {
+            "logits": np.stack([executor.prefill(0, row, every_row=True) for row in inputs["ids"].tolist()])
+        }
+
+    def run_known_input(self, executor: Executor, inputs: Arrays) -> Arrays:
+        *prompt, last = inputs["ids"].tolist()
+        prefilled = executor.step(prompt, [Chunk(0, 0, len(prompt))])
+        logits = np.concatenate([prefilled, executor.step([last], [Chunk(0, len(prompt), 1)])])
+        executor.free(0)
+        return {"logits": logits}
+
+    @property
+    def _prompt_vocabulary(self) -> int:
+        return self.decoder.vocabulary
+
+    def _model_prompt(self, prompt: Prompt) -> ModelPrompt:
+        return ModelPrompt(self.encode(prompt))
+
+    @staticmethod
+    def _are_ids(ids: np.ndarray) -> bool:
+        return ids.ndim == 2 and ids.size > 0 and ids.dtype.kind in "iu"
+
+    def _checked_rows(self, ids: np.ndarray) -> np.ndarray:
+        for row in ids.tolist():
+            check_prompt(self.decoder, row)
+        return ids
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise BundleError(
+                f"the model came without a tokenizer, so it cannot take {purpose}; use token ids (--ids)"
+            )
+        return self.tokenizer
