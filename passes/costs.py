@@ -152,7 +152,7 @@ def _kind(node: Node) -> str:
 def _cache_cost(node: Node, spec: RowState) -> CacheCost:
     heads = arguments(node).get("heads", 0)  # a convolution has none, and only moves its rows
     seen = None if spec.lookback is None else spec.lookback + 1
-    return CacheCost(4 * shape(node)[-1] if heads else 0, spec.token_bytes, seen, heads)
+    return CacheCost(4 * shape(node)[-1] if heads else 0, spec.token_bytes, seen, heads, spec.most_rows)
 
 
 def _scaled(program: Program, terms: Iterable[Dim]) -> Scaled:

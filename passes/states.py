@@ -30,8 +30,9 @@ def state_of(
         given["window"],
     )
     token_bytes = math.ceil(2 * kv_heads * head_size * FORMATS[cache_of(node, precisions)].mean_bits / 8)
-    if window is not None and precisions.windows != "whole":
-        # A ring's kernel takes a long pass in pieces. Any other must hold all of it beside the window.
+    # A bias by distance takes plain operators over the whole context, whatever the engine.
+    if window is not None and precisions.windows != "whole" and given["bias"] is None:
+        # A ring never holds more than a block of a pass beside the window. Pages hold all of it.
         in_ring = math.ceil((window - 1 + REWIND) / RING_BLOCK) * RING_BLOCK
         capacity = in_ring if precisions.windows == "ring" else window + PREFILL_CHUNK
         if capacity < max_context:

@@ -5,8 +5,9 @@ Each cache `i` becomes the inputs `past.i.key` and `past.i.value`, and the outpu
 have a row for each query head of a group within each token, and columns for the past and then the new tokens.
 Where there is a bias, the input `distances` has that shape too, and says how far back each column is.
 
-A fixed past is [kv_heads, max_context, head size], and is read where it lies. A growing one is
-[past, kv_heads, head size], so that it is the front of one buffer, with the new rows straight behind it.
+A fixed past is [kv_heads, rows, head size], with rows for the context or for a window's ring, and is read
+where it lies. A growing one is [past, kv_heads, head size], so that it is the front of one buffer, with the
+new rows straight behind it.
 """
 
 import dataclasses
@@ -33,18 +34,19 @@ def _attend(e: Expansion, node: ir.Node, fixed: bool) -> ir.Value:
     index, cache = e.cache(node)
     kv_heads, size, group = cache.kv_heads, cache.head_size, cache.heads // cache.kv_heads
     q, *new = _rotated(e, cache, *operands(node, 4)[:4])
-    # A KV head meets all of its query heads in one product, and so is never repeated.
+    # A KV head meets all of its query heads in one matmul, and so is never repeated.
     q = _transposed(e, _reshaped(e, q, ["tokens", kv_heads, group * size]), 1, 0, 2)
     q = _reshaped(e, q, [kv_heads, f"{group} * tokens", size])
     q = _alike(e, "Mul", q, e.constant(cache.scale, np.float32))
+    length = (cache.capacity or e.stage.max_context) if fixed else None
     keys, values = (
-        _pieces(e, f"{index}.{part}", rows, fixed) for part, rows in zip(_PARTS, new, strict=True)
+        _pieces(e, f"{index}.{part}", rows, length) for part, rows in zip(_PARTS, new, strict=True)
     )
 
     widths = [dims_of(piece)[1] for piece in keys]
     shape = [*dims_of(q)[:2], " + ".join(map(str, widths))]
-    products = [_product(e, q, _transposed(e, piece, 0, 2, 1)) for piece in keys]
-    scores = _typed(e.op("Concat", *products, axis=2), shape) if fixed else products[0]
+    partial_scores = [_matmul(e, q, _transposed(e, piece, 0, 2, 1)) for piece in keys]
+    scores = _typed(e.op("Concat", *partial_scores, axis=2), shape) if fixed else partial_scores[0]
     if cache.softcap:
         scores = _alike(e, "Tanh", _alike(e, "Mul", scores, e.constant(1 / cache.softcap, np.float32)))
         scores = _alike(e, "Mul", scores, e.constant(cache.softcap, np.float32))
@@ -56,9 +58,9 @@ def _attend(e: Expansion, node: ir.Node, fixed: bool) -> ir.Value:
     if fixed:
         shares = e.node("Split", [weights, e.op("qplan.Sizes", dims=[*map(str, widths)])], {"axis": 2}, 2)
         typed = (_typed(share, [*shape[:2], width]) for share, width in zip(shares, widths, strict=True))
-        y = _alike(e, "Add", *map(functools.partial(_product, e), typed, values))
+        y = _alike(e, "Add", *map(functools.partial(_matmul, e), typed, values))
     else:
-        y = _product(e, weights, values[0])
+        y = _matmul(e, weights, values[0])
     y = _transposed(e, _reshaped(e, y, [kv_heads, "tokens", group * size]), 1, 0, 2)
     return _reshaped(e, y, [1, "tokens", cache.heads * size])
 
@@ -82,19 +84,19 @@ def _rotated(
     return [*_split(e, _typed(e.op("Concat", *turned, axis=2), dims_of(x)), 1, heads, kv_heads), v]
 
 
-def _pieces(e: Expansion, name: str, new: ir.Value, fixed: bool) -> list[ir.Value]:
-    """All the keys or values, in one or two runs of [kv_heads, length, head size]."""
+def _pieces(e: Expansion, name: str, new: ir.Value, length: int | None) -> list[ir.Value]:
+    """All the keys or values, in one or two runs of [kv_heads, rows, head size]. `length` fixes the past."""
     _, kv_heads, size = dims_of(new)
     half = e.stage.cache_precision == "fp16"
     dtype = ir.DataType.FLOAT16 if half else ir.DataType.FLOAT
-    shape = [kv_heads, e.stage.max_context, size] if fixed else ["past", kv_heads, size]
+    shape = [kv_heads, length, size] if length else ["past", kv_heads, size]
     past = e.input(f"past.{name}", dtype, shape)
     stored = e.op("Cast", new, to=int(dtype)) if half else e.op("Identity", new)
     stored.name = f"new.{name}"
     e.stage.graph.outputs.append(_typed(stored, dims_of(new), dtype))
     if half:  # a token sees its own rows as later ones will
         past, new = (_alike(e, "Cast", rows, to=int(ir.DataType.FLOAT)) for rows in (past, stored))
-    if fixed:
+    if length:
         return [past, _transposed(e, new, 1, 0, 2)]
     whole = _typed(e.op("Concat", past, new, axis=0), ["past + tokens", kv_heads, size])
     return [_transposed(e, whole, 1, 0, 2)]
@@ -117,7 +119,7 @@ def _transposed(e: Expansion, x: ir.Value, *order: int) -> ir.Value:
     return _typed(e.op("Transpose", x, perm=order), [dims_of(x)[axis] for axis in order])
 
 
-def _product(e: Expansion, a: ir.Value, b: ir.Value) -> ir.Value:
+def _matmul(e: Expansion, a: ir.Value, b: ir.Value) -> ir.Value:
     return _typed(e.op("MatMul", a, b), [*dims_of(a)[:2], dims_of(b)[2]])
 
 

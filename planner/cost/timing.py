@@ -52,8 +52,8 @@ def load_of(layers: Sequence[Layer], passes: Passes, static: bool = False) -> Lo
         key = layer.flops, layer.bytes, layer.caches, layer.experts, layer.operators, layer.scratch_bytes
         indices.append(known.setdefault(key, len(known)))
         if len(known) > len(rows):
-            # In a static graph a window is a mask, and saves nothing.
-            caches = tuple(replace(cache, window=None) if static else cache for cache in layer.caches)
+            # A static graph reads every row that it holds, and a window only masks them.
+            caches = tuple(replace(c, window=c.most_rows) if static else c for c in layer.caches)
             rows.append([_terms(replace(layer, caches=caches), step) for step, _ in passes])
     return Load(np.array([count for _, count in passes]), *np.array(rows, np.float64)[indices].T)
 

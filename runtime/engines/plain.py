@@ -1,6 +1,7 @@
-"""A stage made of stateless graphs, whose caches are held here: for static shapes, and for GPUs whose engine
-has no kernel for cached attention. `backends/common/graphs.py` makes the graphs, and any engine runs them.
-An encoder-decoder's decoder is always of this kind, with the encoder's results held beside its caches.
+"""Holds a stage's state around stateless graphs, which `backends/common/graphs.py` makes and any engine runs.
+
+That serves static shapes, GPUs whose engine has no kernel for cached attention, and every decoder that
+attends to an encoder's results.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..errors import BundleError
 from ..format.manifest import StageEntry, Tensor
+from ..format.state import KvCache, WindowCache, ring_row
 from .base import Arrays, Chunk, Engine, Parts, State, from_zero, reserve
 
 _MOST_TOKENS = 512  # in a pass of a dynamic graph, whose scratch may be sized for no more
@@ -64,7 +66,7 @@ class ItemEngine(Engine):
 
 
 class _Decoder(Engine):
-    """Each pass takes one piece of one sequence."""
+    """Holds the masks and the encoder's results. Each pass takes one piece of one sequence."""
 
     def __init__(self, stage: StageEntry, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
@@ -77,13 +79,11 @@ class _Decoder(Engine):
         self._biased = any(tensor.name == "distances" for tensor in self._body.stage.inputs)
         self._axes.pop("in.rows", None)
         self._dtype = {"fp32": np.float32, "fp16": np.float16}[stage.options["cache"]]
-        self._shapes = {
-            f"{index}.{part}": (cache.kv_heads, cache.head_size)
-            for index, cache in enumerate(stage.kv_caches)
-            for part in _PARTS
+        self._specs = {
+            f"{index}.{part}": spec for index, spec in enumerate(stage.kv_caches) for part in _PARTS
         }
-        self._masks = {
-            (cache.window or 0, group)
+        self._masks = {  # each with a cache that takes it
+            f"mask.{cache.window or 0}.{group}": (cache, group)
             for cache, group in zip(stage.kv_caches, stage.options["groups"], strict=True)
         }
         # An NPU may turn -inf into NaN.
@@ -138,29 +138,35 @@ class _Decoder(Engine):
                 results += self._head(hidden[:, piece.count - piece.keep : piece.count])
         return joined(results, self.stage.outputs)
 
-    def _mask(self, piece: Chunk, rows: np.ndarray, width: int) -> Arrays:
-        """`rows`: the position that each row of the past is for. Padding sees what the last token does."""
+    def _past(self, cache: KvCache, position: int) -> np.ndarray:
+        """The position in each row of the past that a pass from `position` is given; negative for none."""
+        raise NotImplementedError
+
+    def _mask(self, piece: Chunk, width: int) -> Arrays:
+        """Padding sees what the last token does."""
         new = piece.position + np.arange(width)
-        asking = np.minimum(new, piece.end - 1)[:, None]
-        columns = np.concatenate([np.where(rows < piece.position, rows, -1), new])
-        masks = {"distances": np.clip(asking - columns, 0, self.max_context - 1)} if self._biased else {}
-        for window, group in self._masks:
-            seen = (columns <= asking) & (columns >= (np.maximum(asking - window + 1, 0) if window else 0))
-            masks[f"mask.{window}.{group}"] = np.where(seen, np.float32(0), self._hidden).repeat(group, 0)
+        asking, masks = np.minimum(new, piece.end - 1)[:, None], {}
+        for name, (cache, group) in self._masks.items():
+            columns = np.concatenate([self._past(cache, piece.position), new])
+            oldest = np.maximum(asking - cache.window + 1, 0) if cache.window else 0
+            seen = (columns <= asking) & (columns >= oldest)
+            masks[name] = np.where(seen, np.float32(0), self._hidden).repeat(group, 0)
+            if self._biased and not isinstance(cache, WindowCache):
+                masks["distances"] = np.clip(asking - columns, 0, self.max_context - 1)
         return masks
 
 
 class StaticEngine(_Decoder):
-    """Every pass reads the whole context, and no mask stops a NaN. So rows that are not in use are zero."""
+    """Every pass reads all of each cache, and no mask stops a NaN. So rows that are not in use are zero."""
 
     def __init__(self, stage: StageEntry, graphs: dict[str, Engine], slots: int, max_context: int) -> None:
         super().__init__(stage, graphs, slots, max_context)
         self._widths = sorted(int(role.partition(".")[2]) for role in graphs if role != "head")
-        self.most_tokens, self._rows = self._widths[-1], np.arange(max_context)
+        self.most_tokens = self._widths[-1]
         self._caches = [
             {
-                name: reserve((heads, max_context, size), self._dtype)
-                for name, (heads, size) in self._shapes.items()
+                name: reserve((spec.kv_heads, spec.most_rows or max_context, spec.head_size), self._dtype)
+                for name, spec in self._specs.items()
             }
             for _ in range(slots)
         ]
@@ -175,11 +181,10 @@ class StaticEngine(_Decoder):
         self._clear(piece.slot, piece.position, piece.end)
         cache, body = self._caches[piece.slot], self._graphs[f"body.{width}"]
         past = {f"past.{name}": buffer for name, buffer in cache.items()}
-        outputs = body.call(
-            {**padded, **self._mask(piece, self._rows, width)}, past | self._recalled(piece.slot)
-        )
+        outputs = body.call({**padded, **self._mask(piece, width)}, past | self._recalled(piece.slot))
         for name, buffer in cache.items():
-            buffer[:, piece.position : piece.end] = outputs.pop(f"new.{name}")[: piece.count].swapaxes(0, 1)
+            new = outputs.pop(f"new.{name}")[: piece.count][-buffer.shape[1] :]  # it may go round a ring
+            buffer[:, _places(self._specs[name], piece.end - len(new), piece.end)] = new.swapaxes(0, 1)
         for name, axis in dynamic_axes(self.stage.outputs).items() if width > piece.count else ():
             if name in outputs:
                 outputs[name] = outputs[name].take(range(piece.count), axis)
@@ -188,25 +193,32 @@ class StaticEngine(_Decoder):
     def _head(self, hidden: np.ndarray) -> list[Arrays]:
         return [self._graphs["head"].call({"hidden": row[:, None]}) for row in hidden.swapaxes(0, 1)]
 
+    def _past(self, cache: KvCache, position: int) -> np.ndarray:
+        rows = np.full(cache.most_rows or self.max_context, -1)
+        start = max(0, position - len(rows))
+        rows[_places(cache, start, position)] = np.arange(start, position)
+        return rows
+
     def _clear(self, slot: int, start: int, stop: int) -> None:
         """Discards the rows from `start` on. Those up to `stop` are about to be written."""
         if start < self._written[slot]:
-            for buffer in self._caches[slot].values():
-                buffer[:, start : self._written[slot]] = 0
+            for name, buffer in self._caches[slot].items():
+                first = max(start, self._written[slot] - buffer.shape[1])
+                buffer[:, _places(self._specs[name], first, self._written[slot])] = 0
         self._written[slot] = stop
 
     def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:
-        cache = self._caches[slot]
-        return [
-            [cache[f"{index}.{part}"][:, own.start : own.stop].astype(np.float32) for part in _PARTS]
-            for index, own in enumerate(rows)
-        ]
+        def read(name: str, own: range) -> np.ndarray:
+            places = _places(self._specs[name], own.start, own.stop)
+            return self._caches[slot][name][:, places].astype(np.float32)
+
+        return [[read(f"{index}.{part}", own) for part in _PARTS] for index, own in enumerate(rows)]
 
     def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
-        length = rows[0].stop
-        self._clear(slot, length, length)
-        for buffer, part in zip(self._caches[slot].values(), _each(rows, parts), strict=True):
-            buffer[:, :length] = part
+        self._clear(slot, 0, rows[0].stop)
+        for index, (own, pair) in enumerate(zip(rows, parts, strict=True)):
+            for name, part in zip((f"{index}.{side}" for side in _PARTS), pair, strict=True):
+                self._caches[slot][name][:, _places(self._specs[name], own.start, own.stop)] = part
 
 
 class GrowingEngine(_Decoder):
@@ -222,15 +234,20 @@ class GrowingEngine(_Decoder):
     def _cache(self, slot: int) -> dict[str, Any]:
         if slot not in self._caches:
             self._caches[slot] = {
-                name: self._graphs["body"].allocate((1 + self.max_context, *shape), self._dtype)
-                for name, shape in self._shapes.items()
+                name: self._graphs["body"].allocate(
+                    (1 + self.max_context, spec.kv_heads, spec.head_size), self._dtype
+                )
+                for name, spec in self._specs.items()
             }
         return self._caches[slot]
+
+    def _past(self, cache: KvCache, position: int) -> np.ndarray:
+        return np.arange(-1, position)
 
     def _pass(self, inputs: Arrays, piece: Chunk) -> Arrays:
         cache, edge = self._cache(piece.slot), 1 + piece.position
         return self._graphs["body"].call(
-            {**inputs, **self._mask(piece, np.arange(-1, piece.position), piece.count)},
+            {**inputs, **self._mask(piece, piece.count)},
             {f"past.{name}": buffer[:edge] for name, buffer in cache.items()} | self._recalled(piece.slot),
             {f"new.{name}": buffer[edge : edge + piece.count] for name, buffer in cache.items()},
         )
@@ -243,7 +260,8 @@ class GrowingEngine(_Decoder):
         return [[read(f"{index}.{part}", own) for part in _PARTS] for index, own in enumerate(rows)]
 
     def _write(self, slot: int, rows: Sequence[range], parts: Sequence[Parts]) -> None:
-        for buffer, part in zip(self._cache(slot).values(), _each(rows, parts), strict=True):
+        whole = (from_zero(part, own) for own, pair in zip(rows, parts, strict=True) for part in pair)
+        for buffer, part in zip(self._cache(slot).values(), whole, strict=True):
             buffer[1 : 1 + part.shape[1]] = part.swapaxes(0, 1)
 
     def _copy(self, source: int, target: int, rows: Sequence[range]) -> None:
@@ -289,6 +307,8 @@ def joined(results: Sequence[Arrays], tensors: Sequence[Tensor]) -> Arrays:
     return whole
 
 
-def _each(rows: Sequence[range], parts: Sequence[Parts]) -> list[np.ndarray]:
-    """The keys and the values of each cache in turn, from position 0."""
-    return [from_zero(part, own) for own, pair in zip(rows, parts, strict=True) for part in pair]
+def _places(cache: KvCache, start: int, stop: int) -> slice | np.ndarray:
+    """The rows of a fixed past that hold these positions."""
+    if isinstance(cache, WindowCache):
+        return ring_row(np.arange(start, stop), cache.capacity)
+    return slice(start, stop)

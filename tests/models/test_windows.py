@@ -25,11 +25,7 @@ def on_tvm(decoder_bundle):
     return decoder_bundle("gemma3", "tvm")
 
 
-@pytest.mark.parametrize(
-    ("name", "device"), [("gemma3", "tvm"), ("gemma3", "ort"), ("gemma3", "ov"), ("lfm2", "ort")]
-)
-def test_a_full_window_follows_chunks_drafts_batches_and_forks(name, device, decoder_bundle):
-    sequences = Sequences(name, decoder_bundle(name, device))
+def follow_a_full_window(sequences):
     pipeline = sequences.pipeline
     sequences.step((0, 0, tokens(590, 0)), (1, 0, tokens(120, 1)))  # longer than a ring, in one pass
     sequences.step((1, 120, tokens(140, 2)), (0, 590, tokens(16, 3)))
@@ -45,6 +41,13 @@ def test_a_full_window_follows_chunks_drafts_batches_and_forks(name, device, dec
         pipeline.import_state(1, pipeline.export_state(0), 100)
     sequences.step((0, 0, tokens(20, 5)))
     sequences.step((0, 3, [1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "device"), [("gemma3", "tvm"), ("gemma3", "ort"), ("gemma3", "ov"), ("lfm2", "ort")]
+)
+def test_a_full_window_follows_chunks_drafts_batches_and_forks(name, device, decoder_bundle):
+    follow_a_full_window(Sequences(name, decoder_bundle(name, device)))
 
 
 @pytest.mark.parametrize(("giver", "taker"), [("tvm", "ort"), ("ort", "ov"), ("ov", "tvm")])
@@ -75,6 +78,20 @@ def test_an_engine_that_holds_every_token_says_so_and_takes_a_window(decoder_fol
     sequences.step((0, 0, tokens(560, 0)), phase="prefill")
     sequences.step((0, 550, [1, 2]), phase="decode")
     sequences.step((0, 552, tokens(30, 1)), phase="prefill")
+
+
+def test_a_static_graph_reads_a_ring_and_not_the_context(decoder_folder, compile_once, tmp_path):
+    rates = "peak_flops: 1 TFLOP/s, bandwidth: 10 GB/s, memory: 4 GiB"
+    npu = f"kind: npu, runs_on: CPU, static_shapes: true, {rates}"
+    (tmp_path / "edge.yaml").write_text(
+        f"devices:\n  npu: {{backend: onnx, {npu}}}\nworkload: {{max_context: 640}}"
+    )
+    folder = compile_once(decoder_folder("gemma3"), "npu", target=tmp_path / "edge.yaml")
+    (stage,) = Bundle(folder).manifest.stages
+    shapes = {tensor["name"]: tensor["shape"] for tensor in stage.options["graphs"]["body.1"]["inputs"]}
+    assert [shapes[f"past.{index}.key"][1] for index in (0, 1)] == [RING, zoo.POSITIONS]
+    follow_a_full_window(sequences := Sequences("gemma3", folder))
+    sequences.outlive_nan()
 
 
 def test_the_plan_charges_the_ring_that_tvm_allocates(on_tvm):

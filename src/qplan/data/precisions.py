@@ -96,12 +96,10 @@ def _weights(
 
 def _windows(device: Device, soft_cap: bool) -> WindowStorage:
     can = device.capabilities
+    if device.static_shapes:  # the runtime holds its cache, whatever the engine
+        return "ring"
     elsewhere = can.windows_only_on and device.family not in can.windows_only_on
-    return (
-        "whole"
-        if device.static_shapes or elsewhere or (soft_cap and can.soft_cap_needs_fp32)
-        else can.windows
-    )
+    return "whole" if elsewhere or (soft_cap and can.soft_cap_needs_fp32) else can.windows
 
 
 def _cache(device: Device, workload: Workload, soft_cap: bool) -> tuple[Precision, str | None]:

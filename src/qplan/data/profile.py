@@ -62,6 +62,7 @@ class CacheCost:
     bytes_per_token: int  # keys and values
     window: int | None = None
     heads: int = 0  # of queries
+    most_rows: int | None = None  # that it holds, all of which a static graph reads; None: the context
 
     def at(self, step: Step) -> Cost:
         seen = step.context + step.new_tokens
