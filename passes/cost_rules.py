@@ -86,6 +86,7 @@ _FLOPS: dict[Any, Callable[[Node], Dim]] = {
         (aten.softmax.int, aten._softmax.default, aten.log_softmax.int), _per_input(_SOFTMAX_FLOPS)
     ),
     aten.layer_norm.default: _per_input(7),
+    aten.instance_norm.default: _per_input(5),
     aten.rms_norm.default: _per_input(4),
     ops.recurrent: _recurrence,
     **dict.fromkeys((aten.scatter.src, aten.scatter_reduce.two), lambda node: _elements(node.args[3])),

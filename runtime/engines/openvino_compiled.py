@@ -63,9 +63,8 @@ class InferRequest:
     def __init__(self, raw: Any, ports: Mapping[str, Any], stage: StageEntry) -> None:
         self.raw, self._ports = raw, ports
         self._outputs = [tensor.name for tensor in stage.outputs]
-        self._check_integers = (
-            not stage.caches
-        )  # those of a decoder are ids and positions, which are in range
+        # A decoder's ids and positions are known to be in range.
+        self._checked = {t.name for t in stage.inputs if not stage.caches or t.name.startswith("cut.")}
         self._tensor = require("openvino").Tensor
         self._buffers: Arrays = {}
 
@@ -77,7 +76,7 @@ class InferRequest:
     def infer(self, inputs: Arrays) -> Arrays:
         for name, array in inputs.items():
             if (
-                self._check_integers
+                name in self._checked
                 and array.dtype.kind == "i"
                 and not -_EXACT_INTEGERS <= array.min() <= array.max() <= _EXACT_INTEGERS
             ):

@@ -20,8 +20,6 @@ FORMAT = "qplan-bundle"
 VERSION = 2
 READS = (1, VERSION)  # the older through `migration.py`
 FILE = "manifest.json"
-CPUS = ("CPUExecutionProvider", "CPU", "llvm")  # as each engine spells `runs_on`
-NVIDIA = ("CUDAExecutionProvider", "TensorrtExecutionProvider", "cuda")  # each may end in :INDEX
 
 Count = Annotated[int, range(1, 2**24 + 1)]  # as in a target
 Threads = Annotated[int, range(1, 4097)]
@@ -230,10 +228,6 @@ class Manifest:
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
-        if self.decoder and self.task == "forward":
-            object.__setattr__(self, "task", "seq2seq" if self.encoder else "causal_lm")
-        if self.encoder:
-            object.__setattr__(self, "task", "seq2seq")
         text = (d := self.decoder) and (d.vocabulary, d.max_context, d.tokenizer, d.chat_template)
         _seal(self, self.inputs, self.axes, self.outputs, text)
 

@@ -9,7 +9,7 @@ from qplan.runtime import Sampling
 from qplan.runtime.generation.scheduler import Scheduler
 from qplan.runtime.generation.sequence import Request, TokenSequence
 from qplan.runtime.generation.speculation.draft import DraftModel
-from qplan.runtime.generation.speculation.pacing import PassCosts
+from qplan.runtime.generation.speculation.pacing import LONGEST_DRAFT, PassCosts
 
 VOCABULARY, CONTEXT, PROMPT = 4000, 4000, 40
 NOVEL = np.random.default_rng(0).permutation(VOCABULARY).tolist()
@@ -24,11 +24,14 @@ ENGINES = {
 class Scripted:
     """A pipeline whose model follows `text`, whatever it is fed. `right` is the share that it gets right."""
 
-    slots, vocabulary = 1, VOCABULARY
+    slots, vocabulary, rewind = 1, VOCABULARY, None
 
     def __init__(self, clock, text, cost, right=1.0):
         self.routes, self.clock, self.text, self.cost, self.widths = {"decode": []}, clock, text, cost, []
         self.right = np.random.default_rng(1).random(len(text) + 1) < right
+
+    def can_resume(self, slot, position):
+        return True
 
     def prefill(self, slot, ids, position=0, sampling=None):
         return self.logits([len(ids)])
@@ -54,10 +57,11 @@ class ScriptedDraft(Scripted):
         return self.logits([(self.text.index(ids[-1]) + 1) % len(self.text)])
 
 
-def run(text, count, cost, draft=None, open_ended=True, limit=3000):
+def run(text, count, cost, draft=None, open_ended=True, limit=3000, rewind=None):
     """The speed-up over plain decoding, and the width of each pass. `draft` is (cost, share right)."""
     clock = types.SimpleNamespace(now=0.0)
     model = Scripted(clock, text, cost)
+    model.rewind = rewind
     if draft:
         share, right = draft
         small = ScriptedDraft(clock, text, lambda width: share * (0.9 + 0.1 * width), right)
@@ -138,3 +142,9 @@ def test_a_stall_does_not_bar_a_width_for_good():
     widths = run(NOVEL[:PROMPT] * 20, 500, lambda width: 1 + (stalls.pop() if width > 1 and stalls else 0))[1]
     assert not stalls
     assert widths[-2] == 16
+
+
+@pytest.mark.parametrize("rewind", [0, 2, 100])
+def test_no_draft_is_longer_than_the_state_can_rewind(rewind):
+    _, widths = run(NOVEL[:20] * 20, 300, ENGINES["bound by memory"], rewind=rewind)
+    assert max(widths) - 1 == min(rewind, LONGEST_DRAFT)

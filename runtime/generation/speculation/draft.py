@@ -48,7 +48,8 @@ class DraftModel:
     def propose(self, text: Sequence[int], count: int, sampler: Sampler, index: int) -> list[int]:
         """Draws as the model will for its tokens from `index` on, so the two agree as often as they can."""
         ids, position = text[self._read :], self._read - self._skipped
-        if len(ids) > self._window or position + len(ids) + count - 1 > self._decoder.max_context:
+        overflows = position + len(ids) + count - 1 > self._decoder.max_context
+        if len(ids) > self._window or overflows or not self._pipeline.can_resume(0, position):
             self._skipped = max(len(text) - self._window, 0)
             ids, position = [*text[:_HEAD], *text[_HEAD + self._skipped :]], 0
         # Models that share a tokenizer may still pad their tables differently.

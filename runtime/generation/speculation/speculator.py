@@ -29,6 +29,8 @@ class Speculator:
     ) -> None:
         self.answer, self._pipeline, self._draft, self._clock = answer, pipeline, draft, clock
         self._lookup, self._pacer = Lookup([*answer.request.prompt, *answer.ids]), Pacer(costs)
+        # The model's state must be able to go back over a draft that is rejected.
+        self._longest = LONGEST_DRAFT if pipeline.rewind is None else min(LONGEST_DRAFT, pipeline.rewind)
         if draft:
             draft.restart(answer.remaining)
 
@@ -63,7 +65,7 @@ class Speculator:
 
     def _propose(self) -> tuple[str, list[int]]:
         answer, lookup = self.answer, self._lookup
-        most = min(answer.remaining - 1, LONGEST_DRAFT)
+        most = min(answer.remaining - 1, self._longest)
         # An answer that can end at any token is taken to be halfway through.
         open_ended = answer.request.eos_ids or answer.request.stop
         to_come = min(answer.remaining, len(answer.ids)) if open_ended else answer.remaining
