@@ -15,7 +15,7 @@ import pytest
 import torch
 from harness import THREE_ENGINES, plant
 
-from qplan import backends
+from qplan.backends import emission
 from qplan.build.emit import write
 from qplan.build.verify import installed, runner_process, watchdog
 from qplan.build.verify.runner import Runner
@@ -58,8 +58,8 @@ def test_a_bundle_that_imports_what_it_does_not_require_is_refused(module, build
 
 
 def test_a_back_end_that_does_not_name_its_engine_is_refused(build, monkeypatch):
-    emit = backends.emit
-    monkeypatch.setattr(backends, "emit", lambda *a: dataclasses.replace(emit(*a), requirements=("numpy",)))
+    emit = emission.emit
+    monkeypatch.setattr(emission, "emit", lambda *a: dataclasses.replace(emit(*a), requirements=("numpy",)))
     with pytest.raises(EngineError, match=r"imports onnxruntime, which its requirements\.txt does not"):
         build()
 

@@ -1,6 +1,7 @@
 """What verification reaches, shown by giving a sound bundle's pipeline one fault at a time."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +27,13 @@ STEPS = {
 }
 
 
+def stepping(bundle, change):
+    """The manifest, and an executor whose logits are `change(logits, ids, chunks, phase)`."""
+    sound = bundle.pipeline
+    faulty = SimpleNamespace(step=lambda *call: change(sound.step(*call).copy(), *call), fork=sound.fork)
+    return bundle.manifest, faulty
+
+
 @pytest.fixture(scope="module")
 def reference(decoder_folder):
     @functools.cache
@@ -42,10 +50,9 @@ def reference(decoder_folder):
 @pytest.mark.parametrize("fault", STEPS)
 def test_a_fault_in_any_kind_of_step_is_caught(fault, reference, decoder_bundle, tmp_path):
     bundle = Bundle(decoder_bundle("llama", "ort", "fp32"), slots=2)
-    step = bundle.pipeline.step
-    bundle.pipeline.step = lambda ids, *how: step(ids, *how) * (1.1 if STEPS[fault](*how) else 1)
+    given = stepping(bundle, lambda y, _, *how: y * (1.1 if STEPS[fault](*how) else 1))
     with pytest.raises(MismatchError, match="compiled stages differ"):
-        verify(reference("fp32"), bundle.manifest, bundle.pipeline, tmp_path)
+        verify(reference("fp32"), *given, tmp_path)
 
 
 def test_a_fork_that_copies_nothing_is_caught(reference, decoder_bundle, tmp_path):
@@ -56,16 +63,14 @@ def test_a_fork_that_copies_nothing_is_caught(reference, decoder_bundle, tmp_pat
         verify(reference("fp32"), bundle.manifest, bundle.pipeline, tmp_path)
 
 
-def test_a_lossy_error_that_is_small_but_everywhere_is_caught(reference, decoder_bundle, tmp_path):
+def test_a_quantised_error_that_is_small_but_everywhere_is_caught(reference, decoder_bundle, tmp_path):
     bundle = Bundle(decoder_bundle("llama", "ort", "int8"), slots=2)
     sound = verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path)
     with np.load(tmp_path / KNOWN_ANSWER) as known:
         assert known["tolerance.logits"] <= WIDEST_TOLERANCE
         offset = 0.3 * sound.tolerance * np.abs(known["out.logits"]).max()
-    step = bundle.pipeline.step
-    bundle.pipeline.step = lambda *call: step(*call) + offset
     with pytest.raises(MismatchError, match="root mean square"):
-        verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path)
+        verify(reference("int8"), *stepping(bundle, lambda y, *_: y + offset), tmp_path)
 
 
 def test_a_tiny_context_is_verified(decoder_folder, tmp_path):
@@ -73,14 +78,6 @@ def test_a_tiny_context_is_verified(decoder_folder, tmp_path):
     summary = compile_model(source(decoder_folder("gpt2")), target, tmp_path, Search("ort")).as_dict()
     assert summary["verification"]["checked"].startswith("4 tokens")
     assert "PyTorch's answer" in list(Bundle(tmp_path).check())[-1]
-
-
-def stepping(bundle, change):
-    step = bundle.pipeline.step
-    bundle.pipeline.step = lambda ids, chunks, phase: change(
-        step(ids, chunks, phase).copy(), ids, chunks, phase
-    )
-    return bundle.manifest, bundle.pipeline
 
 
 @pytest.mark.parametrize("fault", STEPS)

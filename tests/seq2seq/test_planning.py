@@ -1,23 +1,27 @@
-"""What an encoder-decoder costs, where it may be placed, and what is refused."""
+"""What an encoder-decoder costs, where it may be placed, how it is verified, and what is refused."""
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
 from encoder_decoders import build
-from harness import source, target_with
+from harness import plant, source, target_with
 from torch.utils.flop_counter import FlopCounterMode
 
 from qplan import compiler
 from qplan.build.autotune import sample
 from qplan.build.autotune.timing import run_trial
 from qplan.build.planning import decide
+from qplan.build.verify.plans import verify
+from qplan.build.verify.reference import Reference
 from qplan.data.plan import Search
 from qplan.data.request import Options
 from qplan.data.saved import parse_summary
-from qplan.errors import QplanError
+from qplan.errors import MismatchError, QplanError
 from qplan.report.sections.words import pins
+from qplan.runtime import Bundle
 from qplan.runtime.format.manifest import read_manifest
 from qplan.target import load_target
 
@@ -110,6 +114,42 @@ def test_it_is_compiled_for_a_worker_with_verified_standbys(pair_folder, target,
         "without b": routes("a", "a"),
     }
     assert (contents.deployment.devices["b"].host, contents.overlap) == ("far", 2)
+
+
+def test_an_encoder_result_that_outlives_its_request_is_caught(pair_folder, pair_bundle, tmp_path):
+    plan = compiler.plan_model(source(pair_folder("whisper")), target_with(), weights=True)
+    reference, bundle = Reference(plan.model, plan.program, "fp32"), Bundle(pair_bundle("whisper"), slots=2)
+    sound, seen = bundle.pipeline, []
+
+    def encode_the_first(slot, array):
+        seen.append(array)
+        sound.encode(slot, seen[0])
+
+    assert "2 random inputs through" in verify(reference, bundle.manifest, sound, tmp_path).checked
+    faulty = SimpleNamespace(encode=encode_the_first, step=sound.step, fork=sound.fork)
+    with pytest.raises(MismatchError, match=r"tokens 0 to \d+ for input_features"):
+        verify(reference, bundle.manifest, faulty, tmp_path)
+
+
+def test_a_fault_in_a_standbys_encoder_is_caught(pair_folder, target, monkeypatch, tmp_path):
+    code = f"""
+        def _run(self, *arguments, sound=OnnxEngine._run):
+            factor = 2 if self.stage.name == "b.0-{EDGE}" else 1
+            return {{name: y * factor for name, y in sound(self, *arguments).items()}}
+
+        OnnxEngine._run = _run
+    """
+    plant(monkeypatch, "engines/onnx_runtime.py", code)
+    steps = []
+    with pytest.raises(MismatchError, match="the compiled stages differ from PyTorch"):
+        compiler.compile_model(
+            source(pair_folder("bart")),
+            target("survive_failures: 1"),
+            tmp_path / "bundle",
+            Search("a"),
+            Options(progress=steps.append),
+        )
+    assert steps[-1] == "verifying the standby without a"
 
 
 @pytest.mark.parametrize(
