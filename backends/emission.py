@@ -6,10 +6,10 @@ from pathlib import Path
 
 from qplan.backends import emitter_for
 from qplan.backends.common import graphs, rotation
+from qplan.data.machine import family, is_native
 from qplan.data.stage import Artifact, StageGraph, StandIn, dims_of, dtype_of
 from qplan.data.target import Device
 from qplan.errors import EngineError, QplanError
-from qplan.system import cpu
 
 
 def with_checks(stage: StageGraph, device: Device) -> StageGraph:
@@ -51,9 +51,9 @@ def _emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]
 
 def _on_this_machine(artifact: Artifact, device: Device) -> Artifact:
     """An engine has other kernels on another architecture, so this machine's CPU only stands in for that."""
-    if artifact.stand_in or cpu.is_native(device.arch):
+    if artifact.stand_in or is_native(device.arch):
         return artifact
-    built_for, ran_on = (f"{device.runs_on} ({cpu.family(arch)})" for arch in (device.arch, None))
+    built_for, ran_on = (f"{device.runs_on} ({family(arch)})" for arch in (device.arch, None))
     stand_in = StandIn("same file on the CPU", device.runs_on, ran_on=ran_on)
     return dataclasses.replace(artifact, stand_in=stand_in, built_for=built_for)
 

@@ -1,12 +1,13 @@
-"""What a device's engine holds of a program: `qplan.data.precisions`, with the facts that it needs."""
+"""The effective precisions of a program on a device: `qplan.data.precisions`, given the program's facts."""
 
 import dataclasses
 
 from torch.fx import Node
 
+from qplan.data.formats import FORMATS, Precision
 from qplan.data.inputs import Axis, Input, axes_of
 from qplan.data.precisions import EffectivePrecisions, precisions_on
-from qplan.data.target import Device, Precision, Workload
+from qplan.data.target import Device, Workload
 from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
@@ -25,17 +26,18 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
     effective = precisions_on(device, workload, soft_cap, is_convolutional(program))
     if program.encoder_input:  # its attention is plain operators
         effective = dataclasses.replace(effective, windows="whole")
-    if program.positions_in_keys and effective.cache not in ("fp32", "fp16"):
+    integer = FORMATS[effective.cache].integer
+    if program.positions_in_keys and integer:
         raise QplanError(
             f"{device.place}: {program.positions_in_keys[0]} has ALiBi, so its keys hold their positions,"
             f" which an {effective.cache} cache would blur; set workload.cache to fp16"
         )
-    return _beside_outliers(program, device, effective) if effective.cache == "int8" else effective
+    return _beside_outliers(program, device, effective) if integer else effective
 
 
 def cache_of(node: Node, effective: EffectivePrecisions) -> Precision:
     """The precision of one attention's cache."""
-    return "fp16" if effective.cache == "int8" and node.meta.get("outliers") else effective.cache
+    return "fp16" if FORMATS[effective.cache].integer and node.meta.get("outliers") else effective.cache
 
 
 def _beside_outliers(program: Program, device: Device, effective: EffectivePrecisions) -> EffectivePrecisions:
@@ -57,8 +59,8 @@ def _beside_outliers(program: Program, device: Device, effective: EffectivePreci
 def _unfit_for_an_encoder(source: Input, device: Device, workload: Workload) -> str | None:
     if device.static_shapes and axes_of([source]):
         return f"its shapes are static, and the encoder reads {source}; use a device with dynamic shapes"
-    if workload.cache == "int8":
-        return "an encoder-decoder's attention is plain operators, which read no int8 cache; use an fp16 one"
+    if (cache := workload.cache) and FORMATS[cache].integer:
+        return f"an encoder-decoder's attention is plain operators, which read no {cache} cache; use fp16"
     return None
 
 

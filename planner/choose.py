@@ -89,7 +89,7 @@ def pose(
     profile: Profile, target: Target, search: Search = Search(), constants: Constants = CONSTANTS
 ) -> tuple[Space, Archive]:
     """The problem as every search takes it: where to look, and an empty archive that costs what it finds."""
-    if profile.decoder and target.workload.max_context is None:
+    if profile.autoregressive and target.workload.max_context is None:
         raise ValueError("a decoder's cache has no size until Target.with_context sets one")
     pins = pins_of(search, profile, target)
     reasons.check_support(profile, target, pins)

@@ -56,10 +56,10 @@ def refusal(nearest: Layout, predictor: Predictor, search: Search) -> NoPlanErro
         shorter = ", with a request that fits in it" if context < request else ""
         others.append(f"lower workload.max_context to {context}{shorter}")
     missed = {miss.key for miss in misses(prediction, target.limits)}
-    if predictor.profile.decoder and {"latency", "energy"} & missed:
+    if predictor.profile.autoregressive and {"latency", "energy"} & missed:
         others.append("shorten the request")
     if target.workload.concurrency > 1 and (
-        missed - {"energy"} or (shortfalls and predictor.profile.decoder)
+        missed - {"energy"} or (shortfalls and predictor.profile.autoregressive)
     ):
         others.append("lower workload.concurrency")
     if search.method == "greedy":
@@ -221,7 +221,7 @@ def _basis(miss: MissedLimit, prediction: Prediction, target: Target) -> str:
 def _longest_context(layout: Layout, predictor: Predictor) -> int | None:
     """The longest context at which `layout` fits, if one holds a prompt and an answer."""
     profile, target, sequences = predictor.profile, predictor.target, predictor.sequences(layout)
-    if not profile.decoder:
+    if not profile.autoregressive:
         return None
 
     def overflows(context: int) -> bool:

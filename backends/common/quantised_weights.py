@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qplan.backends.common.expansion import Expansion
+from qplan.data.formats import GROUP
 from qplan.data.stage import dims_of
-from qplan.data.weights import GROUP, QuantisedWeight
+from qplan.data.weights import QuantisedWeight
 
 
 def in_blocks(quantised: QuantisedWeight) -> QuantisedWeight:

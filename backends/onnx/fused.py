@@ -9,8 +9,8 @@ import onnx_ir as ir
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.expansion import Expansion, Rule, operands
 from qplan.backends.onnx import standard
+from qplan.data.formats import GROUP
 from qplan.data.stage import Cache
-from qplan.data.weights import GROUP
 
 _HEAD_MULTIPLE = 8  # GroupQueryAttention takes no other head size
 _ROPE_MULTIPLE = 16  # nor does it rotate any other

@@ -11,7 +11,6 @@ from qplan.backends.onnx import CPU, CUDA
 from qplan.data.backend import Kind
 from qplan.data.target import Device
 from qplan.errors import QplanError
-from qplan.system import cpu
 
 # CUDA's MaxPool, Elu and InstanceNormalization stop at this opset, and later ones would go to the CPU.
 _OPSET = 21
@@ -63,7 +62,7 @@ def check(device: Device) -> None:
         raise QplanError(
             f"{device.place}: {provider} would not run on this {device.kind}; {other}, or correct its kind"
         )
-    if provider in _ONLY_X86 and (arch := cpu.family(device.arch)) != "x86_64":
+    if provider in _ONLY_X86 and (arch := device.family) != "x86_64":
         raise QplanError(f"{device.place}: {provider} has no wheel for Linux on {arch}; {other}")
 
 

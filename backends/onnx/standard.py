@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.expansion import Expansion, Rule, operands
+from qplan.data.formats import GROUP
 from qplan.data.stage import dims_of
-from qplan.data.weights import GROUP, QuantisedWeight
+from qplan.data.weights import QuantisedWeight
 
 
 def in_halves(e: Expansion, weight: ir.Value) -> bool:

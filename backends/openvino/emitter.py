@@ -25,11 +25,10 @@ from openvino.op.util import Variable, VariableInfo
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.expansion import Expansion, Rule, operands
 from qplan.backends.openvino import floats, limits
+from qplan.data.formats import GROUP
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, StandIn, dims_of
 from qplan.data.target import Device
-from qplan.data.weights import GROUP
 from qplan.errors import QplanError
-from qplan.system import cpu
 
 _TYPES = {"fp32": "f32", "fp16": "f16", "int8": "u8"}
 _HEAD_MULTIPLE = 16  # over an 8-bit cache, its attention gives wrong results for some other head sizes
@@ -54,7 +53,7 @@ def attends(stage: StageGraph, device: Device) -> bool:
 
 def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     # Paged attention has no soft cap, needs SVE on Arm, and off the CPU has its cache on the device.
-    on_x86 = device.runs_on == "CPU" and cpu.family(device.arch) == "x86_64"
+    on_x86 = device.on_cpu and device.family == "x86_64"
     paged = on_x86 and {cache.softcap for cache in stage.caches} == {None}
     sizes = [_stored_size(stage, cache) for cache in stage.caches]
     options = {"engine": "paged" if paged else None, "stored_head_sizes": sizes}

@@ -10,7 +10,7 @@ from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import matmul
 from qplan.backends.tvm.kernels.matmul import MatmulStep, Matrix
 from qplan.backends.tvm.matrices import is_multiplied, matrix, rows_of
-from qplan.backends.tvm.rules import Rule, grid, is_row_norm, norm_of, snapped
+from qplan.backends.tvm.rules import Rule, is_row_norm, norm_of, scale_and_zero_point, snapped
 from qplan.data.stage import EXPORTED, dims_of, dtype_of
 
 
@@ -24,7 +24,7 @@ def _epilogue(
         if user.op_type == "Activation":
             steps.append(MatmulStep(user.attributes["kind"].as_string()))
         elif (restored := snapped(user)) is not None:
-            steps.append(MatmulStep("Snap", grid(user)))
+            steps.append(MatmulStep("Snap", scale_and_zero_point(user)))
             chain.append(user.outputs[0])
             user = restored
         elif user.op_type in ("Add", "Mul") and user.outputs[0].shape == chain[-1].shape:
@@ -54,7 +54,7 @@ def _is_sibling(node: ir.Node, value: Any) -> bool:
 def _matrix_of(f: Function, node: Any) -> Matrix:
     found, source = matrix(f, *node.inputs[1:]), node.inputs[0].producer()
     rounded = source is not None and source.op_type == "DequantizeLinear" and source.doc_string != EXPORTED
-    return found._replace(params=grid(source)) if rounded and found.layout.integer else found
+    return found._replace(params=scale_and_zero_point(source)) if rounded and found.layout.integer else found
 
 
 def _linear(f: Function, node: Any) -> Any:

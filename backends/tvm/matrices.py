@@ -15,8 +15,8 @@ from qplan.backends.tvm.kernels import integers
 from qplan.backends.tvm.kernels.dots import dot_for, pair_dot
 from qplan.backends.tvm.kernels.matmul import Matrix
 from qplan.backends.tvm.packing import Layout, by_panel, pack_floats, pack_integers, pack_pairs, pair_scales
+from qplan.data.formats import GROUP
 from qplan.data.stage import dims_of
-from qplan.data.weights import GROUP
 
 
 def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qplan.data.formats import FORMATS, FormatName
-from qplan.data.weights import GROUP, RUN, QuantisedWeight
+from qplan.data.formats import FORMATS, GROUP, FormatName
+from qplan.data.weights import RUN, QuantisedWeight
 
 STREAMS = 4
 LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit integers, at most

@@ -63,7 +63,7 @@ def snapped(node: ir.Node) -> ir.Node | None:
     return restored
 
 
-def grid(node: Any) -> Any:
+def scale_and_zero_point(node: Any) -> Any:
     """An integer activation's scale and zero point: a tensor, so that layers can share a kernel."""
     return relax.const(np.array([value.const_value.numpy().item() for value in node.inputs[1:]], np.float32))
 
@@ -72,7 +72,7 @@ def _snap(f: Function, node: Any) -> Any:
     def integer_activation(x: Any, numbers: Any) -> Any:
         return te.compute(x.shape, lambda *index: snap(x(*index), numbers(0), numbers(1)), name="snap")
 
-    return f.blocks.emit_te(integer_activation, f.get(node.inputs[0]), grid(node))
+    return f.blocks.emit_te(integer_activation, f.get(node.inputs[0]), scale_and_zero_point(node))
 
 
 def _activation(f: Function, node: Any) -> Any:

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from qplan.backends import BACKENDS
+from qplan.data.formats import FormatName
 from qplan.data.profile import Layer, Profile, Scaled
-from qplan.data.target import Device, Precision, Target, Workload
+from qplan.data.target import Device, Target, Workload
 
-PRECISIONS: tuple[Precision, ...] = ("fp16", "int4")
+PRECISIONS: tuple[FormatName, ...] = ("fp16", "int4")
 
 
 def _config(kind: str, *sizes: int, tied: bool = True) -> dict[str, object]:
@@ -37,7 +38,7 @@ CONFIGS: Mapping[str, Mapping[str, object]] = {
 PAPER = list(CONFIGS)[:-1]
 
 
-def problems(name: str, target: Target, work: Path) -> dict[Precision, tuple[Profile, Target]]:
+def problems(name: str, target: Target, work: Path) -> dict[FormatName, tuple[Profile, Target]]:
     """The model on this target, at each precision. Delete `work` after changing how layers are costed."""
     folder = work / name
     kept = folder / f"{hashlib.sha256(repr((CONFIGS[name], target)).encode()).hexdigest()[:16]}.pickle"
@@ -62,7 +63,7 @@ def gpu(name: str, peak_flops: float, bandwidth_bytes_s: float, memory_bytes: in
     return Device(name, BACKENDS["onnx"], "gpu", *figures, 0.0, 40.0, 90.0, "CUDAExecutionProvider")
 
 
-def profiles(name: str, work: Path) -> dict[Precision, Profile]:
+def profiles(name: str, work: Path) -> dict[FormatName, Profile]:
     """At the stated precisions, whatever an engine would hold."""
     workload = Workload(max_context=1024, weights=PRECISIONS[0])
     found = problems(name, Target({"gpu": gpu("gpu", 1e14, 1e12, 2**40, 300.0)}, workload=workload), work)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qplan.data import rotation
-from qplan.data.weights import GROUP
+from qplan.data.formats import GROUP
 from qplan.passes.matmul import matmul
 from qplan.passes.quantise.hessians import Hessian
 from qplan.passes.quantised_weight import rotate

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qplan.data.target import Precision
+from qplan.data.formats import Precision
 from qplan.data.weights import CACHE_QUANT_MAX
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls

@@ -82,9 +82,11 @@ class MemoryModel:
             if d.kind == "cpu"
         }
         self._process_bytes = PROCESS_BYTES + _text_bytes(profile)
-        self._two_engines = {name for name, d in target.devices.items() if d.prefill and profile.decoder}
+        self._two_engines = {
+            name for name, d in target.devices.items() if d.prefill and profile.autoregressive
+        }
         # A static stage compiles a graph for each phase. They share the cache, but not the weights.
-        prefills = profile.decoder and not profile.encoding
+        prefills = profile.autoregressive and not profile.encoding
         self._two_graphs = {name for name, d in target.devices.items() if d.static_shapes and prefills}
 
     def unshared(self, routes: Sequence[Route]) -> tuple[list[Number], list[Number]] | None:
@@ -199,11 +201,11 @@ def resident_bytes(device: Device, profile: Profile) -> int:
     """Of its engine, and a decoder's tokenizer and server, however many stages that runs."""
     memory = memory_of(device)
     text = _text_bytes(profile) if device.kind == "cpu" else 0
-    return memory.resident_bytes + profile.decoder * memory.decoder_bytes + text
+    return memory.resident_bytes + profile.autoregressive * memory.decoder_bytes + text
 
 
 def _text_bytes(profile: Profile) -> int:
-    return profile.vocabulary * TOKENIZER_BYTES + profile.decoder * SERVER_BYTES
+    return profile.vocabulary * TOKENIZER_BYTES + profile.autoregressive * SERVER_BYTES
 
 
 def _budgets(target: Target) -> dict[str, tuple[Budget, ...]]:

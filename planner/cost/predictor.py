@@ -53,7 +53,7 @@ class Predictor:
             for d in usable
             if support.lacking(d, profile)
         }
-        self._limits = limits.stated(target.limits, profile.decoder)
+        self._limits = limits.stated(target.limits, profile.autoregressive)
         self._intervals = Intervals(profile, target)
         self._overlapped = target.overlapped
         self._by_rate = target.objective.name == "throughput"
@@ -83,7 +83,7 @@ class Predictor:
 
     def predict(self, layout: Layout) -> tuple[Prediction, int]:
         """With the number of groups in which the requests are decoded."""
-        routes, decoder = routes_of(layout), self.profile.decoder
+        routes, decoder = routes_of(layout), self.profile.autoregressive
         _, outcomes = self._outcomes(routes, self._width(routes), ONE, warm=True)
         timing, warmed_c = min(outcomes, key=lambda outcome: outcome[0].period_s)
         footprints = self.footprints(layout)
@@ -112,7 +112,7 @@ class Predictor:
         return self.memory.footprints(routes_of(layout), self.sequences(layout))
 
     def sequences(self, layout: Layout) -> int:
-        return overlap.in_flight(self.target, self._width(routes_of(layout)), self.profile.decoder)
+        return overlap.in_flight(self.target, self._width(routes_of(layout)), self.profile.autoregressive)
 
     def fits(self, placement: Placement) -> bool:
         """Also of a placement that covers only the first layers."""
@@ -136,8 +136,8 @@ class Predictor:
         """The overflow; and for each way to group the requests, the timing and the temperatures that move."""
         memory, requests, groupings = self.memory, 1, [1]
         if self._overlapped:
-            requests = overlap.in_flight(self.target, width, self.profile.decoder)
-            groupings = overlap.groupings(self.target, width) if self.profile.decoder else [1]
+            requests = overlap.in_flight(self.target, width, self.profile.autoregressive)
+            groupings = overlap.groupings(self.target, width) if self.profile.autoregressive else [1]
         own = memory.unshared(routes)
         held = memory.held(routes, own and own[0], requests, ops)
         overflow, penalties = self._unrun(routes, ops) if self._unrunnable else 0.0, {}
@@ -149,6 +149,8 @@ class Predictor:
         penalty = {d: reduce(ops.max, [penalties[budget] for budget in memory.budgets[d]]) for d in held}
         outcomes = []
         for groups in groupings:
-            demand = self.workflow.demand(routes, own, requests / groups if self.profile.decoder else 1, ops)
+            demand = self.workflow.demand(
+                routes, own, requests / groups if self.profile.autoregressive else 1, ops
+            )
             outcomes.append(self._steady.settle(routes, demand, penalty, requests, groups, ops, warm))
         return overflow, outcomes

@@ -79,20 +79,20 @@ def phase_table(
     convolves = "convolution" in cost_model_names(profile).values()
     work, saturation = {}, {}
     for device in (each.in_phase(phase) for each in devices):
-        static = device.static_shapes and profile.decoder
+        static = device.static_shapes and profile.autoregressive
         passes = static_passes(phase, workload, batch, device.chunk, profile.encoding) if static else dynamic
         load = load_for(profile.layers_on(device.name, phase), passes, static)
         counts, flops, moved = load[:3]
         fitted = cost_model_of(device, profile, phase, workload)  # its rates are shares of the stated peak
         peak = device.peak_flops[workload.format.rate] if fitted else computing_rate(device, workload)
-        assumed = constants.rates_of(device, workload, profile.decoder, convolves)
+        assumed = constants.rates_of(device, workload, profile.autoregressive, convolves)
         rates, slowdown = (fitted.rates, fitted.slowdown) if fitted else (assumed, 1.0)
         if not fitted and (tried := target.trials.get((device.name, device.backend))):
             # The trial gives one request's time in the whole model. The formula shares it among layers.
             one = load_for(profile.layers_on(device.name, phase), alone, False)
             by_pass = layer_seconds(one, rates, peak, device.bandwidth_bytes_s).sum(axis=1) + rates.stage_s
             count = float(one.counts.sum())
-            runner_s = count * constants.runner_s(tried[phase] / count, profile.decoder)
+            runner_s = count * constants.runner_s(tried[phase] / count, profile.autoregressive)
             slowdown = float((tried[phase] + runner_s) / (one.counts @ by_pass))
         ridge = peak / device.bandwidth_bytes_s
         busy_s = slowdown * layer_seconds(load, rates, peak, device.bandwidth_bytes_s)
@@ -119,7 +119,7 @@ def phase_table(
         saturation[device.name] = dasi(counts @ flops, counts @ moved, ridge)
 
     counts, flops, moved = load_for(layers, dynamic, False)[:3]
-    result = _TOKEN if profile.decoder else layers[-1].cut_bytes
+    result = _TOKEN if profile.autoregressive else layers[-1].cut_bytes
     boundaries = [profile.input_bytes, *(layer.cut_bytes for layer in layers[:-1]), result]
     sizes = {size: sum(size.at(step) * count for step, count in dynamic) for size in set(boundaries)}
     boundary_bytes = np.array([sizes[size] for size in boundaries], np.float64)

@@ -14,7 +14,7 @@ from qplan.planner.cost.support import cost_model_of
 def check_fresh(devices: Collection[str], profile: Profile, target: Target) -> None:
     """Raises if there are limits, and a plan on these devices would have rested on a stale measurement."""
     used = [target.devices[name] for name in devices]
-    for stale in target.stale if stated(target.limits, profile.decoder) else ():
+    for stale in target.stale if stated(target.limits, profile.autoregressive) else ():
         if _is_crossed(stale, used, target) or any(_is_missed(stale, d, profile, target) for d in used):
             raise NoPlanError(
                 f"{target.place(stale.key)}: the limits cannot be checked, since this calibration is stale:"

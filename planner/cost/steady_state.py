@@ -50,7 +50,7 @@ class SteadyState:
         sharing: Sequence[Sequence[int]],
     ) -> None:
         self._decoder, self._target, self._workflow, self._constants = (
-            profile.decoder,
+            profile.autoregressive,
             target,
             workflow,
             constants,
@@ -59,7 +59,9 @@ class SteadyState:
         self.idle_w = sum(
             each.idle_power_w for group in (target.devices, target.pools) for each in group.values()
         )
-        decoded = target.workload.new_tokens - 1 if profile.decoder else 0  # prefill gives the first token
+        decoded = (
+            target.workload.new_tokens - 1 if profile.autoregressive else 0
+        )  # prefill gives the first token
         self.runs = (1, decoded, min(1, decoded))  # of each part, in one request
         self._chips = {device.name: self._chip(device) for device in usable}
 

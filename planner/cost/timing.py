@@ -69,9 +69,9 @@ def _terms(layer: Layer, step: Step) -> tuple[float, ...]:
 
 def passes_of(phase: str, workload: Workload, batch: float = 1, encoding: Encoding | None = None) -> Passes:
     """Of one run of a phase: the whole prompt, the mean decoded token of a batch, or one forward pass."""
-    prompt = sum(encoding.opening) if encoding else workload.prompt_tokens
+    prompt = sum(encoding.prompt_passes) if encoding else workload.prompt_tokens
     if phase == "prefill" and encoding:  # the real prompt goes through the encoder alone
-        counts = encoding.opening
+        counts = encoding.prompt_passes
         return tuple((Step(count, sum(counts[:i]), encodes=not i), 1.0) for i, count in enumerate(counts))
     if phase == "prefill":
         chunks, rest = divmod(prompt, PREFILL_CHUNK)
@@ -98,7 +98,10 @@ def static_passes(
     if phase == "decode":
         return ((Step(1, context - 1), batch),)
     if encoding:  # it has only the graph for one token
-        return (Step(1, context - 1, encodes=True), 1.0), (Step(1, context - 1), sum(encoding.opening) - 1)
+        return (Step(1, context - 1, encodes=True), 1.0), (
+            Step(1, context - 1),
+            sum(encoding.prompt_passes) - 1,
+        )
     width = min(chunk, context)
     return ((Step(width, context - width), math.ceil(workload.prompt_tokens / width)),)
 

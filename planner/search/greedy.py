@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from qplan.data.target import Kind
+from qplan.data.backend import Kind
 from qplan.planner.placement import joined
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.space import Space

@@ -19,8 +19,12 @@ def pins_of(search: Search, profile: Profile, target: Target) -> tuple[Pin | Non
     given = {name: checked(each, target.devices, len(profile.layers)) for name, each in search.pins.items()}
     both, prefill, decode = map(given.get, ("split", "prefill", "decode"))
     if not (prefill or decode):  # a request of one token is never decoded
-        return (None, None) if profile.decoder and target.workload.new_tokens > 1 and not both else (both,)
-    if not profile.decoder:
+        return (
+            (None, None)
+            if profile.autoregressive and target.workload.new_tokens > 1 and not both
+            else (both,)
+        )
+    if not profile.autoregressive:
         option = "--prefill" if prefill else "--decode"
         raise QplanError(f"{option}: this model generates no tokens, so it has one phase; use --split")
     return prefill or both, decode or both

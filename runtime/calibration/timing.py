@@ -30,7 +30,7 @@ def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = N
     def mark() -> None:
         marks.append((meter.joules() if meter else 0.0, time.perf_counter()))
 
-    if bundle.manifest.decoder:
+    if bundle.task.generates:
         ids = np.random.default_rng(0).integers(0, bundle.decoder.vocabulary, run["prompt_tokens"]).tolist()
         (answer,) = bundle.answers(
             ids, max_new_tokens=run["new_tokens"], ignore_eos=True, speculation=False, generation_config=False
@@ -58,7 +58,7 @@ def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = N
 
 def take_sample(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = None) -> dict[str, Any]:
     """Of a warm model, with the share of its time that was `stolen`."""
-    if bundle.manifest.decoder:  # the system may have dropped its mapped weights while the others ran
+    if bundle.task.generates:  # the system may have dropped its mapped weights while the others ran
         bundle.generate([0], max_new_tokens=1, speculation=False)
     before_s, start = stolen_s(), time.perf_counter()
     found = time_request(bundle, run, meter)

@@ -26,7 +26,6 @@ from qplan.build.emit import stage as emitting
 from qplan.data.plan import Search
 from qplan.passes.interpret import decoder_inputs, interpret
 from qplan.runtime import Bundle
-from qplan.runtime.check import check
 from qplan.runtime.engines.onnx_runtime import _left_to_the_cpu
 from qplan.runtime.inputs import feeds
 from qplan.runtime.telemetry.meters import open_meter
@@ -65,7 +64,7 @@ def verified(folder):
     """Loaded, once its own check has passed and no stand-in was used."""
     stages = json.loads((folder / "manifest.json").read_text())["verification"]["stages"]
     assert {stage["how"] for stage in stages} == {"itself"}
-    list(check(Bundle(folder)))
+    list(Bundle(folder).check())
     return Bundle(folder, slots=4)
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qplan.compiler import plan_model
-from qplan.data.formats import FORMATS
+from qplan.data.formats import FORMATS, GROUP
 from qplan.data.inputs import axes_of, parse_inputs
 from qplan.data.target import Workload
-from qplan.data.weights import GROUP, ROW_QUANT_RANGE, QuantisedWeight
+from qplan.data.weights import ROW_QUANT_RANGE, QuantisedWeight
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import decoder_inputs, interpret

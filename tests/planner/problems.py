@@ -6,8 +6,9 @@ from itertools import combinations, pairwise, permutations, product
 from typing import get_args
 
 from qplan.backends import BACKENDS
+from qplan.data.formats import Precision
 from qplan.data.profile import CacheCost, Layer, Profile, Scaled
-from qplan.data.target import Device, Link, Pool, Precision, Target, Workload
+from qplan.data.target import Device, Link, Pool, Target, Workload
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.placement import joined
 from qplan.runtime.format.state import FullCache
@@ -48,7 +49,7 @@ def decoder(blocks, *, width=1024, vocabulary=32_000, tied=True):
         layers.append(dense(f"mlp{i}", 32 * width**2, width=width))
     head = dense("head", table, key="table" if tied else None, width=width)
     layers.append(replace(head, flops=Scaled(per_sequence=table / 2)))
-    return Profile(tuple(layers), decoder=True, input_bytes=Scaled(per_token=8))
+    return Profile(tuple(layers), autoregressive=True, input_bytes=Scaled(per_token=8))
 
 
 def flops_of(layer, step, rates):
@@ -66,7 +67,7 @@ def network(rng, count):
         flops = Scaled(weights * 10 ** (2 - 2 * i / count + rng.uniform(-0.4, 0.4)))
         moved = Scaled(weights + 2 * cut.fixed)
         layers.append(Layer(f"l{i}", flops, moved, {f"l{i}": int(weights)}, scratch_bytes=cut, cut_bytes=cut))
-    return Profile(tuple(layers), decoder=False, input_bytes=Scaled(MIB))
+    return Profile(tuple(layers), autoregressive=False, input_bytes=Scaled(MIB))
 
 
 def random_decoder(rng, layers):
@@ -88,7 +89,7 @@ def random_target(rng, profile, count):
             "memory": size * rng.choice([rng.uniform(0.25, 0.9), rng.uniform(1, 3)]),
             "idle": tdp * rng.choice([0, 0.02, 0.1]),
             "pool": rng.choice([None, None, "soc"]),
-            "static_shapes": profile.decoder and rng.random() < 0.1,
+            "static_shapes": profile.autoregressive and rng.random() < 0.1,
         }
         if (heat := rng.random()) < 0.2:
             figures["celsius"] = rng.uniform(70, 90)

@@ -14,7 +14,7 @@ from qplan.target.quantities import SIZE, TIME
 
 from .problems import GIB, MIB, decoder, dense, device, placement_of, target
 
-UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(30)), decoder=False)
+UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(30)), autoregressive=False)
 
 
 def refusal(profile, hardware, **options):
@@ -57,7 +57,10 @@ def test_pins_are_honoured_or_refused():
 def test_a_cache_that_does_not_fit_is_refused_with_cures_that_work():
     state = FullCache("block", int(0.4 * MIB), 1, 64, None)
     layer = dense("block", 0.8 * GIB, caches=(CacheCost(1, state.token_bytes),), states=(state,))
-    profile, small = Profile((layer,), decoder=True), device("a", memory=GIB, place="edge.yaml:2: devices.a")
+    profile, small = (
+        Profile((layer,), autoregressive=True),
+        device("a", memory=GIB, place="edge.yaml:2: devices.a"),
+    )
     message = refusal(profile, target(small))
     assert re.match(r"edge.yaml:2: devices.a: .* of 1 GiB .* [\d,]+ bytes too many", message)
 
@@ -106,7 +109,7 @@ def test_a_trifle_of_energy_does_not_cost_much_time():
     devices = (
         device(name, bandwidth=rate, tdp=tdp, idle=0, flops=1e15) for name, (rate, tdp) in rates.items()
     )
-    decision = choose_plan(Profile((dense("x", GIB),), decoder=False), target(*devices))
+    decision = choose_plan(Profile((dense("x", GIB),), autoregressive=False), target(*devices))
     quick, near = (decision.single_device[name] for name in ("quick", "near"))
     assert 0.998 < near.energy_j / quick.energy_j < 1 and placement_of(decision) == (("quick", 1),)
 
@@ -123,7 +126,7 @@ def test_the_reserve_is_kept_free_and_the_cure_allows_for_it(memory):
     def board(size):
         return target(device("a", memory=size, reserved_bytes=reserve_of(GIB / 2, size)))
 
-    profile = Profile((dense("block", 1.9 * GIB),), decoder=False)
+    profile = Profile((dense("block", 1.9 * GIB),), autoregressive=False)
     message = refusal(profile, board(memory))
     assert "that its reserved_memory of" in message
     assert choose_plan(profile, board(SIZE.parse(re.search(r"raise memory to (.*)", message)[1])))

@@ -16,7 +16,7 @@ from qplan.planner.cost.energy import thermal_yield
 
 from .problems import MIB, decoder, dense, device, flops_of, placement_of, target
 
-UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(12)), decoder=False)
+UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(12)), autoregressive=False)
 RATE = OBJECTIVES["throughput"]
 
 

@@ -26,8 +26,8 @@ from .problems import (
     target,
 )
 
-UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(24)), decoder=False)
-WHOLE = Profile((dense("all", GIB),), decoder=False)
+UNIFORM = Profile(tuple(dense(f"layer{i}", 50 * MIB) for i in range(24)), autoregressive=False)
+WHOLE = Profile((dense("all", GIB),), autoregressive=False)
 OWN_WEIGHTS = replace(OBJECTIVES["balanced"], utilization=0.0, name=None)
 
 

@@ -78,7 +78,7 @@ def test_a_phase_pin_is_checked_under_its_own_name():
     with pytest.raises(QplanError, match="--decode 'x': the target has no device x"):
         choose_plan(MODEL, unlike(), Search(decode="x"))
     with pytest.raises(QplanError, match="--prefill: this model generates no tokens"):
-        choose_plan(Profile((dense("x", MIB),), decoder=False), unlike(), Search(prefill="reads"))
+        choose_plan(Profile((dense("x", MIB),), autoregressive=False), unlike(), Search(prefill="reads"))
 
 
 def test_the_embedding_and_the_head_go_to_a_frugal_device():

@@ -68,7 +68,7 @@ def test_heat_and_a_pool_cap_throttle():
 
 
 def test_a_link_is_crossed_there_and_back():
-    profile = Profile((dense("x", MIB), dense("y", MIB)), decoder=False)
+    profile = Profile((dense("x", MIB), dense("y", MIB)), autoregressive=False)
     hardware = target(device("a"), device("b"))
     near = predict(profile, replace(hardware, links=(Link(("a", "b"), 1e18, 0),)), a=1, b=1)
     far = predict(profile, replace(hardware, links=(Link(("a", "b"), 4096, 0.25),)), a=1, b=1)
@@ -177,7 +177,9 @@ def test_a_trial_sets_the_times_and_the_formula_shares_them_among_layers_and_bat
 def test_each_engine_realises_its_own_share_of_a_cpus_integer_rate():
     def first_token_s(backend, gain):
         cpu = replace(
-            device("a", bandwidth=1e13), backend=backend, peak_flops={"fp32": 1e10, "int8": gain * 1e10}
+            device("a", bandwidth=1e13),
+            backend_spec=BACKENDS[backend],
+            peak_flops={"fp32": 1e10, "int8": gain * 1e10},
         )
         return predict(
             decoder(2), target(cpu, workload=Workload(max_context=1024, weights="int8")), a=6

@@ -36,7 +36,7 @@ def varied(seed):
     objective = rng.choice([*OBJECTIVES.values(), Objective(0.3, 0.3, 0.4, None)])
     workload = replace(hardware.workload, concurrency=rng.choice([1, 1, 3]))
     hardware = replace(hardware, objective=objective, workload=workload)
-    pins = [Search("a,b"), *[Search(decode="b,a:1"), Search(prefill="a,b")] * profile.decoder]
+    pins = [Search("a,b"), *[Search(decode="b,a:1"), Search(prefill="a,b")] * profile.autoregressive]
     search = rng.choice([Search(), Search(), rng.choice(pins)])
     space, everything = pose(profile, hardware, search)
     brute_force(space, everything)
@@ -81,7 +81,7 @@ def test_limits_that_some_plan_meets_are_met(seed):
         found = choose_plan(
             profile, replace(hardware, limits=limits), replace(search, method=method)
         ).prediction
-        assert not profile.decoder or found.first_token_s <= limits.first_token_s
+        assert not profile.autoregressive or found.first_token_s <= limits.first_token_s
         assert found.energy_j <= limits.energy_j and found.power_w <= limits.power_w
 
 

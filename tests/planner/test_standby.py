@@ -13,7 +13,7 @@ from qplan.planner.standby import with_standbys
 
 from .problems import MIB, decoder, dense, device, random_decoder, random_target, target
 
-UNIFORM = Profile(tuple(dense(f"layer{i}", 100 * MIB) for i in range(10)), decoder=False)
+UNIFORM = Profile(tuple(dense(f"layer{i}", 100 * MIB) for i in range(10)), autoregressive=False)
 
 
 def decide(profile, on, split=None):

@@ -10,7 +10,7 @@ from tvm.script.ir_builder import tirx as T
 from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index, least, view
 from qplan.backends.tvm.kernels.functions import like
 from qplan.backends.tvm.kernels.rotated import Panel, Rounded, add_run
-from qplan.data.weights import GROUP
+from qplan.data.formats import GROUP
 
 SIDE = 16  # a register holds that many rows of that many words
 ROWS = 2 * SIDE  # four registers of sums, two of inputs and two of weights

@@ -18,7 +18,7 @@ from qplan.backends.tvm.kernels.functions import across_lanes, like, magnitude_b
 from qplan.backends.tvm.kernels.norm import ROWS_WORTH_THREADS, Norm, read_row
 from qplan.backends.tvm.kernels.pairs import weight_at
 from qplan.backends.tvm.packing import Layout
-from qplan.data.weights import GROUP
+from qplan.data.formats import GROUP
 
 
 def _takes_bytes(dot: Dot) -> bool:

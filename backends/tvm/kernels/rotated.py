@@ -15,8 +15,8 @@ from qplan.backends.tvm.kernels.functions import across_lanes, magnitude_bits, r
 from qplan.backends.tvm.kernels.integers import step_codes
 from qplan.backends.tvm.kernels.norm import ROWS_WORTH_THREADS, Norm, read_row
 from qplan.backends.tvm.packing import Layout
+from qplan.data.formats import GROUP
 from qplan.data.rotation import BLOCK, SIGNS
-from qplan.data.weights import GROUP
 
 _LINE = 16  # words
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import transformers as hf
 
 from qplan.calibration.models import Family, Probe, image_encoder, llama, text_encoder
+from qplan.data.formats import FormatName
 from qplan.data.plan import Search
-from qplan.data.target import Precision, Target
+from qplan.data.target import Target
 from qplan.target import load_target
 
 ENGINES = ("onnx", "openvino", "tvm")
-PRECISIONS: tuple[Precision, ...] = ("fp32", "int8", "int4")
+PRECISIONS: tuple[FormatName, ...] = ("fp32", "int8", "int4")
 CONTEXT, NEW_TOKENS = 704, 11
 
 
@@ -21,9 +22,9 @@ CONTEXT, NEW_TOKENS = 704, 11
 class Case:
     source: str | Probe  # a name on the hub, or an architecture with random weights
     lengths: tuple[int, ...] = (0,)
-    precisions: tuple[Precision, ...] = PRECISIONS
+    precisions: tuple[FormatName, ...] = PRECISIONS
     splits: bool = False  # at int8
-    tvm_only: tuple[Precision, ...] = ()  # to spare the disk
+    tvm_only: tuple[FormatName, ...] = ()  # to spare the disk
     held_out: bool = True  # else the predictor's form was chosen on it
 
 
@@ -65,7 +66,7 @@ CASES: Mapping[str, Case] = {
 }
 
 
-def searches(case: Case, weights: Precision, layers: int) -> Iterator[tuple[str, Search]]:
+def searches(case: Case, weights: FormatName, layers: int) -> Iterator[tuple[str, Search]]:
     """By name, the pins of each plan."""
     yield from ((engine, Search(engine)) for engine in (("tvm",) if weights in case.tvm_only else ENGINES))
     if case.splits and weights == "int8":

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from qplan.data.formats import CACHE_TYPES
 from qplan.data.plan import Search
 from qplan.data.target import Device, Target
 from qplan.errors import QplanError
@@ -11,8 +12,8 @@ from qplan.errors import QplanError
 
 def job_gaps(target: Target) -> Iterator[tuple[str, str]]:
     """Each gap's key in the target, and its cause and cure."""
-    if target.workload.cache == "int4":
-        yield "workload.cache", "no engine holds an int4 cache; to compile, set int8 or fp16"
+    if (cache := target.workload.cache_type) not in CACHE_TYPES:
+        yield "workload.cache", f"no engine holds an {cache} cache; to compile, set int8 or fp16"
 
 
 def for_compiling(target: Target, search: Search, samples: Path | None) -> Target:
@@ -26,7 +27,7 @@ def for_compiling(target: Target, search: Search, samples: Path | None) -> Targe
 
 def _check_samples(target: Target, samples: Path | None) -> None:
     workload = target.workload
-    if workload.activations == "int8" and samples is None:
+    if workload.integer_activations and samples is None:
         raise QplanError(
             f"{target.place('workload.activations')}: their ranges must come from real inputs;"
             " add --samples FILE.npz"
@@ -38,7 +39,7 @@ def _check_samples(target: Target, samples: Path | None) -> None:
 
 
 def check_activations(target: Target, decoder: bool) -> None:
-    if target.workload.activations == "fp32":
+    if not target.workload.integer_activations:
         return
     place = target.place("workload.activations")
     if decoder:
@@ -46,7 +47,7 @@ def check_activations(target: Target, decoder: bool) -> None:
             f"{place}: one range for a whole tensor does not suit a decoder, whose integer matmuls round"
             " their inputs as they run; drop it"
         )
-    if target.workload.weights != "int8":
+    if target.workload.weights != target.workload.activations:
         raise QplanError(f"{place}: integer activations need integer weights; add --weights int8")
 
 

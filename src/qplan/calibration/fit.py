@@ -15,7 +15,6 @@ from qplan.data.rates import Calibration
 from qplan.data.target import Device, Target
 from qplan.data.timed import FAMILY_OF
 from qplan.errors import QplanError
-from qplan.system import cpu
 from qplan.target.calibration import engine_of, entry_text, may_be
 from qplan.target.values import suggest
 
@@ -95,7 +94,7 @@ def _check(entry: ResultEntry, results: Results, target: Target, place: str) -> 
         raise QplanError(f"{place}: {entry.label:.80} is not as {target.source} now states it; {cure}")
     if entry.engine != (now := engine_of(entry.backend)):
         raise QplanError(f"{place}: it is of {entry.engine:.80}, and this is {now}; {cure}")
-    if device.arch and results.arch not in (None, cpu.family(device.arch)):
+    if device.arch and results.arch not in (None, device.family):
         raise QplanError(
             f"{place}: it was measured on {results.arch}, and {entry.device} is {device.arch}; run it there"
         )

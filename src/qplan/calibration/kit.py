@@ -31,7 +31,6 @@ from qplan.passes.quantise import quantise
 from qplan.planner.cost.support import why_unusable
 from qplan.runtime.format import manifest
 from qplan.runtime.inputs import feeds
-from qplan.system import cpu
 
 NEW_TOKENS = 9
 _LOADED = 4  # times its files: an engine may widen and repack them, and other programs need room
@@ -71,7 +70,7 @@ def write_models(
                     entry: dict[str, Any] = {
                         **summary.identity(device, workload),
                         "sensor": sensor,
-                        "arch": device.arch and cpu.family(device.arch),
+                        "arch": device.arch and device.family,
                         "runs": [],
                     }
                     entries.setdefault(key, entry)["runs"] += runs

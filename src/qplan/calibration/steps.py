@@ -11,13 +11,13 @@ from pathlib import Path
 
 from qplan.calibration.job import CalibrationJob
 from qplan.calibration.results import Results, read_results
+from qplan.data.machine import is_native
 from qplan.data.target import Device, Target
 from qplan.errors import QplanError
 from qplan.runtime.calibration import processor
 from qplan.runtime.calibration.kit import write_kit
 from qplan.runtime.errors import BundleError
 from qplan.runtime.telemetry.meters import open_meter
-from qplan.system.cpu import is_native
 from qplan.target.calibration import may_be
 from qplan.target.values import suggest
 

@@ -1,7 +1,18 @@
 """The CPU that qplan runs on, as the probe found it."""
 
+import platform
 from dataclasses import dataclass, replace
 from typing import Self
+
+
+def family(arch: str | None) -> str:
+    """A device's `arch` without its level, as `uname -m` prints it. With none, this machine's."""
+    return arch.replace("x86-64", "x86_64").partition("-v")[0] if arch else platform.machine()
+
+
+def is_native(arch: str | None) -> bool:
+    """Whether a device's `arch`, at whichever level, is this machine's architecture."""
+    return family(arch) == platform.machine()
 
 
 @dataclass(frozen=True)

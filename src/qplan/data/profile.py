@@ -120,13 +120,13 @@ class Encoding:
     """An encoder-decoder's first `layers` run once for a request, and have no part in decoding."""
 
     layers: int
-    opening: tuple[int, ...]  # the tokens of each pass with which the decoder opens its answer
+    prompt_passes: tuple[int, ...]  # the tokens of each pass with which the decoder opens its answer
 
 
 @dataclass(frozen=True)
 class Profile:
     layers: tuple[Layer, ...]
-    decoder: bool
+    autoregressive: bool
     input_bytes: Scaled = Scaled()
     uncosted: Mapping[str, str] = field(default_factory=dict)  # operators with no cost rule, and where
     on_device: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # at the bytes that it holds
@@ -142,4 +142,4 @@ class Profile:
 
     @property
     def phases(self) -> tuple[str, ...]:
-        return ("prefill", "decode") if self.decoder else ("forward",)
+        return ("prefill", "decode") if self.autoregressive else ("forward",)

@@ -36,7 +36,7 @@ from typing import Any, Literal
 
 import onnx_ir as ir
 
-from qplan.data.target import Precision
+from qplan.data.formats import Precision
 from qplan.data.weights import QuantisedWeight
 from qplan.runtime.format.state import StoredState
 

@@ -1,13 +1,12 @@
 """The hardware and the job, with every default filled in and every quantity in SI units or °C."""
 
-import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 from qplan.data.backend import BackendSpec, Capabilities, Kind
 from qplan.data.formats import FORMATS, FormatName, Precision, WeightFormat
-from qplan.data.machine import Machine
+from qplan.data.machine import Machine, family
 from qplan.data.rates import Calibration, MeasuredLink, Stale
 from qplan.errors import QplanError
 
@@ -75,7 +74,7 @@ class Device:
     @property
     def family(self) -> str:
         """Its architecture without the level, as `uname -m` prints it."""
-        return (self.arch or platform.machine()).replace("x86-64", "x86_64").partition("-v")[0]
+        return family(self.arch)
 
     @property
     def usable_bytes(self) -> int:

@@ -20,7 +20,7 @@ def cost_model_names(profile: Profile) -> dict[str, str]:
     """By phase. Empty for a model that is like none that a calibration times."""
     if profile.encoding or any("recurrent" in layer.kinds for layer in profile.layers):
         return {}
-    if profile.decoder:
+    if profile.autoregressive:
         return {"prefill": "prefill", "decode": "decode"}
     balance = sum(each.flops.fixed * (1 if "convolution" in each.kinds else -1) for each in profile.layers)
     return {"forward": "convolution" if balance > 0 else "forward"}

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from qplan.backends import BACKENDS
 from qplan.data.backend import BackendSpec, Kind
-from qplan.data.machine import Machine
+from qplan.data.machine import Machine, family, is_native
 from qplan.data.target import STATIC_CHUNK, Backend, Device
 from qplan.data.units import format_watts
-from qplan.system import cpu
 from qplan.target import instructions, system
 from qplan.target.document import SourceMap
 from qplan.target.schema import DeviceSpec, PoolSpec
@@ -73,8 +72,8 @@ class DeclaredDevice:
         """Those that `auto` chooses from. Empty if it has no choice."""
         found = {name: spec for name, spec in BACKENDS.items() if spec.cpu and self._has_a_choice}
         if not self.is_measured:
-            family = cpu.family(self.spec.arch)
-            found = {n: s for n, s in found.items() if s.untimed and family in (s.architectures or [family])}
+            own = family(self.spec.arch)
+            found = {n: s for n, s in found.items() if s.untimed and own in (s.architectures or [own])}
         return found if len(found) > 1 else {}
 
     @property
@@ -89,7 +88,7 @@ class DeclaredDevice:
 
     @property
     def _is_local_cpu(self) -> bool:
-        return self.kind == "cpu" and self.spec.host is None and cpu.is_native(self.spec.arch)
+        return self.kind == "cpu" and self.spec.host is None and is_native(self.spec.arch)
 
 
 def complete(entry: DeclaredDevice, machine: Machine | None) -> tuple[Device, list[str]]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import get_args
 
+from qplan.data.formats import Precision
 from qplan.data.machine import Gains, Machine
-from qplan.data.target import Precision
 from qplan.system import cpu
 from qplan.target import system
 from qplan.target.schema import DeviceSpec

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from qplan.backends import BACKENDS, emission
 from qplan.build.emit import deployment
+from qplan.data.formats import FORMATS
 from qplan.data.plan import PlannedStage
 from qplan.data.stage import CONV_STATE, Artifact, dims_of, dtype_of
 from qplan.data.summary import VerifiedStage
@@ -75,8 +76,8 @@ def write_stage(
     # Unless an engine sums in one order at every width, rounding magnifies the last bits.
     rounds = (
         any(weight.format.integer for weight in graph.quantised.values())
-        or (bool(graph.caches) and graph.cache_precision != "fp32")
-        or graph.arithmetic != "fp32"
+        or (bool(graph.caches) and FORMATS[graph.cache_precision].lossy)
+        or FORMATS[graph.arithmetic].lossy
     )
     # With static shapes, a draft costs a whole chunk, or a pass for each token.
     suits_drafts = not device.static_shapes and (device.capabilities.batch_invariant or not rounds)

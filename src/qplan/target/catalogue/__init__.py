@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from qplan.data.target import Kind
+from qplan.data.backend import Kind
 from qplan.target.catalogue.schema import Catalogue, Chip, Part, SourcedFigure
 from qplan.target.document import read_document
 from qplan.target.schema import DeviceSpec

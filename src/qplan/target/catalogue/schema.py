@@ -5,7 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from qplan.data.target import Backend, Kind, Precision
+from qplan.data.backend import Kind
+from qplan.data.formats import Precision
+from qplan.data.target import Backend
 
 
 class _Record(BaseModel):

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from harness import DEVICES, assert_close, target_with
 
 from qplan.backends import emitter_for
-from qplan.data.formats import FORMATS
+from qplan.data.formats import FORMATS, GROUP
 from qplan.data.stage import DOMAIN, OPSET, StageGraph, dims_of, dtype_of
-from qplan.data.weights import GROUP, ROW_QUANT_RANGE, QuantisedWeight
+from qplan.data.weights import ROW_QUANT_RANGE, QuantisedWeight
 from qplan.runtime.engines import open_engine
 from qplan.runtime.format import manifest
 
