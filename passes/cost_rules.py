@@ -33,7 +33,7 @@ def _convolution(node: Node) -> Dim:
     )
 
 
-def _product(node: Any) -> Dim:
+def _matmul(node: Any) -> Dim:
     return 2 * _elements(node) * shape(node.args[0])[-1]
 
 
@@ -58,7 +58,7 @@ _LOOKUPS = (
     aten.gather.default,
     aten.index.Tensor,
     aten.slice.Tensor,
-    ops.history,
+    ops.conv_state,
 )
 _MOVES = (
     *(aten.permute.default, aten.expand.default, aten.cat.default, aten._to_copy.default, aten.full.default),
@@ -79,7 +79,7 @@ _REDUCTIONS = (
 )
 _FLOPS: dict[Any, Callable[[Node], Dim]] = {
     aten.convolution.default: _convolution,
-    **dict.fromkeys((aten.linear.default, aten.matmul.default, aten.bmm.default), _product),
+    **dict.fromkeys((aten.linear.default, aten.matmul.default, aten.bmm.default), _matmul),
     **dict.fromkeys((ops.attention, aten.scaled_dot_product_attention.default), _attention),
     ops.cached_attention: _per_input(1),  # the rope; CacheCost has the part that grows with the context
     **dict.fromkeys(

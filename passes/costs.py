@@ -125,8 +125,8 @@ def profile(
             )
         )
     input_bytes = _scaled(program, map(byte_size, program.graph.find_nodes(op="placeholder")))
-    vocabulary = int(shape(layers[-1].live_after[0])[-1]) if program.decoder else 0
-    return Profile(tuple(result), program.decoder, input_bytes, uncosted, vocabulary=vocabulary)
+    vocabulary = int(shape(layers[-1].live_after[0])[-1]) if program.autoregressive else 0
+    return Profile(tuple(result), program.autoregressive, input_bytes, uncosted, vocabulary=vocabulary)
 
 
 def _active_shares(program: Program) -> dict[Node, sympy.Rational]:
@@ -157,9 +157,9 @@ def _cache_cost(node: Node, spec: RowState) -> CacheCost:
 
 def _scaled(program: Program, terms: Iterable[Dim]) -> Scaled:
     total = sympy.Add(*terms)
-    if not program.decoder:
+    if not program.autoregressive:
         return Scaled(size_at(total, program.typical_sizes))
     tokens, rows = program.symbol("tokens"), program.symbol("rows")
-    sizes = program.typical_sizes  # of an encoder's source
+    sizes = program.typical_sizes  # of an encoder's input
     fixed, token, row = (size_at(total, sizes | {tokens: t, rows: r}) for t, r in ((0, 0), (1, 0), (0, 1)))
     return Scaled(fixed, token - fixed, row - fixed)

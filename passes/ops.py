@@ -21,7 +21,7 @@ _library.define(
 )
 _library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, int heads, float scale) -> Tensor")
 # For x[1, tokens, width], the rows that lie `lags` tokens back, or zeros: [1, tokens, lags, width].
-_library.define("history(Tensor x, Tensor positions, str key, int[] lags) -> Tensor")
+_library.define("conv_state(Tensor x, Tensor positions, str key, int[] lags) -> Tensor")
 # Each token's weight for every expert, from its chosen experts and their weights.
 _library.define("route(Tensor chosen, Tensor weights, int experts) -> Tensor")
 # One layer of the torch function `kind`, over x[steps, batch, width]. Returns outputs and last state.
@@ -53,8 +53,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(*q.shape[:2], v.shape[2])
 
 
-@torch.library.register_fake("qplan::history")
-def _history(x: Tensor, positions: Tensor, key: str, lags: list[int]) -> Tensor:
+@torch.library.register_fake("qplan::conv_state")
+def _conv_state(x: Tensor, positions: Tensor, key: str, lags: list[int]) -> Tensor:
     return x.new_empty(*x.shape[:2], len(lags), x.shape[2])
 
 
@@ -78,7 +78,7 @@ def recur(x: Tensor, state: list[Tensor], weights: list[Tensor], kind: str, bias
 
 
 def look_back(x: Tensor, positions: Tensor, key: str, lags: list[int]) -> Tensor:
-    """`history` with no past: a sequence begins wherever a position is 0."""
+    """`conv_state` with no past: a sequence begins wherever a position is 0."""
     back = torch.tensor(lags)
     rows = x[:, (torch.arange(x.shape[1])[:, None] - back).clamp(min=0)]
     return torch.where((positions[..., None] >= back)[..., None], rows, 0)
@@ -145,7 +145,7 @@ aten = torch.ops.aten
 causal_attention = torch.ops.qplan.causal_attention.default
 cached_attention = torch.ops.qplan.cached_attention.default
 attention = torch.ops.qplan.attention.default
-history = torch.ops.qplan.history.default
+conv_state = torch.ops.qplan.conv_state.default
 route = torch.ops.qplan.route.default
 recurrent = torch.ops.qplan.recurrent.default
 traced_linear = torch.ops.qplan.traced_linear.default
@@ -154,7 +154,7 @@ traced_linear = torch.ops.qplan.traced_linear.default
 IMPLEMENTATIONS: dict[object, Callable[..., Tensor | list[Tensor]]] = {
     cached_attention: attend_within_sequences,
     attention: attend,
-    history: look_back,
+    conv_state: look_back,
     route: spread,
     recurrent: recur,
 }

@@ -13,7 +13,7 @@ from qplan.passes.effective_precision import cache_of
 from qplan.passes.program import Program, arguments, is_call, shape, size_at, value
 from qplan.runtime.format.state import REWIND, RING_BLOCK, ConvState, CrossState, FullCache, WindowCache
 
-STATEFUL = (ops.cached_attention, ops.history)
+STATEFUL = (ops.cached_attention, ops.conv_state)
 
 
 def state_of(
@@ -21,7 +21,7 @@ def state_of(
 ) -> FullCache | WindowCache | ConvState:
     """Of a call of a `STATEFUL` operator, on an engine with these precisions."""
     given, width = arguments(node), shape(node)[-1]
-    if is_call(node, ops.history):
+    if is_call(node, ops.conv_state):
         return ConvState.of(given["key"], width, given["lags"])
     key, kv_heads, head_size, window = (
         given["key"],

@@ -43,7 +43,7 @@ def lower(
                 if node.outputs[0] in f.values:  # an earlier kernel took it on as its epilogue
                     continue
                 kind = "" if node.doc_string == EXPORTED else node.op_type
-                result = own[kind](f, node) if kind in own else None  # these alone read narrow weights
+                result = own[kind](f, node) if kind in own else None  # these alone read quantised weights
                 if result is None:
                     widen_for(f, node)
                     result = table[kind](f, node) if kind in table else None

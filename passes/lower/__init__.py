@@ -94,7 +94,7 @@ def lower_stage(
 
 def _grows(program: Program, node: Node) -> bool:
     """Whether a decoder's input comes with each pass. The others are an encoder's."""
-    return not program.source or not {program.symbol("tokens"), program.symbol("rows")}.isdisjoint(
+    return not program.encoder_input or not {program.symbol("tokens"), program.symbol("rows")}.isdisjoint(
         shape(node)
     )
 

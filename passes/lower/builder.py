@@ -39,20 +39,20 @@ class Builder:
         self.inputs = [self._typed(ir.Value(name=input_name(node)), node) for node in inputs]
         self._values: dict[Node, Any] = {}
         for node, given in zip(inputs, self.inputs, strict=True):
-            # A tensor crosses a cut as floats. Rounding it again is exact, and shows the engine its grid.
+            # A tensor crosses a cut as floats. Rounding it again is exact, and shows the engine its scale.
             self.bind(node, given)
 
     def bind(self, node: Node, lowered: Lowered) -> None:
         self._values[node] = self._typed(lowered, node) if isinstance(lowered, ir.Value) else lowered
-        if grid := self.program.activations.get(node):
+        if rounding := self.program.activations.get(node):
             scale, zero = (
-                self.constant(np.array(grid.scale, np.float32)),
-                self.constant(np.array(grid.zero, np.uint8)),
+                self.constant(np.array(rounding.scale, np.float32)),
+                self.constant(np.array(rounding.zero, np.uint8)),
             )
-            codes = self.typed(
+            quantised = self.typed(
                 self.op("QuantizeLinear", self._values[node], scale, zero), shape(node), torch.uint8
             )
-            self._values[node] = self._typed(self.op("DequantizeLinear", codes, scale, zero), node)
+            self._values[node] = self._typed(self.op("DequantizeLinear", quantised, scale, zero), node)
 
     def output(self, node: Node, name: str) -> ir.Value:
         result = self._typed(self.op("Identity", self.get(node)), node)

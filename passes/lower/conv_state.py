@@ -33,4 +33,4 @@ def _conv_state(b: Builder, node: Node) -> ir.Value:
     return b.op("Where", chosen, rows, past)
 
 
-RULES: dict[object, Rule] = {ops.history: _conv_state}
+RULES: dict[object, Rule] = {ops.conv_state: _conv_state}

@@ -19,7 +19,7 @@ from .pages import WindowPages, release
 
 _CPU = "CPUExecutionProvider"
 _SETTINGS = {
-    "CUDAExecutionProvider": {"use_tf32": "0"},  # it would round the inputs of fp32 products to 10 bits
+    "CUDAExecutionProvider": {"use_tf32": "0"},  # it would round the inputs of fp32 matmuls to 10 bits
     "QNNExecutionProvider": {"backend_type": "htp"},  # the NPU
 }
 _ON_SIZES = {
@@ -136,9 +136,9 @@ def _open(stage: StageEntry, file: Path) -> Any:
     # The next stage's threads need the cores as soon as this one is done.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Work is handed out in shrinking pieces, so a core that is slow or late holds the others up less.
-    if not stage.caches:  # a token's products are so short that handing out costs more than it saves
+    if not stage.caches:  # a token's matmuls are so short that handing out costs more than it saves
         options.add_session_config_entry("session.dynamic_block_base", "4")
-    # Without VNNI, products of unsigned and signed bytes saturate; this makes the weights unsigned there.
+    # Without VNNI, matmuls of unsigned and signed bytes saturate; this makes the weights unsigned there.
     if stage.options.get("integer_activations"):  # it would break a blocked DequantizeLinear
         options.add_session_config_entry("session.x64quantprecision", "1")
     # Weights stay out of the arena, which starts sooner. Repacking them in parallel would too, but it keeps

@@ -112,7 +112,7 @@ class Audio:
 
 @dataclass(frozen=True)
 class EncoderEntry:
-    """The tokens with which an encoder-decoder's answer starts, and the form of its audio."""
+    """The tokens with which an encoder-decoder's output starts, and the form of its audio."""
 
     start_id: int
     forced_first_id: int | None = None

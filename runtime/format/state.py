@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 Layout = dict[str, tuple[int, ...]]  # the shape of each exported tensor, by name
-# Tokens that a bounded state keeps beyond those that it reads: for a rejected draft, or a retokenised answer.
+# Tokens that a bounded state keeps beyond those that it reads: for a rejected draft, or retokenised text.
 REWIND = 128
 RING_BLOCK = 128  # a ring is whole blocks of this many rows, each of which its kernel reads as one run
 _FLOAT_BYTES = 4
@@ -156,7 +156,7 @@ class ConvState(RowState):
 class CrossState(StateSpec):
     """One of an encoder's results, such as a cross-attention's keys. `key` names the stage's input for it.
 
-    It does not change as the answer grows, and it is exported as it is.
+    It does not change as the sequence grows, and it is exported as it is.
     """
 
     shape: tuple[int, ...]  # for the encoder's longest input

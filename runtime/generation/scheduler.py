@@ -147,7 +147,7 @@ class Scheduler:
         ((slot, sequence),) = self._slots.running.items()
         if not sequence.request.speculation:
             return self._decode_all()[0]
-        if self._speculator is None or self._speculator.answer is not sequence:
+        if self._speculator is None or self._speculator.sequence is not sequence:
             self._speculator = Speculator(sequence, self._executor, self._costs, self._draft, self._clock)
         self._speculator.advance(slot)
         return sequence

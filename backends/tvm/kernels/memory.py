@@ -50,7 +50,7 @@ def shapes(
 
 
 class Rows(NamedTuple):
-    """Queries or weights, as the left side of a product with the keys or values."""
+    """Queries or weights, as the left side of a matmul with the keys or values."""
 
     items: Buffer  # floats, or words of two quantised values
     pitch: int  # items from one row to the next
@@ -139,7 +139,7 @@ class CacheLayout:
             )
         return Rows(words, pitch // 2, scales)
 
-    def product(
+    def matmul(
         self, left: Rows, first: Expr, steps: Expr, vectors: int, right: Callable[[Expr], list[Expr]]
     ) -> Buffer:
         """A tile of the rows' items from `first` on, by the stored vectors that `right(step)` loads."""

@@ -120,7 +120,7 @@ def _score(
             offsets = [(at // panel * size + step * depth) * panel + at % panel * depth for at in columns]
             return [memory.keys.load(base + offset, lanes * depth) for offset in offsets]
 
-        sums = memory.product(queries, 0, size // depth, len(columns), keys)
+        sums = memory.matmul(queries, 0, size // depth, len(columns), keys)
         for position, (row, column) in enumerate(product(range(rows), columns)):
             key, score = tile * width + column, queries.scaled(row, sums.load(position * lanes, lanes))
             scores.store(row * SEGMENT + key, memory.scaled(stream, 0, origin + key, score))
@@ -175,7 +175,7 @@ def _weigh(
     width = k.isa.tile_rows // rows * k.isa.panel  # few rows leave registers for more columns
     for left in range(0, padded, width):
         columns, steps = range(left, min(left + width, padded), lanes), ceil_div(stop, depth) - skipped
-        sums = memory.product(weights, skipped, steps, len(columns), partial(values, columns))
+        sums = memory.matmul(weights, skipped, steps, len(columns), partial(values, columns))
         for position, (row, column) in enumerate(product(range(rows), columns)):
             parts.store(base + row * part + column, weights.scaled(row, sums.load(position * lanes, lanes)))
 

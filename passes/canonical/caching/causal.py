@@ -38,10 +38,10 @@ class _Scores:
 
 def recognise_causal(program: Program) -> None:
     """Attention whose keys are not the tokens is left, for `state.refuse_other_state` to judge."""
-    if not program.decoder:
+    if not program.autoregressive:
         return
     tokens, data = program.symbol("tokens"), descendants(program.placeholder("ids"))
-    sight = functools.cache(functools.partial(read_masks, program))  # layers mostly share their masks
+    pattern_of = functools.cache(functools.partial(read_masks, program))  # layers mostly share their masks
 
     def finish(node: Node, q: Any, k: Any, v: Any, scores: _Scores, groups: list[int | None]) -> None:
         if any(mask.source in data for mask in scores.masks):
@@ -49,7 +49,7 @@ def recognise_causal(program: Program) -> None:
         if groups[0] is None or groups[0] != groups[1] or shape(k)[-1] != shape(v)[-1]:
             raise _refusal(program, node, "has keys and values of different shapes")
         try:
-            seen = sight(scores.masks)
+            seen = pattern_of(scores.masks)
         except MaskError as error:
             raise _refusal(program, node, *error.args) from error
         new = Rewrite(program, node)

@@ -1,4 +1,4 @@
-"""Finds causal convolutions over a decoder's tokens, and gives each the history that it reads."""
+"""Finds causal convolutions over a decoder's tokens, and makes the earlier rows that each reads its state."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from qplan.passes.program import Program, arguments, is_call, is_constant, scope
 
 def recognise_conv_state(program: Program) -> None:
     """Any other convolution over tokens is left, for `state.refuse_other_state` to refuse."""
-    if not program.decoder:
+    if not program.autoregressive:
         return
     keys: list[str] = []
     for node in calls(program, aten.convolution.default):
@@ -51,7 +51,7 @@ def _convolved(program: Program, node: Node, source: Node, key: str) -> Node:
     (_, channels, tokens), (outputs, _, taps) = value(source).shape, shape(weight)
     x = new.call(aten.permute.default, source, [0, 2, 1])
     lags = [dilation * lag for lag in range(taps - 1, 0, -1)]
-    earlier = new.call(ops.history, x, program.placeholder("positions"), key, lags)
+    earlier = new.call(ops.conv_state, x, program.placeholder("positions"), key, lags)
     rows = new.call(aten.cat.default, [earlier, new.reshape(x, (1, tokens, 1, channels))], 2)
     if groups == channels == outputs:  # engines are slow at convolving many images of one pixel
         by_tap = new.call(aten.permute.default, new.reshape(weight, (channels, taps)), [1, 0])

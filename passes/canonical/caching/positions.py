@@ -13,7 +13,7 @@ _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 
 def recognise_positions(program: Program) -> None:
     """A range of the tokens' length, as many rows of a table, or a running sum of ones."""
-    if not program.decoder:
+    if not program.autoregressive:
         return
     tokens = program.symbol("tokens")
     for node in calls(program, *_RANGES, aten.slice.Tensor, aten.cumsum.default):

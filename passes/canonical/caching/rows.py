@@ -15,7 +15,7 @@ _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten.log_softmax.int, aten.
 
 def restore_rows(program: Program) -> None:
     """A model that scores only its last token is made to score each, as if that one were the last."""
-    if not program.decoder:
+    if not program.autoregressive:
         return
     tail, source = [], program.outputs[0]
     while program.symbol("tokens") not in shape(source) and (operand := _row_operand(source, views=True)):
@@ -26,7 +26,7 @@ def restore_rows(program: Program) -> None:
 
 
 def select_rows(program: Program) -> None:
-    if not program.decoder:
+    if not program.autoregressive:
         return
     tail: list[Node] = []
     source = program.outputs[0]

@@ -23,7 +23,7 @@ _MATMULS = (
 _TOTAL = {
     *("reshape", "permute", "expand", "slice", "cat", "repeat", "flip", "roll", "unfold", "getitem", "full"),
     *("constant_pad_nd", "_to_copy", "index", "index_select", "gather", "embedding", "where", "masked_fill"),
-    *("scatter", "scatter_add", "index_add", "index_put", "arange", "scalar_tensor", "history", "route"),
+    *("scatter", "scatter_add", "index_add", "index_put", "arange", "scalar_tensor", "conv_state", "route"),
     *("add", "sub", "rsub", "mul", "neg", "abs", "sum", "mean", "cumsum", "var", "linalg_vector_norm"),
     *(
         "relu",

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 
 from ...engines import Chunk
-from ...executor.base import DECODE, Executor
+from ...executor.base import Executor
 from ...format.manifest import DecoderEntry
+from ...format.phases import DECODE
 from ..sampling import Sampler
 from .pacing import LONGEST_DRAFT, Chance, Offer
 
-# Reading a long prompt would cost more than a short answer could win back, so a draft that is far behind
+# Reading a long prompt would cost more than a few new tokens could win back, so a draft that is far behind
 # reads only the text's start, which attention leans on, and its end. That cannot change the output.
 _HEAD, _LEAST_TAIL, _MOST_TAIL = 4, 12, 44
 _PROBE = 16  # tokens in the pass that is timed on loading
@@ -18,20 +19,20 @@ _REST = 64  # tokens without a draft, after which bad acceptance is forgotten; i
 
 
 class DraftModel:
-    """Follows one answer at a time, in slot 0 of its own pipeline."""
+    """Proposes tokens for one sequence at a time, which it follows in slot 0 of its own executor."""
 
     def __init__(
-        self, pipeline: Executor, decoder: DecoderEntry, clock: Callable[[], float] = time.perf_counter
+        self, executor: Executor, decoder: DecoderEntry, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self._pipeline, self._decoder, self._clock = pipeline, decoder, clock
-        # Timed here, a draft that is too slow to win never costs an answer anything.
+        self._executor, self._decoder, self._clock = executor, decoder, clock
+        # Timed here, a draft that is too slow to win never costs a sequence anything.
         probe = min(_PROBE, decoder.max_context)
         self._token_s = min(self._time(1) for _ in range(3))  # the first also pages the weights in
         self._read_s = max(self._time(probe) - self._token_s, 0.0) / probe  # of one more token in a pass
         self.restart(decoder.max_context)
 
     def restart(self, to_come: int) -> None:
-        """For an answer of at most `to_come` more tokens. A short one can repay less reading."""
+        """For a sequence of at most `to_come` more tokens. A short one can repay less reading."""
         self._window = _HEAD + min(max(to_come // 4, _LEAST_TAIL), _MOST_TAIL)
         self._chance, self._rest, self._last_used = Chance(_PRIOR), _REST, 0
         self._read = 0  # how much of the text it has seen
@@ -49,7 +50,7 @@ class DraftModel:
         """Draws as the model will for its tokens from `index` on, so the two agree as often as they can."""
         ids, position = text[self._read :], self._read - self._skipped
         overflows = position + len(ids) + count - 1 > self._decoder.max_context
-        if len(ids) > self._window or overflows or not self._pipeline.can_resume(0, position):
+        if len(ids) > self._window or overflows or not self._executor.can_resume(0, position):
             self._skipped = max(len(text) - self._window, 0)
             ids, position = [*text[:_HEAD], *text[_HEAD + self._skipped :]], 0
         # Models that share a tokenizer may still pad their tables differently.
@@ -57,7 +58,7 @@ class DraftModel:
         drafted: list[int] = []
         for ahead in range(count):
             start = self._clock()
-            logits = self._pipeline.step(ids, [Chunk(0, position, len(ids))], DECODE)[0]
+            logits = self._executor.step(ids, [Chunk(0, position, len(ids))], DECODE)[0]
             drafted.append(sampler.choose(logits, index + ahead))
             if len(ids) == 1:  # capped, so that one stall does not bar the draft for good
                 self._token_s += (min(self._clock() - start, 2 * self._token_s) - self._token_s) / 8
@@ -72,5 +73,5 @@ class DraftModel:
 
     def _time(self, tokens: int) -> float:
         start = self._clock()
-        self._pipeline.step([0] * tokens, [Chunk(0, 0, tokens)], DECODE)
+        self._executor.step([0] * tokens, [Chunk(0, 0, tokens)], DECODE)
         return self._clock() - start

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .pacing import Chance
 
-# By the length of the match, the chance that its next token is right, until this answer has shown otherwise.
+# By the length of the match, the chance that its next token is right, until the sequence shows otherwise.
 _PRIORS = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.75, *[0.85] * 8, 0.93)
 _LONGEST = len(_PRIORS) - 1
 _CODE_POINTS = 0x110000

@@ -13,19 +13,19 @@ _ASSUMED_TOKEN_COST = 0.2  # of one more token in a pass, until that width has b
 _COSTS_LAST = 128  # tokens; a width that has not run since may have been unlucky, and is tried again
 _PLAIN_LASTS = 48  # passes; the plain pass slows as the context grows
 _LEAST_GAIN = 1.05
-_STAKE = 0.02  # the share of the time that may be lost on trying
-_OPENING_STAKE = 0.25
-# A draft model must read the text before it can save anything, so it may risk this share of the whole answer.
-_DRAFT_STAKE, _MOST_DRAFT_STAKE = 0.045, 8.0
+_ALLOWANCE = 0.02  # the share of the time that may be lost on trying
+_FIRST_ALLOWANCE = 0.25
+# A draft model must read the text before it can save anything, so it may risk this share of all the time.
+_DRAFT_ALLOWANCE, _MOST_DRAFT_ALLOWANCE = 0.045, 8.0
 _DRAFT_RESERVE = 0.5  # of that, for a pass that costs more than was hoped
 _MOST_SAVED = 24.0  # so that old gains do not pay for a long run of losses
-# A lookup this likely to be right may risk more: this share of the answer so far, up to a limit.
-_SAFE_CHANCE, _SAFE_STAKE, _MOST_SAFE_STAKE = 0.85, 0.05, 1.5
-_OPENING_PASSES = 4  # plain ones, to time; the shortest answers could not make up for one miss
+# A lookup this likely to be right may risk more: this share of the sequence so far, up to a limit.
+_SAFE_CHANCE, _SAFE_ALLOWANCE, _MOST_SAFE_ALLOWANCE = 0.85, 0.05, 1.5
+_FIRST_PASSES = 4  # plain ones, to time; the shortest sequences could not make up for one miss
 
 
 class Chance:
-    """The share of recent trials that succeeded, starting from a guess."""
+    """The share of recent guesses that succeeded, starting from a prior."""
 
     def __init__(self, prior: float) -> None:
         self.value, self._weight = prior, 4
@@ -36,7 +36,7 @@ class Chance:
 
 
 class PassCosts:
-    """What it costs a pipeline to verify drafts of each length. It outlasts a request."""
+    """What it costs a model to verify drafts of each length. It outlasts a request."""
 
     def __init__(self) -> None:
         self.tokens = 0  # generated so far, by which measurements age
@@ -74,9 +74,10 @@ class Offer:
 
 
 class Pacer:
-    """Keeps one answer's account: what speculation has saved, and a small stake, are all that it may risk.
+    """Chooses each draft's length for one sequence.
 
-    So it stops by itself when it loses, and tries again once plain decoding has earned a new stake.
+    Speculation pauses when it has cost more time than it saved, beyond a small allowance, and is retried once
+    plain decoding has built that allowance up again.
     """
 
     def __init__(self, costs: PassCosts) -> None:
@@ -85,24 +86,24 @@ class Pacer:
         self._plain_s = 0.0
         self._plain_age = self._tokens = 0
         self._after_draft = False
-        self._balance = _OPENING_STAKE
+        self._balance = _FIRST_ALLOWANCE
 
     def choose(self, offer: Offer, sure_to_come: int = 0, likely_to_come: int = 0) -> tuple[float, int]:
         """The expected speed-up and the length of the best draft; a length of 0 for none.
 
-        The stake of `sure_to_come` tokens may be borrowed, or a draft model's stake in `likely_to_come`.
+        It may spend in advance the allowance of `sure_to_come` tokens, or for a draft model `likely_to_come`.
         """
         best = _LEAST_GAIN, 0
-        if len(self._plain) < _OPENING_PASSES or self._plain_age > _PLAIN_LASTS or not offer.chances:
+        if len(self._plain) < _FIRST_PASSES or self._plain_age > _PLAIN_LASTS or not offer.chances:
             return best
-        loan = _STAKE * sure_to_come
+        loan = _ALLOWANCE * sure_to_come
         if likely_to_come:
-            whole = _DRAFT_STAKE * (self._tokens + likely_to_come) - _OPENING_STAKE - _DRAFT_RESERVE
+            whole = _DRAFT_ALLOWANCE * (self._tokens + likely_to_come) - _FIRST_ALLOWANCE - _DRAFT_RESERVE
             # What the tokens so far have earned is in the balance already.
-            loan = max(loan, min(whole - _STAKE * self._tokens, _MOST_DRAFT_STAKE))
+            loan = max(loan, min(whole - _ALLOWANCE * self._tokens, _MOST_DRAFT_ALLOWANCE))
         funds = self._balance + loan - offer.start_s / self._plain_s
         if offer.chances[0] >= _SAFE_CHANCE and not offer.token_s:
-            funds += min(_SAFE_STAKE * self._tokens, _MOST_SAFE_STAKE)
+            funds += min(_SAFE_ALLOWANCE * self._tokens, _MOST_SAFE_ALLOWANCE)
         if not self._costs.known:  # some engines take a whole pass for each token
             funds -= (1 - offer.chances[0]) * (1 - _ASSUMED_TOKEN_COST)
         if funds <= 0:
@@ -121,23 +122,23 @@ class Pacer:
 
     def note_plain(self, seconds: float) -> None:
         if self._after_draft:  # engines take time to change shape, which is the draft's doing
-            self._settle(1, seconds / self._plain_s)
+            self._account(1, seconds / self._plain_s)
         else:
             self._plain.append(seconds)
             self._plain_s, self._plain_age = max(_typical(self._plain), 1e-9), 0
-            self._settle(1, 1.0)
+            self._account(1, 1.0)
         self._after_draft = False
 
     def note_draft(self, length: int, tokens: int, draft_s: float, verify_s: float) -> None:
         self._costs.note(length, verify_s / self._plain_s)
-        self._settle(tokens, (draft_s + verify_s) / self._plain_s)
+        self._account(tokens, (draft_s + verify_s) / self._plain_s)
         self._plain_age += 1
         self._after_draft = True
 
-    def _settle(self, tokens: int, cost: float) -> None:
+    def _account(self, tokens: int, cost: float) -> None:
         self._tokens += tokens
         self._costs.tokens += tokens
-        self._balance = min(self._balance + tokens * (1 + _STAKE) - cost, _MOST_SAVED)
+        self._balance = min(self._balance + tokens * (1 + _ALLOWANCE) - cost, _MOST_SAVED)
 
 
 def _typical(values: Collection[float]) -> float:

@@ -8,75 +8,80 @@ distribution, nor what a seed gives.
 from collections.abc import Callable
 
 from ...engines import Chunk
-from ...executor.base import DECODE, Executor
+from ...executor.base import Executor
+from ...format.phases import DECODE
 from ..sequence import Acceptance, TokenSequence, sampling_of
 from .draft import DraftModel
 from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, Offer, Pacer, PassCosts
 
 _LEAST_CHANCE = 0.35  # a lookup under this is not worth pricing
-_LIKELY_FULL = 0.25  # an answer that has used this share of its limit is taken to run up to it
+_LIKELY_FULL = 0.25  # a sequence that has used this share of its limit is taken to run up to it
 
 
 class Speculator:
+    """Advances one sequence, with drafts from prompt lookup or a draft model whenever they should pay."""
+
     def __init__(
         self,
-        answer: TokenSequence,
-        pipeline: Executor,
+        sequence: TokenSequence,
+        executor: Executor,
         costs: PassCosts,
         draft: DraftModel | None,
         clock: Callable[[], float],
     ) -> None:
-        self.answer, self._pipeline, self._draft, self._clock = answer, pipeline, draft, clock
-        self._lookup, self._pacer = Lookup([*answer.request.prompt, *answer.ids]), Pacer(costs)
+        self.sequence, self._executor, self._draft, self._clock = sequence, executor, draft, clock
+        self._lookup, self._pacer = Lookup([*sequence.request.prompt, *sequence.ids]), Pacer(costs)
         # The model's state must be able to go back over a draft that is rejected.
-        self._longest = LONGEST_DRAFT if pipeline.rewind is None else min(LONGEST_DRAFT, pipeline.rewind)
+        self._longest = LONGEST_DRAFT if executor.rewind is None else min(LONGEST_DRAFT, executor.rewind)
         if draft:
-            draft.restart(answer.remaining)
+            draft.restart(sequence.remaining)
 
     def advance(self, slot: int) -> None:
-        """One pass of the model, which gives the answer one token or more."""
-        answer, start = self.answer, self._clock()
+        """One pass of the model, which gives the sequence one token or more."""
+        sequence, start = self.sequence, self._clock()
         source, drafted = self._propose()
-        ids, proposed = [answer.ids[-1], *drafted], self._clock()
-        rows = self._pipeline.step(
-            ids, [Chunk(slot, answer.position, len(ids), len(ids))], DECODE, sampling_of([answer])
+        ids, proposed = [sequence.ids[-1], *drafted], self._clock()
+        rows = self._executor.step(
+            ids, [Chunk(slot, sequence.position, len(ids), len(ids))], DECODE, sampling_of([sequence])
         )
-        before, accepted = len(answer.ids), 0
+        before, accepted = len(sequence.ids), 0
         for logits in rows:
-            self._lookup.push(token := answer.take(logits))
+            self._lookup.push(token := sequence.take(logits))
             if accepted == len(drafted) or token != drafted[accepted]:
                 break
             accepted += 1
-            if answer.finish:
+            if sequence.finish:
                 break
         seconds = self._clock() - proposed
         if not drafted:
             self._pacer.note_plain(seconds)
             return
-        self._pacer.note_draft(len(drafted), len(answer.ids) - before, proposed - start, seconds)
+        self._pacer.note_draft(len(drafted), len(sequence.ids) - before, proposed - start, seconds)
         if self._draft and source == "draft":
             self._draft.note(len(drafted), accepted)
-        so_far = answer.speculation or Acceptance([], 0, 0, 0, 0.0)
+        so_far = sequence.speculation or Acceptance([], 0, 0, 0, 0.0)
         total, kept = so_far.drafted + len(drafted), so_far.accepted + accepted
-        answer.speculation = Acceptance(
+        sequence.speculation = Acceptance(
             sorted({*so_far.sources, source}), so_far.passes + 1, total, kept, kept / total
         )
 
     def _propose(self) -> tuple[str, list[int]]:
-        answer, lookup = self.answer, self._lookup
-        most = min(answer.remaining - 1, self._longest)
-        # An answer that can end at any token is taken to be halfway through.
-        open_ended = answer.request.eos_ids or answer.request.stop
-        to_come = min(answer.remaining, len(answer.ids)) if open_ended else answer.remaining
+        sequence, lookup = self.sequence, self._lookup
+        most = min(sequence.remaining - 1, self._longest)
+        # A sequence that can end at any token is taken to be halfway through.
+        open_ended = sequence.request.eos_ids or sequence.request.stop
+        to_come = min(sequence.remaining, len(sequence.ids)) if open_ended else sequence.remaining
         gain, length = 0.0, 0
         if lookup.chance >= _LEAST_CHANCE:
             gain, length = self._pacer.choose(Offer(lookup.chances(most)), to_come)
         if self._draft:
-            full = not open_ended or len(answer.ids) >= _LIKELY_FULL * (len(answer.ids) + answer.remaining)
+            full = not open_ended or len(sequence.ids) >= _LIKELY_FULL * (
+                len(sequence.ids) + sequence.remaining
+            )
             offer = self._draft.offer(lookup.tokens, most)
-            draft_gain, count = self._pacer.choose(offer, to_come, answer.remaining if full else 0)
+            draft_gain, count = self._pacer.choose(offer, to_come, sequence.remaining if full else 0)
             if count and draft_gain > gain:
-                drafted = self._draft.propose(lookup.tokens, count, answer.sampler, len(answer.ids))
-                return "draft", [min(token, self._pipeline.vocabulary - 1) for token in drafted]
+                drafted = self._draft.propose(lookup.tokens, count, sequence.sampler, len(sequence.ids))
+                return "draft", [min(token, self._executor.vocabulary - 1) for token in drafted]
         return "lookup", lookup.propose(length)
