@@ -1,9 +1,15 @@
-"""The whole compiler: model and target to a plan, and plan to a verified bundle.
+"""The whole compiler, top to bottom.
 
-PyTorch takes seconds to import, so the steps that need it are imported only when their turn comes.
+    trace ─ plan ─ time the engines ─ plan ─ quantise ─ emit ─ verify ─ write ─ publish
+
+`plan_model` stops after the first plan. A draft model takes the steps from quantising to writing again.
+PyTorch takes seconds to import, and a cached bundle does not need it, so each function imports its own steps.
 """
 
-import dataclasses
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,17 +18,15 @@ from qplan.build.autotune import lock
 from qplan.build.cache.job import CompileJob
 from qplan.data.plan import Search
 from qplan.data.request import Options, Source
+from qplan.data.saved import DRAFT_FOLDER
 from qplan.data.summary import Summary
 from qplan.data.target import Target
-from qplan.target import load_target
+from qplan.errors import EngineError, MismatchError
 
 if TYPE_CHECKING:
     from qplan.build.planning import Planned
-
-
-def open_target(file: Path | None, options: Options) -> Target:
-    """What it needs of this machine's figures comes from the lock file, if they are there."""
-    return load_target(file, lambda: lock.this_machine(options.lock, options.remeasure))
+    from qplan.build.quantisation import Prepared
+    from qplan.passes.hook import Hook
 
 
 def plan_model(
@@ -31,61 +35,129 @@ def plan_model(
     search: Search = Search(),
     options: Options = Options(),
     weights: bool = False,
-) -> "Planned":
+) -> Planned:
+    """Decides as a compile would from what has been measured already. It reads `weights` only if asked."""
     options.progress("starting PyTorch")
-    from qplan.build import cures
+    from qplan.build import cures, frontend
+    from qplan.build.autotune.selection import select_plan
     from qplan.build.autotune.tuner import Autotuner
-    from qplan.build.frontend import trace_model
     from qplan.passes.hook import Hook
 
-    traced, target = trace_model(source, target, search, options, weights, Hook(options.dump_dir))
+    traced, target = frontend.trace_model(source, target, search, options, weights, Hook(options.dump_dir))
     with cures.suggesting(traced, target, options):
-        return Autotuner(traced, target, options.lock).settle(traced)
+        return select_plan(Autotuner(traced, target, options.lock))
 
 
 def compile_model(
     source: Source, target: Target, output: Path, search: Search = Search(), options: Options = Options()
 ) -> Summary:
-    """Returns the plan's summary, with its verification. `output` changes only if everything succeeds."""
+    """Puts a verified bundle in `output`, which changes only if everything succeeds."""
     publish.check_destination(output, options.dump_dir)
     # The system's temporary folder is often in memory.
     scratch = next(folder for folder in output.resolve().parents if folder.is_dir())
-    job = CompileJob(
-        source, capabilities.for_compiling(target, search, options.samples), search, options, scratch
-    )
-    summary, measured = job.restore(output) or _build(job, output)
+    target = capabilities.for_compiling(target, search, options.samples)
+    job = CompileJob(source, target, search, options, scratch)
+    summary, measured = job.restore(output) or _compile(job, output)
     notes = *(summary.assumptions or ()), *job.notes, *lock.keep(options.lock, measured)
-    return dataclasses.replace(summary, assumptions=notes, reused=tuple(job.reused))
+    return replace(summary, assumptions=notes, reused=tuple(job.reused))
 
 
-def _build(job: CompileJob, output: Path) -> tuple[Summary, lock.Lock]:
+def _compile(job: CompileJob, output: Path) -> tuple[Summary, lock.Lock]:
+    """Also returns the measurements that the bundle rests on."""
     options = job.options
     options.progress("starting PyTorch")
-    from qplan.build import budget, cures
-    from qplan.build.assembly import Assembly, check_devices
+    from qplan.build import budget, cures, evidence, frontend, quantisation
+    from qplan.build.autotune.selection import pass_over, select_plan
     from qplan.build.autotune.tuner import Autotuner
-    from qplan.build.frontend import trace_model
-    from qplan.passes import hook, threads
+    from qplan.passes import rollback, threads
+    from qplan.passes.hook import Hook
 
-    assembly = Assembly(job, hook.Hook(options.dump_dir), options.progress)
+    hook = Hook(options.dump_dir)
     with threads.reproducibly(), job.watching():
         # Load, trace, canonicalise, and cut into layers.
-        traced, target = trace_model(job.source, job.target, job.search, options, True, assembly.hook, job)
-        # Cost and plan, before any slow work, so that a refusal is quick.
-        selection = Autotuner(traced, target, options.lock, options.remeasure)
+        traced, target = frontend.trace_model(job.source, job.target, job.search, options, True, hook)
         with cures.suggesting(traced, target, options):
-            planned = selection.settle(traced)
-        check_devices(planned)
-        cache = job.store.folder if job.store.enabled else None
-        budget.check(planned.program, planned.decision, planned.target, job.scratch, cache)
-        # Quantise, and plan again: the first plan assumed which matrices keep more bits.
-        if quantised_model := assembly.quantise(planned, selection.rotating(planned)):
-            with cures.suggesting(traced, target, options):
-                planned = selection.settle(dataclasses.replace(traced, program=quantised_model.program))
-        # Time the engines of `auto` devices, and plan on the fastest.
-        planned = selection.measure(planned, options.progress)
-        # Emit, verify and write; with the next engine, if one of those fails.
-        summary = selection.build(
-            planned, lambda p: assembly.publish(p, quantised_model, selection.measured, output)
-        )
-    return summary, selection.measured
+            # Plan before any slow work, so that a refusal is quick.
+            tuner = Autotuner(traced, target, options.lock, options.remeasure)
+            planned = select_plan(tuner, provisional=True)
+            evidence.check_devices(planned)
+            budget.check(planned, job.scratch, job.store.folder if job.store.enabled else None)
+            prepared = quantisation.prepare(planned, options.samples)
+
+            # Time the engines of `auto` devices, each in the weight format that it prefers.
+            if tuner.candidates:
+                tuner.measure(planned, prepared, options.progress)
+                planned = select_plan(tuner)
+
+            # Build for the best engines, and for the next best if one of them fails on the whole model.
+            while True:
+                try:
+                    programs = (each.program for each in planned.with_draft)
+                    with rollback.undone_on_error(*programs), publish.publishing(output) as folder:
+                        summary, sha256 = _build(
+                            job, planned, prepared, tuner.measured, folder, options, hook
+                        )
+                        job.keep(folder, summary, tuner.measured, sha256)
+                    return summary, tuner.measured
+                except (EngineError, MismatchError) as error:
+                    planned = pass_over(tuner, planned, error)
+
+
+def _build(
+    job: CompileJob,
+    planned: Planned,
+    prepared: Prepared | None,
+    measured: lock.Lock,
+    folder: Path,
+    options: Options,
+    hook: Hook,
+) -> tuple[Summary, dict[str, str]]:
+    """Makes one model's bundle in `folder`. Also returns the SHA-256 of each of its files."""
+    from qplan.build import evidence, provenance, quantisation
+    from qplan.build.cache import quantised_weights, tensors
+    from qplan.build.cache.stages import StageCache
+    from qplan.build.emit import draft as drafting
+    from qplan.build.emit import write
+    from qplan.build.verify.runner import Runner
+    from qplan.passes import threads
+    from qplan.runtime.format.manifest import File
+
+    # Quantise for the chosen engines. Only now is it known which matrices keep more bits, so place again.
+    weights, quantised = tensors.Weights(), None
+    if prepared:
+        quantise = functools.partial(hook.run, "quantise", quantised_weights.reusing, job, weights)
+        quantised = quantisation.quantise_model(planned, prepared, options.progress, quantise)
+        planned = planned.with_program(quantised.program)
+    evidence.check_devices(planned)
+
+    task, program, cache = planned.model, planned.program, StageCache(job, weights, planned, folder)
+    with Runner(task.place) as runner:
+        # Emit the stages, the draft's bundle and the runner.
+        stages = [cache.emit(stage, options.progress, hook) for stage in planned.decision.stages]
+        contents = write.describe(task, program, planned.decision, planned.target, stages, folder)
+        drafted = None
+        if draft := planned.draft:
+            (home := folder / DRAFT_FOLDER).mkdir()
+            own = replace(options, progress=lambda step: options.progress(f"draft: {step}"))
+            unjudged = quantisation.prepare(draft, options.samples, judged=False)  # it changes no answer
+            drafted = _build(job, draft, unjudged, measured, home, own, hook)[0].as_draft()
+            contents = drafting.named_in(contents)
+        write.add_runner(task, contents, stages, planned.summary, folder)
+
+        # Verify, through that runner. This leaves a core idle, which hashes the files and weights meanwhile.
+        runner.start(folder, stages)
+        listed = functools.cache(File.of)
+        with (
+            threads.warming(listed, write.files_in(folder)),
+            threads.warming(weights.of, program.tensors.values()),
+        ):
+            summary = evidence.verified(planned, quantised, contents, stages, runner, folder, options)
+
+        # Write the reports and the manifest, and have the runner open the finished bundle.
+        options.progress("writing the bundle")
+        build = provenance.record(job, program, weights, stages, measured)
+        summary = replace(summary, draft=drafted, build=build)
+        sha256 = write.finish(contents, summary.for_bundle(), folder, listed)
+        runner.confirm()
+    cache.keep(sha256)
+    return summary, sha256

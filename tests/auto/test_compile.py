@@ -16,7 +16,7 @@ from harness import ZOO, plant, qplan, refusal, source
 from qplan.backends.onnx import emitter as onnx
 from qplan.backends.openvino import emitter as openvino_ir
 from qplan.backends.tvm import emitter as tvm
-from qplan.build.autotune import timing, tuner
+from qplan.build.autotune import selection, timing, tuner
 from qplan.compiler import compile_model, plan_model
 from qplan.data.request import Options
 from qplan.planner.constants import CONSTANTS, PROCESS_BYTES, SERVER_BYTES, TOKENIZER_BYTES
@@ -44,7 +44,7 @@ def trials(monkeypatch):
 
     def run_trial(program, layers, pieces, candidates, workload):
         calls.append([device.backend for device in candidates])
-        rounds = PHASES if program.decoder else FORWARD
+        rounds = PHASES if program.autoregressive else FORWARD
         return {backend: timing.summarise([rounds[backend]]) for backend in calls[-1]}, {}
 
     monkeypatch.setattr(tuner, "run_trial", run_trial)
@@ -153,7 +153,7 @@ def test_a_pair_is_paid_for_and_is_dropped_if_it_does_not_fit_or_misses_a_limit(
 
 def test_a_large_second_copy_is_taken_only_to_meet_a_limit(decoder_folder, trials, monkeypatch):
     model, locked = source(decoder_folder("llama")), Options(lock=Path("my.lock"))
-    monkeypatch.setattr(tuner, "_MOST_SECOND_COPY_BYTES", 1)
+    monkeypatch.setattr(selection, "_MOST_SECOND_COPY_BYTES", 1)
     single = compile_model(model, target("devices: {cpu: {}}"), Path("build"), options=locked).as_dict()
     assert engines(single) == ["onnx", "onnx"]
 
@@ -164,14 +164,13 @@ def test_a_large_second_copy_is_taken_only_to_meet_a_limit(decoder_folder, trial
 def test_limits_are_judged_on_the_trial(trials, monkeypatch):
     Path("slow.yaml").write_text("devices: {cpu: {}}\nlimits: {latency: 0.5 s}")
     assert run("plan", *MLP, "--target", "slow.yaml")["prediction"]["latency_s"] < 0.5
-    assert "predicted at 1.01 s" in refusal(qplan("compile", *MLP, "--target", "slow.yaml"), status=3)
+    refused = qplan("compile", *MLP, "--target", "slow.yaml", "--weights", "int8")
+    assert "predicted at 1.01 s" in refusal(refused, status=3)
+    assert "timing" in refused.stderr and "rounding" not in refused.stderr  # which is slow
 
     Path("fast.yaml").write_text("devices: {cpu: {peak_flops: 1 MFLOP/s}}\nlimits: {latency: 100 us}")
     monkeypatch.setitem(FORWARD, "tvm", {"forward": 50e-6})
     refusal(qplan("plan", *MLP, "--target", "fast.yaml"), status=3)
-    # Quantising is slow, so a plan that is far over a limit does not wait for it.
-    refusal(qplan("compile", *MLP, "--target", "fast.yaml", "--weights", "int8"), status=3)
-    assert len(trials) == 1
     summary = run("compile", *MLP, "--target", "fast.yaml")
     assert (engines(summary), summary["limits"]) == (["tvm"], {"latency_s": pytest.approx(100e-6)})
     assert summary["prediction"]["latency_s"] == pytest.approx(50e-6 + CONSTANTS.infer_s)

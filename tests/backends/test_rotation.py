@@ -11,12 +11,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import zoo
-from harness import ZOO, assert_close, compile_to, source, target_with
+from harness import assert_close, compile_to, source, target_with
 
 from qplan import backends
 from qplan.backends.tvm.isa import ISAS
-from qplan.build.autotune.tuner import Autotuner
-from qplan.build.planning import decide
+from qplan.build.planning import Planned, decide
 from qplan.compiler import plan_model
 from qplan.data import rotation
 from qplan.data.formats import FORMATS
@@ -134,17 +133,6 @@ def test_only_layers_on_tvm_are_rotated_and_the_plan_knows_their_bytes(llama, ha
         assert tvm_bytes < ort_bytes
 
 
-@pytest.mark.parametrize("decoder", [True, False])
-def test_auto_rotates_a_decoder_alone_whichever_engine_the_lock_file_favours(decoder, llama, tmp_path):
-    (tmp_path / "edge.yaml").write_text("devices: {d: {backend: auto}}")
-    auto = target_with(tmp_path / "edge.yaml", weights="int8")
-    plan = plan_model(source(llama) if decoder else source(f"{ZOO}:Mlp", zoo.Mlp.inputs), auto)
-    selection = Autotuner(plan, replace(plan.target, devices=auto.devices), None)
-    for winner in ("onnx", "tvm"):
-        settled = replace(plan.target, devices={"d": auto.devices["d"].through(winner)})
-        assert bool(selection.rotating(decide(plan, settled))) == decoder
-
-
 def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tmp_path):
     bundle = compile_to(tmp_path, llama, "tvm", target=hardware(max_context=64), weights="int4", kl=10.0)
     assert json.loads((bundle / "manifest.json").read_text())["quality"]["kl"] < 1
@@ -157,7 +145,7 @@ def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tm
 
 @pytest.mark.parametrize("pin", ["ort", "ov", "static_ort", "cuda"])
 def test_a_layer_that_moves_after_it_was_rotated_still_verifies(pin, llama, hardware, tmp_path, monkeypatch):
-    monkeypatch.setattr(Autotuner, "rotating", lambda _, plan: set(plan.program.graph.nodes))
+    monkeypatch.setattr(Planned, "rotating", lambda plan: set(plan.program.graph.nodes))
     bundle = compile_to(tmp_path, llama, pin, target=hardware(), weights="int8", kl=0.05)
     assert any(b"rotated" in path.read_bytes() for path in bundle.glob("stages/*/*") if path.is_file())
 

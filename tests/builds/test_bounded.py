@@ -51,7 +51,7 @@ def test_peak_memory_does_not_grow_with_depth(tmp_path):
 def test_an_interrupted_quantisation_resumes_and_gives_the_same_bundle(decoder_folder, tmp_path, monkeypatch):
     def build(name, **options):
         given = source(decoder_folder("llama")), target_with(weights="int4"), tmp_path / name
-        reused = compile_model(*given, Search("ort"), Options(**options))["reused"]
+        reused = compile_model(*given, Search("ort"), Options(**options)).reused
         return reused, json.loads((tmp_path / name / "manifest.json").read_text())["files"]
 
     def interrupt(*given, **more):

@@ -8,27 +8,18 @@ import sys
 from pathlib import Path
 
 import building
-import networks
 import pytest
 import torch
-import zoo
 from building import build, hashes, summary_of
 from harness import qplan, refusal, source
 
-from qplan.build import assembly
 from qplan.build.autotune import timing, tuner
-from qplan.build.cache import environment, traces
+from qplan.build.cache import environment
 from qplan.build.cache.model_files import ModelFiles
 from qplan.build.cache.store import CacheMiss, Store, default_folder
-from qplan.build.frontend import trace_model
-from qplan.data.profile import Step
-from qplan.passes.costs import profile_on
-from qplan.passes.layers import find_layers
-from qplan.passes.lower import lower_stage
-from qplan.passes.text import stage_text
 from qplan.runtime import Bundle
 from qplan.system import cpu
-from qplan.target import load_target, machine
+from qplan.target import machine
 
 
 def as_without_the_cache(options):
@@ -40,7 +31,7 @@ def test_moving_a_boundary_emits_only_the_stages_beside_it_and_verifies_again(mo
     options, steps = {"weights": "int8", "split": "a:1,b:1,c"}, []
     assert build(options) == []
     moved = {**options, "split": "a:1,b:2,c"}
-    assert build({**moved, "progress": steps.append}) == ["trace", "quantisation", "stage a.0-1"]
+    assert build({**moved, "progress": steps.append}) == ["quantisation", "stage a.0-1"]
     assert sum("emitting" in step for step in steps) == 2 and "verifying against PyTorch" in steps
     assert as_without_the_cache(moved)
     assert build(options) == ["bundle"]
@@ -61,9 +52,9 @@ def test_every_input_is_in_the_key(monkeypatch):
     build()
     for change, reused in [
         (lambda: os.utime("model.pt", (0, 0)), ["bundle"]),
-        (edit("50 G", "60 G"), ["trace", stage]),
-        (edit("a: {", "a: {threads: 1, "), ["trace"]),
-        (lambda: options.update(objective="energy"), ["trace", stage]),
+        (edit("50 G", "60 G"), [stage]),
+        (edit("a: {", "a: {threads: 1, "), []),
+        (lambda: options.update(objective="energy"), [stage]),
         (lambda: options.update(seed=1), [stage]),
         (lambda: options.update(inputs=["x=float32[batch:1..5,16]"]), []),
         (lambda: monkeypatch.setattr(cpu, "flags", lambda: {"mmx"}), []),
@@ -213,7 +204,7 @@ def test_damage_is_noticed_and_mended(part):
             path.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
     shutil.rmtree("build")
     again = summary_of(options)
-    assert again["reused"] == (["trace"] if part == "blobs" else [])  # this trace has no blob
+    assert again["reused"] == []
     assert "it held a damaged entry" in again["assumptions"][-1] and hashes("build") == whole
     assert build({**options, "output": "next"}) == ["bundle"]
     assert hashes("next") == whole
@@ -228,12 +219,10 @@ def test_a_rebuild_mends_an_edited_bundle_and_renews_a_whole_one():
     assert build() == ["bundle"] and Path("build/manifest.json").stat().st_mtime > 0
 
 
-def test_a_stage_that_fails_verification_is_not_kept(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(assembly, "verify", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            build()
-    assert build() == ["trace"]
+def test_a_stage_that_fails_verification_is_not_kept():
+    with pytest.raises(ZeroDivisionError):
+        build({"progress": lambda step: "verifying" in step and 1 / 0})
+    assert build() == []
 
 
 def test_a_cache_that_cannot_be_written_is_a_note(monkeypatch):
@@ -266,7 +255,7 @@ def test_the_command_shows_clears_and_limits():
     qplan(*command, "--no-build-cache")
     assert shown()["bytes"] == 0 and not default_folder().exists()
     qplan(*command)
-    assert "entries: trace 1, quantisation 0, stage 1, bundle 1" in qplan("cache").stdout
+    assert "entries: quantisation 0, stage 1, bundle 1" in qplan("cache").stdout
     qplan("cache", "limit", "100KiB")
     assert 0 < shown()["bytes"] <= shown()["limit_bytes"] == 102400
     assert "freed" in qplan("cache", "clear").stdout and shown()["bytes"] == 0
@@ -284,19 +273,6 @@ def test_the_manifest_names_its_inputs_and_tools():
     )
     assert (record["inputs"]["model"], record["inputs"]["target"]) == ({"model.pt": model}, {"file": target})
     assert record["tools"]["torch"] == torch.__version__ and "onnxruntime" in record["tools"]
-
-
-@pytest.mark.parametrize("net", [zoo.UNet, networks.Recurrent])
-def test_a_trace_comes_back_with_the_same_costs_and_stage(net):
-    given = source(f"{sys.modules[net.__module__].__file__}:{net.__name__}", net.inputs)
-    traced, target = trace_model(given, load_target(Path("board.yaml")))
-    data, files = traces.encode(traced.program, traced.model)
-    results = []
-    for program in (traced.program, traces.decode(json.loads(json.dumps(data)), files, traced.model)):
-        layers = find_layers(program)
-        costs = [layer.cost(Step()) for layer in profile_on(program, layers, target).layers]
-        results.append((costs, stage_text(lower_stage(program, layers, 0, len(layers), "all"))))
-    assert results[0] == results[1]
 
 
 def test_what_a_process_built_earlier_leaves_no_trace():

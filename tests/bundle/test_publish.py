@@ -37,9 +37,9 @@ def test_stages_that_differ_from_pytorch_are_never_shipped(previous, monkeypatch
 def test_an_interrupted_compile_leaves_the_previous_bundle_whole(previous, interruption):
     before = contents(previous)
     code = (
-        "import os, signal; from qplan import assembly, cli; signal.signal(signal.SIGINT,"
-        " signal.default_int_handler);"
-        f"assembly.verify = lambda *_: os.kill(os.getpid(), {int(interruption)}); cli.main()"
+        "import os, signal; from qplan import cli; from qplan.build import evidence;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"evidence.verified = lambda *_: os.kill(os.getpid(), {int(interruption)}); cli.main()"
     )
     result = subprocess.run(
         [sys.executable, "-c", code, *map(str, COMPILE), "-o", previous], capture_output=True, text=True

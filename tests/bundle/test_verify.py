@@ -39,10 +39,9 @@ def reference(decoder_folder):
     @functools.cache
     def build(weights):
         plan = plan_model(source(decoder_folder("llama")), target_with(weights=weights), weights=True)
-        quantised_model = quantisation.quantise_model(
-            plan.model, plan.program, plan.target, None, 0, lambda _: None
-        )
-        return Reference(plan.model, (quantised_model or plan).program, "fp32")
+        prepared = quantisation.prepare(plan, None)
+        program = quantisation.quantise_model(plan, prepared).program if prepared else plan.program
+        return Reference(plan.model, program, "fp32")
 
     return build
 
@@ -148,9 +147,7 @@ def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_
     assert done["tolerance"] < 0.1  # another expert moves a row by more
 
     plan = plan_model(*given, Search("ort"), weights=True)
-    quantised_model = quantisation.quantise_model(
-        plan.model, plan.program, plan.target, None, plan.search.seed, lambda _: None
-    )
+    quantised_model = quantisation.quantise_model(plan, quantisation.prepare(plan, None))
     reference, bundle = (
         Reference(plan.model, quantised_model.program, "fp32"),
         Bundle(tmp_path / "build", slots=2),

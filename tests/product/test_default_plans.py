@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT, qplan, source
 from transformers import GPT2Config, LlamaConfig, Qwen2Config
 
+from qplan.build.autotune.selection import select_plan
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.frontend import trace_model
 from qplan.data.saved import as_saved
@@ -55,7 +56,7 @@ def planned(tmp_path_factory):
         target = replace(target, workload=workload, limits=Limits())  # edge.yaml's are for a classifier
         target = replace(target, objective=Target.objective)  # the default; mini-pc.yaml asks for throughput
         model = replace(model, search=replace(model.search, split=split))
-        return Autotuner(model, target, None).settle(model).summary
+        return select_plan(Autotuner(model, target, None)).summary
 
     return planned
 

@@ -15,7 +15,7 @@ from benchmarks.planning.accuracy.defaults import MODELS, PRECISIONS
 from benchmarks.planning.tables import show
 
 import qplan
-from qplan.build.autotune import timing, tuner
+from qplan.build.autotune import placeholders, timing, tuner
 from qplan.planner.constants import CONSTANTS
 from qplan.runtime import Bundle
 from qplan.runtime.calibration.timing import time_request
@@ -30,10 +30,11 @@ def rows_of(model: str, weights: str, work: Path) -> Iterator[list[str]]:
     request = {"prompt_tokens": workload.prompt_tokens, "new_tokens": _NEW_TOKENS}
     bundle = Bundle(work / "bundle")
     device = next(each for each in candidates if each.backend == bundle.manifest.stages[-1].backend)
+    program = placeholders.with_weights_for(device, program, layers, pieces, workload)
     samples = [timing._emit(program, layers, piece, device, workload, work) for piece in pieces]
     stages = [timing._load(each, program.max_context, workload, work) for each in samples]
     _, *turns = (  # the first warms up
-        (timing._decoder_turn(stages, workload), time_request(bundle, request)["seconds"])
+        (timing._decoder_round(stages, workload), time_request(bundle, request)["seconds"])
         for _ in range(_ROUNDS + 1)
     )
     for phase, seconds in timing.summarise([turn for turn, _ in turns]).usual_s.items():

@@ -68,9 +68,11 @@ def target_with(
     **workload: Any,
 ) -> Target:
     """The file's target, with the options that replace its keys."""
-    from qplan.compiler import open_target
+    from qplan.build.autotune import lock
+    from qplan.target import load_target
 
-    target = open_target(file, options)
+    # What it needs of this machine's figures comes from the lock file, if they are there.
+    target = load_target(file, lambda: lock.this_machine(options.lock, options.remeasure))
     given = {key: setting for key, setting in workload.items() if setting}
     target = dataclasses.replace(
         target,

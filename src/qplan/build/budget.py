@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from qplan.build.planning import Planned
 from qplan.data.plan import Decision
 from qplan.data.target import Target
 from qplan.data.units import format_bytes
@@ -21,9 +22,10 @@ from qplan.target import system
 _SAMPLES = 3000  # rows of a matrix's inputs: about what the built-in text gives
 
 
-def check(program: Program, decision: Decision, target: Target, folder: Path, cache: Path | None) -> None:
+def check(planned: Planned, folder: Path, cache: Path | None) -> None:
     """`folder` gets the bundle and the temporary files, and `cache` a copy of the quantised weights."""
-    need, free = _memory_bytes(program, decision, target), free_memory_bytes()
+    program, target = planned.program, planned.target
+    need, free = _memory_bytes(program, planned.decision, target), free_memory_bytes()
     if need > free:
         raise QplanError(
             f"{program.place}: compiling it takes at least {format_bytes(need)} more memory, and this machine"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from qplan.backends import BACKENDS, emitter_for
+from qplan.build.autotune.selection import select_plan
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import Planned, Traced
 from qplan.data.formats import CACHE_TYPES, bits_of, narrower
@@ -23,7 +24,7 @@ class _Cure:
 
 @contextmanager
 def suggesting(traced: Traced, target: Target, options: Options) -> Iterator[None]:
-    """`traced` is the model before quantisation."""
+    """Adds to a `NoRoomError` what would fit."""
     try:
         yield
     except NoRoomError as error:
@@ -77,7 +78,7 @@ def _with_engines(target: Target) -> Iterator[Target]:
 
 def _tried(traced: Traced, stated: Target, variant: Target, options: Options) -> _Cure | None:
     def plan(target: Target) -> Planned:
-        return Autotuner(traced, target, options.lock, options.remeasure).settle(traced)
+        return select_plan(Autotuner(traced, target, options.lock, options.remeasure))
 
     meets_limits = True
     try:

@@ -3,8 +3,6 @@
 import dataclasses
 
 from qplan.build import budget, capabilities
-from qplan.build.cache import traces
-from qplan.build.cache.job import CompileJob
 from qplan.build.emit import draft as drafting
 from qplan.build.planning import Traced
 from qplan.data.plan import Search
@@ -14,7 +12,6 @@ from qplan.passes.canonical import canonicalise
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import find_layers
 from qplan.passes.load import load
-from qplan.passes.program import Program
 from qplan.passes.tasks import Task
 from qplan.passes.trace import trace
 
@@ -26,9 +23,8 @@ def trace_model(
     options: Options = Options(),
     weights: bool = False,
     hook: Hook = NO_DUMP,
-    job: CompileJob | None = None,
 ) -> tuple[Traced, Target]:
-    """Also returns the target, fitted to the model's context. With a `job`, traces are cached."""
+    """Also returns the target, fitted to the model's context."""
     progress, length, draft = options.progress, target.workload.prompt_tokens, None
     progress(f"loading {source.name}")
     model = load(source, length, weights, search.seed, budget.free_memory_bytes())
@@ -37,11 +33,8 @@ def trace_model(
     capabilities.check_activations(target, decoder=model.generates)
 
     def traced(model: Task, search: Search, draft: Traced | None) -> Traced:
-        def afresh() -> Program:
-            progress(f"tracing {model.place}")
-            return canonicalise(hook.run("trace", trace, model, context or 0), hook)
-
-        program = traces.reusing(job, model, context or 0, afresh) if job else afresh()
+        progress(f"tracing {model.place}")
+        program = canonicalise(hook.run("trace", trace, model, context or 0), hook)
         return Traced(model, program, hook.run("find_layers", find_layers, program), search, draft)
 
     if options.draft:

@@ -1,5 +1,6 @@
 """From a traced model to a plan, on a target whose engines are settled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,7 +9,6 @@ from torch.fx import Node
 from qplan.build.emit import draft as drafting
 from qplan.build.summary import EngineReasons, summarise
 from qplan.data.plan import Decision, Search
-from qplan.data.precisions import rotates
 from qplan.data.profile import Profile
 from qplan.data.summary import Summary
 from qplan.data.target import Target
@@ -35,7 +35,7 @@ class Planned(Traced):
     target: Target
     costs: Profile
     decision: Decision
-    engines: EngineReasons = field(default_factory=EngineReasons)
+    engines: Mapping[str, EngineReasons] = field(default_factory=dict)  # by `auto` device
 
     @cached_property
     def summary(self) -> Summary:
@@ -45,12 +45,20 @@ class Planned(Traced):
             self.model, self.program, self.target, self.costs, self.decision, self.engines, draft
         )
 
+    @property
+    def with_draft(self) -> tuple["Planned", ...]:
+        return (self, self.draft) if self.draft else (self,)
+
+    def with_program(self, program: Program) -> "Planned":
+        """Planned again on the same engines, with the real sizes of a quantised program's weights."""
+        return replace(decide(replace(self, program=program), self.target), engines=self.engines)
+
     def rotating(self) -> frozenset[Node]:
-        """The products that run only where rotated weights are quicker. Any other engine loses by them."""
+        """The matmuls that run only where rotated weights are quicker. Any other engine loses by them."""
         others = {
             index
             for stage in self.decision.plan.stages
-            if not rotates(stage.device_in(self.target))
+            if not stage.device_in(self.target).capabilities.rotates
             for index in range(stage.start, stage.stop)
         }
         own = (layer for index, layer in enumerate(self.layers) if index not in others)

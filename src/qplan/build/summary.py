@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 from qplan import __version__
@@ -40,12 +40,12 @@ _OBJECTIVES = ("energy", "latency", "utilization")
 
 @dataclass(frozen=True)
 class EngineReasons:
-    """Why the `auto` devices of a plan have the engines that they have."""
+    """Why an `auto` device has the engine that it has."""
 
-    trials: Mapping[str, Trial] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    assumptions: tuple[str, ...] = ()  # those that a bundle must not hold
-    busy: bool = False  # other processes voided a trial
+    trial: Trial | None
+    notes: tuple[str, ...]
+    assumptions: tuple[str, ...]  # remarks that a bundle must not hold
+    busy: bool  # other processes voided its trial
 
 
 def summarise(
@@ -54,10 +54,11 @@ def summarise(
     target: Target,
     profile: Profile,
     decision: Decision,
-    engines: EngineReasons,
+    engines: Mapping[str, EngineReasons],
     draft: Summary | None,
 ) -> Summary:
     objective, limits = target.objective, dataclasses.asdict(target.limits)
+    used = {name: each for name, each in engines.items() if name in {s.device for s in decision.plan.stages}}
     notes = _notes(program, target, profile, decision.plan)
     return Summary(
         qplan=__version__,
@@ -70,8 +71,8 @@ def summarise(
         idle_power_w={name: idle_w(device, target) for name, device in target.devices.items()},
         plan=_stages(decision.plan, target),
         prediction=decision.prediction,
-        predictor=_bench_model(profile, target, decision, engines.busy),
-        trials=engines.trials,
+        predictor=_bench_model(profile, target, decision, any(each.busy for each in engines.values())),
+        trials={name: each.trial for name, each in used.items() if each.trial},
         single_device=decision.single_device,
         memory={name: parts._asdict() for name, parts in decision.memory.items()},
         unused=decision.unused,
@@ -91,9 +92,14 @@ def summarise(
             for index, layer in enumerate(profile.layers)
         ),
         uncosted=profile.uncosted,
-        notes=(*model.notes, *notes, *decision.notes, *engines.notes),
+        notes=(
+            *model.notes,
+            *notes,
+            *decision.notes,
+            *(note for each in used.values() for note in each.notes),
+        ),
         draft=draft.as_draft() if draft else None,
-        assumptions=(*target.notes, *engines.assumptions),
+        assumptions=(*target.notes, *(note for each in used.values() for note in each.assumptions)),
         search=SearchTime(seconds=decision.search_s),
     )
 

@@ -3,6 +3,7 @@
 import importlib
 import platform
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -27,9 +28,10 @@ class EngineCandidates:
     unusable: dict[str, str]  # why, by engine
     layers_tried: int = 0
     measured: dict[Backend, Measured] = field(default_factory=dict)
-    failed: dict[str, str] = field(default_factory=dict)  # why, by the name of a Choice
+    failed: dict[str, str] = field(default_factory=dict)  # why, by the name of an EngineChoice
     failed_earlier: frozenset[str] = frozenset()  # those that the lock file gave
     generates: bool = False  # the model is a decoder with no encoder
+    rotating: frozenset[Backend] = frozenset()  # those that are timed on rotated weights
     disturbed: bool = False  # other processes voided its trial
 
     @classmethod
@@ -54,7 +56,16 @@ class EngineCandidates:
             engines=versions,
             qplan=__version__,
         )
-        return cls(device, key, unusable, generates=decoder and not program.encoder_input)
+        rotating = (
+            name for name in versions if effective_precisions(program, device.through(name), workload).rotates
+        )
+        return cls(
+            device,
+            key,
+            unusable,
+            generates=decoder and not program.encoder_input,
+            rotating=frozenset(rotating),
+        )
 
     @property
     def entry(self) -> LockEntry:
@@ -85,20 +96,20 @@ class EngineCandidates:
         """Best first. With no figures, a fixed rule ranks them."""
         if not self.measured:
             return [EngineChoice(backend) for backend in self.by_rule if backend not in self.failed]
-        timings = {name: figures.timing for name, figures in self.measured.items() if name not in self.failed}
-        return [choice for choice in ranked(timings, self._decoded_tokens) if choice.name not in self.failed]
+        working = self._ranked(self.measured.keys() - self.failed.keys())
+        return [choice for choice in working if choice.name not in self.failed]
 
     def faster_but_failed(self) -> EngineChoice | None:
         """What would have ranked first, had nothing failed."""
-        timings = {name: figures.timing for name, figures in self.measured.items()}
-        best = ranked(timings, self._decoded_tokens)[0]
+        best = self._ranked(self.measured)[0]
         return None if best in self.choices() else best
 
     def device_for(self, choice: EngineChoice) -> Device:
         prefill = self.device.through(choice.prefill) if choice.prefill else None
         return replace(self.device.through(choice.backend), prefill=prefill, handover_s=choice.handover_s)
 
-    def report(self) -> Trial:
+    @property
+    def trial(self) -> Trial:
         engines = {
             str(backend): EngineTrial(
                 **vars(figures.timing), request_s=figures.timing.request_s(self._decoded_tokens)
@@ -106,6 +117,18 @@ class EngineCandidates:
             for backend, figures in self.measured.items()
         }
         return Trial(layers_tried=self.layers_tried, engines=engines)
+
+    def _ranked(self, engines: Iterable[Backend]) -> list[EngineChoice]:
+        """A pair shares one set of weights, so both its engines must have been timed on that form of them.
+
+        An encoder-decoder hands no cache over, so one engine serves both its phases.
+        """
+        return [
+            each
+            for each in ranked({name: self.measured[name].timing for name in engines}, self._decoded_tokens)
+            if not each.prefill
+            or (self.generates and (each.prefill in self.rotating) == (each.backend in self.rotating))
+        ]
 
     @property
     def _decoded_tokens(self) -> int:

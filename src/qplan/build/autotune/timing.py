@@ -1,4 +1,4 @@
-"""Times each engine on a model's own layers and weights, through the back end and engine that bundles use."""
+"""Times each engine on a sample of a model's layers, through the back end and engine that bundles use."""
 
 import contextlib
 import gc
@@ -13,11 +13,12 @@ import numpy as np
 from onnx_ir.tensor_adapters import from_torch_dtype
 
 from qplan.build.autotune.lock import Measured
+from qplan.build.autotune.placeholders import with_weights_for
 from qplan.build.autotune.sample import Piece
 from qplan.build.emit.stage import write_stage
 from qplan.data.plan import PlannedStage
 from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
-from qplan.errors import EngineError, QplanError, raise_if_exhausted
+from qplan.errors import QplanError, raise_if_exhausted
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program, shape, size_at, value
 from qplan.runtime.engines import Chunk, Engine, State, open_engine
@@ -29,10 +30,10 @@ from qplan.system.scratch import scratch_folder
 from qplan.target import contention, system
 
 _ROUNDS = (3, 7)  # the least and the most, after one that warms up
-_TURNS_S = 1.0  # for each engine; rounds beyond the least end here
+_ROUNDS_S = 1.0  # for each engine; rounds beyond the least end here
 _TOGETHER_BYTES = 512 * 2**20  # of all engines' files, which they may hold twice over
 _DECODE_STEPS = 8  # in a round, after one that wakes the threads
-_LEAST_TURN_S = 0.01  # a shorter forward pass is repeated
+_LEAST_ROUND_S = 0.01  # a shorter forward pass is repeated
 
 Round = dict[str, float]  # seconds for the whole model, by phase, "export" and "import"
 
@@ -64,7 +65,10 @@ def run_trial(
     candidates: Sequence[Device],
     workload: Workload,
 ) -> tuple[dict[Backend, Measured], dict[str, str]]:
-    """Each candidate's figures, or why it has none. Raises `BusyError` if other processes disturb it."""
+    """Each candidate's figures in the weight format that it prefers, or why it has none.
+
+    Raises `BusyError` if other processes disturb it.
+    """
     threads = max((device.threads or system.usable_cpus() for device in candidates), default=1)
     if not contention.falls_quiet(threads):
         raise BusyError
@@ -74,9 +78,8 @@ def run_trial(
     with _folder() as folder:
         for device in candidates:
             with _noting(failed, device.backend, device.place):
-                samples[device.backend] = [
-                    _emit(program, layers, p, device, workload, folder) for p in pieces
-                ]
+                stored = with_weights_for(device, program, layers, pieces, workload)
+                samples[device.backend] = [_emit(stored, layers, p, device, workload, folder) for p in pieces]
         # Engines take turns, so that a slow spell falls on all alike, unless that would take too much memory.
         small = sum(path.stat().st_size for path in folder.rglob("*")) <= _TOGETHER_BYTES
         for group in [samples] if small else [{name: own} for name, own in samples.items()]:
@@ -101,15 +104,15 @@ def _time(
     if not contention.falls_quiet(threads):
         raise BusyError
     rounds: dict[Backend, list[Round]] = {backend: [] for backend in loaded}
-    timed = _encoded_turn if program.encoder_input else _decoder_turn
+    timed = _seq2seq_round if program.encoder_input else _decoder_round
     watch, deadline = contention.ContentionWatch(threads), float("inf")
     for count in range(_ROUNDS[1] + 1):
         for backend, stages in ((name, own) for name, own in loaded.items() if name not in failed):
             with _noting(failed, backend, program.place):
                 rounds[backend].append(
-                    timed(stages, workload) if program.autoregressive else _forward_turn(stages)
+                    timed(stages, workload) if program.autoregressive else _forward_round(stages)
                 )
-        deadline = min(deadline, time.perf_counter() + _TURNS_S * len(loaded))
+        deadline = min(deadline, time.perf_counter() + _ROUNDS_S * len(loaded))
         if count >= _ROUNDS[0] and time.perf_counter() > deadline:
             break
     if watch.was_busy():
@@ -121,7 +124,7 @@ def _time(
 def _noting(failed: dict[str, str], backend: Backend, place: str) -> Iterator[None]:
     try:
         yield
-    except (EngineError, BundleError) as error:
+    except (QplanError, BundleError) as error:
         raise_if_exhausted(error, place)
         failed[backend] = str(error)
 
@@ -145,7 +148,7 @@ def summarise(rounds: Sequence[Round]) -> Measured:
         return float(f"{seconds:.3g}")
 
     def figure(name: str) -> dict[str, float]:
-        seconds = [turn.get(name, 0.0) for turn in rounds]
+        seconds = [each.get(name, 0.0) for each in rounds]
         fastest = min(seconds)
         return {"seconds": rounded(fastest), "noise_s": rounded(statistics.median(seconds) - fastest)}
 
@@ -204,21 +207,23 @@ def _timed(stages: Sequence[_Loaded], call: Callable[[_Loaded], object], phase: 
     return seconds
 
 
-def _forward_turn(stages: Sequence[_Loaded], phase: str = "forward") -> Round:
+def _forward_round(stages: Sequence[_Loaded], phase: str = "forward") -> Round:
     passes: list[float] = []
-    while sum(passes) < _LEAST_TURN_S:
+    while sum(passes) < _LEAST_ROUND_S:
         passes.append(_timed(stages, lambda stage: stage.engine.step(stage.inputs[1]), phase))
     return {"forward": statistics.median(passes)}
 
 
-def _encoded_turn(stages: Sequence[_Loaded], workload: Workload) -> Round:
+def _seq2seq_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
     """The prompt goes through the encoder alone."""
-    turn = _decoder_turn([stage for stage in stages if not stage.encodes], replace(workload, prompt_tokens=1))
-    encoder = _forward_turn([stage for stage in stages if stage.encodes], "prefill")
-    return {**turn, "prefill": turn["prefill"] + encoder["forward"]}
+    decoder = _decoder_round(
+        [stage for stage in stages if not stage.encodes], replace(workload, prompt_tokens=1)
+    )
+    encoder = _forward_round([stage for stage in stages if stage.encodes], "prefill")
+    return {**decoder, "prefill": decoder["prefill"] + encoder["forward"]}
 
 
-def _decoder_turn(stages: Sequence[_Loaded], workload: Workload) -> Round:
+def _decoder_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
     """Cost is linear in the context, so the prompt's middle chunk and the middle tokens stand for all."""
 
     def fill(length: int) -> float:

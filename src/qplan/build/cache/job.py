@@ -69,17 +69,6 @@ class CompileJob:
         wanted = self.store.enabled and self.inputs.runs_code
         return self._watch.watching() if wanted else contextlib.nullcontext()
 
-    def trace_key(self, place: str, *shapes: object) -> str | None:
-        """None where only tracing can tell what the model computes."""
-        if not self.store.enabled or self._doubt:
-            return None
-        role = [role for role, files in self.inputs.models.items() if files.source.name == place]
-        return digests.of_values(self._model_key, role, shapes)
-
-    @property
-    def reads(self) -> user_code.Reads:
-        return self._watch.reads
-
     @property
     def may_keep(self) -> bool:
         """Whether the code that runs is the code that the keys name."""
@@ -89,7 +78,7 @@ class CompileJob:
         return self.store.enabled
 
     @property
-    def is_as_keyed(self) -> bool:
+    def _is_as_keyed(self) -> bool:
         """Whether the keys also cover the model, as it was read."""
         return self.may_keep and not self._doubt and not self.inputs.models_have_changed
 
@@ -97,13 +86,13 @@ class CompileJob:
         """`folder` holds a verified bundle, and `sha256` is of the files in its manifest."""
         if summary.predictor.busy:  # a later build on a quiet machine should time its engines
             return
-        if self.is_as_keyed and self.inputs.files_are_hashed and not self.inputs.files_have_changed:
+        if self._is_as_keyed and self.inputs.files_are_hashed and not self.inputs.files_have_changed:
             own = tuple(note for note in summary.assumptions or () if note not in self.target.notes)
             record = {
                 "summary": dataclasses.replace(summary, assumptions=own).as_dict(),
                 "measured": measured.model_dump(),
                 "trials": self._other_trials(measured),
-                "reads": self.reads,
+                "reads": self._watch.reads,
             }
             files = {name: folder / name for name in (*sha256, MANIFEST_FILE)}
             self.store.put("bundle", self._bundle_key(), record, files, sha256)

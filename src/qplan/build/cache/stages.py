@@ -9,12 +9,13 @@ from qplan.build.cache import digests
 from qplan.build.cache.job import CompileJob
 from qplan.build.cache.store import CacheMiss
 from qplan.build.cache.tensors import Weights
-from qplan.build.emit.stage import Emitted
+from qplan.build.emit.stage import Emitted, write_stage
+from qplan.build.planning import Planned
 from qplan.data.plan import PlannedStage
 from qplan.data.target import Device, Workload
 from qplan.passes.effective_precision import effective_precisions
-from qplan.passes.layers import LayerNodes
-from qplan.passes.program import Program, ancestors
+from qplan.passes.hook import Hook
+from qplan.passes.program import ancestors
 from qplan.passes.text import program_text
 from qplan.runtime.format.records import build
 
@@ -27,31 +28,26 @@ _FIGURES = (
 
 
 class StageCache:
-    """Those of one bundle, in `folder`."""
+    """Emits the stages of one plan into `folder`, or copies those that an earlier build has emitted."""
 
-    def __init__(
-        self,
-        job: CompileJob,
-        weights: Weights,
-        program: Program,
-        layers: tuple[LayerNodes, ...],
-        folder: Path,
-    ) -> None:
-        self._job, self._weights, self._folder = job, weights, folder
-        self._program, self._layers = program, layers
-        self._graph = digests.of_values(program_text(program, layers))
+    def __init__(self, job: CompileJob, weights: Weights, planned: Planned, folder: Path) -> None:
+        self._job, self._weights, self._planned, self._folder = job, weights, planned, folder
+        self._graph = digests.of_values(program_text(planned.program, planned.layers))
         self._new: list[tuple[str, Emitted, list[str]]] = []
 
-    def reusing(
-        self,
-        stage: PlannedStage,
-        device: Device,
-        workload: Workload,
-        phases: Collection[str],
-        emit: Callable[[Path], Emitted],
-    ) -> Emitted:
-        """`emit` writes the stage below the folder that it is given."""
-        job = self._job
+    def emit(self, stage: PlannedStage, progress: Callable[[str], None], hook: Hook) -> Emitted:
+        job, planned = self._job, self._planned
+        device, workload = stage.device_in(planned.target), planned.target.workload
+        phases = {
+            name for plan in planned.decision.plans for name, run in plan.phases.items() if stage in run
+        }
+
+        def emit(folder: Path) -> Emitted:
+            progress(
+                f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
+            )
+            return write_stage(planned.program, planned.layers, stage, device, workload, folder, phases, hook)
+
         if not job.store.enabled:
             return emit(self._folder)
         key, own = self._key(stage, device, workload, phases), self._folder / ".stage"
@@ -76,15 +72,15 @@ class StageCache:
             self._job.store.put("stage", key, dataclasses.asdict(emitted), files, sha256)
 
     def _key(self, stage: PlannedStage, device: Device, workload: Workload, phases: Collection[str]) -> str:
-        program, layers = self._program, self._layers[stage.start : stage.stop]
+        program, layers = self._planned.program, self._planned.layers[stage.start : stage.stop]
         own = [node for layer in layers for node in layer.nodes]
-        others = {node for layer in self._layers for node in layer.nodes}.difference(own)
+        others = {node for layer in self._planned.layers for node in layer.nodes}.difference(own)
         weights = self._weights.digest(
             program, ancestors([*own, *layers[-1].live_after], others.__contains__)
         )
         engine = {name: item for name, item in vars(device).items() if name not in _FIGURES}
-        holds = effective_precisions(program, device, workload)
-        forms = holds.cache, holds.arithmetic, sorted(phases) if device.static_shapes else None
+        effective = dataclasses.replace(effective_precisions(program, device, workload), notes=())
+        forms = effective, program.max_context, sorted(phases) if device.static_shapes else None
         return digests.of_values(self._job.environment, self._graph, weights, stage, engine, forms)
 
     def _merge(self, own: Path) -> list[str]:

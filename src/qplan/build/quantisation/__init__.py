@@ -1,18 +1,18 @@
-"""The steps that only a lossy compile has: samples, quantisation, and the record of both."""
+"""The steps that only a quantised compile has: gathering samples, rounding, and measuring what was lost."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch.fx import Node
-
+from qplan.build.planning import Planned
 from qplan.build.quantisation import quality
-from qplan.build.quantisation.samples import Samples, gather
 from qplan.build.verify.runner import Steps
 from qplan.data.summary import KeptMatrix, Quality, Quantisation
 from qplan.data.target import Target
 from qplan.errors import QplanError, first_line, raise_if_exhausted
+from qplan.passes.inputs.samples import Samples
 from qplan.passes.interpret import as_inputs
 from qplan.passes.model import Model
 from qplan.passes.program import Program, byte_size, is_constant
@@ -23,11 +23,18 @@ from qplan.passes.quantise.smoothing import smooth_outliers
 
 
 @dataclass(frozen=True)
+class Prepared:
+    """What quantising a model needs, whichever engines it is for."""
+
+    samples: Samples
+    kl_limit: float | None
+
+
+@dataclass(frozen=True)
 class QuantisedModel:
     program: Program
     kept: Sequence[KeptMatrix]
-    samples: Samples
-    kl_limit: float | None
+    prepared: Prepared
 
     @property
     def storage(self) -> Quantisation:
@@ -47,29 +54,44 @@ class QuantisedModel:
         )
 
 
-def quantise_model(
-    model: Model,
-    program: Program,
-    target: Target,
-    file: Path | None,
-    seed: int,
-    progress: Callable[[str], None],
-    quantise: Callable[..., tuple[Program, list[KeptMatrix]]] = quantise,
-    rotating: Collection[Node] = (),
-) -> QuantisedModel | None:
-    """None if nothing lossy is asked for."""
-    if not target.workload.lossy or (target.workload.weights == "fp32" and not program.decoder):
+def prepare(planned: Planned, file: Path | None, judged: bool = True) -> Prepared | None:
+    """Gathers the samples, and marks the KV caches that have outliers. None if nothing is to be quantised.
+
+    The marks bear on the engines' speed, so this comes before they are timed.
+    """
+    task, program, workload = planned.model, planned.program, planned.target.workload
+    if not (workload.format.lossy or (workload.lossy and task.generates)):
         return None
-    limit = quality.kl_limit(program, target)
-    samples = gather(model, program, file, seed)
+    limit = quality.kl_limit(program, planned.target) if judged else None
+    samples = task.samples(program, file, planned.search.seed)
+    with calibrating(task, samples):
+        mark_outlier_caches(program, workload.cache_type)
+    return Prepared(samples, limit)
+
+
+def quantise_model(
+    planned: Planned,
+    prepared: Prepared,
+    progress: Callable[[str], None] = lambda _: None,
+    quantise: Callable[..., tuple[Program, list[KeptMatrix]]] = quantise,
+) -> QuantisedModel:
+    """Rounds each matrix in the form that the engine which runs it prefers."""
+    program, workload, rotating = planned.program, planned.target.workload, planned.rotating()
+    samples, seed = prepared.samples, planned.search.seed
     calibration, probes = (
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
+    with calibrating(planned.model, samples):
+        smooth_outliers(program, rotatable(find_matrices(program), rotating, workload), calibration)
+        found = quantise(program, workload, calibration, probes, seed, progress, rotating)
+    return QuantisedModel(*found, prepared)
+
+
+@contextlib.contextmanager
+def calibrating(model: Model, samples: Samples) -> Iterator[None]:
+    """Turns a failure of the disk or of PyTorch into a message."""
     try:
-        mark_outlier_caches(program, target.workload.cache or "fp16")
-        smooth_outliers(program, rotatable(find_matrices(program), rotating, target.workload), calibration)
-        found = quantise(program, target.workload, calibration, probes, seed, progress, rotating)
-        return QuantisedModel(*found, samples, limit)
+        yield
     except OSError as error:
         raise QplanError(
             f"{model.place}: no temporary file fits beside the bundle: {error.strerror or error};"
@@ -85,6 +107,6 @@ def quantise_model(
 
 def measure_quality(model: Model, quantised: QuantisedModel, pipeline: Steps, target: Target) -> Quality:
     """Raises if it is outside its limit."""
-    measured = quality.measure(model, quantised.program, pipeline, quantised.samples)
-    quality.enforce(measured, quantised.kl_limit, target)
-    return Quality(**{**vars(measured), "kl_limit": quantised.kl_limit})
+    measured = quality.measure(model, quantised.program, pipeline, quantised.prepared.samples)
+    quality.enforce(measured, quantised.prepared.kl_limit, target)
+    return Quality(**{**vars(measured), "kl_limit": quantised.prepared.kl_limit})

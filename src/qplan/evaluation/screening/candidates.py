@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from qplan.build.autotune.selection import select_plan
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.frontend import trace_model
 from qplan.data.plan import Prediction, Search
@@ -106,11 +107,9 @@ def _planned(
     for weights in precisions:
         score = scores.of((source.name, name), weights)
         activations = fitted.workload.activations if weights == "int8" else "fp32"
-        quantised_model = replace(
-            fitted, workload=replace(fitted.workload, weights=weights, activations=activations)
-        )
+        variant = replace(fitted, workload=replace(fitted.workload, weights=weights, activations=activations))
         try:
-            planned = Autotuner(traced, quantised_model, None).settle(traced)
+            planned = select_plan(Autotuner(traced, variant, None))
         except QplanError as error:
             yield ScreenedModel(source.name, weights, score, None, dropped=str(error).partition("\n")[0])
         else:

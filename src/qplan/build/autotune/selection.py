@@ -1,0 +1,200 @@
+"""Plans a model on the best engines that its autotuner knows of. It measures nothing."""
+
+import contextlib
+import math
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from qplan.build.autotune.candidates import EngineCandidates
+from qplan.build.autotune.rule import EngineChoice
+from qplan.build.autotune.tuner import Autotuner
+from qplan.build.planning import Planned, decide
+from qplan.build.summary import EngineReasons
+from qplan.data.plan import Search
+from qplan.data.target import Limits, Target
+from qplan.errors import EngineError, NoPlanError, QplanError, TraceError
+
+_WHEN_QUIET = "compile with --remeasure when it is quiet"
+_MOST_SECOND_COPY_BYTES = 2**30  # nobody would ship a large model twice to gain a few percent
+
+Choices = dict[str, EngineChoice]  # by device
+
+
+def select_plan(tuner: Autotuner, provisional: bool = False) -> Planned:
+    """The plan on the fastest engines with which it fits in memory and meets the limits.
+
+    A `provisional` one comes before the trials. It may miss a limit on time or energy, as they may meet it.
+    """
+    limits = tuner.target.limits
+    try:
+        return _select(tuner, limits)
+    except NoPlanError as refusal:
+        certain = replace(limits, latency_s=None, first_token_s=None, per_token_s=None, energy_j=None)
+        if provisional and tuner.untimed and certain != limits:
+            with contextlib.suppress(NoPlanError):
+                return _select(tuner, certain)
+        if any(each.disturbed for each in tuner.candidates.values()):
+            refusal.args = (f"{refusal}\nthis machine was too busy to time its engines; {_WHEN_QUIET}",)
+        raise
+
+
+def pass_over(tuner: Autotuner, planned: Planned, error: QplanError) -> Planned:
+    """The plan without the engine whose build raised `error`. With none left, raises what the first did."""
+    if not (suspects := _suspects(tuner, planned, error)):
+        raise error
+    traceback.clear_frames(error.__traceback__)  # they hold the failed engine's weights
+    tuner.first_failure = tuner.first_failure or error
+    reason = str(error)
+    for each in planned.with_draft:
+        reason = reason.removeprefix(f"{each.model.place}: ")
+    for device, suspect in suspects.items():
+        tuner.fail(device, suspect, reason)
+    if all(each.choices() for each in tuner.candidates.values()):
+        with contextlib.suppress(NoPlanError):  # the engines that are left do not fit
+            return select_plan(tuner)
+    raise tuner.first_failure
+
+
+def _suspects(tuner: Autotuner, planned: Planned, error: QplanError) -> dict[str, str]:
+    """By device, the choice to give up. A wrong result does not say whose it is."""
+    if isinstance(error, TraceError):  # no engine could do better
+        return {}
+    used = {name: planned.target.devices[name] for name in tuner.used_by(planned)}
+    if isinstance(error, EngineError) and error.device:
+        return {error.device: error.backend} if error.device in used else {}
+    return {
+        name: EngineChoice(device.backend, device.prefill.backend if device.prefill else None).name
+        for name, device in used.items()
+    }
+
+
+def _select(tuner: Autotuner, limits: Limits) -> Planned:
+    calibrated_s = {name: _calibrated_s(tuner, each) for name, each in tuner.candidates.items()}
+    # Until the model itself has been timed, a calibration of the engines ranks them.
+    ranking = {
+        name: sorted(seconds, key=seconds.__getitem__) or tuner.candidates[name].choices()
+        for name, seconds in calibrated_s.items()
+    }
+    choices, planned = _first_to_pass(tuner, ranking, limits)
+    for name in tuner.used_by(planned):
+        for pair in (choice for choice in ranking[name] if choice.prefill):
+            with contextlib.suppress(NoPlanError):
+                if _is_affordable(paired := _plan_on(tuner, {**choices, name: pair}, limits), planned):
+                    choices[name], planned = pair, paired
+                    break
+    reasons = {
+        name: _reasons(each, choices[name], ranking[name][0], calibrated_s[name])
+        for name, each in tuner.candidates.items()
+    }
+    return replace(planned, engines=reasons)
+
+
+def _plan_on(tuner: Autotuner, choices: Choices, limits: Limits) -> Planned:
+    return decide(tuner.traced, replace(tuner.target_with(choices), limits=limits))
+
+
+def _first_to_pass(
+    tuner: Autotuner, ranking: Mapping[str, list[EngineChoice]], limits: Limits
+) -> tuple[Choices, Planned]:
+    """One engine for each device, best first; then the pairs, which may meet a limit that none does."""
+    singles = {name: [c for c in choices if not c.prefill] for name, choices in ranking.items()}
+    tries = [
+        {name: own[min(rank, len(own) - 1)] for name, own in singles.items()}
+        for rank in range(max(map(len, singles.values()), default=1))
+    ]
+    fastest, refusals = {name: own[0] for name, own in ranking.items()}, []
+    for choices in tries if fastest in tries else [*tries, fastest]:
+        try:
+            return choices, _plan_on(tuner, choices, limits)
+        except QplanError as error:
+            refusals.append(error)
+    # An engine that fits but misses a limit says more than one that does not fit.
+    raise next((error for error in refusals if type(error) is NoPlanError), refusals[0])
+
+
+def _is_affordable(paired: Planned, single: Planned) -> bool:
+    """Whether a pair's second copy of the weights is small, and pushes no layer to another device."""
+    copied_bytes = sum(each.second_copy for each in paired.decision.memory.values())
+    in_place = paired.decision.plan.phases["decode"] == single.decision.plan.phases["decode"]
+    return copied_bytes <= _MOST_SECOND_COPY_BYTES and in_place
+
+
+def _calibrated_s(tuner: Autotuner, candidates: EngineCandidates) -> dict[EngineChoice, float]:
+    """Each untimed engine's latency. Empty unless all are calibrated for this kind of model.
+
+    Where no trial can run, one is enough: the others come last, as their times are only assumed.
+    """
+    workload, found = tuner.target.workload, {}
+    for choice in () if candidates.measured else candidates.choices():
+        device = replace(candidates.device_for(choice), memory_bytes=2**60, pool=None)
+        found[choice] = math.inf
+        if not tuner.traced.program.encoder_input and device.calibration(
+            workload.weights, workload.activations
+        ):
+            alone = Target({device.name: device}, workload=workload)
+            prediction = decide(replace(tuner.traced, search=Search(), draft=None), alone).decision.prediction
+            found[choice] = prediction.latency_s if prediction.basis == "calibrated" else math.inf
+    enough = all if candidates.device.timed else any
+    return found if enough(map(math.isfinite, found.values())) else {}
+
+
+def _reasons(
+    candidates: EngineCandidates,
+    chosen: EngineChoice,
+    best: EngineChoice,
+    calibrated_s: Mapping[EngineChoice, float],
+) -> EngineReasons:
+    place = f"devices.{candidates.device.name}"
+    notes = [
+        *_why(candidates, chosen, best, calibrated_s),
+        *(f"skipped {engine}: {reason}" for engine, reason in candidates.unusable.items()),
+        *(f"passed over {engine}: {reason}" for engine, reason in candidates.failed.items()),
+    ]
+    return EngineReasons(
+        trial=candidates.trial if candidates.measured else None,
+        notes=tuple(f"{place}: backend auto {note}" for note in notes),
+        # Not among the notes, since the bundle must not tell the build that failed from a later one.
+        assumptions=tuple(
+            f"{place}: {engine} failed in an earlier build; compile with --remeasure to try it again"
+            for engine in sorted(candidates.failed_earlier)
+        ),
+        busy=candidates.disturbed,
+    )
+
+
+def _why(
+    candidates: EngineCandidates,
+    chosen: EngineChoice,
+    best: EngineChoice,
+    calibrated_s: Mapping[EngineChoice, float],
+) -> Iterator[str]:
+    """Each to follow "backend auto"."""
+    if chosen == best and math.inf in calibrated_s.values():
+        others = ", ".join(each.name for each, seconds in calibrated_s.items() if seconds == math.inf)
+        yield f"is {chosen.name}, which is calibrated; run `qplan calibrate` to compare {others}"
+    elif chosen == best and calibrated_s:
+        yield f"is {chosen.name}, which its calibration predicts to be fastest"
+    elif not candidates.measured:
+        yield f"is {chosen.name}, {_why_unmeasured(candidates)}"
+        if chosen != best:
+            yield f"passed over {best.name}: it is predicted not to fit or meet the limits"
+    elif chosen == best and (faster := candidates.faster_but_failed()):
+        yield f"is {chosen.name}; {faster.name} measured faster, but failed to build"
+    elif chosen == best:
+        yield f"is {chosen.name}, which measured fastest"
+    else:
+        yield (
+            f"is {chosen.name}; {best.name} measured faster,"
+            " but is predicted not to fit in memory or meet the limits"
+        )
+
+
+def _why_unmeasured(candidates: EngineCandidates) -> str:
+    if not candidates.device.timed:
+        return "by a fixed rule; `qplan calibrate` compares the engines on the device"
+    if candidates.disturbed:
+        return f"unmeasured: this machine was too busy to time the engines; {_WHEN_QUIET}"
+    if candidates.layers_tried:
+        return "unmeasured: no engine ran the trial"
+    return "unmeasured; `qplan compile` times each engine on the model"
