@@ -25,7 +25,7 @@ _MASK_PROBES = 24
 
 
 class _MaskUsedError(UncachedError, AttributeError):
-    """Also an AttributeError, so that a model may still ask what its mask is."""
+    """The model computes with its mask. An AttributeError too, so that it may still ask what that is."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,10 @@ class CausalMask:
 
 @contextmanager
 def opaque_attention(decoder: Any, max_context: int) -> Iterator[None]:
-    """A model that does not use the interface stays as it is: `canonical.caching.causal` reads its graph."""
+    """Traces attention as one operator, in a model that uses transformers' attention interface.
+
+    Any other stays as it is, and `canonical.caching.causal` reads its graph.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     def mask(*, mask_function: Callable[..., Tensor], **_: object) -> CausalMask:

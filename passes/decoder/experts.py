@@ -18,7 +18,7 @@ _IMPLEMENTATION = "qplan"
 
 
 def has_experts(decoder: Any) -> bool:
-    """transformers sets this on the modules that call its experts interface."""
+    """Whether any module calls transformers' experts interface."""
     return any(hasattr(module, "has_post_expert_norm") for module in decoder.modules())
 
 

@@ -42,7 +42,7 @@ def fixed_rope(decoder: Any) -> Iterator[None]:
 
 
 def _kinds(module: Any) -> dict[str, str]:
-    """Of its rope, by the type of layer."""
+    """The kinds of its rope, by the type of layer."""
     kind = getattr(module, "rope_type", None)
     return kind if isinstance(kind, dict) else {"": kind} if isinstance(kind, str) else {}
 

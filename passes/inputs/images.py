@@ -49,7 +49,7 @@ class ImageInput:
 
 @dataclass(frozen=True)
 class TimmTransforms:
-    """timm's own for evaluation, and how qplan reads their settings."""
+    """timm's own transforms for evaluation, and how qplan reads their settings."""
 
     apply: Any
     reading: Preprocessing
@@ -70,7 +70,7 @@ class TimmTransforms:
 def image_input(
     model: Model, program: Program, options: Options, read_processor: Callable[[], Any]
 ) -> tuple[ImageInput | None, tuple[str, ...]]:
-    """By the user's word, or else by a Hugging Face model's own processor; and notes."""
+    """How the bundle takes images, by --preprocess or else by the model's own processor; and notes."""
     if options.preprocess is None:
         form, notes = _from_processor(model, program, read_processor)
     else:
@@ -208,7 +208,7 @@ def _matching(steps: Preprocessing, processor: Any, model: Model, program: Progr
 
 
 def _probabilities(model: Model) -> Literal["softmax", "sigmoid", "none"]:
-    """As transformers' pipeline reads a classifier's config."""
+    """How scores become probabilities, as transformers' pipeline reads a classifier's config."""
     if not is_pretrained_model(model.module):
         return "softmax"
     config = model.module.config

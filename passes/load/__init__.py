@@ -111,7 +111,7 @@ def _load_file(path: Path, source: Source, text_length: int) -> Task:
 
 
 def _describe(module: torch.nn.Module, notes: tuple[str, ...], source: Source, text_length: int) -> Task:
-    """Of a module that is in memory."""
+    """The task of a module that is in memory, with its adapters merged."""
     name, path = source.name, expanded(source.name)
     if merge.is_lora_model(module):
         module, notes = merge.merged(module, name), (*notes, "its LoRA adapter is merged into the weights")
@@ -153,7 +153,7 @@ def _with_inputs(model: Task, source: Source) -> Task:
 
 
 def _with_segments(model: Forward, inputs: tuple[Input, ...]) -> tuple[Input, ...]:
-    """Without token_type_ids, a model of pairs would read both texts as the first."""
+    """Adds token_type_ids for a model of pairs, which would otherwise read both texts as the first."""
     stated = {spec.name: spec for spec in inputs}
     if not model.reads_pairs or "input_ids" not in stated or "token_type_ids" in stated:
         return inputs
@@ -182,7 +182,7 @@ def _check_types(model: Forward) -> Forward:
 
 
 def _check_names(place: str, parameters: Mapping[str, bool], names: list[str]) -> None:
-    """`parameters` are forward's, and whether each is required."""
+    """Raises unless `names` suit forward's `parameters`, which say whether each is required."""
     missing = [name for name, required in parameters.items() if required and name not in names]
     if missing or not names:
         wanted = [*missing, *parameters, "x"][0]

@@ -27,7 +27,10 @@ _LANGUAGE_HEAD = re.compile(r"(lm_head|embed_out|head|decoder)\..*|final_logits_
 
 
 def check_unused(module: Any, report: Report, place: str, text_only: bool, other_head: bool) -> None:
-    """`other_head`: the model's own files put another head in the place of the language model's."""
+    """Refuses a checkpoint with weights that the module would drop.
+
+    `other_head`: the model's own files put another head in the place of the language model's.
+    """
     unused = [
         name
         for name in sorted(report["unexpected_keys"])
@@ -68,7 +71,7 @@ def still_unfilled(module: Any, report: Report) -> Report:
 
 
 def check_filled(module: Any, report: Report, place: str, unread: tuple[str, ...] = ()) -> None:
-    """`unread` begin the names of weights that have no part in the model's outputs."""
+    """Refuses a module with weights left random, but for those whose names begin with one of `unread`."""
     if mismatched := sorted(report["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         raise QplanError(

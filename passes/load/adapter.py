@@ -45,7 +45,7 @@ class Adapter:
         return f"the LoRA adapter of {short_name(self.place)} is merged into the weights"
 
     def model_class(self) -> Any:
-        """The one that it was trained in, if it says."""
+        """The class that it was trained in, if it says."""
         import transformers
 
         saved = self.settings.get("auto_mapping")
@@ -54,7 +54,7 @@ class Adapter:
         return kind if hasattr(kind, "from_config") or hasattr(kind, "_from_config") else None
 
     def resize(self, config: Any) -> None:
-        """Training may have added tokens or classes. It then saved those tables whole."""
+        """Gives the config the tokens or classes that training added, whose tables it saved whole."""
         if tokens := self._rows(_TABLE):
             config.get_text_config().vocab_size = tokens
         if (classes := self._rows(_CLASSIFIER)) and classes != config.num_labels:
@@ -71,7 +71,7 @@ class Adapter:
 
 
 def adapters_of(source: Source, folder: str | None) -> list[Adapter]:
-    """The one in the model's `folder` or hub repository, and then that of --adapter."""
+    """The adapter in the model's `folder` or hub repository, and then that of --adapter."""
     found = [_read(source.name, folder)] if folder and find_file(folder, ADAPTER_CONFIG) else []
     if folder and not found and (stray := [name for name in _FORMS if Path(folder, name).is_file()]):
         raise QplanError(

@@ -61,7 +61,7 @@ def weights_in(folder: Path, place: str) -> Path:
 
 
 def _models_among(found: dict[str, Any]) -> list[str]:
-    """Checkpoints often hold their loss function, which is a module too, and may have weights."""
+    """The modules that may be the model. A checkpoint's loss function is one too, and may have weights."""
     loose = (name.partition(".")[0] for name, item in found.items() if isinstance(item, torch.Tensor))
     has_state_dict = any(map(state.is_usual, loose))
     return [

@@ -133,7 +133,7 @@ def _decoder_prompt(module: Any, config: Any, place: str) -> dict[str, Any]:
 
 
 def _languages(tokens: Mapping[str, int]) -> dict[str, int]:
-    """By code, and by each English name that transformers takes."""
+    """Each language's token, by its code and by each English name that transformers takes."""
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     codes = {token.strip("<|>"): number for token, number in tokens.items()}
@@ -141,7 +141,7 @@ def _languages(tokens: Mapping[str, int]) -> dict[str, int]:
 
 
 def _inputs(module: Any, extractor: Any) -> tuple[Input, ...]:
-    """Empty where the model does not say."""
+    """The encoder's input, or nothing where the model does not say."""
     name, encoder = module.main_input_name, module.get_encoder()
     config = encoder.config
     if name == "input_ids":

@@ -17,7 +17,7 @@ from qplan.passes.load.lazy_checkpoint import lazy_state_dict
 
 
 def find_file(source: str, name: str) -> str | None:
-    """`source` is a folder, or a name on the hub, from which the file is downloaded."""
+    """The file in the folder `source`, or downloaded from the hub by that name, if there is one."""
     if Path(source).is_dir():
         return str(path) if (path := Path(source, name)).is_file() else None
     from transformers.utils import cached_file
@@ -26,7 +26,7 @@ def find_file(source: str, name: str) -> str | None:
 
 
 def read_json(source: str, name: str, kind: type = dict, cure: str = AGAIN) -> Any:
-    """None if there is no such file."""
+    """The content of one of the model's files, or None if there is no such file."""
     if (file := find_file(source, name)) is None:
         return None
     try:
@@ -57,7 +57,7 @@ def weight_files(source: str, forms: Sequence[str] = CHECKPOINTS) -> list[str]:
 
 
 def read_weights(files: Sequence[str]) -> dict[str, Tensor]:
-    """Matrices in safetensors files stay there, as lazy weights."""
+    """The checkpoint's weights. Matrices in safetensors files stay there, as lazy weights."""
     from transformers.modeling_utils import load_state_dict
 
     state = lazy_state_dict([file for file in files if file.endswith(".safetensors")])
@@ -84,7 +84,7 @@ def _files_of(path: Path, source: str) -> list[str]:
 
 
 def _is_rival(other: Path, first: Path, files: list[str], source: str) -> bool:
-    """Many folders hold one checkpoint in two formats, or an index whose shards are gone."""
+    """Whether it is another checkpoint. Many folders hold one in two formats, or an index with no shards."""
     if (
         ".bin" in other.suffixes
         and ".bin" not in first.suffixes
@@ -101,6 +101,6 @@ def _is_rival(other: Path, first: Path, files: list[str], source: str) -> bool:
 
 
 def _agree(one: Tensor, other: Tensor) -> bool:
-    """One may be the other in a shorter type."""
+    """Whether two copies hold the same weights, of which one may be in a shorter type."""
     shorter = min(one.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
     return torch.equal(one.to(shorter), other.to(shorter))

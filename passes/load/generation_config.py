@@ -25,7 +25,7 @@ _UNAPPLIED = {
 
 
 def saved_config(source: str) -> Any:
-    """None if there is no such file. To pass over a bad one, as transformers does, could lose its stops."""
+    """The generation config, or None. A bad one is refused, as passing over it could lose its stops."""
     from transformers import GenerationConfig
 
     cure = "correct it, or delete it"

@@ -71,7 +71,7 @@ def check_guards(guards: Iterable[str], inputs: tuple[Input, ...], place: str) -
 
 
 def _parsed(guard: str, inputs: tuple[Input, ...], symbols: Mapping[Axis, sympy.Symbol]) -> Any:
-    """The text comes from the file, so it is read as arithmetic, and never run."""
+    """A guard as arithmetic. Its text comes from the file, so it is never run."""
     shapes = {spec.name: spec.shape for spec in inputs}
     names = {str(symbol): symbol for symbol in symbols.values()}
 

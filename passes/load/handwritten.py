@@ -85,7 +85,7 @@ class _Lookups(TorchFunctionMode):
 
 
 def _longest_traced(module: torch.nn.Module) -> int | None:
-    """What its assertions and slices allow. If it does not trace, `trace` says why."""
+    """The most tokens that its assertions and slices allow. If it does not trace, `trace` says why."""
     try:
         with quiet(), torch.no_grad():
             exported = torch.export.export(

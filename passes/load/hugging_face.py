@@ -34,7 +34,7 @@ class _Parts:
     sentence: Sentence | None
 
     def place_of(self, *names: str) -> str:
-        """Training saves beside an adapter what it may have changed, such as the tokenizer."""
+        """Where these files are. Training saves beside an adapter what it changed, such as the tokenizer."""
         return _latest(self.adapters, names, self.checkpoint)
 
 
@@ -131,7 +131,7 @@ def _base(adapter: Adapter) -> str:
 
 
 def _check_folder(path: Path, place: str, weights: bool) -> None:
-    """`path` is a folder, or a config that stands alone."""
+    """Raises unless the folder, or the config that stands alone, has what is needed."""
     if path.is_dir() and not (path / "config.json").is_file():
         raise QplanError(
             f"{place}: the folder has no config.json; give a folder written by save_pretrained,"

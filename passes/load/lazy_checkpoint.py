@@ -12,7 +12,7 @@ from qplan.passes.load.formats import recognise
 
 
 def lazy_state_dict(files: list[str]) -> dict[str, Tensor]:
-    """Matrices stay in their files. Vectors and integers are small, and are read at once."""
+    """A state dict whose matrices stay in their files. Vectors and integers are small, and are read."""
     state: dict[str, Tensor] = {}
     for name in files:
         path = Path(name).absolute()

@@ -51,7 +51,7 @@ def converted(weights: Iterable[object]) -> tuple[str, ...]:
 
 
 def _move_attributes(part: nn.Module) -> None:
-    """`.cpu()` and `.float()` pass over a tensor or a device that is kept as a plain attribute."""
+    """Converts the tensors and devices in plain attributes, which `.cpu()` and `.float()` pass over."""
     for name, item in vars(part).items():
         if isinstance(item, torch.Tensor):
             vars(part)[name] = item.cpu().float() if item.is_floating_point() else item.cpu()

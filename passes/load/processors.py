@@ -38,7 +38,7 @@ def with_decoder_tokenizer(model: CausalLM, source: str, trust: bool) -> CausalL
 
 
 def with_encoder_tokenizer(model: Forward, source: str, trust: bool, sentence: Sentence | None) -> Forward:
-    """A text encoder runs on token ids without one, so a tokenizer that fails to load is only noted."""
+    """Adds a text encoder's tokenizer. One that fails to load is only noted, since token ids still work."""
     try:
         tokenizer = _tokenizer(source, trust)
     except Exception as error:

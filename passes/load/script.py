@@ -21,7 +21,7 @@ _imported: dict[Path, dict[ModuleType, bytes | None]] = {}
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The global generators of torch, numpy and Python. The caller gets its own states back."""
+    """Seeds the global generators of torch, numpy and Python, and gives the caller its states back."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     torch.default_generator.manual_seed(seed % 2**64)
     np.random.seed(seed % 2**32)
@@ -107,7 +107,7 @@ def import_script(reference: str) -> ModuleType:
 
 
 def _forget_if_edited(script: Path) -> None:
-    """In a notebook, Python would go on using what it imported first. The caller's own imports stay."""
+    """Has an edited script imported afresh, as a notebook needs. The caller's own imports stay."""
     if any(_text(module) != text for module, text in _imported.get(script, {}).items()):
         for module in _imported.pop(script):
             if sys.modules.get(module.__name__) is module:

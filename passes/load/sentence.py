@@ -55,7 +55,7 @@ class Sentence:
 
 
 def read_sentence(source: str, place: str, weights: bool) -> Sentence | None:
-    """None for a model that lists no modules."""
+    """The modules that a sentence-transformers model lists, or None if it lists none."""
     if (listed := read_json(source, MODULES, list)) is None:
         return None
     try:
@@ -93,7 +93,7 @@ def read_sentence(source: str, place: str, weights: bool) -> Sentence | None:
 
 
 def encoder_class(config: Any) -> Any:
-    """sentence-transformers takes the transformer without its head or decoder, whatever the config names."""
+    """The class without a head or decoder, which sentence-transformers takes whatever the config names."""
     import transformers
 
     has_decoder = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING

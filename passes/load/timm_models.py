@@ -11,7 +11,7 @@ def is_timm(config: Any) -> bool:
 
 
 def check_installed(settings: Mapping[str, Any] | None, place: str) -> None:
-    """`settings` are those of config.json, which transformers cannot even read without timm."""
+    """Raises for a timm model without timm, as transformers cannot even read its config's `settings`."""
     if "pretrained_cfg" not in (settings or {}):
         return
     try:
@@ -24,7 +24,7 @@ def check_installed(settings: Mapping[str, Any] | None, place: str) -> None:
 
 
 def model_class(config: Any) -> Any:
-    """Its config names no class, and transformers' default has no classifier."""
+    """Its class, which its config does not name. transformers' default would have no classifier."""
     import transformers
 
     return transformers.AutoModelForImageClassification if config.num_labels else transformers.AutoModel

@@ -52,7 +52,7 @@ def parameters(script: Any) -> list[str]:
 
 
 def convert(script: Any, place: str, inputs: tuple[Input, ...], names: Sequence[str]) -> Forward:
-    """`names` are the inputs', in the order of forward's parameters."""
+    """The script as a task. `names` are the inputs', in the order of forward's parameters."""
     notes = converted(script.parameters())
 
     def positional(given: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:

@@ -57,7 +57,7 @@ def _package(name: str) -> Package:
 
 
 def _distribution(name: str) -> importlib.metadata.Distribution:
-    """Builds of ONNX Runtime overwrite one another, so the one that is here stands in for any other."""
+    """An installed package. Builds of ONNX Runtime overwrite one another, so any stands in for another."""
     try:
         return importlib.metadata.distribution(name)
     except importlib.metadata.PackageNotFoundError:

@@ -32,7 +32,7 @@ class Installed:
         return importlib.machinery.PathFinder.find_spec(name, sorted(folders))
 
     def find_distributions(self, context: Any) -> Iterator[Any]:
-        """Some engines look for their own libraries through `importlib.metadata`."""
+        """Lists the allowed packages, as some engines find their libraries by `importlib.metadata`."""
         folders = {folder for modules in self.packages.values() for folder in modules.values()}
         within = type(context)(name=context.name, path=sorted(folders))
         found = importlib.machinery.PathFinder.find_distributions(within)
@@ -49,7 +49,7 @@ class BundleProcess:
         sys.meta_path.append(self._installed)
 
     def install(self, packages: dict[str, Mapping[str, str]]) -> None:
-        """numpy is the slowest import that every bundle has."""
+        """Allows these packages, and starts on numpy, the slowest import that every bundle has."""
         self._installed.packages = packages
         importlib.import_module("numpy")
 
@@ -92,7 +92,7 @@ class BundleProcess:
 
     def confirm(self) -> None:
         bundle = self._run_py["load"]()
-        if bundle.manifest.decoder and bundle.tokenizer:
+        if bundle.task.generates and bundle.tokenizer:
             bundle.tokenizer.encode("")
 
     def _module(self, name: str) -> Any:
