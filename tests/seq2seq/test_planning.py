@@ -116,19 +116,27 @@ def test_it_is_compiled_for_a_worker_with_verified_standbys(pair_folder, target,
     assert (contents.deployment.devices["b"].host, contents.overlap) == ("far", 2)
 
 
-def test_an_encoder_result_that_outlives_its_request_is_caught(pair_folder, pair_bundle, tmp_path):
+def test_an_encoder_result_of_another_request_is_caught(pair_folder, pair_bundle, tmp_path):
     plan = compiler.plan_model(source(pair_folder("whisper")), target_with(), weights=True)
     reference, bundle = Reference(plan.model, plan.program, "fp32"), Bundle(pair_bundle("whisper"), slots=2)
     sound, seen = bundle.pipeline, []
 
-    def encode_the_first(slot, array):
+    def the_first(slot, array):
         seen.append(array)
         sound.encode(slot, seen[0])
 
+    def the_neighbours(slot, array):
+        seen.append(array)
+        sound.encode(slot, seen[-1 - slot])
+
     assert "2 random inputs through" in verify(reference, bundle.manifest, sound, tmp_path).checked
-    faulty = SimpleNamespace(encode=encode_the_first, step=sound.step, fork=sound.fork)
-    with pytest.raises(MismatchError, match=r"tokens 0 to \d+ for input_features"):
-        verify(reference, bundle.manifest, faulty, tmp_path)
+    for encode, where in (
+        (the_first, r"tokens 0 to \d+ for input_features"),
+        (the_neighbours, "two requests"),
+    ):
+        faulty = SimpleNamespace(encode=encode, step=sound.step, fork=sound.fork)
+        with pytest.raises(MismatchError, match=where):
+            verify(reference, bundle.manifest, faulty, tmp_path)
 
 
 def test_a_fault_in_a_standbys_encoder_is_caught(pair_folder, target, monkeypatch, tmp_path):

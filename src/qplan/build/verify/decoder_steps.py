@@ -70,6 +70,18 @@ def stepped(
             yield DecoderStep(
                 index, kind, places, logits, f"the logits of tokens {min(places)} to {max(places)}{given}"
             )
+    if cases[1:] and ENCODER_INPUT in cases[0]:
+        yield from _side_by_side(pipeline, cases[:2])
+
+
+def _side_by_side(pipeline: Steps, cases: Sequence[Arrays]) -> Iterator[DecoderStep]:
+    """Decodes one token for each case in one pass, as a server does, each against its own encoder input."""
+    for slot, case in enumerate(cases):
+        pipeline.encode(slot, case[ENCODER_INPUT])
+        pipeline.step(case["ids"][0, :1].tolist(), [Chunk(slot, 0, 1)], PREFILL)
+    ids, chunks = [int(case["ids"][0, 1]) for case in cases], [Chunk(i, 1, 1) for i in range(len(cases))]
+    for index, row in enumerate(pipeline.step(ids, chunks, DECODE).copy()):
+        yield DecoderStep(index, "a batch", [1], row[None], "the logits of a batch of two requests")
 
 
 def _steps(
