@@ -12,7 +12,7 @@ from qplan.build.verify import items
 from qplan.build.verify.plans import verify_plans
 from qplan.build.verify.runner import Runner
 from qplan.data.request import Options
-from qplan.data.summary import StandbyVerification, Summary, Verification
+from qplan.data.summary import StandbyVerification, Summary
 from qplan.runtime.format.manifest import Manifest
 
 
@@ -56,7 +56,7 @@ def verified(
         replace(each, verification=StandbyVerification(error=done.error, tolerance=done.tolerance))
         for each, done in zip(planned.summary.standby, others, strict=True)
     )
-    summary = replace(planned.summary, standby=standby, verification=Verification(**vars(main)))
+    summary = replace(planned.summary, standby=standby, verification=main)
     if not quantised:
         return summary
     progress(f"measuring quality on {quantised.prepared.samples.origin}")

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qplan.build.planning import Planned
@@ -109,4 +109,4 @@ def measure_quality(model: Model, quantised: QuantisedModel, pipeline: Steps, ta
     """Raises if it is outside its limit."""
     measured = quality.measure(model, quantised.program, pipeline, quantised.prepared.samples)
     quality.enforce(measured, quantised.prepared.kl_limit, target)
-    return Quality(**{**vars(measured), "kl_limit": quantised.prepared.kl_limit})
+    return replace(measured, kl_limit=quantised.prepared.kl_limit)
