@@ -18,8 +18,8 @@ def program_text(program: Program, layers: Sequence[LayerNodes] = ()) -> str:
     names = {symbol: sympy.Symbol(name, **symbol.assumptions0) for symbol, name in program.axis_names.items()}
     starts = {layer.nodes[0]: index for index, layer in enumerate(layers) if layer.nodes}
     lines = [f"input {spec}{'' if spec.fill is None else f' or {spec.fill}'}" for spec in program.inputs]
-    lines += [f"context {program.max_context}"] if program.decoder else []
-    lines += [f"source {program.source}"] if program.source else []
+    lines += [f"context {program.max_context}"] if program.autoregressive else []
+    lines += [f"source {program.encoder_input}"] if program.encoder_input else []
     lines += [f"positions in the keys of {path}" for path in program.positions_in_keys]
     for node in program.graph.nodes:
         if (index := starts.get(node)) is not None:

@@ -11,7 +11,6 @@ import torch
 from torch.fx import Node
 
 from qplan.passes.canonical.rewrite import Rewrite, calls
-from qplan.passes.checks import failing_where
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, ancestors, arguments, expression, is_call, origin, shape, value
 
@@ -72,7 +71,7 @@ def in_range(new: Rewrite, user: Node, index: Node, size: Any, negative: bool = 
         new.call(aten.ge.Scalar, index, size),
     )
     message = f"an index of {origin(user)} is outside {span}; PyTorch refuses this input too, so correct it"
-    return failing_where(new, new.call(aten.masked_fill.Scalar, index, stray, 0), stray, message)
+    return new.failing_where(new.call(aten.masked_fill.Scalar, index, stray, 0), stray, message)
 
 
 def _each_in_range(new: Rewrite, user: Node, indices: list[Any], sizes: Any) -> Iterator[Node | None]:

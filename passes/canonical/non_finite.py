@@ -8,15 +8,18 @@ have made one itself anywhere, as a logarithm does, the graph checks what does a
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
 from torch.fx import Node
 
-from qplan.passes import ops
-from qplan.passes.canonical.expansions.hazards import is_safe
+from qplan.passes.canonical.expansions.hazards import (
+    ATTENTIONS,
+    HEAVY,
+    MATMULS,
+    holds_floats,
+    is_kept_from_zero,
+)
 from qplan.passes.canonical.rewrite import Rewrite, calls
-from qplan.passes.checks import failing_where
 from qplan.passes.ops import aten
 from qplan.passes.program import (
     Program,
@@ -34,9 +37,6 @@ _ALL: frozenset[Special] = frozenset(("nan", "inf", "-inf"))
 _NAN: frozenset[Special] = frozenset(("nan",))
 _NO_MASK = _ALL - {"-inf"}
 
-_MATMULS = (aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default)
-_ATTENTIONS = (ops.attention, aten.scaled_dot_product_attention.default)  # the mask is the fourth argument
-_HEAVY = (*_MATMULS, *_ATTENTIONS, ops.cached_attention, ops.recurrent)
 _MAX_POOLS = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
 _CLAMPS = (aten.relu.default, aten.clamp.default, aten.hardtanh.default)
 
@@ -47,7 +47,7 @@ _KEEP = {
 }
 _SCALE = {"mul", "div"}
 _NEVER_FINITE = {
-    *_SCALE,
+    *(*_SCALE, "instance_norm"),
     *("add", "sub", "rsub", "neg", "abs", "layer_norm", "rms_norm", "linear", "convolution", "matmul", "bmm"),
 }
 _AVERAGES = ("avg_pool", "upsample")  # parts of names
@@ -58,21 +58,21 @@ _REPLACE = {
     *("sign", "heaviside", "tril", "triu"),
 }
 _PARTIAL = {
+    *("log", "log1p", "log2", "log10", "logit", "xlogy", "sqrt", "rsqrt", "reciprocal"),
     *(
-        "log",
-        "log1p",
-        "log2",
-        "log10",
-        "logit",
-        "xlogy",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
         "exp",
         "exp2",
         "expm1",
+        "asin",
+        "acos",
+        "acosh",
+        "atanh",
+        "sinh",
+        "cosh",
+        "erfinv",
+        "lgamma",
+        "digamma",
     ),
-    *("asin", "acos", "acosh", "atanh", "sinh", "cosh", "erfinv", "lgamma", "digamma"),
 }
 _DIVISIONS = {"div", "floor_divide", "fmod", "remainder"}
 
@@ -93,7 +93,7 @@ def refused_values(program: Program) -> dict[str, list[Special]]:
     for node in program.graph.find_nodes(op="placeholder"):
         # Rounding a matmul's input to integers loses a NaN.
         if values := node.meta.get("refuses_if_quantised" if program.quantised else "refuses"):
-            refused[program.source.name if program.source else str(node.target)] = values
+            refused[program.encoder_input.name if program.encoder_input else str(node.target)] = values
     return refused
 
 
@@ -102,7 +102,7 @@ def note_nan_tests(program: Program) -> None:
     for source in _float_inputs(program):
         reached, behind = descendants(source), set[Node]()
         for node in program.graph.nodes:
-            if (node in reached and is_call(node, *_HEAVY)) or not behind.isdisjoint(node.all_input_nodes):
+            if (node in reached and is_call(node, *HEAVY)) or not behind.isdisjoint(node.all_input_nodes):
                 behind.add(node)
         source.meta["tested"] = any(map(_is_test, behind))
 
@@ -150,16 +150,16 @@ def _follow(program: Program, starts: _Flows, tested: set[Node]) -> Iterator[tup
         for operand in node.all_input_nodes if node.op == "call_function" else ():
             if flows := held.get(operand):
                 yield node, operand, flows
-                if not _refuses(node, operand, tested) and _holds_floats(node):
+                if not _refuses(node, operand, tested) and holds_floats(node):
                     held.setdefault(node, set()).update(*(_through(node, operand, flow) for flow in flows))
 
 
 def _refuses(node: Node, operand: Node, tested: set[Node]) -> frozenset[Special]:
-    if is_call(node, *_ATTENTIONS) and operand not in node.args[:3]:
+    if is_call(node, *ATTENTIONS) and operand not in node.args[:3]:
         return _NO_MASK
-    if node in tested and is_call(node, *_MATMULS, *_MAX_POOLS):
-        return frozenset() if is_call(node, *_MATMULS) else _ALL
-    return _ALL if is_call(node, *_HEAVY) else frozenset()
+    if node in tested and is_call(node, *MATMULS, *_MAX_POOLS):
+        return frozenset() if is_call(node, *MATMULS) else _ALL
+    return _ALL if is_call(node, *HEAVY) else frozenset()
 
 
 def _through(node: Node, operand: Node, flow: _Flow) -> list[_Flow]:
@@ -188,7 +188,7 @@ def _checked(new: Rewrite, user: Node, x: Node, refused: frozenset[Special]) -> 
         f"with this input, NaN or infinity reaches {origin(user)}, where an engine could hide it;"
         " correct the input, or have the model replace such values first"
     )
-    return failing_where(new, x, faults, message)
+    return new.failing_where(x, faults, message)
 
 
 def _partial_functions(program: Program, sources: list[Node]) -> Iterator[Node]:
@@ -196,25 +196,22 @@ def _partial_functions(program: Program, sources: list[Node]) -> Iterator[Node]:
 
     In a decoder only those ahead of every matmul count: its residual stream takes a later NaN to the logits.
     """
-    fed, behind = set(sources if program.decoder else program.graph.find_nodes(op="placeholder")), set[Node]()
+    fed, behind = (
+        set(sources if program.autoregressive else program.graph.find_nodes(op="placeholder")),
+        set[Node](),
+    )
     for node in program.graph.nodes:
-        if is_call(node, *_HEAVY) or not behind.isdisjoint(node.all_input_nodes):
+        if is_call(node, *HEAVY) or not behind.isdisjoint(node.all_input_nodes):
             behind.add(node)
         if node.op == "call_function" and not fed.isdisjoint(node.all_input_nodes):
             fed.add(node)
             name, last = operator_name(node), node.args[-1]
-            if node in behind and (program.decoder or _is_kept_from_zero(node)):
+            if node in behind and (program.autoregressive or is_kept_from_zero(node)):
                 continue
             divides = name in _DIVISIONS and isinstance(last, Node) and not is_constant(last)
             power = name == "pow" and last not in (1, 2, 3, 4)
-            if (name in _PARTIAL or divides or power) and _holds_floats(node):
+            if (name in _PARTIAL or divides or power) and holds_floats(node):
                 yield node
-
-
-def _is_kept_from_zero(node: Node) -> bool:
-    """Whether it is a step of a norm, with its epsilon, which the fast paths should not pay for."""
-    name = operator_name(node)
-    return name in ("sqrt", "rsqrt", "div") and is_safe(node.args[1 if name == "div" else 0])
 
 
 def _is_test(node: Node) -> bool:
@@ -226,9 +223,3 @@ def _is_test(node: Node) -> bool:
 
 def _float_inputs(program: Program) -> list[Node]:
     return [node for node in program.graph.find_nodes(op="placeholder") if value(node).is_floating_point()]
-
-
-def _holds_floats(node: Node) -> bool:
-    results: Any = value(node)
-    results = results if isinstance(results, tuple | list) else [results]
-    return any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in results)

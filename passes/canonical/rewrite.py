@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from qplan.passes.checks import checked
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, add_call, annotate, is_call, scope, shape, value
 
@@ -37,6 +38,10 @@ class Rewrite:
         with self._program.graph.inserting_before(self._anchor):
             node = self._program.graph.create_node("get_attr", name)
         return annotate(node, self._fake.from_tensor(tensor, static_shapes=True), "")
+
+    def failing_where(self, x: Node, faults: Node, message: str) -> Node:
+        """Stands for `x`. The runner raises `message` after a pass in which any of `faults` was true."""
+        return self.call(checked, x, faults, message, result=value(x))
 
     def finish(self, replacement: Node) -> None:
         self._anchor.replace_all_uses_with(replacement)

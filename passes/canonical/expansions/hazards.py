@@ -15,33 +15,19 @@ from qplan.passes import ops
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call, is_constant, operator_name, value
 
-_MATMULS = (
-    *(aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default),
-    *(aten.scaled_dot_product_attention.default, ops.attention, ops.cached_attention, ops.recurrent),
-)
+MATMULS = (aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default)
+ATTENTIONS = (ops.attention, aten.scaled_dot_product_attention.default)  # the mask is the fourth argument
+HEAVY = (*MATMULS, *ATTENTIONS, ops.cached_attention, ops.recurrent)
 # By name: the operators that give finite results for finite operands, short of an overflow.
 _TOTAL = {
     *("reshape", "permute", "expand", "slice", "cat", "repeat", "flip", "roll", "unfold", "getitem", "full"),
     *("constant_pad_nd", "_to_copy", "index", "index_select", "gather", "embedding", "where", "masked_fill"),
     *("scatter", "scatter_add", "index_add", "index_put", "arange", "scalar_tensor", "conv_state", "route"),
     *("add", "sub", "rsub", "mul", "neg", "abs", "sum", "mean", "cumsum", "var", "linalg_vector_norm"),
-    *(
-        "relu",
-        "leaky_relu",
-        "prelu",
-        "elu",
-        "gelu",
-        "silu",
-        "softplus",
-        "sigmoid",
-        "tanh",
-        "erf",
-        "sin",
-        "cos",
-    ),
+    *("relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "softplus", "sigmoid", "tanh", "erf"),
     *("clamp", "hardtanh", "hardsigmoid", "hardswish", "maximum", "minimum", "amax", "amin", "max", "min"),
     *("topk", "sort", "softmax", "_softmax", "log_softmax", "_log_softmax", "layer_norm", "rms_norm"),
-    *("floor", "ceil", "round", "grid_sampler_2d", "checked"),
+    *("floor", "ceil", "round", "sin", "cos", "grid_sampler_2d", "instance_norm", "checked"),
 }
 _WEIGHTED = (aten.linear.default, aten.convolution.default)
 _WHOLE = ("reshape", "permute", "layer_norm", "rms_norm")  # a NaN anywhere in the operand is in the result
@@ -58,7 +44,7 @@ def hazards_of(program: Program) -> dict[Node, Hazard]:
     """How each node's floats may not be finite."""
     found = dict.fromkeys(program.graph.nodes, Hazard.NONE)
     for node in program.graph.nodes:
-        if node.op != "output" and not is_call(node, *_MATMULS) and _holds_floats(node):
+        if node.op != "output" and not is_call(node, *HEAVY) and holds_floats(node):
             found[node] = max([_own(program, node), *(found[operand] for operand in node.all_input_nodes)])
     return found
 
@@ -86,15 +72,21 @@ def _is_partial(node: Any) -> bool:
         return False
     if name == "pow":
         return node.args[1] not in (2, 3)
-    return not (name in ("sqrt", "rsqrt", "div") and is_safe(node.args[1 if name == "div" else 0]))
+    return not is_kept_from_zero(node)
 
 
-def is_safe(operand: Any) -> bool:
+def is_kept_from_zero(node: Node) -> bool:
+    """Whether it is a root or a division in a norm, with its epsilon, which fast paths should not pay for."""
+    name = operator_name(node)
+    return name in ("sqrt", "rsqrt", "div") and _is_safe(node.args[1 if name == "div" else 0])
+
+
+def _is_safe(operand: Any) -> bool:
     """Whether it is a constant, or is kept from zero as a norm's variance is."""
     if not isinstance(operand, Node) or is_constant(operand):
         return not isinstance(operand, int | float) or operand != 0
     if operator_name(operand) in ("sqrt", "expand"):
-        return is_safe(operand.args[0])
+        return _is_safe(operand.args[0])
     source: Any = operand.args[0] if operand.args else None
     spread = operator_name(operand) == "add" and _is_never_negative(source)
     return (spread or operator_name(operand) == "clamp") and _is_positive(operand.args[1])
@@ -114,6 +106,6 @@ def _is_positive(number: Any) -> bool:
     return isinstance(number, int | float) and number > 0
 
 
-def _holds_floats(node: Node) -> bool:
+def holds_floats(node: Node) -> bool:
     results = [each for each in pytree.tree_leaves(value(node)) if isinstance(each, torch.Tensor)]
     return any(each.is_floating_point() or each.is_complex() for each in results)

@@ -15,7 +15,6 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from qplan.errors import QplanError
-from qplan.passes import checks
 from qplan.passes.canonical import lookups
 from qplan.passes.canonical.expansions.hazards import Hazard
 from qplan.passes.canonical.rewrite import Rewrite
@@ -41,7 +40,7 @@ class Site(Rewrite):
 
     def __init__(self, program: Program, node: Node, hazard: Hazard = Hazard.NONE) -> None:
         super().__init__(program, node)
-        self.node = node
+        self.node, self.autoregressive = node, program.autoregressive
         self._empties: dict[tuple[Any, ...], Any] = {}
         self.hazard = hazard  # the worst of its operands'
 
@@ -155,7 +154,7 @@ class Term:
     def failing_where(self, faults: Term, cause: str) -> Term:
         """Stands for this term, and makes a pass in which any of `faults` is true an error."""
         message = f"with this input, {origin(self.site.node)} {cause}"
-        return Term(self.site, checks.failing_where(self.site, self.node, faults.node, message))
+        return Term(self.site, self.site.failing_where(self.node, faults.node, message))
 
     def finite(self) -> Term:
         """Checked, for a computation that would spread NaN or an infinity otherwise than PyTorch's does."""
