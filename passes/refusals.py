@@ -8,12 +8,11 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from qplan.errors import QplanError, first_line
-from qplan.passes.dynamic.numbers import is_models
 from qplan.passes.quiet import quiet
 
 NO_CACHE = (
@@ -22,6 +21,7 @@ NO_CACHE = (
     " no --task"
 )
 _LONGEST_LINE = 100
+SizeUse = Literal["number", "text", "key"]
 
 
 class UncachedError(Exception):
@@ -34,9 +34,9 @@ class UncachedError(Exception):
 class FixedSizeError(Exception):
     """The model makes a plain number of a dynamic size, as a Python loop over it does."""
 
-    def __init__(self, place: str, module: str, axes: Sequence[str]) -> None:
+    def __init__(self, place: str, module: str, axes: Sequence[str], use: SizeUse) -> None:
         super().__init__(place)
-        self.place, self.module, self.axes = place, module, axes
+        self.place, self.module, self.axes, self.use = place, module, axes, use
 
 
 class TraceWatch:
@@ -62,6 +62,12 @@ class TraceWatch:
         file, number = found[0].f_code.co_filename, found[1]
         text = " ".join(linecache.getline(file, number).split())[:_LONGEST_LINE]
         return f"{self.module} at {Path(file).name}:{number}" + (f" (`{text}`)" if text else "")
+
+
+def is_models(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of the model's code, and not of what traces it."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return package not in ("torch", "qplan", "sympy", "contextlib", "functools")
 
 
 def models_frame(stack: FrameType) -> FrameType | None:

@@ -11,12 +11,12 @@ from torch._guards import TracingContext, tracing
 from torch.export import Dim, ExportedProgram
 
 from qplan.data.inputs import Axis, Input
-from qplan.passes.dynamic import numbers
+from qplan.passes.dynamic import identity, numbers
 from qplan.passes.dynamic.conditions import Condition, Conditions
-from qplan.passes.dynamic.operators import LongPools, Shapes
+from qplan.passes.dynamic.operators import DynamicOperators, Shapes
 from qplan.passes.quick_linear import QuickLinears
 from qplan.passes.recurrent import WholeRecurrences
-from qplan.passes.refusals import FixedSizeError, TraceWatch, models_frame
+from qplan.passes.refusals import FixedSizeError, SizeUse, TraceWatch, models_frame
 from qplan.passes.sizes import Point, Sizes
 
 _FEW_VALUES = 4  # a number that the model takes from its sizes may have so many; each is traced
@@ -42,6 +42,7 @@ class Exporter:
         self._namespaces = numbers.namespaces_of(module) if sizes.axes else []
         self._converting: list[numbers.Namespace] = []
         self._interruption: Exception | None = None
+        self._spelt: FixedSizeError | None = None  # for the first text made of a size with many values
 
     def export(
         self, point: Point, fixed: bool = False
@@ -54,9 +55,11 @@ class Exporter:
         while True:
             conditions, self._interruption = Conditions(self._sizes, self._watch.place, self._fixing), None
             self._watch.running.clear()
+            self._spelt = None
             result: ExportedProgram | Exception
             try:
                 result = self._finish(self._export(point, dynamic, conditions))
+                self._interruption = self._interruption or self._spelt  # no error's message used the text
             except Exception as error:
                 result = error
             conditions.recording = False
@@ -82,9 +85,11 @@ class Exporter:
                 with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
                     fake = Shapes(shape_env=conditions, allow_non_fake_inputs=True, export=True)
                 stack.enter_context(tracing(TracingContext(fake)))
-                stack.enter_context(LongPools())
+                stack.enter_context(DynamicOperators())
                 stack.enter_context(numbers.shadowing(self._namespaces, numbers.QUESTIONS))
                 stack.enter_context(numbers.shadowing(self._converting, numbers.CONVERSIONS))
+                stack.enter_context(numbers.symbolic_roots())
+                stack.enter_context(identity.as_plain_numbers(self._namespaces, self._plain))
             for mode in (torch.no_grad(), WholeRecurrences(), QuickLinears()):
                 stack.enter_context(mode)
             if isinstance(self._module, torch.nn.Sequential) and len(examples) == 1:
@@ -103,8 +108,27 @@ class Exporter:
         ):
             self._converting.append(frame.f_globals)
             self._interruption = _ConvertedError()
-        elif len(np.unique(self._sizes.grid([size]).of(size))) > _FEW_VALUES:
-            names = [axis.name for symbol, axis in self._sizes.axes.items() if symbol in size.free_symbols]
-            self._interruption = FixedSizeError(self._watch.place(stack), self._watch.module, names)
+        else:
+            self._interruption = self._interruption or self._refusal(size, stack, "number")
         if self._interruption:
             raise self._interruption
+
+    def _plain(self, size: Any, stack: FrameType, method: str) -> Any:
+        """The number whose text or hash the model asks for. If a size has few values, each is traced."""
+        node, hashed = size.node, method == "__hash__"
+        if not node.expr.free_symbols & self._sizes.axes.keys():
+            return node.hint
+        if not (refusal := self._refusal(node.expr, stack, "key" if hashed else "text")):
+            return node.pytype(node.evaluate())
+        if hashed:
+            self._interruption = refusal
+            raise refusal
+        self._spelt = self._spelt or refusal
+        return node.hint
+
+    def _refusal(self, size: Any, stack: FrameType, use: SizeUse) -> FixedSizeError | None:
+        """None if the size has so few values that each can be traced."""
+        if len(np.unique(self._sizes.grid([size]).of(size))) <= _FEW_VALUES:
+            return None
+        names = [axis.name for symbol, axis in self._sizes.axes.items() if symbol in size.free_symbols]
+        return FixedSizeError(self._watch.place(stack), self._watch.module, names, use)

@@ -1,10 +1,11 @@
 """Lets a model's code treat a dynamic size as the plain number that it is when PyTorch runs the model.
 
-While tracing, a size is a SymInt: `isinstance(size, int)` would take the wrong branch, and `len(x)` and
-`int(size)` would freeze it. So those names are shadowed in the model's own Python modules.
+While tracing, a size is a SymInt: `isinstance(size, int)` and `type(size)` would take the wrong branch, and
+`len(x)` and `int(size)` would freeze it. So those names are shadowed in the model's own Python modules.
 """
 
 import contextlib
+import math
 import site
 import sys
 import sysconfig
@@ -13,17 +14,19 @@ from typing import Any
 
 import torch
 
+from qplan.passes.refusals import is_models
+
 Namespace = dict[str, Any]
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
     *site.getsitepackages(),
     site.getusersitepackages(),
 )
-_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _isinstance(item: object, kinds: Any) -> bool:
-    return isinstance(item, kinds) or (type(item) in _PLAIN and isinstance(_PLAIN[type(item)], kinds))
+    return isinstance(item, kinds) or (type(item) in PLAIN and isinstance(PLAIN[type(item)], kinds))
 
 
 def _len(item: Any) -> Any:
@@ -56,8 +59,22 @@ class _Conversion(type):
         return hash(cls.__base__)
 
 
-QUESTIONS = {"isinstance": _isinstance, "len": _len}
-# `type(x) is int` is false under these, so they go only where a trace has shown a need for them.
+class _Type(_Conversion):
+    """Passes for `type`, but takes a size for a plain number. It answers with what its caller calls `int`."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1:
+            return type(*args, **kwargs)
+        kind = type(PLAIN.get(type(args[0]), args[0]))
+        shadow = sys._getframe(1).f_globals.get(kind.__name__)
+        return shadow if isinstance(shadow, _Conversion) and shadow == kind else kind
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+
+QUESTIONS = {"isinstance": _isinstance, "len": _len, "type": _Type("type", (type,), {})}
+# Libraries do not take these as a `dtype`, so they go only where a trace has shown a need for them.
 CONVERSIONS = {kind.__name__: _Conversion(kind.__name__, (kind,), {}) for kind in (int, float)}
 
 
@@ -74,11 +91,6 @@ def namespaces_of(module: torch.nn.Module) -> list[Namespace]:
     return [namespace for namespace in found if namespace and is_models(namespace)]
 
 
-def is_models(namespace: Namespace) -> bool:
-    package = str(namespace.get("__name__")).partition(".")[0]
-    return package not in ("torch", "qplan", "sympy", "contextlib", "functools")
-
-
 @contextlib.contextmanager
 def shadowing(namespaces: Iterable[Namespace], names: Mapping[str, object]) -> Iterator[None]:
     added = []
@@ -91,3 +103,20 @@ def shadowing(namespaces: Iterable[Namespace], names: Mapping[str, object]) -> I
     finally:
         for namespace, name in added:
             namespace.pop(name, None)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, replacement: object) -> Iterator[None]:
+    """Gives a class or a module another attribute for a while."""
+    before = vars(owner).get(name)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
+def symbolic_roots() -> contextlib.AbstractContextManager[None]:
+    """Keeps `math.sqrt(size)` symbolic, as torch.export does for `math.pow`."""
+    plain = math.sqrt
+    return replaced(math, "sqrt", lambda x: torch.sym_sqrt(x) if type(x) in PLAIN else plain(x))

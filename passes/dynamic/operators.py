@@ -71,13 +71,30 @@ def _with_overhang(given: Mapping[str, Any], rank: int) -> torch.Tensor:
     return x.new_empty([*x.shape[:-rank], *extent])
 
 
-class LongPools(TorchFunctionMode):
-    """Traces `max_pool1d` of a dynamic length as a pool of one row, since its own kernel needs a number."""
+class DynamicOperators(TorchFunctionMode):
+    """Traces the functions whose own kernels need a plain number in terms of those that take any size."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (F.max_pool1d, torch.max_pool1d) and args and isinstance(args[0].shape[-1], torch.SymInt):
             return _pooled_as_a_row(*args, **(kwargs or {}))
+        if func is torch.linspace and (spaced := _spaced(*args, **(kwargs or {}))) is not None:
+            return spaced
         return func(*args, **(kwargs or {}))
+
+
+def _spaced(start: Any, end: Any, steps: Any, dtype: Any = None, **options: Any) -> torch.Tensor | None:
+    """`linspace` of floats, counted from the nearer end as PyTorch does. None if nothing in it is dynamic."""
+    dtype = dtype or torch.get_default_dtype()
+    dynamic = any(isinstance(number, torch.SymInt | torch.SymFloat) for number in (start, end, steps))
+    if not (dynamic and dtype.is_floating_point) or options.get("out") is not None:
+        return None
+    start, end, last = (
+        number.to(dtype) if isinstance(number, torch.Tensor) else torch.full((), number, dtype=dtype)
+        for number in (start, end, steps - 1)
+    )
+    places, step = torch.arange(steps).to(dtype), (end - start) / last.clamp(min=1)
+    early = (places * 2 < last) | (places == 0)
+    return torch.where(early, start + step * places, end - step * (last - places))
 
 
 def _pooled_as_a_row(

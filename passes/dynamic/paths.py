@@ -28,6 +28,11 @@ from qplan.passes.sizes import Point, Sizes, holds_at
 
 _MOST_PATHS = 24
 _COMPARED_SIZES = 4  # at which a path for a size of 1 is run, if its graph is another
+_FIXING = {
+    "number": "loops over {}, or needs a fixed number there; write it with tensor operators",
+    "text": "makes text of {}, which the trace cannot follow; use the number itself",
+    "key": "looks {} up in a set or a dict, which the trace cannot follow; use == or a list there",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,10 +176,8 @@ class Paths:
             return f"{error.module} loops over its tokens or needs a fixed number{line}; {NO_CACHE}"
         axes = [axis for axis in self.sizes.axes.values() if axis.name in error.axes]
         ranges = {axis.name: range(axis.typical, axis.typical + 1) for axis in axes}
-        return (
-            f"{error.place} loops over {' and '.join(error.axes)}, or needs a fixed number there;"
-            f" write it with tensor operators, or fix the size: {advice.as_options(self.inputs, ranges)}"
-        )
+        cause = _FIXING[error.use].format(" and ".join(error.axes))
+        return f"{error.place} {cause}, or fix the size: {advice.as_options(self.inputs, ranges)}"
 
 
 def _parting(main: _Path, served: Sequence[_Path], point: Point) -> str:

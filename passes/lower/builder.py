@@ -11,6 +11,7 @@ import sympy
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch.fx import Node
+from torch.utils._sympy.functions import FloorDiv
 
 from qplan.data.precisions import EffectivePrecisions
 from qplan.data.stage import CHECK, DOMAIN, Cache
@@ -22,6 +23,7 @@ from qplan.runtime.format.state import StoredState
 
 Lowered = ir.Value | list[ir.Value]
 Rule = Callable[["Builder", Node], Lowered | None]  # None: this call is left to torch.onnx
+_LARGEST_TABLE = 2**20  # combinations of sizes
 
 
 class Builder:
@@ -72,6 +74,8 @@ class Builder:
         if item is None:
             return None
         if not isinstance(item, Node):
+            if isinstance(item, torch.SymFloat) and (number := self._tabulated(expression(item), dtype)):
+                return number
             if isinstance(expression(item), sympy.Basic):
                 return self.cast(self.op("Squeeze", self.sizes([item]), self.ints([0])), dtype or torch.int64)
             return self.constant(torch.tensor(expression(item), dtype=dtype).numpy())
@@ -123,6 +127,19 @@ class Builder:
     def typed(self, result: ir.Value, sizes: Sequence[Dim], dtype: torch.dtype) -> ir.Value:
         result.dtype, result.shape = from_torch_dtype(dtype), ir.Shape([self.dim(size) for size in sizes])
         return result
+
+    def _tabulated(self, number: Any, dtype: torch.dtype | None) -> ir.Value | None:
+        """A float made from sizes, looked up in a table of what Python computes, so no engine rounds it."""
+        sizes, dtype = self.program.sizes, dtype or torch.float32
+        if not getattr(number, "free_symbols", None) or sizes.count(number) > _LARGEST_TABLE:
+            return None
+        grid, place = sizes.grid([number], merged=False), 0
+        for symbol in grid.sizes:
+            axis = sizes.axes[symbol]
+            place = place * len(axis.sizes) + FloorDiv(symbol - axis.low, axis.step)
+        table = torch.tensor(np.broadcast_to(grid.of(number), grid.shape).flatten()).to(dtype)
+        picked = self.op("Gather", self.constant(table.numpy()), self.sizes([place]), axis=0)
+        return self.reshape(self.typed(picked, (1,), dtype), (), dtype)
 
     def _typed(self, result: ir.Value, node: Node) -> ir.Value:
         return self.typed(result, shape(node), value(node).dtype)

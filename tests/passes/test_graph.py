@@ -12,12 +12,12 @@ from qplan.passes.canonical import canonicalise
 from qplan.passes.interpret import as_inputs, interpret
 from qplan.passes.layers import find_layers
 from qplan.passes.lower import lower_stage
-from qplan.passes.model import Model
+from qplan.passes.tasks import Forward
 from qplan.passes.trace import trace
 
 
 def program_of(module, *inputs):
-    return canonicalise(trace(Model("net", module, module, parse_inputs(inputs, "test"))))
+    return canonicalise(trace(Forward("net", module, module, parse_inputs(inputs, "test"))))
 
 
 def function(forward):

@@ -21,9 +21,9 @@ from qplan.passes.dynamic import advice, numbers
 from qplan.passes.dynamic.export import Exporter
 from qplan.passes.interpret import interpret
 from qplan.passes.load.guards import check_guards
-from qplan.passes.model import Model
 from qplan.passes.program import shape, size_at
 from qplan.passes.spelling import Spelling, in_whole_numbers
+from qplan.passes.tasks import Forward
 from qplan.passes.trace import trace
 
 BOTH = "x=float32[batch:1..3,n:1..40]"
@@ -32,7 +32,7 @@ N, M = sympy.symbols("n m", positive=True, integer=True)
 
 def traced(function, *inputs):
     module = function if isinstance(function, torch.nn.Module) else any_size.Function(function)
-    return trace(Model("net", module, module, parse_inputs(inputs, "")))
+    return trace(Forward("net", module, module, parse_inputs(inputs, "")))
 
 
 def refused(function, *inputs):
@@ -51,6 +51,38 @@ def pads_one_odd_row(x):
 def asks_for_an_int(x):
     if isinstance(x.shape[1], int) and x.shape[1] == 37:
         x = x * 2
+    return x + 1
+
+
+def asks_for_the_type(x):
+    if type(x.shape[1]) is int and x.shape[1] == 37:
+        x = x * 2
+    return x + 1
+
+
+def matches_an_int(x):
+    match x.shape[1]:
+        case int(n) if n == 37:
+            x = x * 2
+    return x + 1
+
+
+def reads_the_text(x):
+    if f"{x.shape[1]}".endswith("37"):
+        x = x * 2
+    return x + 1
+
+
+def looks_the_shape_up(x):
+    if tuple(x.shape) in {(2, 37), (3, 5)}:
+        x = x * 2
+    return x + 1
+
+
+def words_its_errors(x):
+    print(f"{x.shape[1]:4d} in {x.shape}")
+    if x.shape[1] > 30:
+        raise ValueError(f"{x.shape[1]} is too long")
     return x + 1
 
 
@@ -92,6 +124,11 @@ def squeezes(x):
     [
         (pads_one_odd_row, 1, r"computes something else for batch=1, n=\d*[13579],", r"batch:2..3,n:1..40"),
         (asks_for_an_int, 1, "computes something else for n=37", "batch:1..3,n:1..36"),
+        (asks_for_the_type, 1, "computes something else for n=37", "batch:1..3,n:1..36"),
+        (matches_an_int, 2, "computes something else for n=37", "batch:1..3,n:1..36"),
+        (reads_the_text, 1, "makes text of n", "batch:1..3,40"),
+        (looks_the_shape_up, 1, "looks n up in a set or a dict", "batch:1..3,40"),
+        (words_its_errors, 3, "fails for n=40: 40 is too long", "batch:1..3,n:1..30"),
         (clamps_long_rows, 1, "computes something else", "batch:1..3,n:17..40"),
         (needs_whole_groups, 1, r"fails for .*n=\d+: shape .* is invalid", "batch:1..3,n:4..40/4"),
         (asserts, 1, "fails for n=40: too long", "batch:1..3,n:1..30"),
@@ -129,6 +166,8 @@ ACCEPTED = {
     "a dropped window": lambda x: F.max_pool1d(x[None], 2, 2, 1, ceil_mode=True),
     "len and int": lambda x: x.reshape(len(x), -1)[:, : int(x.shape[1] / 3) + 1] * 2,
     "a type": lambda x: x * 2 if isinstance(x.shape[1], int) else x * 3,
+    "a type beside int": lambda x: x[:, : int(x.shape[1] / 3) + 1] * (type(x.shape[1]) is int),
+    "a key with few values": lambda x: x * {1: 2, 2: 2}[x.shape[0]],
     "a squeeze that is undone": lambda x: (x.sum(1, keepdim=True).squeeze() + 1).reshape(-1, 1),
 }
 
@@ -143,7 +182,7 @@ def test_a_plain_network_is_traced_once(monkeypatch):
     points, export = [], Exporter.export
     monkeypatch.setattr(Exporter, "export", lambda self, point: points.append(point) or export(self, point))
     model = any_size.convnext()
-    trace(Model("net", model, model, parse_inputs(any_size.convnext.inputs, "")))
+    trace(Forward("net", model, model, parse_inputs(any_size.convnext.inputs, "")))
     assert len(points) == 1
 
 
