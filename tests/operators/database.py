@@ -53,7 +53,7 @@ def is_ordinary(name):
     return not (other or _RANDOM.fullmatch(base) or _SHAPED_BY_VALUES.fullmatch(base))
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """One sample. A tensor that no bundle could take as an input stays in it as a constant."""
 
@@ -72,9 +72,9 @@ class Call:
         return [self.leaves[place] for place in self.places]
 
     @property
-    def form(self):
+    def features(self):
         """What tells it from other samples, apart from sizes and values."""
-        return str(self.structure), tuple(map(_kind_of, self.leaves))
+        return {str(self.structure), *enumerate(map(_kind_of, self.leaves))}
 
     def __call__(self, tensors):
         given = dict(zip(self.places, tensors, strict=True))
@@ -98,31 +98,33 @@ def samples_of(name, dtype):
         yield pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
 
-def calls_of(name, dtype, most=0):
-    """Its samples, or the `most` that differ most in form.
+@functools.cache
+def calls_of(name, dtype):
+    """Its samples, with those that differ most in form first.
 
     No bundle could be given one whose first tensor is empty or sparse, so those are left out.
     """
     calls = []
-    for number, (leaves, structure) in enumerate(samples_of(name, dtype)):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        samples = list(samples_of(name, dtype))
+    for number, (leaves, structure) in enumerate(samples):
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if all(x.layout == torch.strided for x in tensors) and all(x.numel() for x in tensors[:1]):
             calls.append(Call(name, dtype, number, [_plain(leaf) for leaf in leaves], structure))
-    return _varied(calls, most) if most else calls
+    return _varied(calls)
 
 
-def _varied(calls, most):
-    """Greedily, the sample that shows the most features not yet seen. A smaller `most` gives a prefix."""
+def _varied(calls):
+    """Greedily, the sample that shows the most features not yet seen. The rest follow in a random order."""
     random.Random(0).shuffle(calls)
-    features = {call.number: {call.form[0], *enumerate(call.form[1])} for call in calls}
-    chosen, seen = [], set()
-    while calls and len(chosen) < most:
-        # A scalar or an empty tensor comes late, since hard values need room.
-        best = max(calls, key=lambda call: (bool(chosen) or _roomy(call), len(features[call.number] - seen)))
-        calls = [call for call in calls if call is not best]
-        chosen.append(best)
-        seen |= features[best.number]
-    return chosen
+    unseen, chosen = {call: call.features for call in calls}, []
+    while any(unseen.values()):
+        # A scalar or an empty tensor is not first, since hard values need room.
+        chosen.append(max(unseen, key=lambda call: (bool(chosen) or _roomy(call), len(unseen[call]))))
+        shown = unseen.pop(chosen[-1])
+        unseen = {call: features - shown for call, features in unseen.items()}
+    return [*chosen, *unseen]
 
 
 def _roomy(call):

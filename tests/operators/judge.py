@@ -17,17 +17,21 @@ _ANY_NON_FINITE = re.compile(
 )
 
 
-def fault_in(name, trial, found):
+def fault_in(trial, found):
     """None if all is right, and otherwise the first difference in words."""
+    name = trial.call.name
     if trial.expected is None:
         return "it answers where PyTorch raises"
     for index, (ours, theirs) in enumerate(zip(found, trial.expected, strict=True)):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
             return f"output {index} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
+        if ours.tobytes() == theirs.tobytes():
+            continue
         if operators()[name].has_nondeterministic_output or (index and _has_a_choice(name, trial)):
             continue
-        precise = trial.precise[index] if trial.precise else theirs
-        right = agreeing(ours, theirs, precise)
+        if agreeing(ours, theirs, theirs).all():
+            continue
+        right = agreeing(ours, theirs, trial.precise[index])
         if _ANY_NON_FINITE.fullmatch(name):
             right |= ~np.isfinite(ours) & ~np.isfinite(theirs)
         if not right.all():

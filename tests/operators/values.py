@@ -1,5 +1,6 @@
 """Hard values for a sample's tensors, and what PyTorch answers for them."""
 
+import functools
 import re
 import warnings
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from operators.database import operators, samples_of
+from operators.database import Call, operators, samples_of
 
 
 def _some(random, x, choices, share=0.3):
@@ -76,10 +77,18 @@ _MUST_RAISE = re.compile(
 
 @dataclass
 class Trial:
+    call: Call
     kind: str
     arrays: list
     expected: list | None  # None: PyTorch raises, and so must the bundle
-    precise: list | None = None  # PyTorch's answer in float64
+
+    @functools.cached_property
+    def precise(self):
+        """PyTorch's answer in float64, where it has one. Only a result that differs needs it."""
+        try:
+            return _answer(self.call, [x.astype(float) if x.dtype.kind == "f" else x for x in self.arrays])
+        except Exception:
+            return self.expected
 
 
 def trials_of(call):
@@ -90,13 +99,9 @@ def trials_of(call):
             expected = _answer(call, arrays)
         except Exception as error:
             if _MUST_RAISE.search(str(error)):
-                yield Trial(kind, arrays, None)
+                yield Trial(call, kind, arrays, None)
             continue
-        try:
-            precise = _answer(call, [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays])
-        except Exception:
-            precise = None
-        yield Trial(kind, arrays, expected, precise)
+        yield Trial(call, kind, arrays, expected)
 
 
 def _hardened(call, own):
@@ -127,10 +132,15 @@ def _indices_among(call, places):
     op = operators()[call.name]
     if torch.float32 not in op.supported_dtypes("cpu") or not places[1:]:
         return []
-    for leaves, structure in samples_of(call.name, "float32"):
+    for leaves, structure in _float_samples(call.name):
         if structure == call.structure:
             return [i for i in places if getattr(leaves[call.places[i]], "dtype", None) == torch.int64]
     return []
+
+
+@functools.cache
+def _float_samples(name):
+    return list(samples_of(name, "float32"))
 
 
 def _answer(call, arrays):
