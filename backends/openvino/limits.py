@@ -11,14 +11,15 @@ import numpy as np
 import onnx_ir as ir
 
 from qplan.backends.common.expansion import Expansion
-from qplan.data.stage import CHECK, StageGraph
+from qplan.data.stage import CHECK, CONV_STATE, StageGraph
 from qplan.errors import QplanError
 
 _EXACT = 2**24
-_QUOTIENT = 1e18  # `openvino_floats` takes a remainder exactly up to here
+_QUOTIENT = 1e18  # `floats` takes a remainder exactly up to here
 _PLACE = 2**20  # stands for a size or a place along one: sums of those pass unchecked, and products do not
 _INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 _PLACES = ("Sizes", "Range", "Shape", "ArgMax", "ArgMin")
+_PLACE_INPUTS = ("in.ids", "in.positions", "in.rows")  # a decoder's; the runner keeps them in range
 _SUMS = ("Add", "Sub", "Mul", "ReduceSum", "ReduceProd", "CumSum", "MatMul", "ScatterElements")
 # The operands that hold values, where the others are indices or sizes.
 _DATA = {
@@ -30,13 +31,13 @@ _DATA = {
 
 
 def with_checks(stage: StageGraph) -> StageGraph:
-    """A decoder's integers are ids and positions, and it is left as it is."""
+    """Adds an output that counts the faults of each operator that may have any. A usual decoder gets none."""
     _refuse_doubles(stage)
-    if stage.max_context:
-        return stage
     e = Expansion(stage, {"Mod": _product_modulo})
     e.replace_nodes()
-    bounds: dict[ir.Value, float] = {}
+    bounds: dict[ir.Value, float] = {
+        value: _PLACE for value in stage.graph.inputs if stage.max_context and value.name in _PLACE_INPUTS
+    }
     faults: dict[str, list[ir.Value]] = defaultdict(list)
     for node in list(stage.graph):
         result, origin, e.anchor = node.outputs[0], node.meta.get("origin") or "an output", node
@@ -48,11 +49,12 @@ def with_checks(stage: StageGraph) -> StageGraph:
             faults[f"{origin} meets an integer past {_EXACT}"].append(_faults(e, node))
         bounds[result] = min(bound, _EXACT)
     checks = dict(stage.checks)
+    end = sum(not str(value.name).startswith(CONV_STATE) for value in stage.graph.outputs)  # states come last
     for cause, counts in faults.items():
         stage.graph.append(ir.node("Sum", counts))
         total = stage.graph[-1].outputs[0]
         total.name, total.dtype, total.shape = f"{CHECK}{len(checks)}", ir.DataType.FLOAT, ir.Shape([1])
-        stage.graph.outputs.append(total)
+        stage.graph.outputs.insert(end + len(checks) - len(stage.checks), total)
         checks[total.name] = (
             f"with this input, {cause}, which OpenVINO would round;"
             " compile with its layer on an onnx or tvm device"
