@@ -29,6 +29,7 @@ def rules(sums: str) -> dict[str, Rule]:
         "ArgMax": functools.partial(_place, True),
         "ArgMin": functools.partial(_place, False),
         "MaxPool": _max_pool,
+        "InstanceNormalization": functools.partial(_instance_norm, sums),
     }
 
 
@@ -68,6 +69,21 @@ def _sum(sums: str, mean: bool, x: Any, axes: Sequence[int], keep: bool) -> Any:
     totals = _over(x, axes, keep, te.sum, lambda at, _: cast(x(*at), wide))
     count = cast(math.prod(x.shape[axis] for axis in axes), wide)
     return _each(totals, lambda total: cast(tirx.div(total, count) if mean else total, own))
+
+
+def _instance_norm(sums: str, f: Function, node: Any) -> Any:
+    if (tensors := tensors_of(f, node)) is None:
+        return None
+    x, op, axes = tensors[0], relax.op, range(2, tensors[0].ty.ndim)
+    scale, bias = (op.reshape(vector, [-1, *[1] * len(axes)]) for vector in tensors[1:])
+
+    def mean(y: Any) -> Any:
+        return f.blocks.emit_te(lambda t: _sum(sums, True, t, axes, True), y, primfunc_name_hint="mean")
+
+    deviations = f.emit(op.subtract(x, mean(x)))
+    epsilon = relax.const(node.attributes.get_float("epsilon", 1e-5), str(x.ty.dtype))
+    variance = op.add(mean(f.emit(op.multiply(deviations, deviations))), epsilon)
+    return f.emit(op.add(op.multiply(deviations, op.multiply(op.rsqrt(variance), scale)), bias))
 
 
 def _extreme(largest: bool, x: Any, axes: Sequence[int], keep: bool) -> Any:

@@ -89,6 +89,13 @@ def _norm(op_type: str) -> Rule:
     return rule
 
 
+def _instance_norm(b: Builder, node: Node) -> ir.Value:
+    """As `expansions.norms` leaves it: by the input's own statistics, with no weight."""
+    x, epsilon = node.args[0], float(arguments(node)["eps"])
+    ones, zeros = (b.constant(np.full(shape(node)[1], number, np.float32)) for number in (1, 0))
+    return b.op("InstanceNormalization", b.get(x), ones, zeros, epsilon=epsilon)
+
+
 def _reduction(op_type: str) -> Rule:
     def rule(b: Builder, node: Node) -> ir.Value:
         given = arguments(node)
@@ -147,6 +154,7 @@ RULES: dict[object, Rule] = {
     },
     aten.adaptive_avg_pool2d.default: _adaptive_pool,
     aten.layer_norm.default: _norm("LayerNormalization"),
+    aten.instance_norm.default: _instance_norm,
     aten.rms_norm.default: _norm("RMSNormalization"),
     **dict.fromkeys((aten.mean.dim, aten.mean.default), _reduction("ReduceMean")),
     aten.sum.dim_IntList: _reduction("ReduceSum"),

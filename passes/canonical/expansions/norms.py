@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from qplan.passes.canonical.expansions.reductions import centred
 from qplan.passes.canonical.expansions.terms import Size, Term, is_static, table
 from qplan.passes.ops import aten
@@ -23,16 +25,31 @@ def _affine(deviations: Term, scale: Term, weight: Any, bias: Any, *sizes: Size)
     return y if bias is None else y + bias.reshape(*sizes)
 
 
-def _by_groups(x: Term, groups: Size, weight: Any, bias: Any, epsilon: float, *_: Any) -> list[Term]:
+def _in_groups(x: Term, groups: Size) -> Term:
     batch, channels, *extent = x.shape
-    rows = x.reshape(batch, groups, channels // groups, math.prod(extent))
+    return x.reshape(batch, groups, channels // groups, math.prod(extent))
+
+
+def _by_groups(x: Term, groups: Size, weight: Any, bias: Any, epsilon: float) -> list[Term]:
+    rows = _in_groups(x, groups)
     deviations, mean, scale = _standardised(rows, (2, 3), epsilon)
-    return [_affine(deviations, scale, weight, bias, groups, channels // groups, 1), mean, scale]
+    return [_affine(deviations, scale, weight, bias, *rows.shape[1:3], 1), mean, scale]
+
+
+def _group_norm(x: Term, groups: Size, weight: Any, bias: Any, epsilon: float, *_: Any) -> Term:
+    """The engines' own norm is the fastest, and is exact once one element has taken a large mean off."""
+    if x.site.autoregressive or x.dtype != torch.float32 or not is_static(groups):
+        return _by_groups(x, groups, weight, bias, epsilon)[0]
+    rows = _in_groups(x, groups)
+    shifted, plain = rows - rows.narrow(2, 0, 1).narrow(3, 0, 1), (None, None, None, None, True, 0.0)
+    y = x.site.term(aten.instance_norm.default, rows.shape, x.dtype, shifted, *plain, epsilon, False)
+    y = y if weight is None else y * weight.reshape(*rows.shape[1:3], 1)
+    return y if bias is None else y + bias.reshape(*rows.shape[1:3], 1)
 
 
 def _by_instance(x: Term, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *rest: Any) -> Term:
     if own:
-        return _by_groups(x, x.shape[1], weight, bias, rest[1])[0]
+        return _group_norm(x, x.shape[1], weight, bias, rest[1])
     mean, variance = (vector.along(1, x.ndim) for vector in (mean, variance))
     return _affine(x - mean, _inverse_root(variance, rest[1]), weight, bias, *mean.shape)
 
@@ -65,7 +82,7 @@ def _layer_norm(x: Term, sizes: list[Size], *rest: Any) -> Term | None:
 
 
 # These come ahead of the passes on decoders, which must see what they reduce.
-BY_CHANNELS = table({"group_norm": lambda *given: _by_groups(*given)[0], "instance_norm": _by_instance})
+BY_CHANNELS = table({"group_norm": _group_norm, "instance_norm": _by_instance})
 EXPANSIONS = table(
     {
         "native_group_norm": lambda x, w, b, _, __, ___, groups, eps: _by_groups(x, groups, w, b, eps),
