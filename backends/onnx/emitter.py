@@ -6,8 +6,8 @@ from pathlib import Path
 import onnxruntime
 
 from qplan.backends.common import plain_onnx, weights
-from qplan.backends.common.expansion import Expansion
-from qplan.backends.onnx import CPU, CUDA, by_sequence, fused, kernels, providers, standard
+from qplan.backends.common.expansion import Expansion, Rule
+from qplan.backends.onnx import CPU, CUDA, by_sequence, fused, kernels, providers, sigmoid, standard
 from qplan.backends.onnx.providers import check
 from qplan.data.stage import DOMAIN, Artifact, StageGraph, StandIn
 from qplan.data.target import Device
@@ -35,9 +35,11 @@ def emit(
         rules = standard.RULES | ({} if provider == CUDA else standard.INTEGER_RULES)
     else:
         rules = fused.CPU_RULES if provider == CPU else fused.CUDA_RULES
+    exact: dict[str, Rule] = {}
     if provider == CPU:
         kernels.check(stage.graph)
-    expansion = Expansion(stage, rules | ({"ReduceSum": standard.integer_sum} if provider == CPU else {}))
+        exact = {"ReduceSum": standard.integer_sum, **sigmoid.rules(stage.graph, rules["Activation"])}
+    expansion = Expansion(stage, rules | exact)
     if stage.caches:
         by_sequence.regroup(expansion, fused.last_positions(expansion))
     plain_onnx.expand(expansion)

@@ -89,6 +89,15 @@ def _erf(e: Expansion, node: ir.Node) -> ir.Value:
     return e.op("Where", e.op("Less", square, edge), e.op("Mul", x, series), e.op("Erf", x))
 
 
+def _softplus(e: Expansion, node: ir.Node) -> ir.Value:
+    """Its own loses a small result, and so Mish its negative tail. There this is the series of log1p."""
+    x = node.inputs[0]
+    edge, one, half, third = (_number(e, node.outputs[0], number) for number in (-4, 1, 1 / 2, 1 / 3))
+    small = e.op("Exp", x)
+    series = e.op("Sub", one, e.op("Mul", small, e.op("Sub", half, e.op("Mul", small, third))))
+    return e.op("Where", e.op("Less", x, edge), e.op("Mul", small, series), e.op("Softplus", x))
+
+
 def rules(graph: ir.Graph) -> dict[str, Rule]:
     """A division pays for its last bit only where that matters."""
     decisive: set[ir.Node] = set()  # the nodes whose last bit may choose between results that are far apart
@@ -112,4 +121,5 @@ def rules(graph: ir.Graph) -> dict[str, Rule]:
         "Mod": _fmod,
         "Exp": _exp,
         "Erf": _erf,
+        "Softplus": _softplus,
     }

@@ -172,6 +172,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "Round": tirx.nearbyint,
     "Tanh": lambda x: functions.tanh(x) if dtype(x) == "float32" else _libm("tanh", x),
     **{name: functools.partial(_libm, name.lower()) for name in _IN_LIBM},
+    "Softplus": lambda x: tirx.Select(x > _like(x, 40), x, _libm("log1p", _libm("exp", x))),
     "Max": functools.partial(_extreme, tirx.GT),
     "Min": functools.partial(_extreme, tirx.LT),
     "Equal": equal,

@@ -1,6 +1,7 @@
 """Small models that engines' own operators get wrong, or that need more than those, on every back end."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from torch.utils import _pytree as pytree
 from operators.pipeline import Compiled
 from qplan.data.inputs import parse_inputs
 from qplan.errors import QplanError
-from qplan.passes.lower import lower_stage
 from qplan.runtime import BundleError
 
 INF, NAN = np.inf, np.nan
@@ -148,6 +148,32 @@ def test_functions_keep_their_digits_near_zero_and_in_the_tails(answers):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
+def gated(x):
+    y = x @ MATRIX
+    image = F.conv2d(x[None, :, :, None], MATRIX[:2, :2, None, None])
+    gates = [F.silu, F.mish, lambda z: z.sigmoid() * (z + 1).sigmoid()]
+    return [result for gate in gates for result in (gate(y), gate(y + 1) @ MATRIX, gate(image))]
+
+
+@every_backend
+def test_gates_behind_a_matmul_keep_their_negative_tail(answers):
+    x = np.array([[-4.5, -9, -12, -18], [-30, -40, 0.26, 18]], np.float32)
+    for found, expected in answers(gated, "x=float32[2,4]")(x):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def between_convolutions(x):
+    kernel = MATRIX[..., None, None]
+    return [F.conv2d(gate(F.conv2d(x, kernel)), kernel) for gate in (F.silu, lambda y: y.sigmoid() * 0.9)]
+
+
+@every_backend
+def test_a_gate_between_convolutions_errs_by_the_rounding_of_its_input(answers):
+    x = np.linspace(-100, 20, 40_000, dtype=np.float32).reshape(1, 4, 100, 100)
+    for found, expected in answers(between_convolutions, "x=float32[1,4,100,100]")(x):
+        assert np.all(abs(found - expected) <= 4e-7 * np.maximum(abs(x), 1))
+
+
 def norms(x):
     return (
         *(F.group_norm(x, 2), F.instance_norm(x), F.layer_norm(x, x.shape[1:])),
@@ -205,6 +231,24 @@ def test_pools_pads_and_resizes_take_any_size(answers):
     for size in ((6, 6), (7, 9), (8, 16), (14, 21), (29, 30)):
         for found, expected in both(floats(1, 2, *size)):
             assert_close(found, expected)
+
+
+def by_sizes(x):
+    rows, columns = x.shape
+    return (
+        *(x * columns**-0.5, x / math.sqrt(rows * columns), x + 1 / columns, x.clamp(max=rows / 7)),
+        (torch.arange(columns) < columns * 0.7).float(),
+        x + torch.linspace(-1, 1, columns),
+        torch.linspace(0, rows - 1, steps=5),
+    )
+
+
+@every_backend
+def test_floats_made_from_sizes_are_pythons(answers):
+    both = answers(by_sizes, "x=float32[rows:2..10/4,columns:1..90]")
+    for size in ((2, 1), (6, 2), (10, 7), (2, 10), (6, 90)):
+        for found, expected in both(floats(*size)):
+            assert_close(found, expected, 1e-6)
 
 
 def one_size(x, other):
@@ -282,8 +326,7 @@ def residual(x):
 
 
 def test_a_network_pays_nothing_for_values_that_cannot_reach_it():
-    found = compiled(residual, "x=float32[1,4,4,4]")
-    graph = lower_stage(found.program, found.layers, 0, len(found.layers), "stage").graph
+    graph = compiled(residual, "x=float32[1,4,4,4]").graph
     assert {node.op_type for node in graph} == {
         *("Conv", "Add", "Activation", "MaxPool", "LayerNormalization", "Sigmoid", "Mul", "Identity")
     }

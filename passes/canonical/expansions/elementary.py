@@ -126,7 +126,7 @@ def _clamp(x: Term, low: Any, high: Any) -> Term | None:
 
 
 def _only_gates(x: Term, *readers: Any) -> bool:
-    """Whether it scales a network's activations, where an engine's fused form errs by 1e-7 of those."""
+    """Whether it only scales finite values, so that it stays whole for an engine to fuse."""
     return not x.site.hazard and all(is_call(user, *readers) for user in x.site.node.users)
 
 
