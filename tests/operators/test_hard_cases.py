@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICES, assert_close
+from harness import DEVICES, ROOT, assert_close
 from torch.utils import _pytree as pytree
 
 from operators.pipeline import Compiled
@@ -344,3 +344,9 @@ def test_a_network_pays_nothing_for_values_that_cannot_reach_it():
 def test_a_refusal_names_the_operator_and_the_cure(function, message):
     with pytest.raises(QplanError, match=message):
         compiled(function, "x=float32[4,length:2..9]")
+
+
+def test_the_manual_shows_a_real_refusal():
+    with pytest.raises(QplanError) as raised:
+        compiled(torch.fft.rfft, "x=float32[8]")
+    assert str(raised.value).removeprefix("model") in (ROOT / "docs/operators.md").read_text()
