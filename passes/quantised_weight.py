@@ -1,4 +1,4 @@
-"""A quantised matrix as the float32 weight that it stands for, widened a few rows at a time."""
+"""A quantised matrix as the float32 weight that it stands for, dequantised a few rows at a time."""
 
 import dataclasses
 

@@ -45,8 +45,8 @@ def _line(program: Program, node: Node, names: Mapping[Any, Any]) -> str:
             "" if quantised.scales is None else f" in groups of {quantised.group}"
         )
         made += ", rotated" * quantised.rotated
-    if grid := program.activations.get(node):
-        made += f" as uint8 with scale {grid.scale!r} and zero {grid.zero}"
+    if params := program.activations.get(node):
+        made += f" as uint8 with scale {params.scale!r} and zero {params.zero}"
     return f"%{node.name}: {_form(value(node), names)} = {made}{f'  # {scope(node)}' if scope(node) else ''}"
 
 

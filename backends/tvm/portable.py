@@ -25,31 +25,31 @@ def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     per_word, offset, scales = 32 // bits, 1 << bits - 1, form.scales
 
     def words() -> np.ndarray:
-        codes = np.pad(form.quants, ((0, 0), (0, width + -width % per_word - form.shape[1])))
-        whole = type(form)(form.precision, codes, group=codes.shape[1])
-        return quantised_weights.packed(whole, offset).view(np.uint32).reshape(len(codes), -1)
+        quants = np.pad(form.quants, ((0, 0), (0, width + -width % per_word - form.shape[1])))
+        whole = type(form)(form.precision, quants, group=quants.shape[1])
+        return quantised_weights.packed(whole, offset).view(np.uint32).reshape(len(quants), -1)
 
     def element(parts: Any, row: Any, column: Any) -> Any:
         shift = (column % per_word * bits).astype("uint32")
-        code = parts[0](row, column // per_word) >> shift & te.const((1 << bits) - 1, "uint32")
-        return (code.astype("float32") - offset) * parts[1](row, column // form.group).astype("float32")
+        quant = parts[0](row, column // per_word) >> shift & te.const((1 << bits) - 1, "uint32")
+        return (quant.astype("float32") - offset) * parts[1](row, column // form.group).astype("float32")
 
     return [f.weight((weight, "words"), words), f.weight((weight, "scales"), lambda: scales)], element
 
 
 def _linear(f: Function, node: Any) -> Any:
-    """One kernel, so that a narrow weight is widened in registers and never in memory."""
+    """One kernel, so that a quantised weight is dequantised in registers and never in memory."""
     x, weight, *bias = node.inputs
     (tensors, element), (rows, depth) = _stored(f, weight), f.shape_of(weight)
 
-    def product(x: Any, *parts: Any) -> Any:
+    def matmul(x: Any, *parts: Any) -> Any:
         matrix = te.compute((rows, depth), lambda row, k: element(parts, row, k), name="widen")
         k = te.reduce_axis((0, depth), name="k")
         return te.compute(
             (*x.shape[:-1], rows), lambda *i: te.sum(x(*i[:-1], k) * matrix(i[-1], k), k), name="product"
         )
 
-    y = f.blocks.emit_te(product, f.get(x), *tensors)
+    y = f.blocks.emit_te(matmul, f.get(x), *tensors)
     return f.emit(relax.op.add(y, f.get(bias[0]))) if bias else y
 
 
@@ -70,7 +70,7 @@ def _gather(f: Function, node: Any) -> Any:
 
 
 def widen_for(f: Function, node: ir.Node) -> None:
-    """Any other reader gets a narrow weight widened for the length of the call."""
+    """Any other reader gets a quantised weight dequantised for the length of the call."""
     for weight in filter(None, node.inputs):
         if weight in f.stage.quantised and weight not in f.values:
             f.values[weight] = _widened(f, weight)

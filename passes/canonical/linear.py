@@ -1,4 +1,4 @@
-"""Makes every product with a constant matrix a `linear`, applied to its input's original shape."""
+"""Makes every matmul with a constant matrix a `linear`, applied to its input's original shape."""
 
 from typing import Any
 

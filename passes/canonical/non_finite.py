@@ -145,13 +145,13 @@ def _sure_to_arrive(program: Program, source: Node, tested: set[Node]) -> list[S
 
 def _follow(program: Program, starts: _Flows, tested: set[Node]) -> Iterator[tuple[Node, Node, set[_Flow]]]:
     """Each operator that special values reach, with the operand that holds them."""
-    held = {node: set(flows) for node, flows in starts.items()}
+    carried = {node: set(flows) for node, flows in starts.items()}
     for node in program.graph.nodes:
         for operand in node.all_input_nodes if node.op == "call_function" else ():
-            if flows := held.get(operand):
+            if flows := carried.get(operand):
                 yield node, operand, flows
                 if not _refuses(node, operand, tested) and holds_floats(node):
-                    held.setdefault(node, set()).update(*(_through(node, operand, flow) for flow in flows))
+                    carried.setdefault(node, set()).update(*(_through(node, operand, flow) for flow in flows))
 
 
 def _refuses(node: Node, operand: Node, tested: set[Node]) -> frozenset[Special]:

@@ -1,4 +1,4 @@
-"""Products that are a matmul or a convolution, with a little more."""
+"""Operators that are a matmul or a convolution with a scale, a bias or padding around it."""
 
 from typing import Any
 

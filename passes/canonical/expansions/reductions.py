@@ -1,4 +1,4 @@
-"""Sums, products, running totals, moments and distances."""
+"""Sums, products, cumulative sums, variances and distances."""
 
 import math
 from collections.abc import Callable, Sequence
