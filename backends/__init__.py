@@ -53,6 +53,3 @@ def emitter_for(device: Device) -> Emitter:
         raise QplanError(
             f"{device.place}: the {spec.name} back end is not installed; pip install {spec.packages[0]}"
         ) from error
-
-
-backend_for = emitter_for  # until its callers are converted

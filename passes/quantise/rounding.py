@@ -12,7 +12,7 @@ from qplan.data.weights import ROW_QUANT_RANGE, Deferred, QuantisedWeight
 from qplan.passes.lazy import as_stored
 from qplan.passes.matmul import matmul, rough_type
 from qplan.passes.quantise.feedback import PANEL, Feedback
-from qplan.passes.quantised_weight import rotate
+from qplan.passes.quantised_weight import as_floats, rotate
 
 _LEAST_ROW_SCALE = 2.0**-20  # engines divide a bias by it, and hold the result in 32 bits
 _TILE_VALUES = 2**17  # what stays in the CPU's cache
@@ -30,7 +30,7 @@ def quantise_matrix(
     """Keeps the error of `input @ matrix.T` small for inputs like those behind `feedback`, or for any."""
     (rows, columns), form = matrix.shape, FORMATS[precision]
     if not form.integer:
-        return QuantisedWeight(precision, Deferred((rows, columns), lambda: as_stored(matrix).half().numpy()))
+        return QuantisedWeight(precision, Deferred((rows, columns), lambda: as_floats(matrix, form)))
     group = rotation.run_for(columns) if rotated else columns if whole_rows else form.group
     limits = ROW_QUANT_RANGE if whole_rows else form.limits
     quants, scales = torch.empty(rows, columns, dtype=torch.int8), []

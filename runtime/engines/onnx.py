@@ -6,7 +6,7 @@ from .spec import EngineSpec, Opener
 
 
 def _engine_for(stage: StageEntry) -> Opener:
-    if stage.runs_on.partition(":")[0] == "CUDAExecutionProvider":
+    if (stage.options.get("engine") or stage.runs_on.partition(":")[0]) == "CUDAExecutionProvider":
         from .onnx_cuda import CudaEngine
 
         return CudaEngine

@@ -9,7 +9,7 @@ from typing import get_args
 
 import pytest
 import toy
-from harness import ROOT, compile_to, target_with
+from harness import ROOT, target_with
 from sequences import Sequences, tokens
 
 from qplan.backends import BACKENDS
@@ -90,6 +90,7 @@ def test_the_compiler_and_the_runtime_agree(spec):
     assert engines.spec_of(stage_on(spec.name, spec.cpu)).module in spec.modules
     for can in (spec.on_cpu, *spec.elsewhere.values()):
         assert {"fp32", *can.widens} <= set(can.formats) <= FORMATS.keys()
+        assert {FORMATS[name].wider for name in can.formats} <= {None, *can.formats}
         assert "fp32" in set(can.caches) - set(can.slow_caches)
 
 
@@ -110,19 +111,24 @@ def test_the_table_of_formats_is_whole_and_in_order():
             assert -(2 ** (row.bits - 1)) <= row.limits[0] < 0 < row.limits[1] < 2 ** (row.bits - 1)
 
 
-def test_a_new_format_is_one_row(decoder_folder, tmp_path, monkeypatch):
-    row = WeightFormat("int6", 6, "int8", wider="int8", quant_range=(-32, 31), group=64, peaks=(-31.5, -32.5))
-    monkeypatch.setitem(FORMATS, "int6", row)
-    target = target_with(weights="int6")
+@pytest.mark.parametrize(
+    ("row", "tolerance"),
+    [
+        (WeightFormat("int6", 6, "int8", wider="int8", quant_range=(-32, 31), group=64, peaks=(-32.0,)), 0.2),
+        (WeightFormat("bf16", 16, "fp16", wider="fp32", float_type="bfloat16"), 0.05),
+    ],
+    ids=["int6", "bf16"],
+)
+def test_a_new_format_is_one_row(row, tolerance, decoder_folder, compile_once, tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, row.name, row)
+    target = target_with(weights=row.name)
     for device in target.devices.values():
-        with pytest.raises(QplanError, match="takes no int6 weights"):
+        with pytest.raises(QplanError, match=f"takes no {row.name} weights"):
             precisions_on(device, target.workload)
 
-    takes_it = dataclasses.replace(toy.SPEC.on_cpu, formats=("fp32", "int6"))
+    takes_it = dataclasses.replace(toy.SPEC.on_cpu, formats=("fp32", row.name))
     with toy.registered(tmp_path, dataclasses.replace(toy.SPEC, on_cpu=takes_it)) as file:
-        folder = compile_to(
-            tmp_path / "b", decoder_folder("gpt2"), "toy", target=file, weights="int6", kl=10.0
-        )
-        Sequences("gpt2", Bundle(folder, slots=4), tolerance=0.2).step((0, 0, tokens(9, 0)))
-        with pytest.raises(AssertionError):  # the weights were rounded
-            Sequences("gpt2", Bundle(folder, slots=4), tolerance=1e-3).step((0, 0, tokens(9, 0)))
+        folder = compile_once(decoder_folder("gpt2"), "toy", target=file, weights=row.name, kl=10.0)
+        Sequences("gpt2", Bundle(folder, slots=4), tolerance).step((0, 0, tokens(9, 0)))
+        with pytest.raises(AssertionError):  # so the weights were rounded
+            Sequences("gpt2", Bundle(folder, slots=4), 3e-3).step((0, 0, tokens(9, 0)))

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Union, get_args, get_origin, get_type_hints
 
+from qplan.data.formats import FormatName
 from qplan.data.plan import Method
 from qplan.data.request import expanded
-from qplan.data.target import Precision
 from qplan.errors import QplanError
 
 File = str | os.PathLike[str]
@@ -28,7 +28,7 @@ class PlanOptions(TypedDict, total=False):
     task: Literal["generate"] | None
     preprocess: str | None
     labels: File | None
-    weights: Precision | None
+    weights: FormatName | None
     cache: Literal["fp32", "fp16", "int8"] | None
     activations: Literal["fp32", "int8"] | None
     samples: File | None

@@ -60,6 +60,6 @@ def verified(
     if not quantised:
         return summary
     progress(f"measuring quality on {quantised.prepared.samples.origin}")
-    with runner.running(contents, [each.steady for each in stages]) as pipeline:
+    with runner.running(contents, [each.deterministic for each in stages]) as pipeline:
         quality = quantisation.measure_quality(task, quantised, pipeline, target)
     return replace(summary, quality=quality, quantisation=quantised.storage)

@@ -20,9 +20,10 @@ class WeightFormat:
     rate: Precision  # the data sheet's figure that its matmuls are costed against
     cache: Precision = "fp16"  # the KV cache that goes with it, unless the user states one
     wider: FormatName | None = None  # for its sensitive matrices, and for a model that it harms too much
+    float_type: str = "float16"  # of 16-bit floats, as PyTorch and NumPy name it
     # The rest is for integers.
     quant_range: tuple[int, int] | None = None  # the least and the greatest
-    group: int = GROUP
+    group: int = GROUP  # a multiple of GROUP
     # The quantised values that a group's largest one is tried at. Past `quant_range`, it is clipped.
     peaks: tuple[float, ...] = ()
     # Likewise in the longer groups of rotated rows, which gain more from clipping. Empty: never rotated.

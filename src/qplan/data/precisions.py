@@ -39,10 +39,6 @@ def precisions_on(
     return EffectivePrecisions(weights, cache, tuple(notes), arithmetic, rotated, _windows(device, soft_cap))
 
 
-def rotates(device: Device) -> bool:  # until its callers are converted
-    return device.capabilities.rotates
-
-
 def computing_rate(device: Device, workload: Workload) -> float:
     """Its peak FLOP/s in the precision that its engine multiplies in."""
     stated = device.peak_flops[workload.format.rate]

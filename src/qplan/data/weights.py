@@ -20,15 +20,6 @@ _OCTAVE = 1024  # a float16's bits rise by this when it doubles
 _PEAK_OCTAVES, _COLUMN_OCTAVES = 10, 6
 
 
-# These three stay until their callers are converted.
-QUANT_RANGE = {name: row.limits for name, row in FORMATS.items() if row.integer}
-BITS = {name: row.bits for name, row in FORMATS.items()}
-
-
-def stored_bytes(rows: int, columns: int, precision: FormatName, group: int = GROUP) -> int:
-    return FORMATS[precision].bytes(rows, columns, group)
-
-
 @dataclass(frozen=True)
 class QuantParams:
     """The values of an integer activation: `(q - zero) * scale`, for q from 0 to 255."""
@@ -50,8 +41,8 @@ class QuantisedWeight:
     """The weight as a matrix, with a row for each output: `weight.reshape(len(weight), -1)`."""
 
     precision: FormatName
-    values: np.ndarray | Deferred  # [rows, columns]: int8 within the format's range, or float16
-    scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for fp16
+    values: np.ndarray | Deferred  # [rows, columns]: int8 within the format's range, or its floats
+    scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for floats
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
     rotated: bool = False  # the integers are those of its rotated rows, in groups of `rotation.run_for`
 

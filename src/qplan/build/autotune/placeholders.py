@@ -20,7 +20,6 @@ from qplan.data.target import Device, Workload
 from qplan.data.weights import ROW_QUANT_RANGE, Deferred, QuantisedWeight
 from qplan.passes.interpret import as_inputs
 from qplan.passes.layers import LayerNodes
-from qplan.passes.lazy import as_stored
 from qplan.passes.program import Program, shape
 from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.matrices import (
@@ -32,6 +31,7 @@ from qplan.passes.quantise.matrices import (
     spare_share,
     whole_rows,
 )
+from qplan.passes.quantised_weight import as_floats
 from qplan.runtime.engines.base import Arrays
 
 
@@ -102,7 +102,7 @@ def _placeholder(
     if not stored.integer:  # the real values: an engine may hold floats in another way if they have outliers
 
         def halved() -> np.ndarray:
-            return as_stored(program.lazily(weight).flatten(1)).half().nan_to_num().numpy()
+            return np.nan_to_num(as_floats(program.lazily(weight).flatten(1), stored))
 
         return QuantisedWeight(stored.name, Deferred(size, halved))
     # No two matrices or scales are equal, or an engine could hold them once.

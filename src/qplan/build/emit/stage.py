@@ -37,7 +37,7 @@ class Emitted:
         return dataclasses.replace(self.stage, runs_on=other.runs_on, options=options)
 
     @property
-    def steady(self) -> "Emitted":
+    def deterministic(self) -> "Emitted":
         """For a figure that the bundle records. Most engines' results vary with their threads."""
         if BACKENDS[self.stage.backend].deterministic:
             return self

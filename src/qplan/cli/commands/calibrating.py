@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -11,7 +11,7 @@ from qplan.calibration.job import FAMILIES, ROUNDS, CalibrationJob
 from qplan.cli import display
 from qplan.cli.options import PATH, progress_option
 from qplan.cli.refusals import reporting
-from qplan.data.target import Precision
+from qplan.data.formats import FORMATS
 from qplan.data.timed import FAMILY_OF
 from qplan.errors import QplanError
 
@@ -29,7 +29,7 @@ _LINK_STEPS = (
 @click.option(
     "--weights",
     multiple=True,
-    type=click.Choice(get_args(Precision)),
+    type=click.Choice([*FORMATS]),
     help="A precision to measure. Repeatable. Default: the target's.",
 )
 @click.option(

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -21,8 +21,8 @@ from qplan.cli.options import (
     text_only_option,
 )
 from qplan.cli.refusals import reporting
+from qplan.data.formats import FORMATS, FormatName
 from qplan.data.inputs import parse_inputs
-from qplan.data.target import Precision
 from qplan.data.units import format_bytes, format_joules, format_seconds
 from qplan.errors import NoPlanError
 
@@ -33,7 +33,7 @@ from qplan.errors import NoPlanError
 @click.option(
     "--weights",
     multiple=True,
-    type=click.Choice(get_args(Precision)),
+    type=click.Choice([*FORMATS]),
     help="A precision to weigh each model at. Repeatable. Default: the target's.",
 )
 @click.option(
@@ -52,7 +52,7 @@ from qplan.errors import NoPlanError
 def screen_command(
     models: tuple[str, ...],
     target: Path | None,
-    weights: tuple[Precision, ...],
+    weights: tuple[FormatName, ...],
     scores: tuple[Path, ...],
     objective: str | None,
     condition: str | None,

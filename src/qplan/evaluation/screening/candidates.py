@@ -7,9 +7,10 @@ from typing import Any
 from qplan.build.autotune.selection import select_plan
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.frontend import trace_model
+from qplan.data.formats import FormatName
 from qplan.data.plan import Prediction, Search
 from qplan.data.request import Options, Source, short_name
-from qplan.data.target import Precision, Target
+from qplan.data.target import Target
 from qplan.errors import QplanError
 from qplan.evaluation.screening.scores import Scores
 from qplan.planner.cost.intervals import remarks
@@ -20,7 +21,7 @@ FORMAT, VERSION = "qplan-screen", 1
 @dataclass(frozen=True)
 class ScreenedModel:
     model: str
-    weights: Precision
+    weights: FormatName
     score: float | None
     prediction: Prediction | None  # None: no plan passes
     devices: tuple[str, ...] = ()
@@ -29,7 +30,7 @@ class ScreenedModel:
 
 def screen(
     sources: Sequence[Source],
-    precisions: Sequence[Precision],
+    precisions: Sequence[FormatName],
     target: Target,
     scores: Scores,
     progress: Callable[[str], None] = lambda _: None,
@@ -92,7 +93,7 @@ def short_list(candidates: Sequence[ScreenedModel], cost: str, higher_is_better:
 
 def _planned(
     source: Source,
-    precisions: Sequence[Precision],
+    precisions: Sequence[FormatName],
     target: Target,
     scores: Scores,
     progress: Callable[[str], None],

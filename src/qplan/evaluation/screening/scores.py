@@ -8,9 +8,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import get_args
 
-from qplan.data.target import Precision
+from qplan.data.formats import FORMATS, FormatName
 from qplan.errors import QplanError
 from qplan.evaluation.screening.table import CURE, ScoreRow, read_table
 
@@ -25,7 +24,7 @@ class Scores:
     models: Mapping[str, str] = field(default_factory=dict)  # where each is first named
     notes: tuple[str, ...] = ()
 
-    def of(self, names: Sequence[str], weights: Precision) -> float | None:
+    def of(self, names: Sequence[str], weights: FormatName) -> float | None:
         keys = ((name.casefold(), precision) for precision in (weights, "") for name in names)
         return next((self.values[key] for key in keys if key in self.values), None)
 
@@ -49,8 +48,8 @@ def read_scores(paths: Sequence[Path]) -> Scores:
                 f"{row.place}: it gives {row.name:.60}, and {rows[0].place} gives {rows[0].name:.60};"
                 " score every candidate on one task"
             )
-        if row.weights and row.weights not in get_args(Precision):
-            choices = ", ".join(get_args(Precision))
+        if row.weights and row.weights not in FORMATS:
+            choices = ", ".join(FORMATS)
             raise QplanError(
                 f"{row.place}: {row.weights!r:.40} is no precision; use {choices}, or none for all"
             )
