@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from qplan.cli import display
+from qplan.data.formats import CACHE_TYPES, FORMATS
 from qplan.data.plan import Method
 from qplan.data.request import expanded
 from qplan.data.target import OBJECTIVES
@@ -104,12 +105,12 @@ _PLANNING_OPTIONS = [
     click.option("--labels", type=PATH, metavar="FILE", help="The classes' names: one a line, or JSON."),
     click.option(
         "--weights",
-        type=click.Choice(["fp32", "fp16", "int8", "int4"]),
+        type=click.Choice([*FORMATS]),
         help="Stored precision. Default: fp32.",
     ),
     click.option(
         "--cache",
-        type=click.Choice(["fp32", "fp16", "int8"]),
+        type=click.Choice(CACHE_TYPES),
         help="Precision of cached keys and values. Default: fp16, but fp32 beside fp32 weights, with"
         " ONNX Runtime on a CPU, and with OpenVINO under a soft cap.",
     ),

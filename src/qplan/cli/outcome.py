@@ -31,17 +31,17 @@ def describe(summary: Summary, output: Path | None) -> str:
     if output is not None:
         lines.append(f"why this plan: qplan explain {shlex.quote(str(output))}, or its report.html")
         lines.append(
-            f"wrote {output}; next: python {shlex.quote(str(output / 'run.py'))} {_next(output)} --help"
+            f"wrote {output}; next: python {shlex.quote(str(output / 'run.py'))} {_next(summary, output)} --help"
         )
     return "\n".join(map(visible, lines))
 
 
-def _next(bundle: Path) -> str:
+def _next(summary: Summary, bundle: Path) -> str:
     """The runner's command to begin with."""
     manifest = json.loads((bundle / "manifest.json").read_bytes())
     if manifest["deployment"] and manifest["deployment"]["hosts"]:
         return "pack"
-    return "generate" if manifest["decoder"] else "classify" if manifest["images"] else "infer"
+    return "generate" if summary.generates else "classify" if manifest["images"] else "infer"
 
 
 def _placement(summary: Summary) -> Iterator[str]:

@@ -18,6 +18,7 @@ from qplan.evaluation.rows import Data
 from qplan.evaluation.trials import PERPLEXITY, Method, Record, trials
 from qplan.runtime import Bundle
 from qplan.runtime.format import manifest
+from qplan.runtime.format.phases import ENCODE, PHASES
 from qplan.runtime.telemetry.energy import open_energy
 
 FORMAT, VERSION = "qplan-eval", 1
@@ -33,7 +34,7 @@ def evaluate(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     """Without `results`, the records are kept in the user's cache until the run is complete."""
-    if bundle.manifest.encoder:
+    if ENCODE in PHASES[bundle.manifest.task]:
         raise QplanError(f"{bundle.folder}: it is an encoder-decoder, and `eval` scores only decoders")
     energy = open_energy(bundle.folder, bundle.manifest, meter)
     if not (wanted := trials(bundle, data, method, energy, part)):

@@ -107,7 +107,8 @@ def _planned(
     notes += [f"{name}: {note}" for note in fitted.notes if note not in target.notes]
     for weights in precisions:
         score = scores.of((source.name, name), weights)
-        activations = fitted.workload.activations if weights == "int8" else "fp32"
+        # Integer activations go only with the weights that the target states.
+        activations = fitted.workload.activations if weights == fitted.workload.weights else "fp32"
         variant = replace(fitted, workload=replace(fitted.workload, weights=weights, activations=activations))
         try:
             planned = select_plan(Autotuner(traced, variant, None))

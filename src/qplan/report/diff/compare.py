@@ -91,7 +91,7 @@ def _memory(summary: Summary) -> dict[str, int]:
 
 
 def _is_lossy(summary: Summary) -> bool:
-    return summary.workload.weights != "fp32" or summary.workload.cache not in (None, "fp32")
+    return summary.workload.weights != "fp32" or bool(summary.workload.quantised_parts)
 
 
 def _quality(before: Summary, after: Summary) -> Iterator[Change]:
