@@ -52,7 +52,7 @@ def compile(
 
 @contextlib.contextmanager
 def _naming_files() -> Iterator[None]:
-    """Even asking whether a path exists may fail, as it does below a folder that is closed to this user."""
+    """Turns an `OSError` into a message. Even asking whether a path exists may raise one."""
     try:
         yield
     except OSError as error:

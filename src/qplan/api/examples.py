@@ -20,7 +20,7 @@ Inputs = str | Example | Sequence[str | Example] | Mapping[str, str | Example]
 
 
 def as_texts(inputs: Inputs | None, parameters: Callable[[], Sequence[str]]) -> list[str]:
-    """`parameters` gives the names of forward's, for examples that come without names."""
+    """The inputs as `--input` takes them. `parameters` names the examples that come without names."""
     if isinstance(inputs, Mapping):
         return [f"{name}={item if isinstance(item, str) else _form(item)}" for name, item in inputs.items()]
     items = [] if inputs is None else inputs if isinstance(inputs, list | tuple) else [inputs]

@@ -48,7 +48,7 @@ class PlanResult:
 
 
 class CompileResult(PlanResult):
-    """It stands for its folder too: `qplan.load(result)` opens the bundle."""
+    """A verified bundle. It serves as the path of its folder: `qplan.load(result)` opens it."""
 
     def __init__(self, summary: Summary, path: Path) -> None:
         super().__init__(summary)
@@ -61,7 +61,7 @@ class CompileResult(PlanResult):
 
     @property
     def quality(self) -> Quality | None:
-        """None if nothing was quantised."""
+        """What quantisation has lost, or None if nothing was quantised."""
         return self._summary.quality
 
     def __fspath__(self) -> str:

@@ -23,7 +23,7 @@ _SAMPLES = 3000  # rows of a matrix's inputs: about what the built-in text gives
 
 
 def check(planned: Planned, folder: Path, cache: Path | None) -> None:
-    """`folder` gets the bundle and the temporary files, and `cache` a copy of the quantised weights."""
+    """Raises if memory or disk is short. `folder` gets the bundle, and `cache` the quantised weights."""
     program, target = planned.program, planned.target
     need, free = _memory_bytes(program, planned.decision, target), free_memory_bytes()
     if need > free:
@@ -57,7 +57,7 @@ def _memory_bytes(program: Program, decision: Decision, target: Target) -> int:
 
 
 def _disk_bytes(program: Program, target: Target, cached: bool) -> int:
-    """Integer weights wait in a temporary file until they are in the bundle."""
+    """Of the bundle, and of the temporary file in which integer weights wait until they are in it."""
     precision, matrices = target.workload.weights, find_matrices(program)
     read = (x for x in program.graph.nodes if is_constant(x) and not all(map(is_constant, x.users)))
     others = sum(int(byte_size(node)) for node in read if node not in matrices)

@@ -33,7 +33,7 @@ def suggesting(traced: Traced, target: Target, options: Options) -> Iterator[Non
 
 
 def _advice(traced: Traced, target: Target, options: Options) -> str:
-    """The cure that loses least, and beside it the first that keeps the engines."""
+    """Names the change that fits and loses least, and beside it the first that keeps the engines."""
     stated, found = target.workload, list[_Cure]()
     for workload in _workloads(stated, traced.program.autoregressive):
         if found and workload.cache != stated.cache:
@@ -88,8 +88,8 @@ def _tried(traced: Traced, stated: Target, variant: Target, options: Options) ->
             if isinstance(error, NoRoomError) or variant.limits == Limits():
                 raise
             planned, meets_limits = plan(replace(variant, limits=Limits())), False
-        held = planned.decision.prediction.memory_bytes
-        used = {*held, *(planned.draft.decision.prediction.memory_bytes if planned.draft else ())}
+        memory = planned.decision.prediction.memory_bytes
+        used = {*memory, *(planned.draft.decision.prediction.memory_bytes if planned.draft else ())}
         moved = [d for name, d in variant.devices.items() if name in used and d != stated.devices[name]]
         for device in moved:
             emitter_for(device).check(device)
@@ -104,5 +104,5 @@ def _tried(traced: Traced, stated: Target, variant: Target, options: Options) ->
         changes.append(f"`backend: {moved[0].backend}` for {', '.join(device.name for device in moved)}")
     if not changes:
         return None
-    sizes = ", ".join(f"{name} ~{format_bytes(size)}" for name, size in held.items())
+    sizes = ", ".join(f"{name} ~{format_bytes(size)}" for name, size in memory.items())
     return _Cure(f"{' and '.join(changes)} ({sizes})", bool(moved), meets_limits)

@@ -24,7 +24,7 @@ def trace_model(
     weights: bool = False,
     hook: Hook = NO_DUMP,
 ) -> tuple[Traced, Target]:
-    """Also returns the target, fitted to the model's context."""
+    """The model and its draft as layers, and the target with its workload fitted to the model."""
     progress, length, draft = options.progress, target.workload.prompt_tokens, None
     progress(f"loading {source.name}")
     model = load(source, length, weights, search.seed, budget.free_memory_bytes())

@@ -1,4 +1,4 @@
-"""From a traced model to a plan, on a target whose engines are settled."""
+"""From a traced model to a plan, on a target whose engines are chosen."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from qplan.data.saved import BUNDLE_FORMAT, MANIFEST_FILE
 from qplan.errors import QplanError
-from qplan.system.file_lock import in_turn
+from qplan.system.file_lock import file_lock
 from qplan.system.scratch import scratch_folder, sweep
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -54,7 +54,7 @@ def publishing(output: Path) -> Iterator[Path]:
             check_destination(output)
             if folder.exists() or not _moved(staging, folder):
                 # Or the files of a bundle that another compile swaps in could be taken for the user's.
-                with in_turn(folder):
+                with file_lock(folder):
                     _keep_foreign_files(folder, staging)
                     _swap(staging, folder)
     except OSError as error:
@@ -75,7 +75,7 @@ def _prefix(folder: Path) -> str:
 
 
 def _moved(new: Path, folder: Path) -> bool:
-    """False if another compile got there first."""
+    """Renames `new` to `folder`, unless another compile got there first."""
     try:
         new.rename(folder)
     except OSError as error:
@@ -86,13 +86,13 @@ def _moved(new: Path, folder: Path) -> bool:
 
 
 def _rescue(abandoned: Path, folder: Path) -> None:
-    """A compile may have been killed between the two renames that stand in for an exchange."""
+    """Puts the old bundle back, if a compile was killed between the two renames of a swap."""
     if (abandoned / "old").exists() and (abandoned / "new").exists() and not folder.exists():
         (abandoned / "old").rename(folder)
 
 
 def _listed_files(folder: Path) -> set[str] | None:
-    """None if the folder is not a bundle."""
+    """The files that a bundle's manifest lists, or None if the folder is not a bundle."""
     try:
         data = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
         return {MANIFEST_FILE, *data["files"]} if data["format"] == BUNDLE_FORMAT else None

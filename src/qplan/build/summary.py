@@ -108,8 +108,10 @@ def _workload(model: Task, program: Program, target: Target, plan: Plan) -> Work
     workload = target.workload
     request = model.request(program, workload)
     if model.generates:
-        held = (effective_precisions(program, stage.device_in(target), workload) for stage in plan.stages)
-        request["cache"] = min((each.cache for each in held), key=bits_of)
+        effective = (
+            effective_precisions(program, stage.device_in(target), workload) for stage in plan.stages
+        )
+        request["cache"] = min((each.cache for each in effective), key=bits_of)
     if "inputs" in request:
         request["inputs"] = tuple(request["inputs"])
     return WorkloadSummary(**request, weights=workload.weights, activations=workload.activations)
@@ -136,19 +138,19 @@ def _bench_model(profile: Profile, target: Target, decision: Decision, busy: boo
     for phase, stages in plan.phases.items():
         for stage in stages:
             device = stage.device_in(target)
-            found, head = (
+            found, fitted = (
                 calibration_of(device, phase, workload),
                 cost_model_of(device, profile, phase, workload),
             )
-            if found and head and device.host is None:
+            if found and fitted and device.host is None:
                 gates.append(
                     {
                         "phase": phase,
                         "seconds": sum(
                             s.seconds[device.name] for s in decision.scores[phase][stage.start : stage.stop]
                         ),
-                        "slowdown": head.slowdown,
-                        "gate": whole_gate(device, cost_model_names(profile)[phase], head.gate),
+                        "slowdown": fitted.slowdown,
+                        "gate": whole_gate(device, cost_model_names(profile)[phase], fitted.gate),
                         "baseline": dict(found.baseline),
                         "threads": threads_of(device, found.cpus),
                         "cpus": found.cpus,
@@ -156,10 +158,10 @@ def _bench_model(profile: Profile, target: Target, decision: Decision, busy: boo
                     }
                 )
     device, entry = plan.stages[0].device_in(target), None
-    if len(plan.stages) == 1 and device.host is None and (heads := cost_model_names(profile)):
+    if len(plan.stages) == 1 and device.host is None and (names := cost_model_names(profile)):
         entry = {
             **identity(device, workload),
-            "heads": heads,
+            "heads": names,
             "layers": costs_record(profile.layers_on(device.name)),
         }
     return BenchModel(gates=tuple(gates), entry=entry, busy=busy or None)

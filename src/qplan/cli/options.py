@@ -26,7 +26,7 @@ def _files(_context: click.Context, _option: click.Parameter, begun: str) -> lis
 
 
 class _Path(click.ParamType):
-    """It completes in a shell, and leaves every check to the command, whose message has the cure."""
+    """A path that a shell completes. Every check is left to the command, whose message has the cure."""
 
     name = "path"
 
@@ -111,7 +111,7 @@ _PLANNING_OPTIONS = [
     click.option(
         "--cache",
         type=click.Choice(CACHE_TYPES),
-        help="Precision of cached keys and values. Default: fp16, but fp32 beside fp32 weights, with"
+        help="Precision of the KV cache. Default: fp16, but fp32 beside fp32 weights, with"
         " ONNX Runtime on a CPU, and with OpenVINO under a soft cap.",
     ),
     click.option(
@@ -131,7 +131,7 @@ _PLANNING_OPTIONS = [
         type=float,
         callback=_not_negative,
         metavar="NATS",
-        help="Fail a lossy compile whose KL divergence from fp32 is higher. Default: 1.",
+        help="Fail a quantised compile whose KL divergence from fp32 is higher. Default: 1.",
     ),
     click.option(
         "--draft",

@@ -30,9 +30,8 @@ def describe(summary: Summary, output: Path | None) -> str:
     lines += [f"from the build cache: {', '.join(summary.reused)}"] if summary.reused else ()
     if output is not None:
         lines.append(f"why this plan: qplan explain {shlex.quote(str(output))}, or its report.html")
-        lines.append(
-            f"wrote {output}; next: python {shlex.quote(str(output / 'run.py'))} {_next(summary, output)} --help"
-        )
+        runner = shlex.quote(str(output / "run.py"))
+        lines.append(f"wrote {output}; next: python {runner} {_next(summary, output)} --help")
     return "\n".join(map(visible, lines))
 
 

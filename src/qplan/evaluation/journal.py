@@ -23,8 +23,8 @@ class Journal:
 
 @contextlib.contextmanager
 def open_journal(path: Path, run: Mapping[str, Any]) -> Iterator[Journal]:
-    """`run` is all that the records depend on. Those of another run are refused, and left as they are."""
-    head = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **run}))
+    """Opens the records of a `run`, which is all that they depend on. Another run's are refused."""
+    header = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **run}))
     try:
         if path.exists() and not path.is_file():
             raise QplanError(f"{path}: it is no plain file; name one for the results")
@@ -35,25 +35,25 @@ def open_journal(path: Path, run: Mapping[str, Any]) -> Iterator[Journal]:
                 raise QplanError(f"{path}: another run is writing it; wait for that one") from None
             file.seek(0)
             if content := file.read():
-                records = _records(path, content, head)
+                records = _records(path, content, header)
                 file.truncate(content.rfind(b"\n") + 1)  # a kill may have torn the last line
             else:
                 records = {}
-                _write(file, head)
+                _write(file, header)
             yield Journal(file, records)
     except OSError as error:
         raise QplanError(f"{path}: {error.strerror}; name another file for the results") from error
 
 
-def _records(path: Path, content: bytes, head: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+def _records(path: Path, content: bytes, header: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     try:
         found, *records = map(json.loads, content.split(b"\n")[:-1])
         if found["format"] != FORMAT:
             raise ValueError
-        for key in (key for key in head if found.get(key) != head[key]):
+        for key in (key for key in header if found.get(key) != header[key]):
             raise QplanError(
                 f"{path}: it is of a run whose {key} was {found.get(key)!a:.80}, and now that is"
-                f" {head[key]!a:.80}; remove it, or name another file"
+                f" {header[key]!a:.80}; remove it, or name another file"
             )
         return {record.pop("index"): record for record in records}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -33,7 +33,7 @@ def evaluate(
     results: Path | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
-    """Without `results`, the records are kept in the user's cache until the run is complete."""
+    """Scores a bundle on a task. Records go to `results`, or to the user's cache until the run ends."""
     if ENCODE in PHASES[bundle.manifest.task]:
         raise QplanError(f"{bundle.folder}: it is an encoder-decoder, and `eval` scores only decoders")
     energy = open_energy(bundle.folder, bundle.manifest, meter)

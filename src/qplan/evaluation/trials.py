@@ -137,7 +137,7 @@ def _endings(bundle: Bundle, question: Question) -> tuple[int, list[list[int]]]:
 
 def _weigh(bundle: Bundle, question: Question, shared: int, texts: Sequence[list[int]]) -> Record:
     """The choice with the least surprise for each of its characters."""
-    nats = [surprise(bundle, ids, shared, held=shared - 1 if n else 0) for n, ids in enumerate(texts)]
+    nats = [surprise(bundle, ids, shared, cached=shared - 1 if n else 0) for n, ids in enumerate(texts)]
     best = min(range(len(texts)), key=lambda n: nats[n] / len(question.choices[n]))
     right = chr(ord("A") + best) in question.answers
     tokens = sum(len(ids) - shared for ids in texts)

@@ -135,7 +135,7 @@ def _decades(scale: Scale) -> tuple[float, float]:
 
 
 def _labels(named: Sequence[tuple[Mark, str]], marks: Sequence[Mark], height_px: int) -> Iterator[Label]:
-    """A label with no room is left out: its mark has a tooltip, and a table has its figures."""
+    """Places each label that has room. Any other's mark has a tooltip, and a table has its figures."""
     taken = [
         _Box(mark.x, -(radius := _radius(mark)), radius, (y := mark.y * height_px) - radius, y + radius)
         for mark in marks

@@ -14,7 +14,7 @@ _VERSIONS = {manifest.FORMAT: manifest.READS, PLAN_FORMAT: (PLAN_VERSION,)}
 
 
 def read_summary(bundle: Path) -> Summary:
-    """`bundle` is its folder, its manifest alone, or what `--json` printed. No other file is read."""
+    """Reads a bundle's folder, its manifest alone, or what `--json` printed. No other file is read."""
     path = bundle
     try:
         if bundle.is_dir():

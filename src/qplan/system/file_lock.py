@@ -1,4 +1,4 @@
-"""Lets processes take turns at a file or folder, which each may rename or remove."""
+"""An exclusive lock between processes on a file or folder, which its holder may rename or remove."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def in_turn(path: Path, flags: int = os.O_RDONLY | os.O_DIRECTORY, wait: bool = True) -> Iterator[int]:
+def file_lock(path: Path, flags: int = os.O_RDONLY | os.O_DIRECTORY, wait: bool = True) -> Iterator[int]:
     """Yields a locked descriptor of whatever is at `path` once the process before is done."""
     while True:
         descriptor = os.open(path, flags | os.O_NOFOLLOW, 0o666)

@@ -77,7 +77,7 @@ class EngineCandidates:
         self.layers_tried, self.measured, self.failed = entry.layers_tried, entry.measured, dict(entry.failed)
 
     def fail(self, name: str, reason: str) -> None:
-        """Keeps the cause, without its cure or any folder: it goes into the lock file and the bundle."""
+        """Marks a choice as failed. The cause goes into the lock file, so without its cure or any folder."""
         cause = reason.partition(";")[0].partition(", so no bundle")[0]
         self.failed[name] = _FOLDERS.sub("", cause)
 
@@ -119,9 +119,10 @@ class EngineCandidates:
         return Trial(layers_tried=self.layers_tried, engines=engines)
 
     def _ranked(self, engines: Iterable[Backend]) -> list[EngineChoice]:
-        """A pair shares one set of weights, so both its engines must have been timed on that form of them.
+        """These engines and their worthwhile pairs, fastest first.
 
-        An encoder-decoder hands no cache over, so one engine serves both its phases.
+        A pair shares one set of weights, so both its engines must have been timed on that form of them. An
+        encoder-decoder hands no cache over, so one engine serves both its phases.
         """
         return [
             each
@@ -136,7 +137,7 @@ class EngineCandidates:
 
 
 def _version(device: Device, workload: Workload, program: Program) -> str:
-    """Raises if this machine cannot build for the engine, or the engine cannot hold the workload."""
+    """The engine's version. Raises if this machine cannot build for it, or it cannot hold the workload."""
     effective_precisions(program, device, workload)
     try:
         emitter_for(device).check(device)

@@ -15,7 +15,7 @@ from qplan.data.machine import Gains, Machine, ProbedRates
 from qplan.data.summary import PhaseTime
 from qplan.data.target import Backend
 from qplan.errors import QplanError
-from qplan.system.file_lock import in_turn
+from qplan.system.file_lock import file_lock
 from qplan.target import machine
 
 FORMAT = "qplan-lock"
@@ -150,7 +150,7 @@ class _File(Lock):
 
 
 def this_machine(path: Path | None, remeasure: bool) -> tuple[Machine, list[str]]:
-    """As the lock file has it, or else as the probe does."""
+    """This machine's figures from the lock file, or else from the probe, with any notes on them."""
     known, identity = read(path).machines, machine.identity()
     if remeasure or (found := next((each for each in known if each.is_of(identity)), None)) is None:
         return machine.this_machine(refresh=remeasure)
@@ -184,7 +184,7 @@ def parse(content: bytes, place: str) -> Lock:
 
 
 def render(lock: Lock) -> bytes:
-    """In an order of its own, so that the order of builds leaves no trace."""
+    """The file's content, sorted so that the order of builds leaves no trace."""
     ordered = Lock(
         machines=sorted(lock.machines, key=lambda each: each.identity),
         entries=sorted(lock.entries, key=lambda entry: entry.key.model_dump_json()),
@@ -224,16 +224,16 @@ def keep(path: Path | None, used: Lock) -> list[str]:
 
 
 def update(path: Path, new: Lock) -> None:
-    """Adds or replaces these figures, in one rename. Builds take turns, by a lock on the draft."""
+    """Adds or replaces these figures, in one rename. A lock on the temporary file keeps builds apart."""
     real = path.resolve()  # a link stays a link
-    draft = real.with_name(f".{real.name}.tmp")
-    with in_turn(draft, os.O_WRONLY | os.O_CREAT) as descriptor:
+    temporary = real.with_name(f".{real.name}.tmp")
+    with file_lock(temporary, os.O_WRONLY | os.O_CREAT) as descriptor:
         try:
             with os.fdopen(descriptor, "wb", closefd=False) as file:
                 file.truncate()
                 file.write(render(read(path).updated(new)))
             os.fsync(descriptor)
-            draft.replace(real)
+            temporary.replace(real)
         except BaseException:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
             raise

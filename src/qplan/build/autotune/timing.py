@@ -80,7 +80,7 @@ def run_trial(
             with _noting(failed, device.backend, device.place):
                 stored = with_weights_for(device, program, layers, pieces, workload)
                 samples[device.backend] = [_emit(stored, layers, p, device, workload, folder) for p in pieces]
-        # Engines take turns, so that a slow spell falls on all alike, unless that would take too much memory.
+        # Their rounds are interleaved, so that a slow spell falls on all alike, if memory allows.
         small = sum(path.stat().st_size for path in folder.rglob("*")) <= _TOGETHER_BYTES
         for group in [samples] if small else [{name: own} for name, own in samples.items()]:
             rounds |= _time(program, group, workload, folder, threads, failed)
@@ -142,7 +142,7 @@ def _folder() -> Iterator[Path]:
 
 
 def summarise(rounds: Sequence[Round]) -> Measured:
-    """To three figures, as the lock file keeps them: the first build decides on what later ones read."""
+    """The fastest round and its noise, rounded as the lock file keeps them, so that builds decide alike."""
 
     def rounded(seconds: float) -> float:
         return float(f"{seconds:.3g}")
@@ -184,7 +184,7 @@ def _load(sample: _Sample, max_context: int, workload: Workload, folder: Path) -
 
 
 def _inputs(program: Program, names: set[str], tokens: int) -> Arrays:
-    """Floats are random. Any other input takes its default, or 0, which is in every table."""
+    """A piece's inputs: random floats, and for any other its default, or 0, which is in every table."""
     sizes = program.typical_sizes | ({program.symbol("tokens"): tokens} if program.autoregressive else {})
     fills = {f"in.{spec.name}": spec.fill for spec in program.inputs}
     random, arrays = np.random.default_rng(0), {}
@@ -215,7 +215,7 @@ def _forward_round(stages: Sequence[_Loaded], phase: str = "forward") -> Round:
 
 
 def _seq2seq_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
-    """The prompt goes through the encoder alone."""
+    """Times an encoder-decoder, whose prompt goes through the encoder alone."""
     decoder = _decoder_round(
         [stage for stage in stages if not stage.encodes], replace(workload, prompt_tokens=1)
     )
@@ -224,7 +224,7 @@ def _seq2seq_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
 
 
 def _decoder_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
-    """Cost is linear in the context, so the prompt's middle chunk and the middle tokens stand for all."""
+    """Times the prompt's middle chunk and the middle tokens, which stand for all, as cost is linear."""
 
     def fill(length: int) -> float:
         return _timed(stages, lambda stage: stage.engine.import_state(0, stage.state, length))

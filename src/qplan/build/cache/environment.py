@@ -54,7 +54,7 @@ def source_files() -> dict[str, Path]:
 
 @functools.cache
 def _software() -> str:
-    """A package's RECORD holds the hashes of its files, so this tells apart two builds of one version."""
+    """Hashes qplan's source and each package's RECORD, which tells apart two builds of one version."""
     infos = [info for folder in _import_folders() for info in sorted(folder.glob("*.*-info"))]
     # An editable install leaves this in the checkout, where only `python -m` would see it.
     packages = [(info.name, _read(info / "RECORD")) for info in infos if info.name != "qplan.egg-info"]
@@ -64,7 +64,7 @@ def _software() -> str:
 
 
 def _checkout(library: str) -> list[object]:
-    """An editable install, or a folder on PYTHONPATH, changes while every RECORD stays as it is."""
+    """Identifies the files of a library that runs from a checkout, where no RECORD speaks for them."""
     origin = (spec := importlib.util.find_spec(library)) and spec.origin
     if not origin or any((root := Path(origin).parent).parent.glob("*.dist-info")):
         return []

@@ -43,7 +43,7 @@ class Inputs:
 
     @property
     def files_are_hashed(self) -> bool:
-        """A pipe is not, since it can be read only once."""
+        """Whether each input has a hash. A pipe has none, since it can be read only once."""
         return all(hashes and _SIZES_ONLY not in hashes for hashes in self.files.values())
 
     @property
@@ -65,7 +65,7 @@ def _hashes(path: Path) -> dict[str, str]:
 
 
 def _hash_images(folder: Path) -> dict[str, str]:
-    """A whole data set would take long to read, so its bundle is not kept. Its quantised weights are."""
+    """Hashes a folder of images. Of a whole data set it takes only the sizes, and no bundle is kept."""
     from qplan.runtime import BundleError
     from qplan.runtime.inputs import image_files
 

@@ -21,7 +21,7 @@ from qplan.target import system
 
 
 class CompileJob:
-    """It imports no PyTorch, so a build that has nothing to do ends at once."""
+    """A compile's inputs and their cache keys. It imports no PyTorch, so a cached bundle comes at once."""
 
     def __init__(
         self, source: Source, target: Target, search: Search, options: Options, scratch: Path = Path()
@@ -83,7 +83,7 @@ class CompileJob:
         return self.may_keep and not self._doubt and not self.inputs.models_have_changed
 
     def keep(self, folder: Path, summary: Summary, measured: lock.Lock, sha256: Mapping[str, str]) -> None:
-        """`folder` holds a verified bundle, and `sha256` is of the files in its manifest."""
+        """Caches the verified bundle in `folder`. `sha256` is of the files in its manifest."""
         if summary.predictor.busy:  # a later build on a quiet machine should time its engines
             return
         if self._is_as_keyed and self.inputs.files_are_hashed and not self.inputs.files_have_changed:
@@ -131,7 +131,7 @@ class CompileJob:
         return digests.of_values(self._model_key, placeless, self.search, inputs.settings, inputs.files, cpus)
 
     def _other_trials(self, measured: lock.Lock) -> str | None:
-        """A build that left its `auto` devices idle and untimed would follow any trial that came later."""
+        """Hashes the lock file's trials, for a build that timed nothing and would follow a later one."""
         if measured.entries or not any(device.engines for device in self.target.devices.values()):
             return None
         return digests.of_bytes(lock.render(lock.Lock(entries=lock.read(self.options.lock).entries)))

@@ -31,7 +31,7 @@ class ModelFiles:
 
     @classmethod
     def of(cls, source: Source) -> Self:
-        """It raises nothing: the loader has better words for a file that is missing or wrong."""
+        """Hashes a model's files. A missing or wrong one is left to the loader, which has better words."""
         stamps, revision = _stamps(source), _revision(source) if source.on_hub else None
         try:
             paths = _paths(source)

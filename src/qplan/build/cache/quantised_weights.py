@@ -64,10 +64,12 @@ def reusing(
                 job.reused.append("quantisation")
                 return _decode(program, workspace.rounded, result)
             job.reused.append(f"{len(workspace.rounded)} matrices of an interrupted quantisation")
-    lossy, kept = quantise(*given, workspace)
-    activations = {node.name: (grid.scale, grid.zero) for node, grid in lossy.activations.items()}
-    workspace.save(lossy.quantised, {"activations": activations, "kept": [*map(dataclasses.astuple, kept)]})
-    return lossy, kept
+    quantised, kept = quantise(*given, workspace)
+    activations = {node.name: (params.scale, params.zero) for node, params in quantised.activations.items()}
+    workspace.save(
+        quantised.quantised, {"activations": activations, "kept": [*map(dataclasses.astuple, kept)]}
+    )
+    return quantised, kept
 
 
 class _Checkpointed(Workspace):
@@ -82,7 +84,7 @@ class _Checkpointed(Workspace):
             self.save(self.rounded, None)
 
     def save(self, matrices: Mapping[Node, QuantisedWeight], result: Mapping[str, Any] | None) -> None:
-        """`result` has the rest of what the quantiser returns, once it has ended."""
+        """Caches the matrices so far, and at the end the rest of the quantiser's `result`."""
         if self._job.may_keep:
             forms = {node.name: (x.precision, x.shape, x.group, x.rotated) for node, x in matrices.items()}
             files = {
@@ -90,21 +92,21 @@ class _Checkpointed(Workspace):
                 for node, form in matrices.items()
                 for part, content in self._files(form).items()
             }
-            self._job.store.put("quantisation", self._key, {"narrow": forms, "result": result}, files)
+            self._job.store.put("quantisation", self._key, {"matrices": forms, "result": result}, files)
         self._saved_at = time.monotonic()
 
     def restore(self, program: Program, entry: StoreEntry) -> None:
         """Takes all of the entry's matrices, one at a time, or else raises `CacheMiss` and takes none."""
         nodes, found = {node.name: node for node in program.graph.nodes}, {}
-        for name, (precision, shape, group, rotated) in entry.record["narrow"].items():
+        for name, (precision, shape, group, rotated) in entry.record["matrices"].items():
             if not FORMATS[precision].integer:
                 found[nodes[name]] = quantise_matrix(program.lazily(nodes[name]).flatten(1), precision)
                 continue
-            own = {part: entry.files[f"{name}.{part}"] for part in ("codes", "scales")}
+            own = {part: entry.files[f"{name}.{part}"] for part in ("quants", "scales")}
             files = self._job.store.read(StoreEntry(None, own))
-            codes = from_compact(self.spill.put(np.frombuffer(files["codes"], np.uint8)), shape, precision)
+            quants = from_compact(self.spill.put(np.frombuffer(files["quants"], np.uint8)), shape, precision)
             scales = np.frombuffer(files["scales"], np.float16).reshape(shape[0], -1)
-            found[nodes[name]] = QuantisedWeight(precision, codes, scales, group, rotated)
+            found[nodes[name]] = QuantisedWeight(precision, quants, scales, group, rotated)
         self.rounded = found
 
 
@@ -116,7 +118,7 @@ def _files(form: QuantisedWeight) -> dict[str, Generated]:
         return Generated(digests.of_bytes(content := make()), content.nbytes, make)
 
     return {
-        "codes": generated(lambda: bytes_of(compact(form.quants, form.precision))),
+        "quants": generated(lambda: bytes_of(compact(form.quants, form.precision))),
         "scales": generated(lambda: bytes_of(scales)),
     }
 
@@ -125,6 +127,6 @@ def _decode(
     program: Program, matrices: Mapping[Node, QuantisedWeight], result: Mapping[str, Any]
 ) -> Quantised:
     nodes = {node.name: node for node in program.graph.nodes}
-    activations = {nodes[name]: QuantParams(*grid) for name, grid in result["activations"].items()}
+    activations = {nodes[name]: QuantParams(*params) for name, params in result["activations"].items()}
     kept = [KeptMatrix(*matrix) for matrix in result["kept"]]
     return dataclasses.replace(program, quantised=matrices, activations=activations), kept

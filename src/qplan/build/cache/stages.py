@@ -66,7 +66,7 @@ class StageCache:
         return emitted
 
     def keep(self, sha256: Mapping[str, str]) -> None:
-        """Only once they are verified: on a full disk, an engine may cut a file short and say nothing."""
+        """Caches the new stages, once verified: on a full disk, an engine may cut a file short unnoticed."""
         for key, emitted, names in self._new if self._job.may_keep else ():
             files = {name: self._folder / name for name in names}
             self._job.store.put("stage", key, dataclasses.asdict(emitted), files, sha256)

@@ -55,14 +55,17 @@ class StoreEntry:
 
 
 def default_folder() -> Path | None:
-    """None for a user with no home."""
+    """The user's build cache, or None for a user with no home."""
     with contextlib.suppress(RuntimeError):
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qplan", "builds").absolute()
     return None
 
 
 class Store:
-    """A fault of the cache never fails a build: it adds to `notes`. With no folder, it keeps nothing."""
+    """Entries of JSON and files, by kind and key. With no folder, it keeps nothing.
+
+    A fault of the cache never fails a build: it adds to `notes`.
+    """
 
     def __init__(self, folder: Path | None) -> None:
         self.folder, self.notes = folder or Path(), list[str]()
@@ -93,7 +96,7 @@ class Store:
         return contents
 
     def copy(self, entry: StoreEntry, folder: Path) -> None:
-        """Never a link, so editing a bundle cannot reach the cache. An `OSError` is the folder's."""
+        """Copies the files, so that no edit reaches the cache. An `OSError` is the folder's."""
 
         def one(name: str) -> bool:
             blob, path = entry.files[name], folder / name
@@ -108,7 +111,7 @@ class Store:
     def put(
         self, kind: Kind, key: str, record: Any, files: Mapping[str, Content], known: Mapping[str, str] = {}
     ) -> None:
-        """`known` has the SHA-256 of any files whose hash the caller has taken already."""
+        """Keeps an entry. `known` has the SHA-256 of any files that the caller has hashed already."""
         try:
             found = digests.each(lambda name: _describe(files[name], known.get(name)), files)
             blobs = dict(zip(files, found, strict=True))

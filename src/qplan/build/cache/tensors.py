@@ -1,4 +1,4 @@
-"""Names a program's graph and weights by their content."""
+"""Names a program's weights by their content."""
 
 import hashlib
 
@@ -32,7 +32,7 @@ class Weights:
         self._known: dict[int, tuple[object, str]] = {}  # the array is held, so that its id stays its own
 
     def digest(self, program: Program, nodes: list[Node] | None = None) -> str:
-        """Of the tensors and narrow forms among `nodes`, or else in the whole graph."""
+        """Of the tensors and quantised weights among `nodes`, or else in the whole graph."""
         arrays: list[Array] = []
         for node in program.graph.nodes if nodes is None else nodes:
             if node.op == "get_attr":
@@ -48,7 +48,7 @@ class Weights:
 
 
 def _digest(array: Array) -> str:
-    """A lazy weight's is that of its float32 values, so it does not depend on how the model was loaded."""
+    """Hashes an array. A lazy weight counts as its float32 values, however the model was loaded."""
     if not isinstance(array, LazyWeight):
         return digests.of_bytes(bytes_of(array.load() if isinstance(array, Deferred) else array))
     digest = hashlib.sha256()

@@ -135,10 +135,12 @@ def _entries(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
         rows = [["device", "engine", "weights", "for", "rate", "90% within", "learned effects"]]
         for entry in (each for each in entries if each["processor"] == processor):
             names = [entry["device"], entry["backend"], entry["weights"]]
-            for name, head in ((name, entry[name]) for name in FAMILY_OF if name in entry):
-                learned = ", ".join(key for key in head.get("gate", ()) if key in ConditionSpec.model_fields)
-                rate = head["bandwidth" if name == "decode" else "flops"]
-                rows.append([*names, name, rate, f"{head['margin']:.0%}", learned or "none"])
+            for name, fitted in ((name, entry[name]) for name in FAMILY_OF if name in entry):
+                learned = ", ".join(
+                    key for key in fitted.get("gate", ()) if key in ConditionSpec.model_fields
+                )
+                rate = fitted["bandwidth" if name == "decode" else "flops"]
+                rows.append([*names, name, rate, f"{fitted['margin']:.0%}", learned or "none"])
             if power := entry.get("power"):
                 rows.append([*names, "power", f"{power['floor']} to {power['full']}", "", ""])
         yield f"fitted to runs on {processor}:"

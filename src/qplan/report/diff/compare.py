@@ -37,7 +37,7 @@ def compare(before: Summary, after: Summary, thresholds: Mapping[str, Threshold]
     judged = {each.name for each in changes if each.threshold}
     for name in (*_PREDICTED, *_MEASURED):
         if name in thresholds and thresholds[name].stated and name not in judged:
-            cure = "compare two compiled bundles, one of them lossy" if name in _MEASURED else "drop it"
+            cure = "compare two compiled bundles, one of them quantised" if name in _MEASURED else "drop it"
             raise QplanError(f"--threshold {name}: the two sides do not both have this figure; {cure}")
 
     moves = tuple(
@@ -56,8 +56,8 @@ def compare(before: Summary, after: Summary, thresholds: Mapping[str, Threshold]
             "energy and power include the idle power of every device in the target, used or not,"
             f" which went from {format_watts(idle_w[0])} to {format_watts(idle_w[1])}"
         )
-    if any(_is_lossy(side) and not side.quality for side in (before, after)):
-        notes.append("quality is not judged: only `compile` measures it, and a lossy side is only a plan")
+    if any(_is_quantised(side) and not side.quality for side in (before, after)):
+        notes.append("quality is not judged: only `compile` measures it, and a quantised side is only a plan")
     elif bool(before.quality) != bool(after.quality):
         notes.append("the fp32 side is lossless: its quality is that by definition, and was not measured")
     built = _differing(_provenance, before, after) if before.build and after.build else []
@@ -90,7 +90,7 @@ def _memory(summary: Summary) -> dict[str, int]:
     return {device: own.get(device, 0) + draft.get(device, 0) for device in {**own, **draft}}
 
 
-def _is_lossy(summary: Summary) -> bool:
+def _is_quantised(summary: Summary) -> bool:
     return summary.workload.weights != "fp32" or bool(summary.workload.quantised_parts)
 
 
@@ -101,7 +101,7 @@ def _quality(before: Summary, after: Summary) -> Iterator[Change]:
     for name in () if not measured else ("kl", "top1") if has_logits else ("error",):
         field, unit, lossless = _MEASURED[name]
         old, new = (
-            getattr(side.quality, field) if side.quality else None if _is_lossy(side) else lossless
+            getattr(side.quality, field) if side.quality else None if _is_quantised(side) else lossless
             for side in (before, after)
         )
         yield Change(name=name, unit=unit, basis="measured", old=old, new=new)
@@ -149,7 +149,7 @@ def _moves(before: Summary, after: Summary, phase: Phase) -> Iterator[Move]:
 
 
 def _moved(before: Summary, after: Summary) -> int:
-    """A layer that moves in both phases counts once."""
+    """The number of layers that moved. One that moves in both phases counts once."""
     phases = before.plan.keys() & after.plan.keys()
     return len({index for phase in phases for index, old, new in _paths(before, after, phase) if old != new})
 

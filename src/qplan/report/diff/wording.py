@@ -35,7 +35,7 @@ def verdict(result: DiffFindings) -> str:
 
 
 def tables(result: DiffFindings, quote: Quote, mark: str) -> Iterator[DiffTable]:
-    """`mark` goes before each prediction."""
+    """The figures, moves and settings that differ. `mark` goes before each prediction."""
     head = ["figure", "old", "new", "change", "threshold", "result"]
     for basis, title in (("predicted", "Predicted, not measured"), ("measured", "Measured against fp32")):
         own = mark if basis == "predicted" else ""

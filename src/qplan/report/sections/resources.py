@@ -13,20 +13,20 @@ _PARTS = ("weights", "second_copy", "cache", "scratch", "engine", "draft")
 
 
 def memory(summary: Summary) -> Section:
-    held = {name: dict(parts) for name, parts in summary.memory.items()}
+    resident = {name: dict(parts) for name, parts in summary.memory.items()}
     for name, size in (summary.draft.prediction.memory_bytes if summary.draft else {}).items():
-        held.setdefault(name, {})["draft"] = size
+        resident.setdefault(name, {})["draft"] = size
     lanes = [
-        _lane([words.device(summary, name)], held[name], device.memory_bytes)
+        _lane([words.device(summary, name)], resident[name], device.memory_bytes)
         for name, device in summary.devices.items()
-        if name in held
+        if name in resident
     ]
     for name, pool in summary.pools.items():
-        members = [member for member in held if summary.devices[member].pool == name]
+        members = [member for member in resident if summary.devices[member].pool == name]
         if members and pool.memory_bytes:
             parts: Counter[str] = Counter()
             for member in members:
-                parts.update(held[member])
+                parts.update(resident[member])
             shared = joined([words.device(summary, member)] for member in members)
             lanes.append(_lane(["shared by ", *shared], parts, pool.memory_bytes, [f"  in the pool {name}"]))
     return Section("Memory", [Lanes(lanes)], "predicted")
@@ -47,8 +47,8 @@ def temperature(summary: Summary) -> Section | None:
     return Section("Temperature", [Lanes(lanes)]) if lanes else None
 
 
-def _lane(label: Text, held: Mapping[str, float], capacity: float, remark: Text = ()) -> Lane:
-    parts = {part: held[part] for part in _PARTS if held.get(part)}
+def _lane(label: Text, resident: Mapping[str, float], capacity: float, remark: Text = ()) -> Lane:
+    parts = {part: resident[part] for part in _PARTS if resident.get(part)}
     total = sum(parts.values())
     whole = max(total, capacity)
     starts = accumulate(parts.values(), initial=0)
