@@ -1,6 +1,7 @@
 """What every release wrote must still open. A released version's files never change."""
 
 import dataclasses
+import hashlib
 import json
 import platform
 import re
@@ -122,6 +123,23 @@ def test_an_edited_manifest_is_not_sealed_anew_by_its_migration(release, name, k
     (tmp_path / "manifest.json").write_text(re.sub(rf'("{key}": )[\d.]+', r"\g<1>77", text))
     with pytest.raises(api.BundleError, match=f"it is damaged .{place} is not as compiled"):
         api.load(tmp_path)
+
+
+def test_a_convolution_that_posed_as_a_cache_becomes_convolution_state(release, tmp_path):
+    """No frozen bundle has one, so this adds one as version 1 wrote it."""
+    stored = json.loads((release / "bundles/decoder/manifest.json").read_text())
+    if stored["version"] != 1:
+        pytest.skip("only version 1 had that form")
+    stage = stored["stages"][0]
+    stage["caches"].append(
+        {"key": "c", "kv_heads": 1, "head_size": 3, "window": 3, "lags": [2, 1], "width": 5}
+    )
+    sealed = [stage[key] for key in ("backend", "file", "inputs", "outputs", "caches", "options")]
+    stage["seal"] = hashlib.sha256(json.dumps(sealed, sort_keys=True).encode()).hexdigest()[:16]
+    (tmp_path / "manifest.json").write_text(json.dumps(stored))
+    found = manifest.read_manifest(tmp_path)
+    assert found.stages[0].caches[-1].layout(7) == {"c.rows": (7, 5)}
+    assert (len(found.stages[0].kv_caches), found.rewind) == (1, 128)
 
 
 @on_x86

@@ -1,6 +1,7 @@
 """A windowed layer holds its window and a little more, however long the sequence grows."""
 
 import json
+import mmap
 
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ from qplan.data.plan import Search
 from qplan.errors import MismatchError
 from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.engines import Chunk
+from qplan.runtime.engines.base import reserve
+from qplan.runtime.engines.pages import WindowPages
 from qplan.runtime.format.state import REWIND, ConvState, RewindLimits, WindowCache
+from qplan.runtime.generation.budget import CacheBudget
 
 RING, PAGES = 256, 520  # the capacities for the zoo's window of 8
 GREEDY = {"ignore_eos": True, "keep_logits": True}
@@ -172,3 +176,28 @@ def test_a_rewind_is_allowed_only_where_a_ring_still_has_the_rows(spec, moves):
         ring |= {at % spec.most_rows: at for at in range(position, length)}
         limits.note(0, position, length)
         assert limits.allows(0, max(position, length - spec.rewind))
+
+
+@given(st.sampled_from([1, 32]), st.lists(st.tuples(st.integers(0, 200), st.integers(1, 512)), max_size=12))
+def test_pages_keep_what_a_pass_may_read_and_no_more_than_the_capacity(unit, moves):
+    """A row is a quarter of a page. One that has been given back reads as zero."""
+    spec, context, width = WindowCache("", 1, 1, 1, 100, 612), 12 * 512, mmap.PAGESIZE // 4
+    buffer = reserve((2, 1, context // unit, unit * width), np.uint8)
+    pages, limits, length = WindowPages([spec], [[buffer]], unit), RewindLimits([spec], 2), 0
+    rows = buffer[1].reshape(context, width)
+    for back, count in moves:
+        position = max(0, length - back) if limits.allows(1, length - back) else 0
+        pages.slide([Chunk(1, position, count)])
+        assert rows[spec.first_row(position) : position, 0].all()
+        rows[position : (length := position + count)] = 1
+        limits.note(1, position, length)
+        assert rows[:, 0].sum() < spec.capacity + max(unit, 4)
+
+
+def test_short_sequences_are_charged_for_their_windows(on_tvm):
+    """Two of 250 tokens would fit in a context of 640, were it not that each fills a ring of its own."""
+    manifest = Bundle(on_tvm).manifest
+    budget, held = CacheBudget(manifest, 1), lambda length: sum(s.bytes_at(length) for s in manifest.caches)
+    assert 2 * held(200) <= held(zoo.POSITIONS) < 2 * held(250)
+    assert budget.fits({0: 150, 1: 150}) and not budget.fits({0: 250, 1: 250})
+    assert budget.fits({0: zoo.POSITIONS})
