@@ -50,14 +50,6 @@ class Program:
         return self.max_context > 0
 
     @property
-    def decoder(self) -> bool:
-        return self.autoregressive
-
-    @property
-    def source(self) -> Input | None:
-        return self.encoder_input
-
-    @property
     def request_inputs(self) -> tuple[Input, ...]:
         """The arrays that a request gives. Token ids, positions and rows come from the runner."""
         if self.encoder_input:

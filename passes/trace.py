@@ -24,7 +24,7 @@ from qplan.passes.lazy import hollowed
 from qplan.passes.padding import zeroed_padding
 from qplan.passes.program import Program, add_call, annotate, expression, identity, shape
 from qplan.passes.refusals import NO_CACHE, explained
-from qplan.passes.tasks import Forward, Task
+from qplan.passes.tasks import Task
 
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float, bool)
 _UNDERSTOOD = {*canonical.REWRITTEN, *lower.RULES, ops.traced_linear, operator.getitem}
@@ -35,7 +35,6 @@ def trace(task: Task, max_context: int = 0) -> Program:
 
     Refuses what a graph cannot hold: control flow or shapes that depend on data, and mutable state.
     """
-    task = task if isinstance(task, Task) else Forward(**vars(task))
     with task.traceable(max_context) as subject:
         module, inputs, prefixes = subject.module, subject.inputs, (subject.wrapper_prefix, task.scope_prefix)
 
