@@ -25,6 +25,7 @@ from qplan.backends.tvm import externals, linking
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.ordering import order_sizes
 from qplan.backends.tvm.overhead import reshape_in_place
+from qplan.backends.tvm.schedule import assign_single_terms
 from qplan.data.target import Device
 from qplan.errors import QplanError, first_line
 
@@ -99,6 +100,7 @@ def build(module: Any, device: Device, isa: Isa) -> tuple[Any, dict[str, bytes]]
                 tvm.transform.module_pass(_scan_serially, opt_level=0),
                 *stock.library_dispatch_passes(target),
                 *stock.legalize_passes(target)[:-1],  # the last one schedules
+                assign_single_terms(),
                 dlight.ApplyDefaultSchedule(*map(_Declining, _SCHEDULES), dlight.gpu.Fallback()),
                 reshape_in_place(),
                 *stock.dataflow_lower_passes(target)[1:],

@@ -24,7 +24,7 @@ from qplan.backends.tvm.kernels.memory import cache_buffers
 from qplan.backends.tvm.lowering import lower
 from qplan.backends.tvm.ordering import order_sizes
 from qplan.backends.tvm.overhead import reshape_in_place, reuse_views, trust_caches
-from qplan.backends.tvm.schedule import schedule_by_rule
+from qplan.backends.tvm.schedule import assign_single_terms, schedule_by_rule
 from qplan.backends.tvm.sorting import own_top_k
 from qplan.data.stage import Artifact, StageGraph, StandIn
 from qplan.data.target import Device
@@ -123,6 +123,7 @@ def _compile(module: tvm.IRModule, isa: Isa) -> tvm.runtime.Executable:
                 reshape_in_place(),
                 *generic.dataflow_lower_passes(target)[1:],
                 relax.transform.DeadCodeElimination(),
+                assign_single_terms(),
                 schedule_by_rule(isa),
                 plan_memory,
                 reuse_views(),

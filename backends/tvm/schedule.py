@@ -9,10 +9,40 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.dlight import normalize_prim_func, try_inline
 
+from qplan.backends.tvm.arithmetic import is_one
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.kernels.builder import SCHEDULED
 
 _WORTH_A_THREAD = 1 << 14  # iterations; waking the pool costs more than fewer take
+
+
+def assign_single_terms() -> Any:
+    """Makes each reduction over one term an assignment, ahead of any schedule.
+
+    dlight takes it for one anyway, and would inline what follows it, such as a bias, into its start too.
+    """
+
+    def assign_all(module: Any, _: Any) -> Any:
+        for name, function in list(module.functions_items()):
+            if isinstance(function, tirx.PrimFunc) and SCHEDULED not in function.attrs:
+                body = tvm_ffi.structural_map(function.body, (s_tir.SBlock, _assigned))
+                module[name] = function.with_body(body)
+        return module
+
+    return tvm.transform.module_pass(assign_all, opt_level=0, name="AssignSingleTerms")
+
+
+def _assigned(block: Any) -> Any:
+    start, steps = block.init, [x for x in block.iter_vars if x.iter_type == tirx.IterVar.CommReduce]
+    if not isinstance(start, tirx.BufferStore) or not all(is_one(step.dom.extent) for step in steps):
+        return block
+
+    def started(load: Any) -> Any:
+        return start.value if load.source.same_as(start.buffer) else load
+
+    body = tvm_ffi.structural_map(block.body, (tvm.ir.TensorLoad, started))
+    axes = [tirx.IterVar(x.dom, x.var, tirx.IterVar.DataPar) for x in block.iter_vars]
+    return s_tir.SBlock(axes, block.reads, block.writes, block.name_hint, body, annotations=block.annotations)
 
 
 def schedule_by_rule(isa: Isa) -> Any:

@@ -273,6 +273,24 @@ def test_a_resize_goes_by_its_factor_and_not_by_the_sizes(answers):
         assert_close(found, expected)
 
 
+def sums_of_one_term(x, weight, bias):
+    kernel = weight.reshape(2, 1, 1, 1)
+    return (
+        F.conv2d(x, KERNEL[:, :1, :1, :1], MATRIX[0, :2] + 1, groups=2),
+        F.conv2d(x[:, :1], kernel, bias).relu(),
+        F.conv_transpose2d(x, kernel, bias, groups=2),
+        F.avg_pool2d(x, 1) + 1,
+        x[..., :1] @ weight[None] + bias,
+    )
+
+
+@every_backend
+def test_a_sum_of_one_term_gets_its_bias_once(answers):
+    both = answers(sums_of_one_term, "x=float32[1,2,4,4]", "weight=float32[2]", "bias=float32[2]")
+    for found, expected in both(floats(1, 2, 4, 4), floats(2), floats(2, seed=1)):
+        assert_close(found, expected)
+
+
 WINDOW = torch.hann_window(48)
 
 
