@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from .tasks.forward import ForwardRunner
     from .telemetry.energy import Energy
 
+_NO_DECODER = "this model does not generate text; use `infer`"
+
 
 class Generation:
     """Iterate over it for the text as it comes; `result()` runs it to its end."""
@@ -171,7 +173,8 @@ class Bundle:
     @property
     def language_model(self) -> CausalLMRunner:
         """The task, for a call that needs a model which generates."""
-        _ = self.decoder
+        if not self.task.generates:
+            raise BundleError(_NO_DECODER)
         return cast(CausalLMRunner, self.task)
 
     @property
@@ -186,7 +189,7 @@ class Bundle:
     @property
     def decoder(self) -> DecoderEntry:
         if self.manifest.decoder is None:
-            raise BundleError("this model does not generate text; use `infer`")
+            raise BundleError(_NO_DECODER)
         return self.manifest.decoder
 
     @property

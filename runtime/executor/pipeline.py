@@ -216,7 +216,8 @@ class Pipeline(Executor):
         for chunk in chunks:
             current[chunk.slot] = end = chunk.end
             other[chunk.slot] = min(other[chunk.slot], chunk.position)
-            self._limits.note(chunk.slot, chunk.position, end)
+            if self.rewind is not None:
+                self._limits.note(chunk.slot, chunk.position, end)
 
     def _stage_tasks(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:
         def run(engine: Engine) -> None:

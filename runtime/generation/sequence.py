@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,7 @@ from .settings import GenerationSettings
 from .stops import StopStrings
 
 
-@dataclass(frozen=True)
-class OpenToken:
+class OpenToken(NamedTuple):
     """A place in a prompt that the model fills with the likeliest candidate, such as speech's language."""
 
     position: int

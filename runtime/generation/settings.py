@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ..errors import BundleError
-from ..format.manifest import DecoderEntry, EncoderEntry
+from ..format.manifest import DecoderEntry
 from .sampling import Sampling
 
 
@@ -32,7 +32,7 @@ class GenerationSettings:
     min_p: float | None = None
 
     @staticmethod
-    def of(decoder: DecoderEntry, encoder: EncoderEntry | None = None) -> GenerationSettings:
+    def of(decoder: DecoderEntry) -> GenerationSettings:
         try:
             settings = GenerationSettings(**decoder.generation)
             settings.adjust(np.zeros(decoder.vocabulary, np.float32), [0], [], [0])
@@ -41,11 +41,7 @@ class GenerationSettings:
             raise BundleError(
                 f"the model's generation config cannot be applied ({error}); pass --no-generation-config"
             ) from error
-        if encoder is None:
-            return settings
-        return ForcedTokens(
-            **decoder.generation, first_id=encoder.forced_first_id, last_id=encoder.forced_last_id
-        )
+        return settings
 
     @functools.cached_property
     def adjusts(self) -> bool:
@@ -74,6 +70,8 @@ class GenerationSettings:
 
         `limit` is the most new tokens that the request allows.
         """
+        if not self.adjusts:
+            return logits
         banned = [*self.suppress_tokens, *(() if new else self.begin_suppress_tokens)]
         if len(new) < (self.min_new_tokens or self.min_length - len(prompt)):
             banned += eos_ids
@@ -93,33 +91,6 @@ class GenerationSettings:
             if _would_complete(text, words) and not (len(words) == 1 and words[0] in eos_ids):
                 banned.append(words[-1])
         scores[[token for token in banned if token < len(scores)]] = -np.inf
-        return scores
-
-
-@dataclasses.dataclass(frozen=True)
-class ForcedTokens(GenerationSettings):
-    """An encoder-decoder's config may also force the first token, and the last one that the limit allows."""
-
-    first_id: int | None = None
-    last_id: int | None = None
-
-    def adjust(
-        self,
-        logits: np.ndarray,
-        prompt: Sequence[int],
-        new: Sequence[int],
-        eos_ids: Collection[int],
-        limit: int = 0,
-    ) -> np.ndarray:
-        first = self.first_id if len(prompt) == 1 else None
-        forced = None if new else first
-        if self.last_id is not None and eos_ids and len(new) == limit - 1:
-            forced = self.last_id
-        if forced is not None:
-            return np.where(np.arange(len(logits)) == forced, np.float32(0), np.float32(-np.inf))
-        scores = super().adjust(logits, prompt, new, eos_ids)
-        if first is not None and len(new) == 1:  # the model's own first choice is then the second token
-            return np.where(np.isin(np.arange(len(scores)), self.begin_suppress_tokens), -np.inf, scores)
         return scores
 
 

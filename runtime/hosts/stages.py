@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from ..generation.settings import GenerationSettings
 from ..integrity.files import Files
 from ..integrity.hardware import fingerprint
 from ..integrity.watch import WeightsWatch
+from ..tasks import open_task
+from ..tasks.causal_lm import CausalLMRunner
 from . import sampling
 from .frames import Call, Done, FrameError, Pass
 from .parts import files_for
@@ -109,8 +112,7 @@ class HostStages:
 
     @functools.cached_property
     def _settings(self) -> GenerationSettings:
-        assert self._manifest.decoder
-        return GenerationSettings.of(self._manifest.decoder, self._manifest.encoder)
+        return cast(CausalLMRunner, open_task(self._manifest, self.files)).settings
 
     def _sent_to(self, stage: StageEntry) -> list[Tensor]:
         """The inputs that come with a pass. A decoder's stage derives some, and has kept the encoder's."""

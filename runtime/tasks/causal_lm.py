@@ -140,7 +140,7 @@ class CausalLMRunner(TaskRunner):
     @functools.cached_property
     def settings(self) -> GenerationSettings:
         """The model's generation config."""
-        return GenerationSettings.of(self.decoder, self.manifest.encoder)
+        return GenerationSettings.of(self.decoder)
 
     def sample_prompts(self, count: int, tokens: int | None) -> tuple[list[Any], int]:
         """Made-up prompts, always the same, and the tokens in each: by default, as planned."""

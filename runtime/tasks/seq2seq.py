@@ -14,7 +14,9 @@ from ..engines.base import Arrays
 from ..errors import BundleError
 from ..executor.base import Executor, check_ids
 from ..format.manifest import Audio, Manifest
+from ..generation.forced_tokens import ForcedTokens
 from ..generation.sequence import OpenToken
+from ..generation.settings import GenerationSettings
 from ..inputs import audio, feeds
 from ..inputs.feeds import Speech
 from ..integrity.files import Files
@@ -38,6 +40,10 @@ class Seq2SeqRunner(CausalLMRunner):
         translates = self._encoder.tasks.get("translate") in decoder_prompt(self._encoder)
         samples = audio.decode("the file", recording, self._audio.rate, self._audio.samples)
         return Speech(samples, language, "transcribe" if translates else None)
+
+    @functools.cached_property
+    def settings(self) -> GenerationSettings:
+        return ForcedTokens.beside(self.decoder, self._encoder)
 
     @functools.cached_property
     def filters(self) -> np.ndarray:

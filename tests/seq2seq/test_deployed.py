@@ -15,8 +15,10 @@ from encoder_decoders import EOS, RATE, VOCABULARY, build, extractor, sound
 from fleet import Fleet, loopback, until, write_target
 from servers import serving
 
-from qplan.runtime import Bundle, Links, Sampling, Speech
+from qplan.runtime import Bundle, BundleError, Links, Sampling, Speech
+from qplan.runtime.format.manifest import read_manifest
 from qplan.runtime.hosts import frames
+from qplan.runtime.hosts.stages import HostStages
 
 QUICK = Links(heartbeat_s=0.25)
 TOKENS = 12
@@ -60,13 +62,12 @@ def case(deployed):
     return deployed
 
 
-def interrupted(model, prompts, fault, after=3):
-    """The tokens of all, with a fault once the first has `after` of them."""
+def interrupted(model, prompts, fault):
+    """The tokens of all, with a fault once each has three."""
     sequences = [each for prompt in prompts for each in model.answers(prompt, **OPTIONS)]
     scheduler = model.batch(len(sequences))
     scheduler.add(sequences)
-    scheduler.step()
-    while len(sequences[0].ids) < after:
+    while min(len(each.ids) for each in sequences) < 3:
         scheduler.step()
     fault()
     while scheduler:
@@ -74,15 +75,15 @@ def interrupted(model, prompts, fault, after=3):
     return ids(sequences)
 
 
-def overlapped(folder, links=QUICK):
-    model = Bundle(folder, 4, links)
+def overlapped(folder):
+    model = Bundle(folder, 4, QUICK)
     model.manifest = dataclasses.replace(model.manifest, overlap=4, groups=2)
     return model
 
 
 def test_alone_and_in_a_batch_and_the_encoders_results_never_pass_the_runner(case, pair_bundle, monkeypatch):
     decode, sizes = frames.decode, []
-    with Bundle(case.folder) as model:
+    with Bundle(case.folder, 4) as model:
         assert sum("the known input gives" in line for line in model.check()) == 3
         assert ids(model.generate_batch(case.prompts, **OPTIONS)) == case.expected
         sampled = {"samples": 3, "sampling": Sampling(1.0, seed=2), **OPTIONS}
@@ -98,7 +99,7 @@ def test_alone_and_in_a_batch_and_the_encoders_results_never_pass_the_runner(cas
 
 @pytest.mark.parametrize(("host", "number"), [("left", signal.SIGKILL), ("right", signal.SIGSTOP)])
 def test_a_worker_is_lost_in_mid_answer(case, host, number):
-    with Bundle(case.folder, links=QUICK) as model:
+    with Bundle(case.folder, 4, QUICK) as model:
         assert interrupted(model, case.prompts, lambda: case.fleet.signal(host, number)) == case.expected
         assert host[0] not in model.generate(case.prompts[0], max_new_tokens=1).devices
 
@@ -113,10 +114,29 @@ def test_a_worker_is_lost_while_encoders_are_in_flight(case):
 
 def test_a_replica_takes_over_from_one_that_is_lost(case, log):
     links = dataclasses.replace(QUICK, replicas=2)
-    with Fleet(case.folder, "--replica", "1") as second, Bundle(case.folder, links=links) as model:
+    with Fleet(case.folder, "--replica", "1") as second, Bundle(case.folder, 4, links) as model:
         assert ids(model.generate_batch(case.prompts, **OPTIONS)) == case.expected
         assert interrupted(model, case.prompts, lambda: [*map(second.kill, second.hosts)]) == case.expected
     assert any("replica 1 has no sound plan" in line for line in log)
+
+
+def test_a_worker_refuses_an_encode_pass_that_its_engines_would_trust(deployed):
+    manifest = read_manifest(deployed.folder)
+    stages = HostStages(deployed.folder, manifest, "left")
+    stages.load(1)
+    encoder, decoder = manifest.phases["encode"][0], manifest.phases["decode"][-1]
+    given = Bundle(deployed.folder).answers(deployed.prompts[0])[0].request.encoder_input
+    assert stages.step(frames.Pass((encoder,), encodes=0), {"in.source": given})[0] == frames.Done()
+    for stage, slot, array, words in (
+        (encoder, None, given, "an encoder's a slot"),
+        (encoder, 1, given, "no slot 1"),
+        (encoder, 0, given.astype(np.int8), "needs in.source"),
+        (encoder, 0, given.repeat(200, -1), "needs in.source"),
+        (decoder, 0, given, "needs cut"),
+        *[(encoder, 0, given + VOCABULARY, "outside the vocabulary")] * (deployed.name == "t5"),
+    ):
+        with pytest.raises(BundleError, match=words):
+            stages.step(frames.Pass((stage,), encodes=slot), {"in.source": array})
 
 
 def wav(samples, rate=RATE):
@@ -133,6 +153,7 @@ def spelt(tokens):
     return ",".join(map(str, tokens))
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for this route
 def test_the_server_batches_requests_and_loses_none_with_a_worker(case):
     def ask(prompt):
         if case.name == "whisper":

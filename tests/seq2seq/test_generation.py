@@ -11,7 +11,7 @@ from harness import DEVICES, assert_close, run_apart
 
 from qplan.runtime import Bundle, BundleError, Sampling, Speech
 from qplan.runtime.engines import Chunk
-from qplan.runtime.generation.settings import ForcedTokens
+from qplan.runtime.generation.forced_tokens import ForcedTokens
 
 # Each half is cut, and the middle engine holds a part of both.
 WAYS = [*DEVICES.values(), "tvm:2,ov:7,ort"]
