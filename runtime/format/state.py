@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -194,9 +194,8 @@ class RewindLimits:
 
     def __init__(self, specs: Iterable[StateSpec], slots: int) -> None:
         self._specs = list(specs)
-        # Layers repeat, and `note` runs at every step.
-        bounded = (spec for spec in self._specs if spec.rewind is not None)
-        self._bounded = [*{(spec.rewind, getattr(spec, "most_rows", 0)): spec for spec in bounded}.values()]
+        # Each kind once, since layers repeat and `note` runs at every step.
+        self._bounded = [*{replace(spec, key="") for spec in self._specs if spec.rewind is not None}]
         self.earliest = [0] * slots
 
     def allows(self, slot: int, position: int) -> bool:

@@ -48,9 +48,9 @@ class SlotAllocator:
     def allocate(self, sequence: TokenSequence) -> tuple[int, int]:
         """A slot for its prefill, and how many of its tokens prefix caching has found there."""
         free = self._free()
-        slot, kept = free[0], 0
+        slot, kept, snapshot = free[0], 0, 0
         if self._prefixes and sequence.request.encoder_input is None:
-            slot, source, kept = self._prefixes.place(sequence, free, self._executor.can_resume)
+            slot, source, kept, snapshot = self._prefixes.place(sequence, free, self._executor.can_resume)
             if kept and source != slot and not self._copy(source, slot, sequence, kept):
                 displaced = source in free and not self._fits({slot: self._room_for(sequence), source: 0})
                 slot, kept = (source, kept) if displaced else (slot, 0)
@@ -59,7 +59,7 @@ class SlotAllocator:
         self._make_room(slot, self._room_for(sequence), keeps=bool(kept))
         if not sequence.ids:
             sequence.reused_tokens = kept
-        return slot, kept
+        return slot, self._snapshot(slot, sequence, kept, snapshot) if snapshot else kept
 
     def seat(self, slot: int, sequence: TokenSequence, prompt: SharedPrompt) -> None:
         """For a sequence whose prompt the slot now holds."""
@@ -119,6 +119,22 @@ class SlotAllocator:
             self._make_room(slot, tokens, keeps=False, spared=source)
         self._executor.fork(source, slot)
         return True
+
+    def _snapshot(self, slot: int, sequence: TokenSequence, kept: int, length: int) -> int:
+        """Reads the first `length` tokens and copies them to an idle slot. Returns how many `slot` holds."""
+        assert self._prefixes
+        if not (others := [each for each in self._free() if each != slot]):
+            return kept
+        spare = self._prefixes.least_useful(others)
+        if not self._fits({slot: 0, spare: length}):
+            return kept
+        self._executor.prefill(slot, sequence.request.prompt[kept:length], kept, sampling=[None])
+        self._make_room(spare, length, keeps=False, spared=slot)
+        self._prefixes.forget(spare)
+        self.prompts.pop(spare, None)
+        self._executor.fork(slot, spare)
+        self._prefixes.note(spare, sequence, length)
+        return length
 
     def _fits(self, more: Mapping[int, int]) -> bool:
         """Whether these slots can hold that many tokens, beside every slot that is in use."""

@@ -1,5 +1,6 @@
 """A windowed layer holds its window and a little more, however long the sequence grows."""
 
+import dataclasses
 import json
 import mmap
 
@@ -126,18 +127,28 @@ def test_a_quantised_ring_gives_a_token_the_same_bits_however_it_is_reached(cach
     assert_close(pipeline.prefill(2, ids[400:], 400, every_row=True), whole[400:], 1e-3)
 
 
-def test_a_prefix_is_reused_while_its_window_lasts_and_is_else_read_again(on_tvm):
-    bundle, start = Bundle(on_tvm, slots=2), tokens(400, 0)
-    prompts = [start[:100], start, [*start[:390], 5, 6], [*start[:200], 7]]
+@pytest.mark.parametrize(
+    ("slots", "within_plan", "from_snapshot"), [(3, False, 200), (2, False, 200), (1, False, 0), (3, True, 0)]
+)
+def test_a_prefix_that_has_left_the_window_is_read_again_and_kept_if_there_is_room(
+    slots, within_plan, from_snapshot, on_tvm
+):
+    bundle, start = Bundle(on_tvm, slots, within_plan=within_plan), tokens(400, 0)
+    prompts = [
+        start[:100],
+        start,
+        [*start[:390], 5, 6],
+        *([*start[:200], *tokens(200, n)] for n in (1, 2, 3)),
+    ]
     expected = [bundle.generate(prompt, max_new_tokens=4, **GREEDY).logits for prompt in prompts]
-    batch, reused = bundle.batch(2, reuse=True), []
+    batch, reused = bundle.batch(slots, reuse=True), []
     for prompt, logits in zip(prompts, expected, strict=True):
         batch.add(sequences := bundle.answers(prompt, max_new_tokens=4, **GREEDY))
         while batch:
             batch.step()
         reused.append(sequences[0].reused_tokens)
         np.testing.assert_array_equal(sequences[0].completion([]).logits, logits)
-    assert reused == [0, 100, 390, 0]
+    assert reused == [0, 100, 390, 0, from_snapshot, from_snapshot]
 
 
 def test_samples_that_take_turns_in_a_slot_read_a_prompt_that_has_left_the_window(on_tvm):
@@ -201,3 +212,29 @@ def test_short_sequences_are_charged_for_their_windows(on_tvm):
     assert 2 * held(200) <= held(zoo.POSITIONS) < 2 * held(250)
     assert budget.fits({0: 150, 1: 150}) and not budget.fits({0: 250, 1: 250})
     assert budget.fits({0: zoo.POSITIONS})
+
+
+@pytest.mark.parametrize(("name", "device"), [("gemma3", "tvm"), ("lfm2", "ort")])
+def test_a_crowd_that_shares_prefixes_gets_the_tokens_of_each_alone(name, device, decoder_bundle):
+    """Seeded requests meet snapshots, copies, evictions and preemption under the planned memory."""
+    alone, shared = (
+        Bundle(decoder_bundle(name, device), 1),
+        Bundle(decoder_bundle(name, device), 5, within_plan=True),
+    )
+    shared.manifest = dataclasses.replace(shared.manifest, overlap=3)
+    random, batch, pairs = np.random.default_rng(0), shared.batch(5, reuse=True), []
+    for seed in range(16):
+        prompt = [*tokens(400, 0)[: random.choice([60, 200, 400])], *tokens(random.choice([2, 150]), seed)]
+        options = {
+            "max_new_tokens": random.choice([2, 80]),
+            "ignore_eos": True,
+            "sampling": Sampling(1.0, seed=seed),
+        }
+        batch.add(sequences := shared.answers(prompt, 1 + seed % 2, **options))
+        pairs += zip(sequences, alone.generate_batch([prompt], len(sequences), **options), strict=True)
+        for _ in range(random.choice([0, 3, 100])):
+            batch.step() if batch else None
+    while batch:
+        batch.step()
+    assert [sequence.ids for sequence, _ in pairs] == [expected.ids for _, expected in pairs]
+    assert any(sequence.reused_tokens >= 200 for sequence, _ in pairs)
