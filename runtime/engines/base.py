@@ -185,7 +185,8 @@ class Engine(ABC):
     def _note(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             self.lengths[chunk.slot] = chunk.end
-            self.limits.note(chunk.slot, chunk.position, chunk.end)
+            if self.limits.bounded or not chunk.position:  # most steps of most models change nothing
+                self.limits.note(chunk.slot, chunk.position, chunk.end)
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         """The engines trust these numbers, and would write outside their buffers."""
@@ -200,7 +201,7 @@ class Engine(ABC):
                 raise BundleError(
                     f"{chunk} does not continue the {self.lengths[chunk.slot]} tokens in its slot"
                 )
-            if not self.limits.allows(chunk.slot, chunk.position):
+            if 0 < chunk.position < self.limits.earliest[chunk.slot]:
                 raise BundleError(
                     f"{self.stage.place} keeps only recent tokens, so {chunk} cannot rewind its slot past"
                     f" position {self.limits.earliest[chunk.slot]}; start again from position 0"

@@ -195,7 +195,7 @@ class RewindLimits:
     def __init__(self, specs: Iterable[StateSpec], slots: int) -> None:
         self._specs = list(specs)
         # Each kind once, since layers repeat and `note` runs at every step.
-        self._bounded = [*{replace(spec, key="") for spec in self._specs if spec.rewind is not None}]
+        self.bounded = [*{replace(spec, key="") for spec in self._specs if spec.rewind is not None}]
         self.earliest = [0] * slots
 
     def allows(self, slot: int, position: int) -> bool:
@@ -205,7 +205,7 @@ class RewindLimits:
     def note(self, slot: int, position: int, end: int) -> None:
         """After a pass from `position` to `end`. A rewind does not bring overwritten rows back."""
         earliest = self.earliest[slot] if position else 0
-        for spec in self._bounded:
+        for spec in self.bounded:
             earliest = max(earliest, spec.earliest(end))
         self.earliest[slot] = earliest
 
@@ -220,7 +220,7 @@ class RewindLimits:
 
     def earliest_in(self, state: Mapping[str, Any], length: int) -> int:
         """Once the first `length` tokens of an export are imported. Past `length` if it lacks needed rows."""
-        limits = [spec.earliest(length) for spec in self._bounded]
+        limits = [spec.earliest(length) for spec in self.bounded]
         for spec in self._specs:
             if length and isinstance(spec, RowState) and (start := spec.start_in(state)):
                 limits.append(length + 1 if spec.lookback is None else start + spec.lookback)
