@@ -32,12 +32,13 @@ def empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """Wide enough to be rotated. One channel of its last norm is an outlier, which rotation smooths."""
+    """Wide enough to be rotated. One channel of a norm is an outlier, which rotation smooths."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(vocab_size=zoo.VOCABULARY, max_position_embeddings=24, **sizes)
     model = zoo.randomised(transformers.LlamaForCausalLM(config))
-    model.model.norm.weight.data *= 1e-3
-    model.model.norm.weight.data[3] = 2.0
+    norm = model.model.layers[0].post_attention_layernorm.weight.data
+    norm *= 1e-3
+    norm[3] = 2.0
     model.save_pretrained(folder := tmp_path_factory.mktemp("llama"))
     return folder
 

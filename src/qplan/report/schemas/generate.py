@@ -43,7 +43,8 @@ def _target() -> Schema:
 def _manifest() -> Schema:
     explained, walk = summary_adapter().json_schema(), _Walk()
     shared = explained.pop("$defs")
-    named = {"format": {"const": manifest.FORMAT}, "version": {"const": manifest.VERSION}}
+    named = {"format": {"const": manifest.FORMAT}, "version": {"enum": [*manifest.READS]}}
+    runner = walk.of(manifest.Manifest)
     return {
         "$schema": _DIALECT,
         "title": "qplan bundle manifest",
@@ -52,7 +53,12 @@ def _manifest() -> Schema:
         "properties": named,
         "required": [*named],
         "allOf": [
-            {"title": "What the runner reads", **walk.of(manifest.Manifest)},
+            {
+                "title": "What the runner reads",
+                "description": "Of this version. The runner migrates an earlier one as it reads it.",
+                "if": {"properties": {"version": {"const": manifest.VERSION}}},
+                "then": {**runner, "required": [*runner["required"], "task"]},
+            },
             {
                 **explained,
                 "title": "The plan and its evidence",
@@ -78,7 +84,8 @@ class _Walk:
         if origin is Literal:
             return {"enum": [*parts]}
         if origin in (Union, types.UnionType):
-            return {"anyOf": [self.of(part) for part in parts]}
+            told_apart = {"required": ["kind"]} if all(map(dataclasses.is_dataclass, parts)) else {}
+            return {"anyOf": [self.of(part) for part in parts], **told_apart}
         if origin in (list, tuple, Sequence):
             return {"type": "array", "items": self.of(parts[0])}
         if origin in (dict, Mapping):
