@@ -162,8 +162,12 @@ class Pipeline(Executor):
     def import_state(self, slot: int, state: State, length: int) -> None:
         """The state may come from any bundle of the same model, however it is split."""
         self._drain()
-        for engine in self.routes[DECODE]:
-            engine.import_state(slot, state, length)
+        try:
+            for engine in self.routes[DECODE]:
+                engine.import_state(slot, state, length)
+        except BundleError:  # earlier stages may have taken it
+            self.free(slot)
+            raise
         self._current[PREFILL][slot], self._current[DECODE][slot] = 0, length
         self._awaits_encoder[slot] = False  # the state holds its results
         self._limits.restore(slot, state, length)

@@ -14,7 +14,7 @@ from servers import served
 
 import qplan
 from qplan.build.publish import publishing
-from qplan.runtime import Bundle, BundleError
+from qplan.runtime import Bundle, BundleError, loader
 from qplan.runtime.integrity import watch
 
 CHAT = "/v1/chat/completions"
@@ -78,8 +78,8 @@ def test_a_bundle_that_is_replaced_before_it_loads_is_refused(folder):
 
 
 def test_one_that_changes_as_it_loads_is_refused(folder, monkeypatch):
-    load = Bundle._load
-    monkeypatch.setattr(Bundle, "_load", lambda self: (load(self), recompile(folder))[0])
+    load = loader.Pipeline
+    monkeypatch.setattr(loader, "Pipeline", lambda *given: (load(*given), recompile(folder))[0])
     with pytest.raises(BundleError, match="changed while it was read"):
         Bundle(folder).generate([5, 6])
 
@@ -125,7 +125,7 @@ def test_no_result_comes_from_a_pass_whose_weights_changed(folder, monkeypatch, 
         monkeypatch.setattr(watch._libc(), "inotify_init1", lambda _: -1)
     monkeypatch.setattr(watch, "_PERIOD_S", 1e9 if inotify else 0)
     bundle, weights = Bundle(folder), largest(folder, "stages/tvm/weights/*")
-    bundle.tokenizer = None  # so that each pass gives a piece
+    bundle.task.tokenizer = None  # so that each pass gives a piece
     pieces, engine = (
         iter(bundle.stream([5, 6], ignore_eos=True, speculation=False)),
         bundle.pipeline.engines[-1],

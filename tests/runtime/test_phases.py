@@ -72,7 +72,7 @@ def test_any_order_of_calls_matches_pytorch(folder):
             held[slot] = held[other]
         elif call == "copy":
             state = pipeline.export_state(other)
-            assert {keys.shape[1] for keys, _ in state.values()} == {len(held[other])}
+            assert {rows.shape[1] for rows in state.values()} == {len(held[other])}
             pipeline.import_state(slot, state, len(held[other]))
             held[slot] = held[other]
         else:

@@ -14,8 +14,8 @@ from qplan.runtime.serving import shutdown
 TEXT = "/v1/completions"
 SLOW = b"""
 GRACE_S = 0.2
-from ..generation.batch import Batch
-Batch.step = lambda self, step=Batch.step: time.sleep(0.05) or step(self)
+from ..generation.scheduler import Scheduler
+Scheduler.step = lambda self, step=Scheduler.step: time.sleep(0.05) or step(self)
 """
 
 

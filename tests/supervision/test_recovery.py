@@ -62,7 +62,7 @@ def test_replicas_may_have_their_heads_in_different_places():
 
     chosen, logits = Choice(7, None), np.arange(4, dtype=np.float32)
     copies = [Copy(np.array([chosen], object)), Copy(logits[None])]
-    replicas = Replicas(SimpleNamespace(decoder=None), 2, copies)
+    replicas = Replicas(SimpleNamespace(decoder=None, rewind=None), 2, copies)
     first, second = replicas.step([3, 3], [Chunk(1, 1, 1), Chunk(0, 1, 1)])
     assert second is chosen
     np.testing.assert_array_equal(first, logits, strict=True)
