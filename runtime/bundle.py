@@ -50,7 +50,7 @@ class Generation:
 
 
 class Bundle:
-    """Serves one call at a time.
+    """A compiled model, ready to run. It serves one call at a time.
 
     `slots` is how many sequences it holds at once. Left out, it starts at one and grows as batches need,
     within the memory that the plan counts for caches. `within_plan` holds a given number to that memory too.

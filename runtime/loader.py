@@ -25,7 +25,7 @@ MOST_SLOTS = 16  # unless the plan or the caller asks for more
 
 
 class Loader:
-    """`slots` and `within_plan` are as a `Bundle`'s."""
+    """Owns the executor, and reloads it if more slots are needed. `Bundle` describes the options."""
 
     def __init__(
         self, task: TaskRunner, watch: WeightsWatch, links: Links, slots: int | None, within_plan: bool

@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         "--slots",
         type=_positive,
         metavar="N",
-        help=f"answers at once; default: up to {MOST_SLOTS}, within the planned memory",
+        help=f"sequences at once; default: up to {MOST_SLOTS}, within the planned memory",
     )
     command.add_argument("--chat", action="store_true", help="put the prompt into the model's chat template")
     command.add_argument("--system", metavar="TEXT", help="a system message, with --chat")
@@ -148,7 +148,7 @@ def _parser() -> argparse.ArgumentParser:
         "--slots",
         type=_positive,
         metavar="N",
-        help=f"answers at once; default: up to {running.SERVED_SLOTS}, within the planned memory",
+        help=f"sequences at once; default: up to {running.SERVED_SLOTS}, within the planned memory",
     )
     command.add_argument(
         "--queue", type=_positive, default=32, metavar="N", help="more that may wait; default: 32"

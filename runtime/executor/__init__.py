@@ -1,1 +1,1 @@
-"""Runs a plan's stages in order, behind one set of calls for the whole model."""
+"""Runs any phase of a plan, stage by stage, behind one set of calls for the whole model."""

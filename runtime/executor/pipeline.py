@@ -126,7 +126,7 @@ class Pipeline(Executor):
         return self._limits.allows(slot, position)
 
     def fork(self, source: int, target: int) -> None:
-        """On the decode stages, so that a prompt is handed over once however many samples follow it."""
+        """Copies the slot on the decode stages, so that a prompt is handed over once for all its samples."""
         length = self.length(source)
         self.length(target)
         self._drain()

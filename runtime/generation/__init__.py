@@ -1,1 +1,1 @@
-"""From logits to answers: choosing tokens, their text, and batches of answers that share passes."""
+"""From logits to sequences: sampling, continuous batching, prefix caching and speculative decoding."""

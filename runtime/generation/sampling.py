@@ -76,7 +76,7 @@ def _largest(logits: np.ndarray, count: int) -> np.ndarray:
 
 
 class Sampler:
-    """Draws one answer's tokens. The noise for each depends only on the seed, the sample and its place."""
+    """Draws one sequence's tokens. The noise for each depends only on the seed, the sample and its place."""
 
     def __init__(self, sampling: Sampling, sample: int = 0) -> None:
         self._sampling, self._sample = sampling, sample

@@ -126,7 +126,7 @@ class TokenSequence:
         # The last token needs no place in the cache.
         self.remaining = min(request.max_new_tokens, max_context + 1 - len(request.prompt))
         self.speculation: Acceptance | None = None
-        self.first_token_s = self.last_token_s = 0.0  # since it joined its batch
+        self.first_token_s = self.last_token_s = 0.0  # since it joined its scheduler
         self.logprobs: list[Logprobs] = []
         self.reused_tokens = 0  # of the prompt, that an earlier sequence had left in the cache
         self._logits: list[np.ndarray] = []

@@ -10,7 +10,7 @@ from .shared_prompt import SharedPrompt
 
 
 class SlotAllocator:
-    """Without a `budget`, each slot may hold a full context. Under one, it frees idle slots to make room.
+    """Knows what each slot holds. Under a `budget` it frees idle slots, and then preempts, to make room.
 
     A sequence is admitted only if each has room for `lookahead` more tokens.
     """

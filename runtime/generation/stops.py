@@ -1,4 +1,4 @@
-"""Stop strings, found in an answer as it is streamed."""
+"""Stop strings, found in a sequence's text as it is streamed."""
 
 from collections.abc import Sequence
 

@@ -68,7 +68,7 @@ class Tokenizer:
         return Detokenizer(self._tokenizer, self._special, prompt)
 
     def special_text(self, token: int) -> str:
-        """The spelling of a special token, which an answer's text leaves out. Empty for any other token."""
+        """The spelling of a special token, which generated text leaves out. Empty for any other token."""
         return self._special.get(token, "")
 
     def _encode(self, text: str, add_special_tokens: bool = False, as_text: bool = False) -> Any:

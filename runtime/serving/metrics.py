@@ -30,14 +30,14 @@ class Metrics(Collector):
             "qplan_tokens", "prompt (reused included), or generated.", ["kind"], registry=own
         )
         self.cancelled = Counter("qplan_cancelled", "Requests whose client left.", registry=own)
-        self.accepted = Gauge("qplan_accepted", "Answers or inferences running or waiting.", registry=own)
+        self.accepted = Gauge("qplan_accepted", "Sequences or inferences running or waiting.", registry=own)
         self.up = Gauge("qplan_up", "0 from a stage's failure until a request passes.", registry=own)
         self.latency, self.first_token, self.per_token = (
             Histogram(f"qplan_{name}_seconds", text, buckets=_SECONDS, registry=own)
             for name, text in (
                 ("request", "From acceptance to the end of the result."),
-                ("first_token", "From acceptance to an answer's first token."),
-                ("per_token", "An answer's mean time for each later token."),
+                ("first_token", "From acceptance to a sequence's first token."),
+                ("per_token", "A sequence's mean time for each later token."),
             )
         )
 

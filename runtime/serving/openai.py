@@ -66,7 +66,7 @@ async def _complete(service: Generations, chat: bool, request: Request) -> Respo
 class _Reply:
     def __init__(self, service: Generations, order: Order, chat: bool) -> None:
         self._tokenizer, self._order, self._chat = service.bundle.tokenizer, order, chat
-        self._offsets: dict[int, int] = {}  # by answer that has begun: the characters of its tokens so far
+        self._offsets: dict[int, int] = {}  # by choice that has begun: the characters of its tokens so far
         kind = "chat.completion.chunk" if order.stream else "chat.completion"
         self.head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}",

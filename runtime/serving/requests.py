@@ -15,7 +15,7 @@ _KINDS |= {list: "an array", dict: "an object"}
 
 
 class Refusal(Exception):
-    """An answer other than 200. Each protocol gives it its own shape."""
+    """A reply other than 200. Each protocol gives it its own shape."""
 
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)

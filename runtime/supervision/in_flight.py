@@ -1,4 +1,4 @@
-"""Passes that are under way. One that a failure catches is run again, and its caller sees only a delay."""
+"""In-flight steps. One that a failure catches is run again, and its caller sees only a delay."""
 
 import threading
 import time
@@ -24,7 +24,10 @@ class _Step:
 
 
 class InFlightSteps:
-    """`add` and `drain` need `lock`. A pass ends on another thread, which must never wait for it."""
+    """Tracks and retries them. `add` and `drain` need `lock`.
+
+    A pass ends on another thread, which must never wait for it.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class InFlightSteps:
             steps, self._steps = self._steps, []
         try:
             self._resolve(steps)
-        finally:  # on Ctrl-C or SIGTERM; closing a batch waits for its passes
+        finally:  # on Ctrl-C or SIGTERM; closing a scheduler waits for its passes
             for step in steps:
                 if not step.result.done():
                     step.result.set_exception(BundleError("this pass was interrupted; ask again"))

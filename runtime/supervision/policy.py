@@ -38,7 +38,7 @@ class Policy:
         self._cuts: Counter[str] = Counter()  # losses in a row while the runner itself could reach it
 
     def blame(self, error: StageError) -> None:
-        """An engine or a link that keeps failing is tried ever more rarely: each try stalls the answers."""
+        """An engine or a link that keeps failing is tried ever more rarely: each try stalls every request."""
         now = self._clock()
         for device in error.devices:
             if now > self._doubts.get(device, (now, ""))[0] + _LONGEST_HOLD_S:

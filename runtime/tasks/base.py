@@ -11,7 +11,7 @@ from ..integrity.files import Files
 
 
 class TaskRunner(ABC):
-    """It loads no stage, so it refuses a bad request at once. It reads its own files when first needed."""
+    """Turns requests into a model's inputs, and back. It loads no stage, so it refuses a bad one at once."""
 
     generates = False  # whether its requests are sequences, for a scheduler to run
 
