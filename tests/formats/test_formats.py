@@ -89,7 +89,8 @@ def test_todays_runner_gives_a_bundles_known_answer(release, name, capsys):
     schema = json.loads(qplan("schema", "manifest").stdout)
     migrated = {"version": manifest.VERSION, **dataclasses.asdict(manifest.read_manifest(folder))}
     stored = json.loads((folder / "manifest.json").read_text())
-    jsonschema.Draft202012Validator(schema).validate(json.loads(json.dumps(stored | migrated)))
+    for each in (stored, json.loads(json.dumps(stored | migrated))):
+        jsonschema.Draft202012Validator(schema).validate(each)
 
 
 @pytest.mark.parametrize(
