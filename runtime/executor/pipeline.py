@@ -207,11 +207,12 @@ class Pipeline(Executor):
         if phase not in _OTHER:
             raise BundleError(f"there is no phase {phase!r}; give {PREFILL!r} or {DECODE!r}")
         for chunk in chunks:
-            if chunk.position > (held := self.length(chunk.slot)):
-                raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
+            self._check_slot(chunk.slot)
             if self._awaits_encoder[chunk.slot]:
                 raise BundleError(f"the encoder has not run for slot {chunk.slot}")
             if chunk.position > self._current[phase][chunk.slot]:
+                if chunk.position > (held := self.length(chunk.slot)):
+                    raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
                 self._hand_over(chunk.slot, phase, chunk.position)
         return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, sampling)
 
@@ -220,7 +221,7 @@ class Pipeline(Executor):
         for chunk in chunks:
             current[chunk.slot] = end = chunk.end
             other[chunk.slot] = min(other[chunk.slot], chunk.position)
-            if self.rewind is not None:
+            if self._limits.bounded or not chunk.position:
                 self._limits.note(chunk.slot, chunk.position, end)
 
     def _stage_tasks(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:

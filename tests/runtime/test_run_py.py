@@ -79,7 +79,7 @@ def test_it_imports_without_torch_or_the_compiler(decoder):
         f"import sys; sys.path.insert(0, {str(decoder)!r}); import run;"
         "print(run.load().generate([5, 6], max_new_tokens=3).ids,"
         " sys.modules.keys() & {'torch', 'transformers', 'qplan', 'onnx', 'tvm', 'zmq', 'PIL'}"
-        " | {name for name in sys.modules if name.startswith(run.runtime.__name__ + '.encoded')})"
+        " | {name for name in sys.modules if name.startswith(run.runtime.__name__ + '.tasks.seq2seq')})"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed == f"{Bundle(decoder).generate([5, 6], max_new_tokens=3).ids} set()\n"
@@ -142,8 +142,8 @@ def test_check_finds_each_kind_of_damage(decoder, tmp_path):
 
     weights.unlink()
     assert "missing" in refusal(run_py(copy, "generate", "--ids", "1"))
-    (copy / "manifest.json").write_text(json.dumps({**manifest, "version": 2}))
-    assert "version 2" in refusal(run_py(copy, "check"))
+    (copy / "manifest.json").write_text(json.dumps({**manifest, "version": 99}))
+    assert "version 99" in refusal(run_py(copy, "check"))
 
 
 @given(st.data())
