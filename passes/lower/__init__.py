@@ -94,9 +94,9 @@ def lower_stage(
 
 def _grows(program: Program, node: Node) -> bool:
     """Whether a decoder's input comes with each pass. The others are an encoder's."""
-    return not program.encoder_input or not {program.symbol("tokens"), program.symbol("rows")}.isdisjoint(
-        shape(node)
-    )
+    if not program.encoder_input:
+        return True
+    return program.symbol("tokens") in shape(node) or program.symbol("rows") in shape(node)
 
 
 def _stage_inputs(program: Program, nodes: list[Node], results: list[Node]) -> list[Node]:

@@ -13,9 +13,9 @@ from qplan.passes.states import cross_state
 
 
 def profile_on(
-    program: Program, layers: tuple[LayerNodes, ...], target: Target, opening: tuple[int, ...]
+    program: Program, layers: tuple[LayerNodes, ...], target: Target, prompt_passes: tuple[int, ...]
 ) -> Profile:
-    """Time is for the typical source, and memory for the longest. `opening` is as in `Encoding`."""
+    """Time is for the encoder's typical input, and memory for its longest."""
     count = sum(layer.encodes for layer in layers)
     inputs = tuple(
         replace(x, shape=tuple(replace(d, typical=d.high) if isinstance(d, Axis) else d for d in x.shape))
@@ -56,5 +56,5 @@ def profile_on(
         layers=converted(typical.layers),
         on_device={name: converted(costed) for name, costed in typical.on_device.items()},
         input_bytes=replace(typical.input_bytes, fixed=0, once=typical.input_bytes.fixed),
-        encoding=Encoding(count, opening),
+        encoding=Encoding(count, prompt_passes),
     )

@@ -166,6 +166,7 @@ class Engine(ABC):
         given = {
             name: derived[name](chunks) if name in derived else inputs[name] for name in self._input_names
         }
+        self._note_limits(chunks)  # a pass that fails has overwritten a ring's rows too
         try:
             outputs = self._run(given, chunks)
         except Exception as error:  # each engine has exception types of its own
@@ -179,12 +180,12 @@ class Engine(ABC):
                 f"{self.stage.place} gave NaN or infinity: it computes in fp16, which ends at 65,504;"
                 " compile with these layers on a CPU, or on a GPU with --weights fp32"
             )
-        self._note(chunks)
-        return outputs
-
-    def _note(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             self.lengths[chunk.slot] = chunk.end
+        return outputs
+
+    def _note_limits(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
             if self.limits.bounded or not chunk.position:  # most steps of most models change nothing
                 self.limits.note(chunk.slot, chunk.position, chunk.end)
 

@@ -82,7 +82,9 @@ class ConvStateEngine(Engine):
         for index, ring in enumerate(self._rings):
             kept = positions >= ends - ring.shape[1]  # a long chunk goes round the ring
             ring[slots[kept], positions[kept] % ring.shape[1]] = outputs.pop(f"history.{index}.new")[0, kept]
-        self._note(chunks)
+        self._note_limits(chunks)
+        for chunk in chunks:
+            self.lengths[chunk.slot] = chunk.end
         return outputs
 
     def _read(self, slot: int, rows: Sequence[range]) -> list[Parts]:

@@ -66,7 +66,8 @@ def release(buffers: Iterable[Any], slot: int) -> None:
 
 def _zero(view: np.ndarray) -> None:
     """Takes no new memory, but for the pages at its ends."""
-    data, dropped = view.reshape(-1).view(np.uint8), _drop(view)
+    data = view.reshape(-1).view(np.uint8)
+    dropped = _drop(view) if sys.platform == "linux" else range(0)  # elsewhere, pages may keep their contents
     data[: dropped.start] = data[dropped.stop :] = 0
 
 
@@ -75,7 +76,7 @@ def _drop(view: np.ndarray) -> range:
     memory: Any = view
     while isinstance(memory, np.ndarray | memoryview):
         memory = memory.base if isinstance(memory, np.ndarray) else memory.obj
-    if not (view.size and isinstance(memory, mmap.mmap) and sys.platform == "linux"):
+    if not (view.size and isinstance(memory, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED")):
         return range(0)
     offset, page = view.ctypes.data - np.frombuffer(memory, np.uint8).ctypes.data, mmap.PAGESIZE
     start, stop = -(-offset // page) * page, (offset + view.nbytes) // page * page

@@ -216,6 +216,7 @@ class RewindLimits:
         self.earliest[slot] = 0
 
     def restore(self, slot: int, state: Mapping[str, Any], length: int) -> None:
+        """After an import."""
         self.earliest[slot] = self.earliest_in(state, length)
 
     def earliest_in(self, state: Mapping[str, Any], length: int) -> int:

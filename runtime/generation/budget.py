@@ -3,8 +3,9 @@
 On a CPU a slot takes memory only for the tokens that it has held, so many short sequences fit in that space.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from ..engines import on_cpu
 from ..format.manifest import Manifest
@@ -30,11 +31,11 @@ class CacheBudget:
     def __init__(self, manifest: Manifest, sequences: int) -> None:
         self._limit, self._context = sequences * manifest.max_context, manifest.max_context
         devices = manifest.deployment.devices if manifest.deployment else {}
-        self._by_host: defaultdict[str | None, list[StateSpec]] = defaultdict(list)
-        for stage in manifest.stages:
-            self._by_host[devices[stage.device].host if devices else None] += stage.caches
-        self._full = {host: self._bytes(host, self._context) for host in self._by_host}
-        self._sizes: dict[int, int] = {}  # by tokens; every step asks
+        by_host: defaultdict[str | None, Counter[StateSpec]] = defaultdict(Counter)
+        for stage in manifest.stages:  # layers repeat, and every step asks for sizes
+            host = devices[stage.device].host if devices else None
+            by_host[host].update(replace(spec, key="") for spec in stage.caches)
+        self._hosts = [(specs, _bytes(specs, self._context)) for specs in by_host.values() if specs]
         self._held: dict[int, int] = {}  # by slot, the longest unused first
 
     def fits(self, wanted: Mapping[int, int], new: int | None = None) -> bool:
@@ -63,15 +64,12 @@ class CacheBudget:
 
     def _size(self, tokens: int) -> int:
         """On the host where it is the greatest share."""
-        if (held := min(self._context, tokens + _SLACK)) not in self._sizes:
-            shares = (
-                -(-self._context * self._bytes(h, held) // full) for h, full in self._full.items() if full
-            )
-            self._sizes[held] = max(shares, default=held)
-        return self._sizes[held]
-
-    def _bytes(self, host: str | None, tokens: int) -> int:
-        return sum(spec.bytes_at(tokens) for spec in self._by_host[host])
+        held = min(self._context, tokens + _SLACK)
+        return max([-(-self._context * _bytes(specs, held) // full) for specs, full in self._hosts] or [held])
 
     def _charge(self, slot: int, tokens: int) -> int:
         return max(self._held.get(slot, 0), self._size(tokens))
+
+
+def _bytes(specs: Counter[StateSpec], tokens: int) -> int:
+    return sum([count * spec.bytes_at(tokens) for spec, count in specs.items()])

@@ -85,6 +85,16 @@ def test_an_engine_that_holds_every_token_says_so_and_takes_a_window(decoder_fol
     sequences.step((0, 552, tokens(30, 1)), phase="prefill")
 
 
+def test_a_pass_that_fails_has_still_used_up_its_ring(on_tvm, monkeypatch):
+    pipeline = Bundle(on_tvm).pipeline
+    pipeline.prefill(0, tokens(100, 0))
+    with monkeypatch.context() as patch, pytest.raises(BundleError, match="failed"):
+        patch.setattr(np, "from_dlpack", None)  # once the kernels have run
+        pipeline.prefill(0, tokens(300, 1), 100)
+    with pytest.raises(BundleError, match="cannot rewind"):
+        pipeline.prefill(0, [5], 100)
+
+
 def test_a_static_graph_reads_a_ring_and_not_the_context(decoder_folder, compile_once, tmp_path):
     rates = "peak_flops: 1 TFLOP/s, bandwidth: 10 GB/s, memory: 4 GiB"
     npu = f"kind: npu, runs_on: CPU, static_shapes: true, {rates}"

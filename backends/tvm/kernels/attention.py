@@ -34,7 +34,10 @@ class Tokens(NamedTuple):
 def cached_attention(
     k: Kernel, tokens: Tokens, buffers: tuple[Buffer, ...], cache: Cache, out: Buffer
 ) -> None:
-    """A ring has room for only a segment of new tokens beside the window, so it takes a pass in pieces."""
+    """Adds the tokens to the cache, and attends over it.
+
+    A ring has room for only a segment of new tokens beside the window, so it takes a pass in pieces.
+    """
     keys, values, *scales = buffers
     memory = CacheLayout(k, keys, values, scales[0] if scales else None, cache.capacity is not None)
     count = out.shape[1]
