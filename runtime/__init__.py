@@ -8,9 +8,9 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 from .bundle import Bundle
 from .errors import BundleError
-from .generation.sampling import Sampling
 from .generation.sequence import Acceptance, Completion
 from .inputs.feeds import Speech
 from .links import Links
+from .sampling_params import Sampling
 
 __all__ = ["Acceptance", "Bundle", "BundleError", "Completion", "Links", "Sampling", "Speech"]

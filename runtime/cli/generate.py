@@ -12,9 +12,9 @@ import numpy as np
 
 from ..bundle import Bundle
 from ..errors import BundleError
-from ..generation.sampling import Sampling
 from ..generation.sequence import Completion
 from ..inputs.feeds import Speech
+from ..sampling_params import Sampling
 from ..tasks.causal_lm import Prompt
 from . import best_of, files
 

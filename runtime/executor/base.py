@@ -13,7 +13,7 @@ from ..engines.base import Arrays
 from ..errors import BundleError
 from ..format.manifest import Manifest
 from ..format.phases import DECODE, PREFILL
-from .sampling_params import ChunkSampling
+from ..sampling_params import ChunkSampling
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -16,9 +16,9 @@ from ..errors import BundleError, not_finite
 from ..format.manifest import Manifest
 from ..format.phases import DECODE, ENCODE, FORWARD, PREFILL
 from ..format.state import RewindLimits
+from ..sampling_params import ChunkSampling
 from . import encoding
 from .base import Executor, check_ids, phase_of
-from .sampling_params import ChunkSampling
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..errors import BundleError
 from ..executor.base import check_ids
-from ..executor.sampling_params import ChunkSampling, SamplingParams
 from ..format.manifest import DecoderEntry
 from ..inputs.tokenizer import Tokenizer
-from .sampling import Sampler, Sampling
+from ..sampling_params import ChunkSampling, Sampling, SamplingParams
+from .sampling import Sampler
 from .settings import GenerationSettings
 from .stops import StopStrings
 
@@ -152,7 +152,7 @@ class TokenSequence:
         if request.keep_logits:
             return None
         return SamplingParams(
-            **vars(sampling),
+            sampling=sampling,
             sample=sample,
             prompt_tokens=len(request.prompt),
             max_new_tokens=min(request.max_new_tokens, 2**31 - 1),

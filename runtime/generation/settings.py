@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import BundleError
 from ..format.manifest import DecoderEntry
-from .sampling import Sampling
+from ..sampling_params import Sampling
 
 
 @dataclasses.dataclass(frozen=True)

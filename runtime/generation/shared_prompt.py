@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..executor.sampling_params import ChunkSampling
+from ..sampling_params import ChunkSampling
 from .sequence import Choice, OpenToken, TokenSequence, sampling_of
 
 

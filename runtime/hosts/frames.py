@@ -16,11 +16,14 @@ import numpy as np
 
 from ..engines.base import Arrays
 from ..errors import BundleError
-from ..executor.sampling_params import SamplingParams
 from ..format.records import build
+from ..sampling_params import SamplingParams
 from .sensors import SensorReading
 
-PROTOCOL = 3
+# A bundle's workers run its own copy of the runtime, and a later qplan must still drive them. So a message
+# only ever gains keys, which an earlier reader skips.
+PROTOCOL = 2
+STATE_LAYOUT = 2  # of the tensors in which a slot's state is exported
 MOST_BYTES = 1 << 30
 # Heartbeats pass between parts, so a long frame on a slow link is not taken for silence.
 PART_BYTES = 1 << 18
@@ -58,7 +61,7 @@ class Pass:
     """
 
     route: tuple[str, ...]  # the stages that have yet to run
-    sampling: tuple[SamplingParams | None, ...] | None = None  # for each chunk; only the head reads them
+    draws: tuple[SamplingParams | None, ...] | None = None  # for each chunk; only the head reads them
     spoilt: str | None = None  # the first stage that gave NaN or infinity
     encodes: int | None = None  # in an encode pass, the slot that it is for
 
@@ -92,6 +95,7 @@ class Status:
     broken: Mapping[str, str]  # by device, why its sensor gives no reading
     energy: SensorReading | None
     hardware: str = ""  # its fingerprint
+    state_layout: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """A plan with stages on workers. A pass goes from each straight to the next, and then back to the runner."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,21 +13,29 @@ from ..engines import Chunk, Engine, State
 from ..engines.base import Arrays
 from ..executor.base import Executor
 from ..executor.pipeline import Pipeline
-from ..executor.replay import SlotInputs
-from ..executor.sampling_params import ChunkSampling
 from ..executor.stage_threads import StageTask
 from ..format.manifest import StageEntry
 from ..format.state import own_state
+from ..sampling_params import ChunkSampling
+from . import frames
 from .frames import Call, Frame, Message, Pass
 from .network import Network
 from .sampling import rows_of, texts_of
 from .stages import chunk_table, still_live
+
+_log = logging.getLogger("qplan")
 
 
 class RemoteEngine(Engine):
     def __init__(self, stage: StageEntry, network: Network, host: str) -> None:
         super().__init__(stage, 0, 0)  # the worker keeps the books
         self.request: Callable[[Message, Arrays], Future[Frame]] = partial(network.request, host)
+        self._network, self._host = network, host
+
+    @property
+    def shares_state_layout(self) -> bool:
+        status = self._network.statuses().get(self._host)
+        return status is None or status.state_layout == frames.STATE_LAYOUT
 
     def fork(self, source: int, target: int) -> None:
         self.request(Call("fork", self.stage.name, source, target), {}).result()
@@ -47,10 +57,26 @@ class RemoteEngine(Engine):
 class RemotePipeline(Pipeline):
     submit_prefill = Executor.submit_prefill  # the cache is handed over when it is first decoded
 
-    def __init__(self, *arguments: Any, inputs: Sequence[SlotInputs]) -> None:
-        """`inputs` are its supervisor's. A head that applies the generation config needs their tokens."""
+    def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._inputs = inputs
+        self._tokens: list[list[int]] = [[] for _ in range(self.slots)]  # for the generation config
+        self._warned = False
+
+    def fork(self, source: int, target: int) -> None:
+        super().fork(source, target)
+        self._tokens[target] = list(self._tokens[source])
+
+    def _hand_over(self, slot: int, phase: str, length: int) -> None:
+        """Where a worker of another release lays its state out differently, the phase reads the tokens."""
+        if all(engine.shares_state_layout for engine in self.engines if isinstance(engine, RemoteEngine)):
+            super()._hand_over(slot, phase, length)
+            return
+        if not self._warned:
+            _log.warning("its workers are of another release, so each phase reads the prompt; compile again")
+            self._warned = True
+        for ids, chunk, _ in self._pieces(slot, self._tokens[slot][:length], 0, False, None):
+            self._run(*self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, [chunk], [None]))
+        self._current[phase][slot] = length
 
     def _encode_tasks(self, route: Sequence[Engine], live: Arrays, slot: int) -> list[StageTask]:
         here = partial(super()._encode_tasks, live=live, slot=slot)
@@ -61,14 +87,17 @@ class RemotePipeline(Pipeline):
     ) -> list[StageTask]:
         live.update(chunk_table(chunks))
         here = partial(super()._stage_tasks, live=live, chunks=chunks)
-        return _across_hosts(route, live, here, partial(Pass, sampling=tuple(wanted) if wanted else None))
+        return _across_hosts(route, live, here, partial(Pass, draws=tuple(wanted) if wanted else None))
 
     def _pass(
         self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], sampling: ChunkSampling
     ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
+        ids = iter(live["in.ids"][0].tolist())
+        for chunk in chunks:
+            self._tokens[chunk.slot][chunk.position :] = islice(ids, chunk.count)
         if sampling is None or not isinstance(route[-1], RemoteEngine):
             return super()._pass(route, live, chunks, sampling)
-        live.update(texts_of(live["in.ids"][0], chunks, sampling, self._inputs))
+        live.update(texts_of(chunks, sampling, self._tokens))
         return self._stage_tasks(route, live, chunks, sampling), partial(rows_of, live)
 
 

@@ -1,32 +1,26 @@
 """Choosing tokens beside the head, so that a few bytes come back in place of a row of logits."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, chain
+from itertools import chain
 
 import numpy as np
 
 from ..engines import Chunk
 from ..engines.base import Arrays
-from ..executor.replay import SlotInputs
-from ..executor.sampling_params import SamplingParams
-from ..generation.sampling import Sampler, Sampling
+from ..generation.sampling import Sampler
 from ..generation.sequence import Choice, Logprobs
 from ..generation.settings import GenerationSettings
+from ..sampling_params import SamplingParams
 
 _NO_TOKEN = -1
 _Wanted = Sequence[SamplingParams | None]  # for each chunk
 
 
-def texts_of(
-    ids: np.ndarray, chunks: Sequence[Chunk], wanted: _Wanted, slots: Sequence[SlotInputs]
-) -> Arrays:
-    """On the runner: each sequence that the generation config reads, up to the end of its chunk."""
+def texts_of(chunks: Sequence[Chunk], wanted: _Wanted, tokens: Sequence[list[int]]) -> Arrays:
+    """On the runner: of each slot's `tokens`, those that the generation config reads. Drafted ones count."""
     return {
-        _text(chunk): np.array(
-            [*slots[chunk.slot].tokens[: chunk.position], *ids[end - chunk.count : end]], "i4"
-        )
-        for chunk, end, params in zip(chunks, accumulate(c.count for c in chunks), wanted, strict=True)
+        _text(chunk): np.array(tokens[chunk.slot], "i4")
+        for chunk, params in zip(chunks, wanted, strict=True)
         if params and params.generation_config
     }
 
@@ -57,12 +51,6 @@ def _text(chunk: Chunk) -> str:
     return f"pass.text.{chunk.slot}"
 
 
-@functools.lru_cache(64)
-def _sampler(params: SamplingParams) -> Sampler:
-    sampling = Sampling(params.temperature, params.top_k, params.top_p, params.seed, params.min_p)
-    return Sampler(sampling, params.sample)
-
-
 def _choices(
     live: Arrays, chunks: Sequence[Chunk], wanted: _Wanted, settings: Callable[[], GenerationSettings]
 ) -> Iterator[Choice | None]:
@@ -78,7 +66,7 @@ def _choices(
                 scores = settings().adjust(
                     logits, text[:edge], text[edge:], params.eos_ids, params.max_new_tokens
                 )
-            token = _sampler(params).choose(scores, length - params.prompt_tokens)
+            token = Sampler(params.sampling, params.sample).choose(scores, length - params.prompt_tokens)
             yield Choice.of(token, logits, params.logprobs)
 
 

@@ -87,14 +87,12 @@ class HostStages:
         if chunks and not spoilt and not all(map(_finite, outputs.values())):
             spoilt = self.own[name].place
         if rest:
-            return Pass(rest, message.sampling, spoilt), still_live(
-                live, [self._all[later] for later in rest]
-            )
+            return Pass(rest, message.draws, spoilt), still_live(live, [self._all[later] for later in rest])
         if chunks and spoilt and not _finite(live["out.logits"]):
             raise not_finite(spoilt)
-        if message.sampling is None or not chunks:
+        if message.draws is None or not chunks:
             return Done(), still_live(live, [])
-        return Done(), sampling.choose(live, chunks, message.sampling, lambda: self._settings)
+        return Done(), sampling.choose(live, chunks, message.draws, lambda: self._settings)
 
     def call(self, message: Call, arrays: Arrays) -> Arrays:
         engine = self._engines[message.stage]

@@ -176,9 +176,8 @@ class Worker:
             self._reply(frame.reply(Failed("cut", f"{self._host} cannot reach it: {why}", peer)))
 
     def _status(self) -> Status:
-        return Status(
-            list(+self._busy), *self._thermometers.read(), self._meter.read(), self._stages.hardware
-        )
+        sensed = (*self._thermometers.read(), self._meter.read())
+        return Status(list(+self._busy), *sensed, self._stages.hardware, frames.STATE_LAYOUT)
 
     def _reply(self, frame: Frame) -> bool:
         return bool(frame.session) and self._send(frame.session.encode(), frame)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import BundleError
 from ..generation.best_of.rules import Rules
-from ..generation.sampling import Sampling
+from ..sampling_params import Sampling
 from ..tasks.causal_lm import CausalLMRunner
 from .generations import Order
 from .requests import Fields, Refusal

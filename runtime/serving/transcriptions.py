@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from ..errors import BundleError
-from ..generation.sampling import Sampling
+from ..sampling_params import Sampling
 from ..tasks.seq2seq import Seq2SeqRunner
 from .forms import read_form
 from .generations import Generations, Order

@@ -19,8 +19,8 @@ from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, StageError
 from ..executor.base import Executor, phase_of
-from ..executor.sampling_params import ChunkSampling
 from ..format.manifest import Manifest
+from ..sampling_params import ChunkSampling
 from .in_flight import InFlightSteps
 from .supervisor import Health, Supervisor
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..engines import Engine, open_engine
 from ..errors import require
 from ..executor.pipeline import Pipeline
-from ..executor.replay import SlotInputs
 from ..format.manifest import Manifest, digest
 from ..hosts.sensors import OwnMeter, Thermometers
 from ..links import Links
@@ -23,15 +21,10 @@ if TYPE_CHECKING:
 
 
 class Resources:
-    """Loads every plan's stages, each once, with a slot for each of `inputs`.
+    """Loads every plan's stages, each once. `ports` is added to every worker's port."""
 
-    `ports` is added to every worker's port.
-    """
-
-    def __init__(
-        self, folder: Path, manifest: Manifest, inputs: Sequence[SlotInputs], links: Links, ports: int
-    ) -> None:
-        deployment, slots = manifest.deployment, len(inputs)
+    def __init__(self, folder: Path, manifest: Manifest, slots: int, links: Links, ports: int) -> None:
+        deployment = manifest.deployment
         assert deployment
         self._devices = deployment.devices
         self._thermometers, self._meter = Thermometers(manifest, None), OwnMeter(folder, manifest, None)
@@ -41,14 +34,13 @@ class Resources:
             if self._devices[stage.device].host is None
         }
         self.network: Network | None = None
-        kind: Callable[..., Pipeline] = Pipeline
+        kind: type[Pipeline] = Pipeline
         if deployment.hosts:
             require("zmq")
             from ..hosts.network import Network
             from ..hosts.remote import RemoteEngine, RemotePipeline
 
-            self.network = Network(deployment, digest(folder), slots, links, ports)
-            kind = partial(RemotePipeline, inputs=inputs)
+            self.network, kind = Network(deployment, digest(folder), slots, links, ports), RemotePipeline
             weakref.finalize(self, self.network.close)
             for stage in manifest.stages:
                 if host := self._devices[stage.device].host:

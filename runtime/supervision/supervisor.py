@@ -21,9 +21,9 @@ from ..errors import BundleError, LostError, StageError
 from ..executor.base import Executor
 from ..executor.pipeline import Pipeline
 from ..executor.replay import SlotInputs
-from ..executor.sampling_params import ChunkSampling
 from ..format.manifest import Manifest, PlanEntry
 from ..links import Links
+from ..sampling_params import ChunkSampling
 from .in_flight import InFlightSteps
 from .policy import Policy
 from .power import PowerLimit
@@ -48,7 +48,7 @@ class Supervisor(Executor):
         self._deployment, self._grace_s = manifest.deployment, _GRACE * links.heartbeat_s
         self._inputs = [SlotInputs() for _ in range(slots)]
         self._lock = threading.RLock()
-        resources = self._resources = Resources(folder, manifest, self._inputs, links, ports)
+        resources = self._resources = Resources(folder, manifest, slots, links, ports)
         self._network, self._pipelines = resources.network, resources.pipelines
         power = PowerLimit(self._deployment, resources.read_meters, links.replicas)
         hold_s = _HOLD * links.heartbeat_s

@@ -12,12 +12,12 @@ from ..engines.base import Arrays
 from ..errors import BundleError, check_count
 from ..executor.base import Executor
 from ..format.manifest import Manifest
-from ..generation.sampling import Sampling
 from ..generation.sequence import OpenToken, Request, TokenSequence, check_prompt
 from ..generation.settings import GenerationSettings
 from ..inputs.feeds import Speech
 from ..inputs.tokenizer import Message, Tokenizer
 from ..integrity.files import Files
+from ..sampling_params import Sampling
 from .base import TaskRunner
 
 if TYPE_CHECKING:

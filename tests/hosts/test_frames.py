@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from qplan.runtime.executor.sampling_params import SamplingParams
+from qplan.runtime import Sampling
 from qplan.runtime.hosts import frames
 from qplan.runtime.hosts.frames import Frame, FrameError, Pass
+from qplan.runtime.sampling_params import SamplingParams
 
-SAMPLING = (None, SamplingParams(0.5, seed=2**100, sample=1, prompt_tokens=9, logprobs=2, eos_ids=(7,)))
+SAMPLING = (None, SamplingParams(Sampling(0.5, seed=2**100), 1, 9, 2, (7,)))
 SAMPLE = Frame("s", 1, 2, Pass(("a",), SAMPLING), {"x": np.ones((1, 2), np.float32)})
 ARRAYS = arrays.arrays(
     st.sampled_from(["bool", "int64", "float32"]), arrays.array_shapes(min_dims=0, min_side=0)
@@ -69,6 +70,14 @@ def test_frames_that_share_a_header_keep_their_own_numbers_and_are_each_checked(
     assert found == [(1, 2, [[1, 1]]), (3, 4, [[5, 5]])]
     with pytest.raises(FrameError, match="account for"):
         frames.decode([whole(later)[:-1]])
+
+
+def test_a_pass_has_the_keys_that_the_workers_of_released_bundles_read():
+    header, _ = json.JSONDecoder().raw_decode(whole(SAMPLE)[28:].decode("latin-1"))
+    sampling = {"temperature": 0.5, "top_k": None, "top_p": None, "seed": 2**100, "min_p": None}
+    released = {"sampling": sampling, "sample": 1, "prompt_tokens": 9, "logprobs": 2, "eos_ids": [7]}
+    assert (frames.PROTOCOL, header["kind"], header["message"]["route"]) == (2, "Pass", ["a"])
+    assert {key: header["message"]["draws"][1][key] for key in released} == released
 
 
 def test_a_session_too_long_to_answer_is_refused():

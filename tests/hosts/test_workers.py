@@ -18,14 +18,13 @@ from harness import ZOO, assert_close, compile_to, eager, refusal, run_py
 from qplan.data.plan import Search
 from qplan.runtime import Bundle, BundleError, Links, Sampling
 from qplan.runtime.engines import Chunk
-from qplan.runtime.executor.replay import SlotInputs
-from qplan.runtime.executor.sampling_params import SamplingParams
 from qplan.runtime.format.manifest import digest, read_manifest
 from qplan.runtime.generation.settings import GenerationSettings
 from qplan.runtime.hosts import frames, sampling, stages
 from qplan.runtime.hosts.frames import Ask, Call, Done, Failed, Frame, Open, Pass, Status
 from qplan.runtime.hosts.worker import Worker
 from qplan.runtime.inputs import feeds
+from qplan.runtime.sampling_params import SamplingParams
 
 PROMPTS = [[5, 6, 7, 5, 6, 7, 5, 6], [9], list(range(2, 40))]
 OPTIONS = {"max_new_tokens": 12, "ignore_eos": True}
@@ -84,9 +83,9 @@ def test_the_head_applies_the_generation_config_to_drafted_rows(alone):
     answer.ids.clear()
     chunks = [Chunk(0, 1, 6, 6)]
     wanted = (answer.sampling_params,)
-    texts = sampling.texts_of([6, *drafted[:-1]], chunks, wanted, [SlotInputs(None, [5, 6])])
+    texts = sampling.texts_of(chunks, wanted, [[5, 6, *drafted[:-1]]])
     sent = frames.decode(frames.encode(Frame("", 0, 0, Pass((), wanted), texts | {"out.logits": rows[None]})))
-    chosen = sampling.choose(sent.arrays, chunks, sent.message.sampling, lambda: settings)
+    chosen = sampling.choose(sent.arrays, chunks, sent.message.draws, lambda: settings)
     assert [choice.token for choice in sampling.rows_of(chosen)] == drafted
 
 
@@ -102,7 +101,9 @@ def test_only_tokens_come_back_and_activations_never_pass_the_runner(pair, fleet
     assert max(sizes) < 200 < 4 * zoo.VOCABULARY
 
 
-def test_phases_and_the_runners_own_device_mix_with_workers(decoder_folder, alone, tmp_path):
+def test_phases_and_the_runners_own_device_mix_with_workers(
+    decoder_folder, alone, tmp_path, log, monkeypatch
+):
     devices = {"own": {"backend": "onnx"}, "x": {"host": "far", "backend": "onnx"}}
     devices["y"] = {"host": "far", "backend": "tvm"}
     target = write_target(tmp_path / "edge.yaml", loopback("far"), devices, workload={"concurrency": 3})
@@ -110,6 +111,12 @@ def test_phases_and_the_runners_own_device_mix_with_workers(decoder_folder, alon
     folder = compile_to(tmp_path / "bundle", decoder_folder("llama"), pins, target=target)
     with Fleet(folder) as fleet, Bundle(folder) as mixed:
         assert ids(mixed.generate_batch(PROMPTS, **OPTIONS)) == ids(alone.generate_batch(PROMPTS, **OPTIONS))
+        assert not log
+        with monkeypatch.context() as patch:  # as for the workers of a bundle from an earlier release
+            patch.setattr(frames, "STATE_LAYOUT", 0)
+            assert "PyTorch's answer" in list(mixed.check())[-1]
+            found, expected = (each.generate_batch(PROMPTS, **OPTIONS) for each in (mixed, alone))
+        assert (ids(found), ["of another release" in line for line in log]) == (ids(expected), [True])
         fleet.kill("far")
         with pytest.raises(BundleError, match=r"stage x\.0-.* is down, and no standby.*host far \(127"):
             mixed.generate([3])
@@ -157,7 +164,7 @@ def test_mixed_compiles_a_changed_weight_and_another_protocol_are_refused(pair, 
     assert read_manifest(pair).files[stage.relative_to(other).as_posix()].sha256 in message
 
     monkeypatch.setattr(frames, "PROTOCOL", 7)
-    with pytest.raises(BundleError, match="speaks protocol 3, and this one 7"):
+    with pytest.raises(BundleError, match="speaks protocol 2, and this one 7"):
         Bundle(pair).generate([3])
 
 
@@ -193,9 +200,7 @@ def test_fuzzed_frames_never_stop_a_worker(pair, fleet):
             chunks = chance.choice([[], [chunk()], [Chunk(0, 0, 1)], [Chunk(0, 0, 1), chunk()]])
             arrays = {"in.ids": tokens(), **stages.chunk_table(chunks)}
             arrays[chance.choice(["pass.chunks", "pass.text.0", "pass.text.0", "x"])] = tokens()
-            draw = SamplingParams(
-                1.0, number(), None, number(), None, number(), number(), number(), number(), (number(),), True
-            )
+            draw = SamplingParams(Sampling(1.0), number(), number(), number(), (number(),), number(), True)
             wanted = chance.choice([None, None, (), (None,), (draw,), (7,)])
             call = Call(
                 chance.choice(["fork", "free", "export", "import"]),
