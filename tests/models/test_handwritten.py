@@ -30,15 +30,16 @@ def generate_all(run, prompts):
     ("name", "caches"),
     [
         ("fused", [(4, None), (2, 8), (4, 20)]),
-        ("spelled", [(4, None), (1, 9), (1, None)]),
+        ("spelled", [(4, None), ("convolution", 8), (1, None)]),
         ("assorted", [(4, None)] * 3 + [(2, None)]),
     ],
 )
 def test_it_generates_from_a_cache_to_the_end_of_its_block(name, caches, compile_once):
     split = "ort:2,tvm:1,ov" if name == "spelled" else "ort:2,ov"  # TVM is slow to build
     folder = compile_once(f"{FILE}:{name}", split, task="generate")
+    specs = Bundle(folder).manifest.caches
     assert [
-        (c.kv_heads, c.window) for stage in Bundle(folder).manifest.stages for c in stage.caches
+        (c.kind, c.lookback) if c.kind == "convolution" else (c.kv_heads, c.window) for c in specs
     ] == caches
     prompts, module = [[5, 6, 7], [9] * 40], getattr(handwritten, name)()
     for prompt, (finish, ids, found) in zip(prompts, run_apart(folder, generate_all, prompts), strict=True):
