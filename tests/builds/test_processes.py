@@ -58,7 +58,7 @@ def test_another_folder_and_environment_give_the_same_bytes(forks, decoder_folde
     options |= {"model": model, "target": shutil.copy(THREE_ENGINES, "mine.yaml")}
     assert forks.run(build, {**options, "output": "whole"}) == ["bundle"]
     next(default_folder().glob("entries/bundle-*")).unlink()
-    assert len(build({**options, "output": "parts"})) == 5
+    assert len(build({**options, "output": "parts"})) == 4
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "no probe"))
     assert forks.run(build, {**options, "output": "cold"}) == []
     assert first == hashes("whole") == hashes("parts") == hashes("cold")

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from qplan.data.saved import parse_summary
 from qplan.data.text import visible
 from qplan.report import as_page
 from qplan.report.reading import read_summary
 
-from .summaries import HOSTILE, SHAPES, summary
+from .summaries import HOSTILE, SHAPES, saved, summary
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -69,8 +70,8 @@ def contrast(*colours):
 class TestInChromium:
     @pytest.mark.parametrize("shape", SHAPES)
     def test_nothing_overlaps_or_overflows_on_a_phone_a_desktop_or_paper(self, opened, shape):
-        record = summary(**SHAPES[shape])
-        with opened(as_page(record)) as page:
+        record = saved(**SHAPES[shape])
+        with opened(as_page(parse_summary(record))) as page:
             assert page.locator(".chart").count() == 1 + len(record["devices"])
             assert page.locator(".chart .name", has_text="chosen").count() == 1
             assert faults(page) == []
@@ -97,9 +98,9 @@ class TestInChromium:
             assert page.get_by_role("region", name="Rooflines").locator(".mark").count() >= 12
 
     def test_each_stage_is_drawn_over_its_layers(self, opened):
-        record = summary()
+        record = saved()
         stages = [stage for each in record["plan"].values() for stage in each]
-        with opened(as_page(record)) as page:
+        with opened(as_page(parse_summary(record))) as page:
             lanes = page.get_by_role("region", name="Where the layers run").locator(".lane").all()
             for lane, stage in zip(lanes, stages, strict=True):
                 track, bar = (lane.locator(part).bounding_box() for part in (".track", ".track span"))

@@ -22,7 +22,10 @@ def each(pattern, count, *parts):
             ],
             "3 blocks, cut at 5 places",
         ),
-        (["stem", *each("stages.0.layers.{}", 3), "stages.1.layers.0"], "4 blocks, cut at 4 places"),
+        (
+            ["stem", *each("stages.0.layers.{}", 3), "stages.1.layers.0", "head.1"],
+            "4 blocks, cut at 5 places",
+        ),
         (["h.0.mlp", "h.0.mlp#1"], "1 block, cut at 1 place"),
         (["0", "2", "head"], "3 layers"),
         (["blocks.0"], "1 layer"),

@@ -163,7 +163,3 @@ def measured(text: str) -> Figure:
 
 def joined(texts: Iterable[Text], separator: str = ", ") -> list[Piece]:
     return [piece for text in texts for piece in (separator, *text)][1:]
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from qplan.data.summary import Summary, Trial
-from qplan.report.document import counted
+from qplan.data.text import counted
 
 _NUMBERED = re.compile(r"(.+?\.\d+)(?=\.|$)(.*)")  # a module of a list, and the path within it
 
@@ -28,9 +28,11 @@ def describe_sample(summary: Summary, trial: Trial) -> str:
 
 def count_blocks(paths: Iterable[str]) -> int:
     """The outermost numbered modules, as `layers.3`. Where those repeat a module inside, it is the block."""
-    inside: defaultdict[str, set[str]] = defaultdict(set)
+    found: defaultdict[str, set[str]] = defaultdict(set)
     for match in filter(None, map(_NUMBERED.match, paths)):
-        inside[match[1]].add(match[2])
+        found[match[1]].add(match[2])
+    # `classifier.1` without a `classifier.0` is one module among others, and no stack.
+    inside = {name: own for name, own in found.items() if f"{name.rpartition('.')[0]}.0" in found}
     nested = {_pattern(name) for name, own in inside.items() if len({*map(_pattern, own)}) < len(own)}
     return sum(max(1, count_blocks(own)) if _pattern(name) in nested else 1 for name, own in inside.items())
 

@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from qplan.data.text import visible
+from qplan.data.text import counted, visible
 from qplan.data.units import format_bytes, format_joules, format_seconds, format_watts
 from qplan.report.diff.changes import Change, DiffFindings
-from qplan.report.document import counted
 
 _FORMATS: dict[str, Callable[[float], str]] = {
     "s": format_seconds,

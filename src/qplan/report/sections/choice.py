@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from qplan.data.plan import Prediction
 from qplan.data.summary import AlternativeSummary, Summary
+from qplan.data.text import counted
 from qplan.data.units import format_joules, format_seconds
 from qplan.report.document import (
     Block,
@@ -18,7 +19,6 @@ from qplan.report.document import (
     Section,
     Table,
     Text,
-    counted,
     joined,
     predicted,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from qplan.data.summary import EngineTrial, Phase, Quality, Quantisation, Summary
+from qplan.data.text import counted
 from qplan.data.units import format_bytes, format_seconds
 from qplan.report.document import (
     Block,
@@ -13,7 +14,6 @@ from qplan.report.document import (
     Text,
     Tile,
     Tiles,
-    counted,
     measured,
 )
 from qplan.report.sections import words

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Sequence
 
 from qplan.data.summary import Stage, StagesByPhase, Summary
-from qplan.report.document import Code, Figure, Keyed, Piece, counted, joined, predicted
+from qplan.data.text import counted
+from qplan.report.document import Code, Figure, Keyed, Piece, joined, predicted
 
 ENERGY_INCLUDES = (
     "the idle power of every device in the target, used or not, and the links while they transfer"
