@@ -40,6 +40,7 @@ def packed(quantised: QuantisedWeight, offset: int = 0) -> np.ndarray:
     flat += np.uint8(offset)
     if quantised.format.bits == 8:
         return flat
+    assert quantised.format.bits == 4, f"{quantised.precision} has no layout here"
     flat = np.append(flat, np.uint8(0)) if len(flat) % 2 else flat
     return (flat[::2] & 15) | (flat[1::2] << 4)
 

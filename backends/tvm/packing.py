@@ -89,6 +89,7 @@ def _tiles(matrix: np.ndarray, panel: int, length: int) -> Iterator[np.ndarray]:
 
 def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int) -> np.ndarray:
     assert weight.scales is not None
+    assert weight.format.bits in (4, 8), f"{weight.precision} has no layout here"
     quants: np.ndarray = _padded(weight.quants, panel, GROUP).view(np.uint8) + np.uint8(layout.offset)
     panels, groups = len(quants) // panel, quants.shape[1] // GROUP
     quants = quants.reshape(panels, panel, groups, -1, layout.depth).transpose(0, 2, 3, 1, 4)

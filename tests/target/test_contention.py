@@ -6,7 +6,7 @@ import pytest
 
 from qplan.errors import QplanError
 from qplan.target import contention, system
-from qplan.target.contention import Usage
+from qplan.target.contention import CpuUsage
 
 
 @pytest.mark.parametrize(
@@ -23,8 +23,8 @@ from qplan.target.contention import Usage
     ],
 )
 def test_only_cores_that_a_measurement_wants_count(limits, threads, share):
-    before = Usage(10.0, 5.0, tuple((cores, 0.0) for cores, _ in limits))
-    assert Usage(11.0, 7.0, tuple(limits)).taken_since(before, threads) == pytest.approx(share)
+    before = CpuUsage(10.0, 5.0, tuple((cores, 0.0) for cores, _ in limits))
+    assert CpuUsage(11.0, 7.0, tuple(limits)).taken_since(before, threads) == pytest.approx(share)
 
 
 def test_a_process_that_spins_on_this_core_is_noticed(monkeypatch):

@@ -18,7 +18,7 @@ _LOOKS = 6  # for a quiet moment
 
 
 @dataclass(frozen=True)
-class Usage:
+class CpuUsage:
     """Running totals, in seconds."""
 
     wall_s: float
@@ -38,7 +38,7 @@ class Usage:
         own_s = time.process_time() + children.ru_utime + children.ru_stime
         return cls(wall_s, own_s, (*cores, *system.cpu_quotas()))
 
-    def taken_since(self, before: "Usage", threads: int) -> float:
+    def taken_since(self, before: "CpuUsage", threads: int) -> float:
         """The share of `threads` cores that others took. They may have any that are left over."""
         wall_s, own_s, share = self.wall_s - before.wall_s, self.own_s - before.own_s, 0.0
         for (cores, used_s), (_, earlier_s) in zip(self.limits, before.limits, strict=False):
@@ -51,13 +51,13 @@ class ContentionWatch:
     """Starts as it is made, just before a measurement on `threads` cores."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._allowed, self._start = threads, _busy_share(), Usage.now()
+        self._threads, self._allowed, self._start = threads, _busy_share(), CpuUsage.now()
 
     def was_busy(self) -> bool:
         if self._allowed >= 1:
             return False
         time.sleep(max(0.0, self._start.wall_s + _WINDOW_S - time.monotonic()))
-        return Usage.now().taken_since(self._start, self._threads) > self._allowed
+        return CpuUsage.now().taken_since(self._start, self._threads) > self._allowed
 
 
 def falls_quiet(threads: int) -> bool:
