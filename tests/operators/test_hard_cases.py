@@ -189,6 +189,18 @@ def test_norms_take_a_large_mean_and_a_constant(backend, tmp_path):
             np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+def norms_of_any_size(x):
+    return F.instance_norm(x), F.group_norm(x, 1, KERNEL[:, 0, 0, 0], KERNEL[:, 1, 1, 1])
+
+
+@every_backend
+def test_norms_take_a_large_mean_at_any_size(backend, tmp_path):
+    run = compiled(norms_of_any_size, "x=float32[batch:1..3,2,height:2..9,width:1..7]").on(backend, tmp_path)
+    for x in (floats(1, 2, 2, 1) + 100, floats(3, 2, 9, 7) + 100):
+        for found, expected in zip(run(x), norms_of_any_size(torch.tensor(x - 100)), strict=True):
+            assert_close(found, expected.numpy(), 1e-5)
+
+
 def nearest(x):
     return [
         F.interpolate(x, **size, mode=mode)
