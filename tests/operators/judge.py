@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from torch.utils import _pytree as pytree
 
 from operators.database import operators
 from qplan.runtime.check import TOLERANCE
@@ -29,7 +30,7 @@ def fault_in(trial, found):
             continue
         if operators()[name].has_nondeterministic_output or (index and _has_a_choice(name, trial)):
             continue
-        if agreeing(ours, theirs, theirs).all():
+        if agreeing(ours, theirs, theirs).all() or _sorts_alike(trial, ours, theirs):
             continue
         right = agreeing(ours, theirs, trial.precise[index])
         if _ANY_NON_FINITE.fullmatch(name):
@@ -67,3 +68,12 @@ def _largest(array):
 def _has_a_choice(name, trial):
     x = trial.arrays[0] if trial.arrays else np.zeros(0)
     return _ANY_OF_EQUALS.fullmatch(name) and len(np.unique(x)) < x.size
+
+
+def _sorts_alike(trial, ours, theirs):
+    """Whether both are orders that sort a vector. Unless asked to, PyTorch sorts a long one unstably."""
+    if trial.call.name not in ("sort", "argsort") or ours.dtype != np.int64 or ours.ndim != 1:
+        return False
+    x, (_, options) = trial.arrays[0], pytree.tree_unflatten(trial.call.leaves, trial.call.structure)
+    is_order = np.array_equal(np.sort(ours), np.arange(x.size))
+    return is_order and not options.get("stable") and np.array_equal(x[ours], x[theirs], equal_nan=True)

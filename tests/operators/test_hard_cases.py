@@ -303,6 +303,19 @@ def test_a_sum_of_one_term_gets_its_bias_once(answers):
         assert_close(found, expected)
 
 
+def counts(x, y):
+    ranges = ((100, -10, 10), (100, -10, 0), (3, 0, 0))
+    return *(torch.histc(x, *each) for each in ranges), F.pdist(y, 0), torch.cdist(y, y, 0)
+
+
+@every_backend
+def test_counts_take_values_on_an_edge_and_nan(answers):
+    x = np.array([-1e-30, 1e-30, 0, 0, -10, 10, 11, -0.1], np.float32)
+    y = np.array([[1, NAN], [1, 2], [3, 2]], np.float32)
+    for found, expected in answers(counts, "x=float32[8]", "y=float32[3,2]")(x, y):
+        np.testing.assert_array_equal(found, expected)
+
+
 WINDOW = torch.hann_window(48)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qplan.passes.canonical.expansions.elementary import is_infinite, log1p, power
+from qplan.passes.canonical.expansions.elementary import is_infinite, keeping_nan, log1p, power
 from qplan.passes.canonical.expansions.hazards import Hazard
 from qplan.passes.canonical.expansions.ranking import extreme
 from qplan.passes.canonical.expansions.terms import Term, cat, is_static, promoted, same, table, where
@@ -52,15 +52,35 @@ def norm(x: Term, order: float, dims: Any, *_: Any) -> Term:
     return power(power(x if order == 2 else abs(x), order).sum(dims), 1 / order)
 
 
+def _length(differences: Term, order: float) -> Term:
+    """Unlike `norm`, PyTorch's distances of order 0 keep a NaN."""
+    if order == 0:
+        return keeping_nan(differences.ne(0).to(differences.dtype), differences).sum(-1)
+    return norm(differences, order, -1)
+
+
 def _distances(x: Term, y: Term, order: float, _: Any) -> Term:
-    return norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
+    return _length(x.unsqueeze(-2) - y.unsqueeze(-3), order)
 
 
 def _pair_distances(x: Term, order: float) -> Term | None:
     if not is_static(rows := x.shape[0]):
         return None
     pairs = x.site.inferred(aten.triu_indices.default, rows, rows, 1)
-    return norm(x.take(0, pairs.select(0, 0)) - x.take(0, pairs.select(0, 1)), order, 1)
+    return _length(x.take(0, pairs.select(0, 0)) - x.take(0, pairs.select(0, 1)), order)
+
+
+def _histogram(x: Term, bins: int, least: float, most: float) -> Term:
+    """A value's bin is computed as PyTorch does, since bins' edges would round another way."""
+    x = x.flat()
+    low, high = x.like(least), x.like(most)
+    if least == most:
+        low, high = (extreme(x, 0, largest).finite() for largest in (False, True))
+        low, high = where(low.eq(high), low - 1, low), where(low.eq(high), high + 1, high)
+    inside = (x >= low) & (x <= high)
+    scaled = abs(x - low) * bins  # `abs` keeps an engine from multiplying out the bracket
+    places = where(inside & (high > low), scaled / (high - low), bins // 2).to(torch.int64)
+    return x.site.full([bins], 0, x.dtype).scatter(0, places.at_most(bins - 1), inside.to(x.dtype), "sum")
 
 
 def _scan(parts: Parts, dim: int, combine: Callable[[Parts, Parts], Parts]) -> Parts:
@@ -141,6 +161,7 @@ EXPANSIONS = table(
         "dist": promoted(lambda x, y, order: norm(x - y, order, None)),
         "_cdist_forward": _distances,
         "_pdist_forward": _pair_distances,
+        "histc": _histogram,
         "softmax.int _softmax log_softmax.int _log_softmax": promoted(_softmax),
     }
 )
