@@ -116,7 +116,7 @@ def test_the_files_that_it_names_exist(page):
     tops = "src|passes|planner|backends|runtime|templates|tests|benchmarks|scripts|examples|docs|[.]ci"
     for span in pages.inline(page, "code_inline"):
         if re.fullmatch(rf"({tops})/[\w./-]*", span.content):
-            assert (ROOT / span.content).exists(), span.content
+            assert any(ROOT.glob(span.content.rstrip("/").replace("NAME", "*"))), span.content
 
 
 def test_the_architecture_has_every_package():
