@@ -66,8 +66,8 @@ _UNDEFINED = {
     r"nn\.functional\.triplet_margin\w+": {"past 2^24", "past 2^53"},
     r"masked\.(std|var)": {"a constant"},
     r"nn\.functional\.tanhshrink": {"tiny", "minute"},
-    # Its scores overflow inside a matmul, where each library's order of summing decides the result.
-    r"nn\.functional\.multi_head_attention_forward": {"huge"},
+    # These overflow inside a matmul, where each library's order of summing decides the result.
+    r"nn\.functional\.multi_head_attention_forward|linalg\.multi_dot": {"huge"},
     # A float that the integer type cannot hold.
     r"byte|char|short|int|long": {"huge", "infinities", "all -inf", "NaN"},
     r"byte|char": {"hundreds", "large mean", "low tail", "ties"},
