@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -77,6 +78,41 @@ def plant(monkeypatch, file, code):
         return name
 
     monkeypatch.setattr(write, "copy_runtime", faulty)
+
+
+def executor_of(bundle):
+    """For a test of slots, chunks, forks or plans. It is not public: for results, use `infer`."""
+    return bundle.pipeline
+
+
+def engines_of(bundle, phase=None):
+    """Those that a phase runs, in their order, or else all that are loaded."""
+    return executor_of(bundle).routes[phase] if phase else executor_of(bundle).engines
+
+
+def before_each(monkeypatch, owner, method, action):
+    """Has an engine or an executor call `action` with the arguments of `method`, and then go on."""
+    real = getattr(owner, method)
+
+    def call(*arguments):
+        action(*arguments)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, method, call)
+
+
+def hold_until(monkeypatch, event, owner, method="step"):
+    """No call of `method` runs until the event is set."""
+
+    def wait(*_):
+        assert event.wait(60)
+
+    before_each(monkeypatch, owner, method, wait)
+
+
+def failing(engine):
+    """A `with` block in which the engine's library raises "division by zero" in every pass."""
+    return mock.patch.object(engine, "_run", lambda *_: 1 / 0)
 
 
 def qplan(*arguments):

@@ -50,6 +50,11 @@ def served(folder, *options):
             process.kill()
 
 
+def probe_at_every_health_check(monkeypatch):
+    """Otherwise, a request that passed vouches for the stages for some seconds."""
+    monkeypatch.setattr("qplan.runtime.serving.service._TRUSTED_S", -1)
+
+
 def _client(port, **more):
     def send(path, body=None, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)

@@ -9,17 +9,22 @@ import numpy as np
 import onnx
 import pytest
 import zoo
-from harness import DEVICES, ZOO, assert_close, compile_to, eager
+from harness import DEVICES, ZOO, assert_close, compile_to, eager, engines_of
 
 from qplan.backends.common import weights
 from qplan.runtime import Bundle
-from qplan.runtime.engines import Chunk
 from qplan.runtime.engines.tvm_library import load_runtime
 
 
 def only_stage(folder):
     (stage,) = Bundle(folder).manifest.stages
     return stage
+
+
+def openvino_model(bundle):
+    """As OpenVINO compiled the only stage."""
+    (engine,) = engines_of(bundle)
+    return engine._model.model
 
 
 def test_onnx_fuses_attention_and_updates_its_cache_in_place(decoder_bundle):
@@ -29,9 +34,9 @@ def test_onnx_fuses_attention_and_updates_its_cache_in_place(decoder_bundle):
     reshapes = [node for node in graph.node if node.op_type == "Reshape"]
     assert len(attentions) == 2
     assert not {node.output[0] for node in attentions} & {node.input[0] for node in reshapes}
-    pipeline = Bundle(folder).pipeline
-    keys = pipeline.engines[0]._caches[0][0]
-    pipeline.step([4, 5, 6], [Chunk(0, 0, 3)])
+    bundle = Bundle(folder)
+    keys = engines_of(bundle)[0]._caches[0][0]
+    bundle.infer(input_ids=[[4, 5, 6]])
     assert keys[0, :, :3].all()
     assert not keys[0, :, 3:].any()
 
@@ -42,7 +47,7 @@ def test_openvino_is_stateful_fused_and_fp32(name, decoder_bundle):
     layers = list(ElementTree.parse(folder / only_stage(folder).file).iter("layer"))
     assert collections.Counter(layer.get("type") for layer in layers)["ReadValue"] == 4
     assert not {data.get("element_type") for layer in layers for data in layer.iter("data")} & {"f16", "bf16"}
-    compiled = Bundle(folder).pipeline.engines[0]._model.model
+    compiled = openvino_model(Bundle(folder))
     assert [
         compiled.get_property(key).get_type_name()
         for key in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION")
@@ -55,8 +60,7 @@ def test_openvino_is_stateful_fused_and_fp32(name, decoder_bundle):
 
 
 def test_openvino_joins_gate_and_up_and_holds_the_cache_that_was_asked_for(decoder_bundle):
-    (engine,) = Bundle(decoder_bundle("llama", "ov", "int8", "int8")).pipeline.engines
-    compiled = engine._model.model
+    compiled = openvino_model(Bundle(decoder_bundle("llama", "ov", "int8", "int8")))
     kinds = [op.get_rt_info()["layerType"].astype(str) for op in compiled.get_runtime_model().get_ops()]
     assert kinds.count("FullyConnected") == 2 * 4 + 1
     assert compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") == 32
@@ -72,7 +76,7 @@ def test_openvino_keeps_compiled_models_and_survives_a_bad_cache(tmp_path, monke
     def was_cached():
         bundle = Bundle(folder)
         assert_close(bundle.infer(x=x)["output"], expected)
-        return bundle.pipeline.engines[0]._model.model.get_property("LOADED_FROM_CACHE")
+        return openvino_model(bundle).get_property("LOADED_FROM_CACHE")
 
     assert not list(home.rglob("*.blob"))
     assert [was_cached(), was_cached()] == [False, True]

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from harness import engines_of
 
 from qplan.runtime import cpus
 from qplan.target import system
@@ -40,7 +41,7 @@ def test_every_engine_keeps_to_the_quota(decoder_bundle, monkeypatch):
     folder = decoder_bundle("llama", "ort,ov,tvm")
     monkeypatch.setattr(cpus, "cpu_quotas", lambda _: [(1.0, 0.0)])
     (bundle := Bundle(folder)).generate([3], max_new_tokens=1)
-    onnx, openvino, _ = bundle.pipeline.engines
+    onnx, openvino, _ = engines_of(bundle)
     assert onnx._session.get_session_options().intra_op_num_threads == 1
     assert openvino._model.model.get_property("INFERENCE_NUM_THREADS") == 1
     assert tvm_library._pool.threads == 1

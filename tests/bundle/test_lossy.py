@@ -8,7 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from harness import THREE_ENGINES, ZOO, compile_to, eager, qplan, refusal, run_py, source, target_with
+from harness import (
+    THREE_ENGINES,
+    ZOO,
+    compile_to,
+    eager,
+    executor_of,
+    qplan,
+    refusal,
+    run_py,
+    source,
+    target_with,
+)
 
 from qplan.build.emit import stage as emitting
 from qplan.build.quantisation import quality
@@ -88,13 +99,13 @@ def test_garbage_is_refused_unless_a_limit_allows_it(monkeypatch):
 
 def test_quality_is_of_the_worse_phase_and_needs_an_answer_from_pytorch(decoder_folder, decoder_bundle):
     plan = plan_model(source(decoder_folder("llama")), target_with(), weights=True)
-    exact, rough = (Bundle(decoder_bundle("llama", "ort", weights)).pipeline for weights in ("fp32", "int8"))
+    exact, rough = (executor_of(Bundle(decoder_bundle("llama", "ort", each))) for each in ("fp32", "int8"))
     samples = Samples("ids", (), (), [{"ids": np.arange(20)[None]}])
 
     def measured(prefill, decode, model=plan.model):
         by_phase = {"prefill": prefill, "decode": decode}
-        pipeline = SimpleNamespace(routes=by_phase, step=lambda *call: by_phase[call[-1]].step(*call))
-        return quality.measure(model, plan.program, pipeline, samples)
+        executor = SimpleNamespace(routes=by_phase, step=lambda *call: by_phase[call[-1]].step(*call))
+        return quality.measure(model, plan.program, executor, samples)
 
     assert measured(exact, rough) == measured(rough, exact) == measured(rough, rough)
     assert measured(exact, exact).kl < measured(rough, rough).kl

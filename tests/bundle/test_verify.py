@@ -1,4 +1,4 @@
-"""What verification reaches, shown by giving a sound bundle's pipeline one fault at a time."""
+"""What verification reaches, shown by giving a sound bundle's executor one fault at a time."""
 
 import functools
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from harness import source, target_with
+from harness import engines_of, executor_of, source, target_with
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from qplan.build import quantisation
@@ -17,7 +17,6 @@ from qplan.data.plan import Search
 from qplan.errors import MismatchError
 from qplan.runtime import Bundle
 from qplan.runtime.check import KNOWN_ANSWER
-from qplan.runtime.engines import Chunk
 
 STEPS = {
     "a wide prefill across 128": lambda c, phase: c[0].count >= 32 and 0 < c[0].position < 128 < c[0].end,
@@ -27,9 +26,13 @@ STEPS = {
 }
 
 
+def as_it_is(bundle):
+    return bundle.manifest, executor_of(bundle)
+
+
 def stepping(bundle, change):
     """The manifest, and an executor whose logits are `change(logits, ids, chunks, phase)`."""
-    sound = bundle.pipeline
+    sound = executor_of(bundle)
     faulty = SimpleNamespace(step=lambda *call: change(sound.step(*call).copy(), *call), fork=sound.fork)
     return bundle.manifest, faulty
 
@@ -56,15 +59,15 @@ def test_a_fault_in_any_kind_of_step_is_caught(fault, reference, decoder_bundle,
 
 def test_a_fork_that_copies_nothing_is_caught(reference, decoder_bundle, tmp_path):
     bundle = Bundle(decoder_bundle("llama", "ort", "fp32"), slots=2)
-    bundle.pipeline.engines[0]._copy = lambda *_: None
+    engines_of(bundle)[0]._copy = lambda *_: None
     # The traced graph is right, so nothing in the model is suggested as the cause.
     with pytest.raises(MismatchError, match=r"compiled stages differ .*; try another back end$"):
-        verify(reference("fp32"), bundle.manifest, bundle.pipeline, tmp_path)
+        verify(reference("fp32"), *as_it_is(bundle), tmp_path)
 
 
 def test_a_quantised_error_that_is_small_but_everywhere_is_caught(reference, decoder_bundle, tmp_path):
     bundle = Bundle(decoder_bundle("llama", "ort", "int8"), slots=2)
-    sound = verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path)
+    sound = verify(reference("int8"), *as_it_is(bundle), tmp_path)
     with np.load(tmp_path / KNOWN_ANSWER) as known:
         assert known["tolerance.logits"] <= WIDEST_TOLERANCE
         offset = 0.3 * sound.tolerance * np.abs(known["out.logits"]).max()
@@ -89,8 +92,8 @@ def test_a_wrong_kernel_in_any_kind_of_step_is_caught_at_int4(fault, reference, 
 
 def test_a_small_error_in_decode_steps_alone_is_caught(reference, decoder_bundle, tmp_path):
     bundle = Bundle(decoder_bundle("llama", "ort", "int8"), slots=2)
-    sound = verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path)
-    offset = 0.3 * sound.tolerance * np.abs(bundle.pipeline.step([5], [Chunk(0, 0, 1)])).max()
+    sound = verify(reference("int8"), *as_it_is(bundle), tmp_path)
+    offset = 0.3 * sound.tolerance * np.abs(bundle.infer(input_ids=[[5]])["logits"]).max()
     given = stepping(bundle, lambda y, ids, *_: y + offset * (len(ids) == 1))
     with pytest.raises(MismatchError, match=r"most tokens \(a decode step\)"):
         verify(reference("int8"), *given, tmp_path)
@@ -98,10 +101,7 @@ def test_a_small_error_in_decode_steps_alone_is_caught(reference, decoder_bundle
 
 def test_a_fault_that_only_real_text_shows_is_caught(reference, decoder_bundle, tmp_path):
     bundle, text = Bundle(decoder_bundle("llama", "ort", "int8"), slots=2), {"ids": np.full((1, 60), 7)}
-    assert (
-        "60 of held-out"
-        in verify(reference("int8"), bundle.manifest, bundle.pipeline, tmp_path, own=[text]).checked
-    )
+    assert "60 of held-out" in verify(reference("int8"), *as_it_is(bundle), tmp_path, own=[text]).checked
     given = stepping(bundle, lambda y, ids, *_: -y if ids[:3] == [7, 7, 7] else y)
     verify(reference("int8"), *given, tmp_path)
     with pytest.raises(MismatchError, match="on held-out samples, the compiled stages differ"):
@@ -127,7 +127,7 @@ def test_only_a_row_that_rounding_moves_as_far_may_be_far_off(
         Bundle(decoder_bundle("llama", "ort", "int8"), slots=2),
         Touchy(**vars(reference("int8"))),
     )
-    sound = verify(touchy, bundle.manifest, bundle.pipeline, tmp_path)
+    sound = verify(touchy, *as_it_is(bundle), tmp_path)
     if ill_conditioned:
         done = verify(touchy, *stepping(bundle, first_row_off), tmp_path)
         assert "token 0: ill-conditioned" in done.checked
@@ -152,7 +152,7 @@ def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_
         Reference(plan.model, quantised_model.program, "fp32"),
         Bundle(tmp_path / "build", slots=2),
     )
-    verify(reference, bundle.manifest, bundle.pipeline, tmp_path)
+    verify(reference, *as_it_is(bundle), tmp_path)
     faulty = stepping(bundle, lambda y, ids, *_: y * (1.1 if len(ids) == 1 else 1))
     with pytest.raises(MismatchError, match="a decode step"):
         verify(reference, *faulty, tmp_path)

@@ -3,7 +3,7 @@
 import openai
 import pytest
 from fleet import until
-from servers import serving
+from servers import probe_at_every_health_check, serving
 
 from qplan.runtime import Bundle, Links, Sampling
 
@@ -11,7 +11,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 
 def test_answers_outlive_one_worker_and_health_turns_red_without_both(pair, fleet, alone, monkeypatch):
-    monkeypatch.setattr("qplan.runtime.serving.service._TRUSTED_S", 0)
+    probe_at_every_health_check(monkeypatch)
     select, options = {"min_samples": 2, "wave": 1}, {"max_new_tokens": 8, "sampling": Sampling(1.0, seed=1)}
     expected = alone.best_of(HELLO, 4, select, **options)
     with Bundle(pair, 4, Links(heartbeat_s=0.25)) as model, serving(model) as server:

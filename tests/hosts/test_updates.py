@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 from fleet import Fleet, serving
+from harness import executor_of
 from installs import amend, copy_over, install, largest, spoil_known_answer, zero_in_place
 
 from qplan.runtime import Bundle, BundleError, Links, check
@@ -19,10 +20,10 @@ def test_a_worker_survives_its_own_bytes_and_stops_at_others(pair, alone, tmp_pa
     with Fleet(folder) as fleet, Bundle(pair) as model:
         model.generate([5, 6], **GREEDY)
         copy_over(pair, folder)
-        assert (model.generate([5, 6], **GREEDY).ids, model.pipeline.switches) == (expected, 0)
+        assert (model.generate([5, 6], **GREEDY).ids, executor_of(model).switches) == (expected, 0)
         for weights in folder.glob("hosts/right/stages/tvm/weights/*"):
             zero_in_place(weights)
-        assert (model.generate([5, 6], **GREEDY).ids, model.pipeline.switches) == (expected, 1)
+        assert (model.generate([5, 6], **GREEDY).ids, executor_of(model).switches) == (expected, 1)
         assert fleet.workers["right"].wait(60) == 2
         assert "it was overwritten while in use" in fleet.log("right")
         fleet.start("right")

@@ -13,7 +13,7 @@ import pytest
 import zmq
 import zoo
 from fleet import Fleet, loopback, serving, write_target
-from harness import ZOO, assert_close, compile_to, eager, refusal, run_py
+from harness import ZOO, assert_close, compile_to, eager, executor_of, refusal, run_py
 
 from qplan.data.plan import Search
 from qplan.runtime import Bundle, BundleError, Links, Sampling
@@ -246,7 +246,7 @@ def test_loading_is_not_death(pair, fleet, monkeypatch):
     )
     worker = Worker(pair, read_manifest(pair), "left", None)
     with serving(worker), Bundle(pair, links=Links(heartbeat_s=0.2, wait_s=0.7)) as split:
-        assert (split.generate([3]).devices, split.pipeline.switches) == (["a", "b"], 0)
+        assert (split.generate([3]).devices, executor_of(split).switches) == (["a", "b"], 0)
 
 
 class TestKeys:

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from harness import THREE_ENGINES, assert_close, eager, run_apart
+from harness import THREE_ENGINES, assert_close, before_each, eager, engines_of, run_apart
 from installs import amend, copy_over, install, largest, zero_in_place
 from servers import served
 
@@ -126,15 +126,10 @@ def test_no_result_comes_from_a_pass_whose_weights_changed(folder, monkeypatch, 
     monkeypatch.setattr(watch, "_PERIOD_S", 1e9 if inotify else 0)
     bundle, weights = Bundle(folder), largest(folder, "stages/tvm/weights/*")
     bundle.task.tokenizer = None  # so that each pass gives a piece
-    pieces, engine = (
-        iter(bundle.stream([5, 6], ignore_eos=True, speculation=False)),
-        bundle.pipeline.engines[-1],
-    )
+    pieces = iter(bundle.stream([5, 6], ignore_eos=True, speculation=False))
     for _ in range(passes):
         next(pieces)
-    monkeypatch.setattr(
-        engine, "step", lambda *given, step=engine.step: zero_in_place(weights) or step(*given)
-    )
+    before_each(monkeypatch, engines_of(bundle)[-1], "step", lambda *_: zero_in_place(weights))
     with pytest.raises(BundleError, match="overwritten"):
         next(pieces)
     with pytest.raises(BundleError, match="overwritten"):

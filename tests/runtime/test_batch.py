@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import zoo
-from harness import assert_close
+from harness import assert_close, before_each, executor_of
 
 from qplan.runtime import Bundle, BundleError, Sampling
 
@@ -28,12 +28,8 @@ def three(folder):
 
 def passes_of(monkeypatch, bundle):
     """The phase and the chunks of each pass, as they run."""
-    passes, step = [], bundle.pipeline.step
-    monkeypatch.setattr(
-        bundle.pipeline,
-        "step",
-        lambda ids, chunks, phase, *_: passes.append((phase, chunks)) or step(ids, chunks, phase),
-    )
+    passes, executor = [], executor_of(bundle)
+    before_each(monkeypatch, executor, "step", lambda ids, chunks, phase, *_: passes.append((phase, chunks)))
     return passes
 
 
@@ -54,7 +50,8 @@ def test_each_answer_is_what_it_would_be_alone(folder, alone, slots):
         if len(finishes) == 4:
             break
     assert finishes == {"eos", "stop", "length", "context"}
-    assert bundle.pipeline.slots >= len(PROMPTS) if slots is None else bundle.pipeline.slots == slots
+    loaded = executor_of(bundle).slots
+    assert loaded >= len(PROMPTS) if slots is None else loaded == slots
 
 
 def test_samples_share_one_prefill_even_in_waves(three, alone, monkeypatch):

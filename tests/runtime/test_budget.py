@@ -9,6 +9,7 @@ import mmap
 import numpy as np
 import pytest
 import zoo
+from harness import engines_of, executor_of
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from installs import install
@@ -41,7 +42,7 @@ def alone(on_onnx):
 
 def resident_bytes(bundle):
     """Of every engine's caches, as the system counts them."""
-    buffers = [each for engine in bundle.pipeline.engines for group in engine._caches for each in group]
+    buffers = [each for engine in engines_of(bundle) for group in engine._caches for each in group]
     pages = 0
     for buffer in buffers:
         flags = np.zeros(-(-buffer.nbytes // mmap.PAGESIZE), np.uint8)
@@ -59,12 +60,12 @@ def served_by_default(folder, monkeypatch, use, *options):
 @pytest.mark.parametrize(("options", "contexts"), [((), 1), (("--slots", "8"), 8)])
 def test_long_prompts_one_at_a_time_take_the_planned_memory(folder, monkeypatch, options, contexts):
     def use(bundle):
-        batch = bundle.batch(bundle.pipeline.slots, reuse=True)
+        batch = bundle.batch(executor_of(bundle).slots, reuse=True)
         for first in range(2, 10):
             batch.add(bundle.answers([first] * (CONTEXT - 10), max_new_tokens=2))
             while batch:
                 batch.step()
-        assert (bundle.pipeline.slots, round(resident_bytes(bundle) / planned)) == (8, contexts)
+        assert (executor_of(bundle).slots, round(resident_bytes(bundle) / planned)) == (8, contexts)
 
     planned = sum(
         each["cache"] for each in json.loads((folder / "manifest.json").read_text())["memory"].values()
@@ -86,7 +87,7 @@ def test_a_gpu_gets_only_the_planned_slots(on_onnx, tmp_path, monkeypatch):
 
     def use(bundle):
         assert len(bundle.generate_batch([[5], [6, 7], [8]], max_new_tokens=2)) == 3
-        (engine,) = bundle.pipeline.engines
+        (engine,) = engines_of(bundle)
         assert isinstance(engine, onnx_cuda.CudaEngine) and len(engine.lengths) == 1
         held = sum(math.prod(each.shape) * each.dtype.itemsize for pair in engine._caches for each in pair)
         assert held == manifest["memory"]["ort"]["cache"]
@@ -103,7 +104,7 @@ def shared(request, decoder_bundle):
     )
     if request.param == "overlapped":
         bundle.manifest = dataclasses.replace(bundle.manifest, overlap=2, groups=2)
-    engine, bundle.marks, bundle.peak = bundle.pipeline.engines[-1], [0] * 4, 0
+    engine, bundle.marks, bundle.peak = engines_of(bundle)[-1], [0] * 4, 0
 
     def noting(name, call):
         def note(*given):

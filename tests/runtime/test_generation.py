@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from harness import assert_close
+from harness import assert_close, executor_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -125,7 +125,7 @@ def test_logits_that_are_not_finite_name_their_stage(bundle):
         for spec in bundle.manifest.caches
         for name, shape in spec.layout(1).items()
     }
-    bundle.pipeline.import_state(0, state, 1)
+    executor_of(bundle).import_state(0, state, 1)
     first = next(stage for stage in bundle.manifest.stages if stage.caches)
     with pytest.raises(WrongResultError, match=first.name):
-        bundle.pipeline.step([3], [Chunk(0, 1, 1)])
+        executor_of(bundle).step([3], [Chunk(0, 1, 1)])

@@ -7,7 +7,18 @@ import threading
 import numpy as np
 import pytest
 import zoo
-from harness import THREE_ENGINES, ZOO, assert_close, compile_to, refusal, run_py
+from harness import (
+    THREE_ENGINES,
+    ZOO,
+    assert_close,
+    before_each,
+    compile_to,
+    engines_of,
+    executor_of,
+    failing,
+    refusal,
+    run_py,
+)
 
 from qplan.data.plan import Search
 from qplan.runtime import Bundle, BundleError, Sampling
@@ -47,19 +58,18 @@ def meet(monkeypatch, calls):
     barrier = threading.Barrier(len(calls), timeout=60)
     for engine, number in calls.items():
 
-        def step(*arguments, original=engine.step, numbers=iter(range(10**6)), number=number):  # noqa: B008
+        def wait(*_, numbers=iter(range(10**6)), number=number):  # noqa: B008
             if next(numbers) == number:
                 barrier.wait()
-            return original(*arguments)
 
-        monkeypatch.setattr(engine, "step", step)
+        before_each(monkeypatch, engine, "step", wait)
 
 
 def test_frames_overlap_come_in_order_and_may_share_a_buffer(network, monkeypatch):
     bundle = Bundle(network)
     given, read = requests(bundle, 12), []
     expected = [bundle.infer(each) for each in given]
-    first, second, _ = bundle.pipeline.routes["forward"]
+    first, second, _ = engines_of(bundle, "forward")
     meet(monkeypatch, {first: 1, second: 0})
 
     def camera(buffers):
@@ -85,13 +95,11 @@ def test_a_bad_frame_comes_after_the_results_before_it(network):
         next(results)
 
 
-def test_a_failing_stage_is_named_and_the_bundle_goes_on(network, monkeypatch):
+def test_a_failing_stage_is_named_and_the_bundle_goes_on(network):
     bundle = Bundle(network)
     given = requests(bundle, 5)
-    with monkeypatch.context() as patch:
-        patch.setattr(bundle.pipeline.routes["forward"][1], "_run", lambda *_: 1 / 0)
-        with pytest.raises(BundleError, match=r"stage tvm.* failed"):
-            list(bundle.infer_many(given))
+    with failing(engines_of(bundle, "forward")[1]), pytest.raises(BundleError, match=r"stage tvm.* failed"):
+        list(bundle.infer_many(given))
     np.testing.assert_equal(list(bundle.infer_many(given)), [bundle.infer(each) for each in given])
 
 
@@ -128,8 +136,8 @@ def test_groups_decode_at_the_same_time(decoder, monkeypatch):
     batch.add(answers)
     while not all(answer.ids for answer in answers):
         batch.step()
-    bundle.pipeline.export_state(0)  # waits for what is in flight
-    first, *_, last = bundle.pipeline.routes["decode"]
+    executor_of(bundle).export_state(0)  # waits for what is in flight
+    first, *_, last = engines_of(bundle, "decode")
     meet(monkeypatch, {first: 1, last: 0})
     while batch:
         batch.step()

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import zoo
-from harness import assert_close, compile_to, eager
+from harness import assert_close, before_each, compile_to, eager, engines_of, executor_of
 
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import Chunk
@@ -41,21 +41,16 @@ def folder(request, decoder_bundle, decoder_folder, tmp_path_factory):
     return joined(tmp_path_factory.mktemp("phases"), *parts)
 
 
-def record(monkeypatch, pipeline, call):
+def record(monkeypatch, bundle, call):
     """The names of the stages that get this call, as they get it."""
     names = []
-    for engine in pipeline.engines:
-
-        def noted(*arguments, name=engine.stage.name, original=getattr(engine, call)):  # noqa: B008
-            names.append(name)
-            return original(*arguments)
-
-        monkeypatch.setattr(engine, call, noted)
+    for engine in engines_of(bundle):
+        before_each(monkeypatch, engine, call, lambda *_, name=engine.stage.name: names.append(name))
     return names
 
 
 def test_any_order_of_calls_matches_pytorch(folder):
-    pipeline, random = Bundle(folder, slots=SLOTS).pipeline, np.random.default_rng(0)
+    executor, random = executor_of(Bundle(folder, slots=SLOTS)), np.random.default_rng(0)
     held = [[] for _ in range(SLOTS)]
     for _ in range(90):
         slot, other = random.permutation(SLOTS)[:2].tolist()
@@ -65,34 +60,34 @@ def test_any_order_of_calls_matches_pytorch(folder):
             ids = random.integers(0, zoo.VOCABULARY, random.integers(1, 5)).tolist()
             held[slot] = held[slot][:position] + ids
             phase = random.choice(["prefill", "decode"])
-            found = pipeline.step(ids, [Chunk(slot, position, len(ids), len(ids))], phase)
+            found = executor.step(ids, [Chunk(slot, position, len(ids), len(ids))], phase)
             assert_close(found, eager(lambda x: model()(x).logits, [held[slot]])[0][0, position:])
         elif call == "fork":
-            pipeline.fork(other, slot)
+            executor.fork(other, slot)
             held[slot] = held[other]
         elif call == "copy":
-            state = pipeline.export_state(other)
+            state = executor.export_state(other)
             assert {rows.shape[1] for rows in state.values()} == {len(held[other])}
-            pipeline.import_state(slot, state, len(held[other]))
+            executor.import_state(slot, state, len(held[other]))
             held[slot] = held[other]
         else:
-            pipeline.free(slot)
+            executor.free(slot)
             held[slot] = []
 
 
 def test_each_phase_runs_its_own_stages_and_state_moves_once(folder, monkeypatch):
     bundle = Bundle(folder)
     prefill, decode = bundle.manifest.phases["prefill"], bundle.manifest.phases["decode"]
-    assert sorted(engine.stage.name for engine in bundle.pipeline.engines) == sorted({*prefill, *decode})
-    steps, imports = (record(monkeypatch, bundle.pipeline, call) for call in ("step", "import_state"))
+    assert sorted(engine.stage.name for engine in engines_of(bundle)) == sorted({*prefill, *decode})
+    steps, imports = (record(monkeypatch, bundle, call) for call in ("step", "import_state"))
     bundle.generate([5, 6, 7], max_new_tokens=4, ignore_eos=True)
     assert steps == prefill + 3 * decode
     assert imports == [name for name in decode if name not in prefill]
 
 
 def test_tokens_that_the_other_phase_discarded_cannot_be_continued(folder):
-    pipeline = Bundle(folder).pipeline
-    pipeline.step([5, 6, 7, 8, 9], [Chunk(0, 0, 5)])
-    pipeline.step([4], [Chunk(0, 1, 1)])
+    executor = executor_of(Bundle(folder))
+    executor.step([5, 6, 7, 8, 9], [Chunk(0, 0, 5)])
+    executor.step([4], [Chunk(0, 1, 1)])
     with pytest.raises(BundleError, match="does not continue the 2 tokens"):
-        pipeline.step([3, 3], [Chunk(0, 5, 2)])
+        executor.step([3, 3], [Chunk(0, 5, 2)])

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from harness import refusal, run_py
+from harness import before_each, engines_of, refusal, run_py
 
 from qplan.runtime import Bundle, BundleError, Sampling
 from qplan.runtime.generation.best_of.rules import Rules
@@ -22,13 +22,12 @@ def bundle(decoder_bundle):
 @pytest.fixture
 def passes(bundle, monkeypatch):
     """The tokens of each pass."""
-    counts, engine = [], bundle.pipeline.engines[0]
+    counts = []
 
-    def step(inputs, chunks, real=engine.step):
+    def count(_, chunks):
         counts.append(sum(chunk.count for chunk in chunks))
-        return real(inputs, chunks)
 
-    monkeypatch.setattr(engine, "step", step)
+    before_each(monkeypatch, engines_of(bundle)[0], "step", count)
     return counts
 
 

@@ -9,7 +9,17 @@ import pytest
 import torch
 import tritonclient.http as triton
 import zoo
-from harness import THREE_ENGINES, ZOO, assert_close, compile_to, eager
+from harness import (
+    THREE_ENGINES,
+    ZOO,
+    assert_close,
+    compile_to,
+    eager,
+    engines_of,
+    executor_of,
+    failing,
+    hold_until,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import serving
@@ -87,8 +97,7 @@ def test_mlservers_columns_and_nulls_are_vectors_and_nan():
 def test_a_server_that_stops_answers_those_that_wait(server, monkeypatch, capfd):
     monkeypatch.setattr(shutdown, "GRACE_S", 0.1)
     bundle, free = Bundle(server.bundle.folder), threading.Event()
-    engine = bundle.pipeline.engines[0]
-    monkeypatch.setattr(engine, "step", lambda *given, step=engine.step: free.wait(60) and step(*given))
+    hold_until(monkeypatch, free, engines_of(bundle)[0])
     with serving(bundle) as stopping:
         waiting = [stopping.send(INFER, {"inputs": [tensor(image(server))]}) for _ in range(3)]
         stopping.until("qplan_accepted", 3)
@@ -113,18 +122,16 @@ def test_an_input_that_fails_a_check_in_the_graph_is_the_clients_fault(tmp_path)
             assert (own.call(INFER, {"inputs": given})[0], own.metric("qplan_up")) == (status, 1)
 
 
-def test_readiness_follows_the_stages(server, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(server.bundle.pipeline.engines[1], "_run", lambda *_: 1 / 0)
+def test_readiness_follows_the_stages(server):
+    with failing(engines_of(server.bundle)[1]):
         assert server.call(INFER, {"inputs": [tensor(image(server))]})[0] == 503
         assert [server.call(f"/v2/health/{path}")[0] for path in ("live", "ready")] == [200, 503]
     assert server.call("/v2/health/ready")[0] == 200
 
 
 def test_a_request_that_is_held_up_does_not_hold_up_health(server, monkeypatch):
-    pipeline, cooled = server.bundle.pipeline, threading.Event()
-    submit = pipeline.submit_forward
-    monkeypatch.setattr(pipeline, "submit_forward", lambda arrays: cooled.wait(20) and submit(arrays))
+    cooled = threading.Event()
+    hold_until(monkeypatch, cooled, executor_of(server.bundle), "submit_forward")
     waiting = server.send(INFER, {"inputs": [tensor(image(server))]})
     server.until("qplan_accepted", 1)
     assert server.call("/v2/health/live")[0] == 200
@@ -167,7 +174,7 @@ def test_any_tensor_gets_a_400(server, changes):
 
 
 def test_metrics_hold_temperatures_and_energy(server, monkeypatch):
-    monkeypatch.setattr(type(server.bundle.pipeline), "temperatures", {"ort": 61.5})
+    monkeypatch.setattr(type(executor_of(server.bundle)), "temperatures", {"ort": 61.5})
     before = server.metric("qplan_energy_joules_total")
     assert server.metric("qplan_energy_joules_total") == before  # nothing runs
     server.call(INFER, {"inputs": [tensor(image(server))]})

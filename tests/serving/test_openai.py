@@ -18,10 +18,10 @@ import openai
 import pytest
 import torch
 import zoo
-from harness import refusal, run_py
+from harness import engines_of, failing, hold_until, refusal, run_py
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from servers import serving
+from servers import probe_at_every_health_check, serving
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from qplan.runtime import Bundle, Sampling
@@ -63,8 +63,8 @@ def client(server):
 @pytest.fixture
 def gate(server, monkeypatch):
     """No pass runs until it is set."""
-    event, engine = threading.Event(), server.bundle.pipeline.engines[0]
-    monkeypatch.setattr(engine, "step", lambda *given, step=engine.step: event.wait(60) and step(*given))
+    event = threading.Event()
+    hold_until(monkeypatch, event, engines_of(server.bundle)[0])
     yield event
     event.set()
 
@@ -232,9 +232,8 @@ def test_clients_that_leave_are_not_served(server, gate):
     assert server.metric("qplan_first_token_seconds_count") <= before[1] + 2  # one was under way
 
 
-def test_health_follows_the_stages(server, client, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(server.bundle.pipeline.engines[1], "_run", lambda *_: 1 / 0)
+def test_health_follows_the_stages(server, client):
+    with failing(engines_of(server.bundle)[1]):
         with pytest.raises(openai.InternalServerError, match=r"stage ov.* failed"):
             client.completions.create(model="tiny", prompt="a", n=2)
         with pytest.raises(openai.APIError, match=r"stage ov.* failed"):
@@ -244,15 +243,14 @@ def test_health_follows_the_stages(server, client, monkeypatch):
 
 
 def test_health_finds_a_stage_that_was_lost_while_idle(server, client, monkeypatch):
-    monkeypatch.setattr("qplan.runtime.serving.service._TRUSTED_S", 0)
+    probe_at_every_health_check(monkeypatch)
     talk = {"model": "tiny", "prompt": list(range(50, 90)), "max_tokens": 1}
     client.completions.create(**talk)
     before = server.metric("qplan_request_seconds_count")
     assert [server.call("/health")[0] for _ in range(4)] == [200] * 4
     assert server.metric("qplan_request_seconds_count") == before
     assert client.completions.create(**talk).usage.prompt_tokens_details.cached_tokens == 39
-    with monkeypatch.context() as patch:
-        patch.setattr(server.bundle.pipeline.engines[1], "_run", lambda *_: 1 / 0)
+    with failing(engines_of(server.bundle)[1]):
         assert server.call("/health")[0] == 503
     client.completions.create(**talk)
     assert server.metric("qplan_up") == 1

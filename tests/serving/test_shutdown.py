@@ -5,6 +5,7 @@ import signal
 import threading
 
 import pytest
+from harness import engines_of, hold_until
 from installs import amend, install
 from servers import served, serving
 
@@ -46,10 +47,10 @@ def test_each_request_gets_an_error_and_the_log_stays_clean(number, status, deco
 
 def test_a_request_that_ends_in_time_is_answered(decoder_bundle, monkeypatch):
     bundle, stopping = Bundle(decoder_bundle("llama", "ort"), 2), threading.Event()
-    engine, end = bundle.pipeline.engines[0], shutdown.Server._end_requests
+    end = shutdown.Server._end_requests
     monkeypatch.setattr(shutdown, "GRACE_S", 60)
     monkeypatch.setattr(shutdown.Server, "_end_requests", lambda self: stopping.set() or end(self))
-    monkeypatch.setattr(engine, "step", lambda *given, step=engine.step: stopping.wait(60) and step(*given))
+    hold_until(monkeypatch, stopping, engines_of(bundle)[0])
     with serving(bundle) as server:
         stream = server.send(TEXT, {"prompt": "a", "stream": True})
         server.until("qplan_accepted", 1)

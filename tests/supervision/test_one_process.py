@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 from fleet import until, write_target
-from harness import compile_to, refusal, run_py
+from harness import compile_to, engines_of, executor_of, failing, refusal, run_py
 
 from qplan.runtime import Bundle, BundleError, bench
 from qplan.runtime.supervision import governor, supervisor
@@ -42,10 +42,10 @@ def test_heat_switches_the_plan_with_hysteresis_and_leaves_the_answer(folder, he
     for celsius in (40, 92, 92, 94, 99, 92, 87, 85, 92, 93, 40, 40):
         heat(a=celsius * 1000)
         batch.step()
-        used += model.pipeline.devices[0]
-    assert (used, answers[0].ids, model.pipeline.switches) == ("aaabbbbaabaa", expected, 4)
+        used += executor_of(model).devices[0]
+    assert (used, answers[0].ids, executor_of(model).switches) == ("aaabbbbaabaa", expected, 4)
     assert log[0] == "switching from the plan 'main' to 'without a': a is at 94 of 100 °C (Φ 0.28)"
-    assert model.pipeline.temperatures == {"a": 40, "b": 40}
+    assert executor_of(model).temperatures == {"a": 40, "b": 40}
 
 
 @pytest.mark.parametrize("text", ["", "0", "cold", "45", None])
@@ -54,7 +54,7 @@ def test_a_broken_sensor_is_reported_and_never_read_as_cold(folder, heat, log, t
     if text is None:
         (folder.parent / "a").unlink()
     model = Bundle(folder)
-    assert (model.generate([3], **OPTIONS).devices, model.pipeline.temperatures) == (["b"], {"b": 40})
+    assert (model.generate([3], **OPTIONS).devices, executor_of(model).temperatures) == (["b"], {"b": 40})
     assert sum("counts as hot" in line and str(folder.parent / "a") in line for line in log) == 1
 
 
@@ -62,7 +62,7 @@ def test_a_device_whose_sensor_is_asleep_is_used(folder, heat, log):
     heat(a=99_000)
     assert (model := Bundle(folder)).generate([3], **OPTIONS).devices == ["b"]
     heat(a=-256_000)  # as an Orin's GPU does once it is left alone
-    assert (model.generate([3], **OPTIONS).devices, model.pipeline.temperatures) == (["a"], {"b": 40})
+    assert (model.generate([3], **OPTIONS).devices, executor_of(model).temperatures) == (["a"], {"b": 40})
     assert not any("broken" in line for line in log) and run_py(folder, "check").returncode == 0
 
 
@@ -77,7 +77,7 @@ def test_a_standbys_times_are_not_taken_for_the_main_plans(folder, heat, celsius
 def test_engines_are_freed_at_once_when_more_slots_replace_them(folder, heat):
     model = Bundle(folder)
     model.generate([3], **OPTIONS)
-    earlier = weakref.ref(model.pipeline.engines[0])
+    earlier = weakref.ref(engines_of(model)[0])
     gc.disable()
     try:
         model.batch(2)
@@ -102,17 +102,15 @@ def test_with_every_device_hot_it_rests_between_passes(folder, heat, log, monkey
     assert log == ["pacing the work: a is at 96 of 100 °C (Φ 0.24)"]
 
 
-def test_an_engines_error_moves_on_and_a_callers_does_not(folder, heat, monkeypatch):
+def test_an_engines_error_moves_on_and_a_callers_does_not(folder, heat):
     model = Bundle(folder)
     expected = model.generate([3], **OPTIONS).ids
     with pytest.raises(BundleError, match="outside the vocabulary"):
-        model.pipeline.prefill(0, [10**6])
-    assert model.pipeline.switches == 0
-    with monkeypatch.context() as patch:
-        patch.setattr(model.pipeline.engines[0], "_run", lambda *_: 1 / 0)
+        executor_of(model).prefill(0, [10**6])
+    assert executor_of(model).switches == 0
+    with failing(engines_of(model)[0]):
         found = model.generate([3], **OPTIONS)
         assert (found.ids, found.devices) == (expected, ["b"])
-        patch.setattr(model.pipeline.engines[0], "_run", lambda *_: 1 / 0)
-        with pytest.raises(BundleError, match="failed: division by zero"):
+        with failing(engines_of(model)[0]), pytest.raises(BundleError, match="failed: division by zero"):
             model.generate([3])
     until(lambda: model.generate([3], **OPTIONS).ids == expected)
