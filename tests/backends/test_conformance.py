@@ -73,18 +73,16 @@ class TestDecoder:
     def test_fork_and_free(self, sequences):
         sequences.step((1, 0, tokens(12, 0)))
         sequences.step((1, 10, [1]))
-        sequences.pipeline.fork(1, 2)
-        sequences.held[2] = sequences.held[1]
+        sequences.fork(1, 2)
         sequences.step((1, 11, [2]), (2, 11, [3]))
-        sequences.pipeline.free(1)
+        sequences.executor.free(1)
         with pytest.raises(BundleError, match="does not continue"):
             sequences.step((1, 12, [4]))
         sequences.step((2, 12, [4]), (1, 0, [5, 6]))
 
     def test_what_a_slot_held_before_cannot_reach_the_output(self, sequences):
         sequences.step((0, 0, tokens(50, 0)))
-        state = {name: part * np.nan for name, part in sequences.pipeline.export_state(0).items()}
-        sequences.pipeline.import_state(0, state, 50)
+        sequences.spoil(0)
         sequences.step((0, 0, tokens(3, 1)))
         sequences.step((0, 3, [7]))
 
@@ -95,8 +93,7 @@ def test_state_is_handed_over(name, first, second, decoder_bundle):
     giver, sampler = (Sequences(name, decoder_bundle(name, WAYS[way])) for way in (first, second))
     giver.step((0, 0, tokens(37, 0)))
     giver.step((0, 34, [1]))
-    sampler.pipeline.import_state(3, giver.pipeline.export_state(0), 35)
-    sampler.held[3] = giver.held[0]
+    sampler.take(3, giver, 0, 35)
     sampler.step((3, 35, [2]))
     sampler.step((3, 36, [3, 4]))
 
@@ -114,7 +111,7 @@ def test_the_context_is_usable_to_its_end_and_no_further(split, decoder_bundle):
         Chunk(0, 0, 1, 2),
     ):
         with pytest.raises(BundleError):
-            sequences.pipeline.step([1], [chunk])
+            sequences.executor.step([1], [chunk])
 
 
 @every_way

@@ -7,7 +7,7 @@ import onnx
 import openvino
 import pytest
 import zoo
-from harness import ZOO, assert_close, compile_to, eager, qplan, refusal
+from harness import ZOO, assert_close, compile_to, eager, engines_of, qplan, refusal
 from sequences import Sequences, model, tokens
 
 from qplan.data.target import STATIC_CONTEXT
@@ -30,9 +30,9 @@ def test_the_logits_are_the_same_however_a_prompt_is_chunked(name, pin, built):
             if first < length:
                 sequences.step((0, first, ids[first:]))
         last = eager(lambda x: model(name)(x).logits, [ids])[0][0, -1:]
-        assert_close(sequences.pipeline.prefill(1, ids), last)
+        assert_close(sequences.prefill(1, ids), last)
     with pytest.raises(BundleError, match="33 tokens pass the bundle's context of 32"):
-        sequences.pipeline.prefill(0, tokens(33, 0))
+        sequences.prefill(0, tokens(33, 0))
     with pytest.raises(BundleError, match="32"):
         Bundle(built(name, pin)).generate(tokens(33, 0))
 
@@ -87,7 +87,7 @@ def test_the_graphs_share_their_narrow_weights(pin, weights, bits, built):
 def test_an_odd_table_of_nibbles_is_looked_up_row_for_row(built):
     """GPT-2's rows do not fill their last group either. Its first stage is the two lookups alone."""
     ids, pins = np.arange(zoo.VOCABULARY - 9, zoo.VOCABULARY)[None], ("static_ort:1,ort", "ort:1,ov")
-    engines = (Bundle(built("gpt2", pin, "int4")).pipeline.engines[0] for pin in pins)
+    engines = (engines_of(Bundle(built("gpt2", pin, "int4")))[0] for pin in pins)
     ours, theirs = (engine.step({"in.ids": ids}, [Chunk(0, 0, 9)]) for engine in engines)
     assert_close(*ours.values(), *theirs.values(), 1e-6)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import zoo
 from families import ON_ENGINES, ON_ONE_ENGINE, REFUSED, SWITCH, WINDOW
-from harness import DEVICES, ROOT, assert_close, planned, run_apart
+from harness import DEVICES, ROOT, assert_close, executor_of, planned, run_apart
 from sequences import Sequences, tokens
 
 from qplan.errors import QplanError
@@ -83,13 +83,13 @@ def test_prompts_batched_interleaved_or_in_turn_each_equal_that_prompt_alone(dec
 
 
 def test_logits_that_are_not_finite_name_the_first_stage_to_go_wrong(decoder_bundle):
-    pipeline = Bundle(decoder_bundle("gemma2", WAYS[-1])).pipeline
-    pipeline.prefill(0, tokens(4, 0))
-    state = pipeline.export_state(0)
+    executor = executor_of(Bundle(decoder_bundle("gemma2", WAYS[-1])))
+    executor.prefill(0, tokens(4, 0))
+    state = executor.export_state(0)
     state["layers.1.self_attn.values"][:] = np.inf
-    pipeline.import_state(0, state, 4)
+    executor.import_state(0, state, 4)
     with pytest.raises(BundleError, match=r"stage ov\.3-6 .* gave NaN or infinity"):
-        pipeline.prefill(0, [5], 4)
+        executor.prefill(0, [5], 4)
 
 
 def test_a_tied_table_on_two_devices_is_in_both_budgets(decoder_bundle):

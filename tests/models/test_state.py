@@ -21,15 +21,14 @@ def test_convolution_state_follows_rewinds_forks_and_hand_overs(decoder_folder, 
     sequences = Sequences("lfm2", compile_once(decoder_folder("lfm2"), phases, target=tmp_path / "edge.yaml"))
     sequences.wander(calls=60)
     sequences.outlive_nan()
-    sequences.pipeline.prefill(0, tokens(21, 0))  # its first pieces keep no logits
-    sequences.held[0] = tokens(21, 0)
+    sequences.prefill(0, tokens(21, 0))  # its first pieces keep no logits
     sequences.step((0, 21, [5]))
 
 
 def test_convolution_state_is_budgeted_as_it_is_held(decoder_folder, decoder_bundle):
     sequences = Sequences("lfm2", decoder_bundle("lfm2", "ort"))
     sequences.step((0, 0, [5]))
-    held = sum(part.nbytes for part in sequences.pipeline.export_state(0).values())
+    held = sum(part.nbytes for part in sequences.state(0).values())
     assert sum(layer.state_bytes(1) for layer in planned(decoder_folder("lfm2")).costs.layers) == held
 
 

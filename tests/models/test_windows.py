@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 import pytest
 import zoo
-from harness import assert_close, compile_to, plant
+from harness import assert_close, compile_to, executor_of, plant
 from hypothesis import given
 from hypothesis import strategies as st
 from sequences import Sequences, tokens
@@ -31,19 +31,17 @@ def on_tvm(decoder_bundle):
 
 
 def follow_a_full_window(sequences):
-    pipeline = sequences.pipeline
     sequences.step((0, 0, tokens(590, 0)), (1, 0, tokens(120, 1)))  # longer than a ring, in one pass
     sequences.step((1, 120, tokens(140, 2)), (0, 590, tokens(16, 3)))
     sequences.step((0, 606 - REWIND, [5]), (1, 255, [6]))
-    pipeline.fork(0, 2)
-    pipeline.import_state(3, pipeline.export_state(0), 606 - REWIND)
-    sequences.held[2] = sequences.held[3] = sequences.held[0]
+    sequences.fork(0, 2)
+    sequences.take(3, sequences, 0, 606 - REWIND)
     sequences.step((2, 607 - REWIND, tokens(150, 4)), (3, 606 - REWIND, [7]), (0, 607 - REWIND, [8]))
     for slot in (0, 3):  # a rewind has not brought the older rows back
         with pytest.raises(BundleError, match="cannot rewind"):
-            pipeline.step([9], [Chunk(slot, 605 - REWIND, 1)])
+            sequences.step((slot, 605 - REWIND, [9]))
     with pytest.raises(BundleError, match="no longer has the rows that position 100 reads"):
-        pipeline.import_state(1, pipeline.export_state(0), 100)
+        sequences.take(1, sequences, 0, 100)
     sequences.step((0, 0, tokens(20, 5)))
     sequences.step((0, 3, [1]))
 
@@ -59,13 +57,12 @@ def test_a_full_window_follows_chunks_drafts_batches_and_forks(name, device, dec
 def test_a_window_is_handed_over_alone_and_hides_what_the_slot_held(giver, taker, decoder_bundle):
     first, second = (Sequences("gemma3", decoder_bundle("gemma3", device)) for device in (giver, taker))
     first.step((0, 0, tokens(600, 0)))
-    state = first.pipeline.export_state(0)
+    state = first.state(0)
     assert [state[f"layers.{index}.self_attn.keys"].shape[1] for index in (0, 1)] == [7 + REWIND, 600]
     layouts = (spec.layout(500) for spec in Bundle(decoder_bundle("gemma3", taker)).manifest.caches)
     spoilt = {name: np.full(shape, np.nan) for layout in layouts for name, shape in layout.items()}
-    second.pipeline.import_state(1, spoilt, 500)
-    second.pipeline.import_state(1, state, 590)
-    second.held[1] = first.held[0]
+    second.executor.import_state(1, spoilt, 500)
+    second.take(1, first, 0, 590)
     second.step((1, 590, [1]))
     second.step((1, 585, tokens(40, 1)))
 
@@ -86,13 +83,13 @@ def test_an_engine_that_holds_every_token_says_so_and_takes_a_window(decoder_fol
 
 
 def test_a_pass_that_fails_has_still_used_up_its_ring(on_tvm, monkeypatch):
-    pipeline = Bundle(on_tvm).pipeline
-    pipeline.prefill(0, tokens(100, 0))
+    executor = executor_of(Bundle(on_tvm))
+    executor.prefill(0, tokens(100, 0))
     with monkeypatch.context() as patch, pytest.raises(BundleError, match="failed"):
         patch.setattr(np, "from_dlpack", None)  # once the kernels have run
-        pipeline.prefill(0, tokens(300, 1), 100)
+        executor.prefill(0, tokens(300, 1), 100)
     with pytest.raises(BundleError, match="cannot rewind"):
-        pipeline.prefill(0, [5], 100)
+        executor.prefill(0, [5], 100)
 
 
 def test_a_static_graph_reads_a_ring_and_not_the_context(decoder_folder, compile_once, tmp_path):
@@ -121,20 +118,19 @@ def test_the_plan_charges_the_ring_that_tvm_allocates(on_tvm):
 
 @pytest.mark.parametrize("cache", ["fp16", "int8"])
 def test_a_quantised_ring_gives_a_token_the_same_bits_however_it_is_reached(cache, decoder_bundle, on_tvm):
-    pipeline, ids = Bundle(decoder_bundle("gemma3", "tvm", "fp32", cache), slots=3).pipeline, tokens(420, 0)
-    whole = pipeline.prefill(0, ids, every_row=True)
-    assert_close(
-        whole, Bundle(on_tvm).pipeline.prefill(0, ids, every_row=True), 0.1 if cache == "int8" else 1e-2
-    )
-    pipeline.prefill(1, ids[:380])
-    pipeline.prefill(1, tokens(15, 1), 380)  # a rejected draft, across the wrap
-    pipeline.fork(1, 2)
+    executor = executor_of(Bundle(decoder_bundle("gemma3", "tvm", "fp32", cache), slots=3))
+    ids = tokens(420, 0)
+    whole = executor.prefill(0, ids, every_row=True)
+    assert_close(whole, Bundle(on_tvm).infer(input_ids=[ids])["logits"][0], 0.1 if cache == "int8" else 1e-2)
+    executor.prefill(1, ids[:380])
+    executor.prefill(1, tokens(15, 1), 380)  # a rejected draft, across the wrap
+    executor.fork(1, 2)
     for at in range(380, 390):
         np.testing.assert_array_equal(
-            pipeline.step([ids[at]] * 2, [Chunk(1, at, 1), Chunk(2, at, 1)]), whole[[at, at]]
+            executor.step([ids[at]] * 2, [Chunk(1, at, 1), Chunk(2, at, 1)]), whole[[at, at]]
         )
-    pipeline.import_state(2, pipeline.export_state(0), 400)
-    assert_close(pipeline.prefill(2, ids[400:], 400, every_row=True), whole[400:], 1e-3)
+    executor.import_state(2, executor.export_state(0), 400)
+    assert_close(executor.prefill(2, ids[400:], 400, every_row=True), whole[400:], 1e-3)
 
 
 @pytest.mark.parametrize(

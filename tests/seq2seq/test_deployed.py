@@ -13,7 +13,8 @@ import soundfile
 import torch
 from encoder_decoders import EOS, RATE, VOCABULARY, build, extractor, sound
 from fleet import Fleet, loopback, until, write_target
-from servers import serving
+from harness import engines_of, executor_of, failing
+from servers import probe_at_every_health_check, serving
 
 from qplan.runtime import Bundle, BundleError, Links, Sampling, Speech
 from qplan.runtime.format.manifest import read_manifest
@@ -109,7 +110,7 @@ def test_a_worker_is_lost_while_encoders_are_in_flight(case):
         assert ids(model.generate_batch(case.prompts, **OPTIONS)) == case.expected
         case.fleet.signal("right", signal.SIGSTOP)
         assert ids(model.generate_batch(case.prompts, **OPTIONS)) == case.expected
-        assert model.pipeline.switches == 1
+        assert executor_of(model).switches == 1
 
 
 def test_a_replica_takes_over_from_one_that_is_lost(case, log):
@@ -198,10 +199,9 @@ class TestTranscriptions:
         assert reply.headers["x-finish-reason"] == ("stop" if expected[-1] == EOS else "length")
 
     def test_the_health_check_runs_the_encoder(self, server, monkeypatch):
-        monkeypatch.setattr("qplan.runtime.serving.service._TRUSTED_S", -1)
+        probe_at_every_health_check(monkeypatch)
         assert server.call("/health")[0] == 200
-        with monkeypatch.context() as patch:
-            patch.setattr(server.bundle.pipeline.routes["encode"][0], "_run", lambda *_: 1 / 0)
+        with failing(engines_of(server.bundle, "encode")[0]):
             assert server.call("/health")[0] == 503
         assert server.call("/health")[0] == 200
 

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 import torch
 from encoder_decoders import EOS, LANGUAGES, POSITIONS, RATE, START, VOCABULARY, build, extractor, sound
-from harness import DEVICES, assert_close, run_apart
+from harness import DEVICES, assert_close, before_each, engines_of, executor_of, run_apart
 
 from qplan.runtime import Bundle, BundleError, Sampling, Speech
 from qplan.runtime.engines import Chunk
@@ -102,8 +102,8 @@ def test_speech_opens_and_is_suppressed_as_transformers_does(choice, pair_bundle
 
 def test_samples_share_one_run_of_the_encoder(pair_bundle, monkeypatch):
     bundle, runs = Bundle(pair_bundle("t5"), slots=3), []
-    (encoder,) = bundle.pipeline.routes["encode"]
-    monkeypatch.setattr(encoder, "step", lambda live, step=encoder.step: runs.append(1) or step(live))
+    (encoder,) = engines_of(bundle, "encode")
+    before_each(monkeypatch, encoder, "step", runs.append)
     options = {"max_new_tokens": 6, "ignore_eos": True, "keep_logits": True}
     results = bundle.generate_batch([text(8)], 3, sampling=Sampling(2.0, seed=0), **options)
     assert len(runs) == 1
@@ -117,7 +117,7 @@ def test_samples_share_one_run_of_the_encoder(pair_bundle, monkeypatch):
 
 def test_a_slot_with_no_source_does_not_decode(pair_bundle):
     with pytest.raises(BundleError, match="the encoder has not run for slot 0"):
-        Bundle(pair_bundle("whisper")).pipeline.step([START], [Chunk(0, 0, 1)])
+        executor_of(Bundle(pair_bundle("whisper"))).step([START], [Chunk(0, 0, 1)])
 
 
 @pytest.mark.parametrize("name", ["t5", "whisper"])

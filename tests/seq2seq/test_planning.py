@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from encoder_decoders import build
-from harness import plant, source, target_with
+from harness import executor_of, plant, source, target_with
 from torch.utils.flop_counter import FlopCounterMode
 
 from qplan import compiler
@@ -119,7 +119,7 @@ def test_it_is_compiled_for_a_worker_with_verified_standbys(pair_folder, target,
 def test_an_encoder_result_of_another_request_is_caught(pair_folder, pair_bundle, tmp_path):
     plan = compiler.plan_model(source(pair_folder("whisper")), target_with(), weights=True)
     reference, bundle = Reference(plan.model, plan.program, "fp32"), Bundle(pair_bundle("whisper"), slots=2)
-    sound, seen = bundle.pipeline, []
+    sound, seen = executor_of(bundle), []
 
     def the_first(slot, array):
         seen.append(array)
