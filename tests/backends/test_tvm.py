@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import zoo
-from harness import ROOT, ZOO, assert_close, compile_to, eager, refusal, target_with
+from harness import ROOT, ZOO, assert_close, compile_to, eager, executor_of, refusal, target_with
 from tvm import relax, tirx
 
 from qplan.backends.tvm import emitter
@@ -171,14 +171,14 @@ def test_a_16_bit_cache_takes_the_greatest_sums_and_hides_what_a_slot_held(decod
     """Equal keys spread the weights evenly, and equal values then add up as far as they can."""
     logits = []
     for cache in ("fp16", None):
-        pipeline = Bundle(decoder_bundle("llama", "tvm", "fp32", cache)).pipeline
+        executor = executor_of(Bundle(decoder_bundle("llama", "tvm", "fp32", cache)))
         for fill, length in ((np.nan, 290), (3.0, 256)):
             shapes = (
-                item for spec in pipeline.engines[0].stage.caches for item in spec.layout(length).items()
+                item for spec in executor.engines[0].stage.caches for item in spec.layout(length).items()
             )
             state = {name: np.full(shape, fill, np.float32) for name, shape in shapes}
-            pipeline.import_state(0, state, length)
-        logits.append(pipeline.step([7], [Chunk(0, 256, 1)]))
+            executor.import_state(0, state, length)
+        logits.append(executor.step([7], [Chunk(0, 256, 1)]))
     assert_close(*logits, 1e-3)
 
 
@@ -198,18 +198,21 @@ def test_whole_models_match_at_other_vector_widths(arch, decoder_folder, tmp_pat
 @pytest.mark.parametrize(("name", "weights", "cache"), [("llama", "int4", "int8"), ("gemma2", "fp32", None)])
 def test_a_tokens_logits_do_not_depend_on_its_pass(name, weights, cache, decoder_bundle):
     """To the last bit, or rounded inputs would let a batch or a draft change the text."""
-    pipeline = Bundle(decoder_bundle(name, "tvm", weights, cache), slots=2).pipeline
+    executor = executor_of(Bundle(decoder_bundle(name, "tvm", weights, cache), slots=2))
     ids = np.random.default_rng(0).integers(0, zoo.VOCABULARY, 300).tolist()
-    whole = pipeline.step(ids, [Chunk(0, 0, 300, 300)])
-    pipeline.fork(0, 1)
+    whole = executor.step(ids, [Chunk(0, 0, 300, 300)])
+    executor.fork(0, 1)
     for start, count in ((255, 1), (250, 5), (125, 40)):
-        alone = pipeline.step(ids[start : start + count], [Chunk(0, start, count, count)])
-        both = pipeline.step(
+        if not executor.can_resume(0, start):  # a window's ring no longer holds those rows
+            executor.step(ids[:200], [Chunk(0, 0, 200)])
+            executor.fork(0, 1)
+        alone = executor.step(ids[start : start + count], [Chunk(0, start, count, count)])
+        both = executor.step(
             ids[start : start + count] + ids[:3], [Chunk(1, start, count, count), Chunk(0, 0, 3)]
         )
         for found in (alone, both[:count]):
             np.testing.assert_array_equal(found, whole[start : start + count])
-        pipeline.fork(1, 0)
+        executor.fork(1, 0)
 
 
 def test_code_for_another_cpu_is_refused_before_it_is_loaded(decoder_bundle):
