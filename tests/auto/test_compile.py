@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import zoo
-from harness import ZOO, plant, qplan, refusal, source
+from harness import ZOO, engines_of, plant, qplan, refusal, source
 
 from qplan.backends.onnx import emitter as onnx
 from qplan.backends.openvino import emitter as openvino_ir
@@ -118,7 +118,7 @@ def test_each_phase_gets_its_engine_and_plan_follows_the_lock(decoder_folder, tr
         assert after[key] == compiled[key]
 
     bundle, ids = Bundle(Path("build")), [5, 9, 200, 17]
-    assert [engine.stage.backend for engine in bundle.pipeline.engines] == ["openvino", "onnx"]
+    assert [engine.stage.backend for engine in engines_of(bundle)] == ["openvino", "onnx"]
     expected = zoo.decoder("llama").generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)
     assert bundle.generate(ids, max_new_tokens=6).ids == expected[0, len(ids) :].tolist()
 

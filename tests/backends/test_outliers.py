@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from harness import assert_close, compile_to, eager
+from harness import assert_close, compile_to, eager, executor_of
 
 from qplan.build import quantisation
 from qplan.data.weights import QuantisedWeight
@@ -57,13 +57,13 @@ def test_tvm_keeps_them_and_holds_the_other_caches_as_integers(
     weights, cache, tolerance, model, folder, compile_once
 ):
     built = compile_once(folder, "tvm", weights=weights, cache=cache)
-    pipeline, (expected,) = Bundle(built, slots=2).pipeline, eager(lambda x: model(x).logits[0], [PROMPT])
-    found = pipeline.step(PROMPT, [Chunk(0, 0, len(PROMPT), len(PROMPT))])
-    assert_close(found, expected, tolerance)
-    pipeline.import_state(1, pipeline.export_state(0), 3)
-    assert_close(pipeline.step(PROMPT[3:4], [Chunk(1, 3, 1)]), expected[3:4], tolerance)
-    (stage,) = pipeline.engines
-    kinds = [buffers[0][0] for buffers in stage.stage.options["caches"]]
+    bundle, (expected,) = Bundle(built, slots=2), eager(lambda x: model(x).logits[0], [PROMPT])
+    assert_close(bundle.infer(input_ids=[PROMPT])["logits"][0], expected, tolerance)
+    executor = executor_of(bundle)  # its first slot still holds the prompt
+    executor.import_state(1, executor.export_state(0), 3)
+    assert_close(executor.step(PROMPT[3:4], [Chunk(1, 3, 1)]), expected[3:4], tolerance)
+    (stage,) = bundle.manifest.stages
+    kinds = [buffers[0][0] for buffers in stage.options["caches"]]
     assert kinds[:2] == ["float16", "float16"]
     assert kinds[2] == "int8" if cache == "int8" else kinds[2] in ("int16", "float16")
 

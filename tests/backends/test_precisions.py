@@ -11,6 +11,7 @@ import pytest
 import torch
 import zoo
 from harness import DEVICES, SPLITS, ZOO, compile_to, target_with
+from sequences import Sequences, tokens
 
 from qplan.backends.tvm.kernels.pairs import length_limit
 from qplan.backends.tvm.packing import LONGEST_WEIGHTS, pair_scales, run_length
@@ -21,7 +22,6 @@ from qplan.passes.interpret import call, decoder_inputs, interpret
 from qplan.passes.ops import aten
 from qplan.passes.program import is_call
 from qplan.runtime import Bundle, BundleError
-from qplan.runtime.engines import Chunk
 from qplan.runtime.inputs import feeds
 
 # Each precision of weights and of cache, a head size that needs padding, a window and a soft cap.
@@ -84,31 +84,27 @@ def build(decoder_folder, tmp_path_factory):
     return once
 
 
-def tokens(count, seed):
-    return np.random.default_rng(seed).integers(0, zoo.VOCABULARY, count).tolist()
-
-
 def assert_near(found, expected, noise):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert np.linalg.norm(found - expected) <= noise * np.linalg.norm(expected)
 
 
-class Sequences:
+class QuantisedSequences(Sequences):
+    """Holds each move against the quantised program that the bundle was made from."""
+
     def __init__(self, folder, program, compute, noise):
-        self.pipeline, self.program, self.compute = Bundle(folder, 4).pipeline, program, compute
-        self.noise, self.held = noise, {}
+        super().__init__(None, folder, noise)
+        self.program, self.compute = program, compute
 
     @torch.no_grad()
-    def step(self, *moves):
-        """Each move is (slot, position, new ids), and is held against the slot's whole history."""
-        chunks = [Chunk(slot, position, len(ids), len(ids)) for slot, position, ids in moves]
-        found = self.pipeline.step([token for _, _, ids in moves for token in ids], chunks)
-        parts = np.split(found, np.cumsum([chunk.count for chunk in chunks]))
-        for (slot, position, ids), part in zip(moves, parts, strict=False):
-            self.held[slot] = self.held.get(slot, [])[:position] + ids
-            (logits,) = interpret(self.program, decoder_inputs([self.held[slot]]), self.compute)
-            assert_near(part, logits.numpy()[0, position:], self.noise)
-        return found
+    def logits(self, ids):
+        (logits,) = interpret(self.program, decoder_inputs([ids]), self.compute)
+        return logits.numpy()[0]
+
+    def compare(self, found, expected):
+        parts = np.split(found, np.cumsum([len(rows) for rows in expected[:-1]], dtype=int))
+        for part, rows in zip(parts, expected, strict=True):
+            assert_near(part, rows, self.tolerance)
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
@@ -118,7 +114,7 @@ class TestDecoder:
 
     @pytest.fixture
     def sequences(self, way, case, build):
-        return Sequences(*build(way, *case))
+        return QuantisedSequences(*build(way, *case))
 
     def test_batches_of_unequal_length_and_rewinds(self, sequences):
         sequences.step((0, 0, tokens(3, 0)), (1, 0, tokens(40, 1)))
@@ -129,19 +125,16 @@ class TestDecoder:
 
     def test_a_fork_is_exact_and_goes_its_own_way(self, sequences):
         sequences.step((1, 0, tokens(37, 0)), (2, 0, tokens(50, 1)))
-        sequences.pipeline.fork(1, 2)
-        sequences.held[2] = sequences.held[1]
+        sequences.fork(1, 2)
         np.testing.assert_array_equal(sequences.step((1, 37, [4])), sequences.step((2, 37, [4])))
         sequences.step((1, 5, [2]))
         sequences.step((2, 38, [3]))
         with pytest.raises(BundleError, match="no slot 4"):
-            sequences.pipeline.fork(1, 4)
+            sequences.fork(1, 4)
 
     def test_what_a_slot_held_before_cannot_reach_the_output(self, sequences):
         sequences.step((0, 0, tokens(50, 0)))
-        state = sequences.pipeline.export_state(0)
-        poison = {name: part * np.nan for name, part in state.items()}
-        sequences.pipeline.import_state(0, poison, 50)
+        sequences.spoil(0)
         sequences.step((0, 0, tokens(3, 1)))
         sequences.step((0, 3, [7]))
 
@@ -151,11 +144,11 @@ def test_tvms_fp16_products_lose_nothing_but_their_rounding_to_integers(decoder_
     """By the median token, since a few meet a tie."""
     model = decoder_folder("gemma2")
     folder, program, compute = compiled(tmp_path, model, "tvm", weights="fp16", cache="fp32")
-    pipeline, ids = Bundle(folder).pipeline, tokens(31, 0)
-    found = np.concatenate([pipeline.step([token], [Chunk(0, 0, 1)]) for token in ids])
+    ids = [[token] for token in tokens(31, 0)]
+    found = Bundle(folder).infer(input_ids=ids)["logits"][:, 0]
 
     def errors(how):
-        expected = interpret(program, decoder_inputs([[token] for token in ids]), how)[0].numpy()[0]
+        expected = interpret(program, decoder_inputs(ids), how)[0].numpy()[0]
         return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
     assert np.median(errors(compute)) < 1e-5
@@ -165,14 +158,14 @@ def test_tvms_fp16_products_lose_nothing_but_their_rounding_to_integers(decoder_
 @pytest.mark.parametrize("case", CASES[::2], ids="-".join)
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(DEVICES, 2)))
 def test_state_is_handed_over_as_fp32(first, second, case, build):
-    giver, sampler = (Sequences(*build(way, *case)) for way in (first, second))
+    giver, sampler = (QuantisedSequences(*build(way, *case)) for way in (first, second))
     giver.step((0, 0, tokens(37, 0)))
-    state = giver.pipeline.export_state(0)
+    state = giver.state(0)
     assert {part.dtype for part in state.values()} == {np.dtype(np.float32)}
-    sampler.pipeline.import_state(3, state, 35)
-    for name, part in sampler.pipeline.export_state(3).items():
+    sampler.take(3, giver, 0, 35)
+    for name, part in sampler.state(3).items():
         assert_near(part, state[name][:, :35], 0.01)
-    sampler.held[3], sampler.noise = giver.held[0], max(giver.noise, sampler.noise)
+    sampler.tolerance = max(giver.tolerance, sampler.tolerance)
     sampler.step((3, 35, [2]))
     sampler.step((3, 36, [3, 4]))
 

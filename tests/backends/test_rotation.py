@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import zoo
-from harness import assert_close, compile_to, source, target_with
+from harness import assert_close, compile_to, executor_of, source, target_with
 
 from qplan import backends
 from qplan.backends.tvm.isa import ISAS
@@ -136,10 +136,10 @@ def test_only_layers_on_tvm_are_rotated_and_the_plan_knows_their_bytes(llama, ha
 def test_a_rotated_decoder_gives_the_same_bits_in_every_pass(llama, hardware, tmp_path):
     bundle = compile_to(tmp_path, llama, "tvm", target=hardware(max_context=64), weights="int4", kl=10.0)
     assert json.loads((bundle / "manifest.json").read_text())["quality"]["kl"] < 1
-    pipeline, ids = Bundle(bundle).pipeline, list(range(3, 63))
-    whole = pipeline.step(ids, [Chunk(0, 0, 60, 60)])
+    executor, ids = executor_of(Bundle(bundle)), list(range(3, 63))
+    whole = executor.step(ids, [Chunk(0, 0, 60, 60)])
     for start, count in ((59, 1), (50, 5), (20, 30)):
-        found = pipeline.step(ids[start : start + count], [Chunk(0, start, count, count)])
+        found = executor.step(ids[start : start + count], [Chunk(0, start, count, count)])
         np.testing.assert_array_equal(found, whole[start : start + count])
 
 
