@@ -12,6 +12,7 @@ from ..format.manifest import Audio
 _SILENCE = 1e-10  # the least power
 _DECADES = 8.0  # of power that are kept, below the loudest
 _BLOCK = 2**16  # samples
+_UNKNOWN_FRAMES = 2**63 - 1  # as libsndfile reports it
 _RATES = range(1000, 768_001)
 
 
@@ -30,6 +31,11 @@ def decode(place: object, stream: BinaryIO, rate: int, most: int, truncate: bool
     try:
         with soundfile.SoundFile(stream) as sound:
             own = sound.samplerate
+            if sound.frames == _UNKNOWN_FRAMES:
+                raise BundleError(
+                    f"{place}: its header gives no length, as when it was written to a pipe;"
+                    " encode it again, to a file"
+                )
             _check_length(place, 0 if truncate else sound.frames, own, rate, most)
             wanted = min(sound.frames, most * own // rate)
             # In blocks, since a small file can hold hundreds of channels.
@@ -51,12 +57,14 @@ def resampled(place: object, samples: np.ndarray, own: int, rate: int, most: int
             f"{place}: it is {samples.dtype}{list(samples.shape)}; give one channel of floats from -1 to 1"
         )
     _check_length(place, len(samples), own, rate, most)
+    samples = samples.astype(np.float32)
+    if own != rate:
+        samples = require("soxr").resample(samples, own, rate)[:most]
     if not len(samples) or not np.isfinite(samples).all():
         raise BundleError(
             f"{place}: it holds {'NaN or infinity' if len(samples) else 'no sound'}; record it again"
         )
-    samples = samples.astype(np.float32)
-    return samples if own == rate else require("soxr").resample(samples, own, rate)[:most]
+    return samples
 
 
 def _check_length(place: object, count: int, own: int, rate: int, most: int) -> None:

@@ -49,3 +49,17 @@ def test_a_bad_file_is_refused(content, message, tmp_path):
         soundfile.write(path, content, RATE, "FLOAT")
     with pytest.raises(BundleError, match=message):
         audio.read(path, RATE, RATE)
+
+
+def test_a_flac_of_unknown_length_is_refused_for_that(tmp_path):
+    soundfile.write(path := tmp_path / "piped.flac", sound(1), RATE)
+    content = bytearray(path.read_bytes())
+    content[22:26] = bytes(4)  # STREAMINFO's count of samples
+    path.write_bytes(content)
+    with pytest.raises(BundleError, match="its header gives no length"):
+        audio.read(path, RATE, RATE)
+
+
+def test_a_sound_of_which_resampling_leaves_nothing_is_refused():
+    with pytest.raises(BundleError, match="holds no sound"):
+        audio.resampled("it", np.ones(1, np.float32), 48000, RATE, RATE)
