@@ -28,12 +28,18 @@ class Order:
     sequences: Sequence[TokenSequence]  # the samples of the first prompt, then those of the second
     choices: int  # how many of them go back
     prompt_tokens: int
+    samples: int = 1  # sequences for each prompt
     stream: bool = False
     stream_usage: bool = False
     logprobs: bool = False
     best_ofs: Sequence[BestOfN] = ()  # for the best of N: one for each prompt, over the same sequences
     explain: bool = False
     counted: bool = True  # in the metrics, which a health check is not
+
+    @property
+    def first_samples(self) -> Sequence[TokenSequence]:
+        """One for each prompt. A prompt is counted once, however many samples share it."""
+        return self.sequences[:: self.samples]
 
 
 @dataclass(frozen=True)
@@ -158,9 +164,9 @@ class Generations(Service):
     def _admit(self, job: ServedRequest, scheduler: Scheduler) -> None:
         sequences, best_ofs = job.order.sequences, job.order.best_ofs
         candidates_of = {sequence: best_of for best_of in best_ofs for sequence in best_of.answers}
+        firsts = set(job.order.first_samples)
         for index, sequence in enumerate(sequences):
-            first = not index or sequence.request is not sequences[index - 1].request
-            self._members[sequence] = _Member(job, index, candidates_of.get(sequence), first)
+            self._members[sequence] = _Member(job, index, candidates_of.get(sequence), sequence in firsts)
         scheduler.assign(sequences, job.client)
         scheduler.add(() if best_ofs else sequences)
         for best_of in best_ofs:

@@ -106,11 +106,12 @@ class _Reply:
     def usage(self) -> dict[str, Any]:
         sequences, prompt = self._order.sequences, self._order.prompt_tokens
         new = sum(len(sequence.ids) for sequence in sequences)
+        cached = sum(sequence.reused_tokens for sequence in self._order.first_samples)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": new,
             "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": min(prompt, sum(a.reused_tokens for a in sequences))},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
     def _logprobs(self, growth: Growth) -> dict[str, Any]:

@@ -59,6 +59,7 @@ def read_order(service: Service, body: bytes | bytearray, chat: bool) -> Order:
         sequences,
         choices=samples * len(prompts),
         prompt_tokens=sum(map(len, prompts)),
+        samples=len(sequences) // len(prompts),
         stream=stream,
         stream_usage=stream_usage,
         logprobs=options["logprobs"] is not None,

@@ -169,6 +169,9 @@ def test_conversations_at_once_reuse_their_prefixes_and_get_their_own_text(clien
     second = client.completions.create(prompt=[9, 8, 7, *first.ids, 5], **options)
     assert second.usage.prompt_tokens_details.cached_tokens == 8  # the last new token was never read
     assert second.choices[0].text == alone.generate([9, 8, 7, *first.ids, 5], max_new_tokens=6).text
+    for _ in range(2):  # the second time, each sample finds the prompt in a slot of its own
+        several = client.completions.create(prompt=[4, 5, 6, 7, 8], n=3, **options)
+    assert several.usage.prompt_tokens_details.cached_tokens == 4
 
 
 def test_best_of_gives_what_the_bundle_chooses(server, client, alone):
