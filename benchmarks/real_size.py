@@ -64,9 +64,7 @@ def large(work: Path) -> bool:
     used = {
         "compile for this machine": _compile(work, source, "8b"),
         "generate 8 tokens": usage(sys.executable, work / "8b/run.py", *request),
-        "compile for two Pis, reusing the quantisation": _compile(
-            work, source, "8b-pis", "--target", work / "two-pis.yaml"
-        ),
+        "then compile for two Pis": _compile(work, source, "8b-pis", "--target", work / "two-pis.yaml"),
     }
     runner = [sys.executable, work / "8b-pis/run.py"]
     with subprocess.Popen([*runner, "worker", "--host", "second"], stdout=sys.stderr) as worker:

@@ -183,7 +183,7 @@ def test_the_build_cache_keys_on_the_adapter_and_its_base(changed, by_option, lo
 
     def key():
         job = CompileJob(given, load_target(THREE_ENGINES), Search(), Options(build_cache=True))
-        return job.trace_key(given.name)
+        return job._bundle_key()
 
     before = key()
     assert before and before == key()
