@@ -13,7 +13,7 @@ import pytest
 import zoo
 from harness import assert_close, compile_to, executor_of, source, target_with
 
-from qplan import backends
+from qplan.backends import emission
 from qplan.backends.tvm.isa import ISAS
 from qplan.build.planning import Planned, decide
 from qplan.compiler import plan_model
@@ -75,7 +75,7 @@ def products(device, folder):
         y.name, y.dtype, y.shape = f"y{number}", ir.DataType.FLOAT, ir.Shape(["n", ROWS])
     outputs = [node.outputs[0] for node in nodes[2:]]
     graph = ir.Graph([x], outputs, nodes=nodes, initializers=[*quantised], opset_imports={"": 23, DOMAIN: 1})
-    artifact = backends.emit(StageGraph("products", graph, quantised=quantised), device, folder, ())
+    artifact = emission.emit(StageGraph("products", graph, quantised=quantised), device, folder, ())
     sides = ([manifest.Tensor(value.name, "float32", []) for value in side] for side in ([x], outputs))
     stage = manifest.StageEntry(
         "s", "d", device.backend, device.runs_on, 3, artifact.file, *sides, [], artifact.options
@@ -176,9 +176,9 @@ def test_other_kinds_of_model_verify_with_rotated_weights(kind, hardware, tmp_pa
         config = transformers.T5Config(vocab_size=zoo.VOCABULARY, decoder_start_token_id=0, **sizes)
         module = transformers.T5ForConditionalGeneration(config)
     zoo.randomised(module).save_pretrained(tmp_path / "model")
-    forms, emit = [], backends.emit
+    forms, emit = [], emission.emit
     monkeypatch.setattr(
-        backends, "emit", lambda g, *rest: forms.extend(g.quantised.values()) or emit(g, *rest)
+        emission, "emit", lambda g, *rest: forms.extend(g.quantised.values()) or emit(g, *rest)
     )
     target = hardware(max_context=32)
     bundle = compile_to(tmp_path / "out", tmp_path / "model", "tvm", target=target, weights="int8")

@@ -93,7 +93,7 @@ def test_more_exact_arithmetic_passes_as_ill_conditioned(tmp_path):
 
 def test_a_branch_that_tracing_cannot_see_is_caught(tmp_path):
     def function(x):
-        return x * 2 if type(x.shape[2]) is int and x.shape[2] == 77 else x + 1
+        return x * 2 if type(x) is torch.Tensor and x.shape[2] == 77 else x + 1  # tracing uses a subclass
 
     with pytest.raises(TraceError, match=r"traced graph differs .*\[1, 4, 77\]"):
         verified(function, lambda x: x + 1, tmp_path)

@@ -125,7 +125,7 @@ def test_the_known_answer_goes_through_the_encoder(name, pair_bundle):
     folder = pair_bundle(name, WAYS[-1])
     assert "gives PyTorch's answer" in list(Bundle(folder).check())[-1]
     assert (
-        "sources through the encoder"
+        "inputs through the encoder"
         in json.loads((folder / "manifest.json").read_text())["verification"]["checked"]
     )
 
