@@ -14,7 +14,7 @@ from qplan.runtime.format import manifest
 from qplan.runtime.inputs import audio
 
 # To read a file, to resample it, and to take it as an upload.
-REQUIREMENTS = ("soundfile>=0.14", "soxr>=1.2", "python-multipart>=0.0.20")
+REQUIREMENTS = ("soundfile>=0.14", "soxr>=1.2", "python-multipart>=0.0.32")
 _FILTERS = "mel_filters.npy"
 _FEATURE_TOLERANCE = 1e-3  # features span about -1 to 1, and the extractor computes them in float32
 

@@ -152,7 +152,7 @@ class TestTheRunnersOwnTests:
             "for each in pkgutil.walk_packages(run.runtime.__path__, run.runtime.__name__ + '.'):\n"
             "    print(importlib.import_module(each.name).__name__)"
         )
-        install("pyzmq", "pillow", "soundfile", "soxr")
+        install("pyzmq", "pillow", "soundfile", "soxr", "python-multipart")
         printed = subprocess.check_output([PYTHON, "-B", "-c", code], cwd=decoder, text=True)
         assert len(printed.split()) == len([*(decoder / "runtime").rglob("*.py")]) - 1
 

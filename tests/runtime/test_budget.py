@@ -42,7 +42,8 @@ def alone(on_onnx):
 
 def resident_bytes(bundle):
     """Of every engine's caches, as the system counts them."""
-    buffers = [each for engine in engines_of(bundle) for group in engine._caches for each in group]
+    holders = [engine for engine in engines_of(bundle) if engine.stage.caches]  # the probe moves the cuts
+    buffers = [each for engine in holders for group in engine._caches for each in group]
     pages = 0
     for buffer in buffers:
         flags = np.zeros(-(-buffer.nbytes // mmap.PAGESIZE), np.uint8)
