@@ -12,6 +12,7 @@ from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
 from qplan.passes.exact_weights import exact_formats
+from qplan.passes.file_weights import is_quantised_file, remark
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, scope, shape, value
 from qplan.passes.quantise.matrices import find_matrices
@@ -27,6 +28,8 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
     effective = precisions_on(device, workload, soft_cap, is_convolutional(program))
     if effective.exact:
         effective = _with_exact_matrices(program, device, effective)
+    if note := remark(program, find_matrices(program), workload) if is_quantised_file(program) else None:
+        effective = dataclasses.replace(effective, notes=(*effective.notes, note))
     if program.encoder_input:  # its attention is plain operators
         effective = dataclasses.replace(effective, windows="whole")
     if tries_int8_cache(program, device, workload):

@@ -3,8 +3,6 @@
 An engine that widens them in its registers gives fp32's results from half the bytes.
 """
 
-import operator
-
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -12,21 +10,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from qplan.data.formats import FORMATS, FormatName
 from qplan.data.weights import Deferred, QuantisedWeight
+from qplan.passes.file_weights import MOVES, moved_by
 from qplan.passes.lazy import rows_of
-from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call, shape, value
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.quantised_weight import as_floats
 
 _TYPES: dict[FormatName, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}  # cheapest first
-# Each value of their result is a value of their first argument.
-_MOVES = (
-    *(aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.expand.default),
-    *(aten.permute.default, aten.t.default, aten.transpose.int, aten.alias.default, aten.clone.default),
-    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.slice.Tensor, aten.select.int),
-    *(aten.index_select.default, aten.index.Tensor, aten.cat.default, aten.stack.default),
-    *(aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
-)
 _ROWS = 64  # compared at a time, so that an fp32 matrix is known by its first few
 _known = WeakTensorKeyDictionary()
 
@@ -54,10 +44,9 @@ def _formats(program: Program, constant: Node) -> list[FormatName]:
         if (tensor := program.tensors[str(constant.target)]) not in _known:
             _known[tensor] = [name for name, dtype in _TYPES.items() if _holds(dtype, tensor)]
         return _known[tensor]
-    if not is_call(constant, *_MOVES):
+    if not is_call(constant, *MOVES):
         return []
-    first = constant.args[0]
-    parts = [_formats(program, part) for part in (first if isinstance(first, list | tuple) else [first])]  # type: ignore[arg-type]
+    parts = [_formats(program, part) for part in moved_by(constant)]
     return [name for name in _TYPES if all(name in part for part in parts)]
 
 

@@ -7,13 +7,14 @@ one, a matmul widens it a tile at a time, and any other operator gets an ordinar
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from qplan.data.file_format import FLOATS, FileFormat, joined
 from qplan.passes.matmul import MatmulRows, tiled_gradient, tiled_linear
 
 aten = torch.ops.aten
@@ -25,18 +26,34 @@ _MOVES = {
     *(aten.squeeze.dim, aten.slice.Tensor, aten.select.int, aten.cat.default, aten.stack.default),
     *(aten.split.Tensor, aten.split_with_sizes.default, aten.index_select.default),
 }
+_VALUES_AT_ONCE = 2**20
 
 
 class WriteError(RuntimeError):
     """An operator would change a lazy weight in place, and the change would be lost."""
 
 
+class Encoding(NamedTuple):
+    """How a quantised file holds a lazy weight."""
+
+    format: FileFormat
+    # If that format is exact: its integers and their scales, as lazy weights of its own shape.
+    factors: tuple[Tensor, ...] = ()
+
+    @property
+    def inexact(self) -> "Encoding":
+        return Encoding(self.format.inexact)
+
+
 class LazyWeight(Tensor):
     open: Callable[[], MatmulRows]  # what it returns holds memory until it is dropped
+    encoding: Encoding | None
 
-    def __new__(cls, shape: tuple[int, ...], opener: Callable[[], MatmulRows]) -> Self:
+    def __new__(
+        cls, shape: tuple[int, ...], opener: Callable[[], MatmulRows], encoding: Encoding | None = None
+    ) -> Self:
         made = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
-        made.open = opener
+        made.open, made.encoding = opener, encoding
         return made
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -55,11 +72,11 @@ class LazyWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _ALIASES:
-            return cls(args[0].shape, args[0].open)
+            return cls(args[0].shape, args[0].open, args[0].encoding)
         if func in _MOVES:
             return _moved(aten.reshape.default if func in _VIEWS else func, args, kwargs)
         if func is aten.mul.Tensor and isinstance(args[0], cls) and _scales_columns(*args):
-            return cls(args[0].shape, lambda: dense(args[0]) * args[1])
+            return derived(args[0], lambda: dense(args[0]) * args[1])
         if func is aten.embedding.default:
             return _looked_up(args[0].open(), args[1], args[0].shape[1])
         if func is aten.equal.default:
@@ -76,10 +93,26 @@ def rows_of(tensor: Tensor) -> MatmulRows:
     return tensor.open() if isinstance(tensor, LazyWeight) else tensor
 
 
+def encoding_of(tensor: Tensor) -> Encoding | None:
+    return tensor.encoding if isinstance(tensor, LazyWeight) else None
+
+
+def derived(weight: Tensor, opener: Callable[[], MatmulRows]) -> LazyWeight:
+    """A lazy weight of the same shape with other values, which deserves as many bits."""
+    encoding = encoding_of(weight)
+    return LazyWeight(tuple(weight.shape), opener, encoding and encoding.inexact)
+
+
 def as_stored(tensor: Tensor) -> Tensor:
     """An ordinary tensor with the same values, which may be of a shorter float type."""
     rows = rows_of(tensor)
     return rows if isinstance(rows, Tensor) else rows[:]
+
+
+def in_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """As `as_stored`, a few rows at a time, so that a quantised weight is never widened whole."""
+    rows, height = rows_of(tensor), -(-_VALUES_AT_ONCE // max(1, tensor.shape[1:].numel()))
+    return (rows[start : start + height] for start in range(0, len(rows), height))
 
 
 def dense(item: Any) -> Any:
@@ -139,9 +172,30 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
 
     blanks = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
     blank = func(*blanks, **kwargs)
-    if not isinstance(blank, Tensor):
-        return [LazyWeight(part.shape, functools.partial(result, at)) for at, part in enumerate(blank)]
-    return LazyWeight(blank.shape, lambda: result(None)) if blank.dtype == torch.float32 else result(None)
+    if isinstance(blank, Tensor) and blank.dtype != torch.float32:
+        return result(None)
+    form, factors = _moved_encoding(func, args, kwargs)
+
+    def lazy(like: Tensor, index: int | None) -> LazyWeight:
+        own = tuple(each if index is None else each[index] for each in factors)
+        return LazyWeight(like.shape, functools.partial(result, index), Encoding(form, own) if form else None)
+
+    return lazy(blank, None) if isinstance(blank, Tensor) else [lazy(x, at) for at, x in enumerate(blank)]
+
+
+def _moved_encoding(func: Any, args: Any, kwargs: Any) -> tuple[FileFormat | None, list[Any]]:
+    """The format of a move's result, and the same move of its integers and of their scales."""
+    parts = pytree.tree_leaves(args[0])
+    if not any(map(encoding_of, parts)):
+        return None, []
+    form = joined([((encoding_of(part) or Encoding(FLOATS)).format, part.numel()) for part in parts])
+
+    def factor(which: int) -> Any:
+        return _moved(
+            func, (pytree.tree_map(lambda x: x.encoding.factors[which], args[0]), *args[1:]), kwargs
+        )
+
+    return form, [factor(0), factor(1)] if form.exact and all(part.encoding.factors for part in parts) else []
 
 
 def _scales_columns(matrix: Tensor, other: Any) -> bool:

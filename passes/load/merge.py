@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from qplan.errors import QplanError, first_line
-from qplan.passes.lazy import LazyWeight, as_stored
+from qplan.passes.lazy import LazyWeight, as_stored, derived
 from qplan.passes.load.adapter import MERGE_IT, Adapter
 from qplan.passes.load.pretrained import check_memory
 from qplan.passes.quiet import quiet
@@ -119,7 +119,7 @@ def _replacement(layer: Any) -> nn.Module:
     # A variant may prove not to merge, which must be found now, and a bias is no lazy weight.
     plain = not layer.lora_variant and not any(layer.lora_bias.values())
     result = _copied(layer.base_layer) if plain else _merged_layer(layer)
-    weight = LazyWeight(tuple(result.weight.shape), lambda: _merged_layer(layer).weight.data)
+    weight = derived(layer.base_layer.weight, lambda: _merged_layer(layer).weight.data)
     result.weight = nn.Parameter(weight, False)
     return result
 

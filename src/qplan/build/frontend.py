@@ -10,9 +10,11 @@ from qplan.data.request import Options, Source
 from qplan.data.target import Target
 from qplan.errors import QplanError
 from qplan.passes.canonical import canonicalise
+from qplan.passes.file_weights import following_file, mark_file_formats
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import find_layers
 from qplan.passes.load import load
+from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.tasks import Task
 from qplan.passes.trace import trace
 
@@ -39,6 +41,7 @@ def trace_model(
     def traced(model: Task, search: Search, draft: Traced | None, tokens: int) -> Traced:
         progress(f"tracing {model.place}")
         program = canonicalise(hook.run("trace", trace, model, tokens), hook)
+        mark_file_formats(program)
         return Traced(model, program, hook.run("find_layers", find_layers, program), search, draft)
 
     def with_draft(tokens: int) -> Traced:
@@ -52,5 +55,8 @@ def trace_model(
             raise
         main, target = with_draft(least), context.noted(target, f"since it cannot be traced at {longest}")
     main = dataclasses.replace(main, model=model.with_preprocessing(main.program, options))
+    target = dataclasses.replace(
+        target, workload=following_file(target.workload, find_matrices(main.program))
+    )
     progress("planning")
     return context.settle(main, target)

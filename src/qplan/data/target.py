@@ -127,6 +127,7 @@ class Workload:
     inputs: tuple[str, ...] = ()  # as `--input` takes them
     states_weights: bool = False  # the user named their format, so fp32 widens a 16-bit checkpoint too
     bits: float | None = None  # the mean for a weight, scales included. `weights` then only sets the rates
+    file_weights: FormatName | None = None  # the default for `weights`, where the model's file is quantised
 
     def with_weights(self, weights: FormatName) -> Self:
         """In that format, in place of any mean number of bits."""
@@ -139,6 +140,11 @@ class Workload:
     @property
     def format(self) -> WeightFormat:
         return FORMATS[self.weights]
+
+    @property
+    def follows_file(self) -> bool:
+        """Whether each matrix's format follows from its file's. `weights` then only sets the rates."""
+        return self.weights == self.file_weights and not self.states_weights
 
     @property
     def cache_type(self) -> Precision:

@@ -47,6 +47,7 @@ class QuantisedWeight:
     scales: np.ndarray | None = None  # float16 [rows, groups], of either sign; None for floats
     group: int = GROUP  # or `columns`, for integer activations. A row's last group may be short
     rotated: bool = False  # the integers are those of its rotated rows, in groups of `rotation.run_for`
+    unrounded: bool = False  # the integers and scales are those of a file that was quantised already
 
     @property
     def format(self) -> WeightFormat:

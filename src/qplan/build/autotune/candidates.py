@@ -17,7 +17,9 @@ from qplan.data.target import Backend, Device, Workload
 from qplan.errors import QplanError, first_line
 from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.exact_weights import exact_formats
+from qplan.passes.file_weights import fate_of, is_quantised_file
 from qplan.passes.program import Program
+from qplan.passes.quantise.matrices import find_matrices
 from qplan.target import system
 
 _FOLDERS = re.compile(r"(?<![\w.])(?:/[^\s/'\"]+)+/")
@@ -49,6 +51,9 @@ class EngineCandidates:
             graph += "".join(
                 f" {n} {name}" for name, n in sorted(Counter(exact_formats(program).values()).items())
             )
+        if is_quantised_file(program):  # a matrix's format then depends on the file's
+            forms = Counter(fate_of(weight, workload) for weight in find_matrices(program))
+            graph += "".join(f" {n} {name}" for name, n in sorted(forms.items()))
         key = Key(
             graph=graph,
             weights=workload.weights,

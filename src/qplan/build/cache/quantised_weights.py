@@ -19,9 +19,11 @@ from qplan.data.formats import STORED
 from qplan.data.summary import KeptMatrix
 from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight, compact, from_compact
+from qplan.passes.file_weights import file_format
 from qplan.passes.interpret import Inputs
 from qplan.passes.program import Program
 from qplan.passes.quantise import Workspace, quantise
+from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.passes.text import program_text
 
@@ -41,7 +43,12 @@ def reusing(
 ) -> tuple[Program, list[KeptMatrix]]:
     """The arguments after the first two are those of `quantise`."""
     # All that it may read.
-    workload = Workload(weights=workload.weights, bits=workload.bits, activations=workload.activations)
+    workload = Workload(
+        weights=workload.weights,
+        bits=workload.bits,
+        activations=workload.activations,
+        file_weights=workload.weights if workload.follows_file else None,
+    )
     given = program, workload, calibration, probes, seed, progress, rotating
     if not job.store.enabled or not workload.format.integer:  # halving is quicker than reading
         return quantise(*given, Workspace(job.scratch))
@@ -50,7 +57,7 @@ def reusing(
         for cases in (calibration, probes)
     ]
     progress("reading the weights")
-    forms = sorted(node.name for node in rotating)
+    forms = sorted(node.name for node in rotating), [*map(file_format, find_matrices(program))]
     key = digests.of_values(
         job.environment, program_text(program), weights.digest(program), workload, samples, seed, forms
     )

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from qplan.build.cache import digests
 from qplan.data.weights import Deferred
-from qplan.passes.lazy import LazyWeight, as_stored, dense
+from qplan.passes.lazy import LazyWeight, dense, in_pieces
 from qplan.passes.program import Program
 
 Array = torch.Tensor | np.ndarray | Deferred
@@ -52,6 +52,7 @@ def _digest(array: Array) -> str:
     if not isinstance(array, LazyWeight):
         return digests.of_bytes(bytes_of(array.load() if isinstance(array, Deferred) else array))
     digest = hashlib.sha256()
-    for part in as_stored(array).reshape(-1).split(_VALUES_AT_ONCE):
-        digest.update(bytes_of(part.float()))
+    for rows in in_pieces(array):
+        for part in rows.reshape(-1).split(_VALUES_AT_ONCE):
+            digest.update(bytes_of(part.float()))
     return digest.hexdigest()
