@@ -17,6 +17,7 @@ from qplan.passes.load import (
     checkpoint,
     encoder_decoder,
     exported,
+    gguf_file,
     hugging_face,
     live,
     merge,
@@ -26,7 +27,7 @@ from qplan.passes.load import (
 )
 from qplan.passes.load.adapter import adapters_of
 from qplan.passes.load.description import describe
-from qplan.passes.load.formats import recognise
+from qplan.passes.load.formats import Format, recognise
 from qplan.passes.load.handwritten import as_decoder
 from qplan.passes.load.prepare import prepare
 from qplan.passes.model import is_pretrained_model
@@ -62,14 +63,16 @@ def _load(source: Source, text_length: int, weights: bool, free_bytes: float) ->
             f"{name}: --model-class needs a file of weights, and this is not a file; check the path"
         )
     if path.is_file() and not hugging_face.is_config(path):
-        return _load_file(path, source, text_length)
+        if (kind := recognise(path, name)) != "gguf":
+            return _load_file(path, kind, source, text_length)
+        return _with_inputs(gguf_file.load_gguf(path, source, text_length, weights, free_bytes), source)
     if script.is_reference(name):
         model = _describe(*prepare(script.build(name), name, saved=False), source, text_length)
     elif path.is_dir() or path.is_file() or source.on_hub:
         model = hugging_face.load_pretrained(source, text_length, weights, free_bytes)
     else:
         raise QplanError(
-            f"{name}: no such file or folder; give a .pt or .pt2 file, a Hugging Face folder or name,"
+            f"{name}: no such file or folder; give a .pt, .pt2 or .gguf file, a Hugging Face folder or name,"
             " or FILE.py:CALLABLE"
         )
     return _with_inputs(model, source)
@@ -81,14 +84,15 @@ def _load_live(source: Source, text_length: int) -> Task:
         raise QplanError(f"{name}: model_class is for a file of weights, and this is a module; drop it")
     if live.is_program(source.module):
         with live.saved(source.module, name) as path:
-            return _load_file(path, dataclasses.replace(source, trust=True), text_length)
+            return _load_file(
+                path, recognise(path, name), dataclasses.replace(source, trust=True), text_length
+            )
     module, notes = prepare(live.copied(source.module, name), name, saved=False)
     return _with_inputs(_describe(module, notes, source, text_length), source)
 
 
-def _load_file(path: Path, source: Source, text_length: int) -> Task:
+def _load_file(path: Path, kind: Format, source: Source, text_length: int) -> Task:
     name, inputs = source.name, source.inputs
-    kind = recognise(path, name)
     if source.task and kind in ("exported", "torchscript"):
         raise QplanError(
             f"{name}: --task generate needs the module itself, and this is a traced program;"

@@ -8,14 +8,17 @@ from typing import Literal
 from qplan.data.shards import weight_map
 from qplan.errors import QplanError
 
-Format = Literal["pickle", "exported", "torchscript", "safetensors", "shards"]
+Format = Literal["pickle", "exported", "torchscript", "safetensors", "shards", "gguf"]
 
 AGAIN = "save or download it again"
 _ORIGINAL = "give the PyTorch model that it was made from"
 _OTHERS = {  # by offset and magic
     (0, b"version https://git-lfs"): "a Git LFS pointer, not the model; run `git lfs pull`",
     (0, b"/annex/objects/"): "a git-annex pointer, not the model; run `git annex get`",
-    (0, b"GGUF"): f"a GGUF file; {_ORIGINAL}",
+    **{
+        (0, magic): f"a file of llama.cpp from before GGUF; {_ORIGINAL}"
+        for magic in (b"tjgg", b"lmgg", b"fmgg")
+    },
     (4, b"TFL3"): f"a TensorFlow Lite model; {_ORIGINAL}",
     (4, b"ET1"): f"an ExecuTorch program; {_ORIGINAL}",
     (2, b"\x12\x07pytorch"): f"an ONNX model; {_ORIGINAL}",
@@ -37,6 +40,8 @@ def recognise(path: Path, place: str) -> Format:
         raise QplanError(f"{place}: it cannot be read: {error.strerror}; check its permissions") from error
     if not head:
         raise QplanError(f"{place}: the file is empty; {AGAIN}")
+    if head.startswith(b"GGUF"):
+        return "gguf"
     if head[8:10] == b'{"' and head[4:8] == bytes(4):  # ahead of pickle: its length may begin with 0x80
         return "safetensors"
     if head.startswith(b"PK\x03\x04"):
@@ -50,6 +55,8 @@ def recognise(path: Path, place: str) -> Format:
     for (offset, magic), what in _OTHERS.items():
         if head.startswith(magic, offset):
             raise QplanError(f"{place}: it is {what}")
+    if path.suffix == ".gguf":
+        raise QplanError(f"{place}: it does not begin as a GGUF file does; {AGAIN}, and join any parts")
     raise QplanError(
         f"{place}: it was written by neither torch.save nor torch.export.save;"
         " give such a file, or for a Hugging Face model the folder that holds its config.json"

@@ -17,6 +17,7 @@ from qplan.passes.load.files import find_file, read_json
 from qplan.passes.load.formats import recognise
 from qplan.passes.load.merge import with_adapter
 from qplan.passes.load.pretrained import with_weights, without_weights
+from qplan.passes.load.quantised_folder import QuantisedFolder
 from qplan.passes.load.sentence import Sentence, read_sentence, transformer_class
 from qplan.passes.quiet import quiet
 from qplan.passes.tasks import CausalLM, Forward, Task
@@ -132,6 +133,8 @@ def _base(adapter: Adapter) -> str:
 
 def _check_folder(path: Path, place: str, weights: bool) -> None:
     """Raises unless the folder, or the config that stands alone, has what is needed."""
+    if path.is_dir() and not _weight_files(path) and (files := sorted(path.glob("*.gguf"))):
+        raise QplanError(f"{place}: it is a folder of GGUF files; give one of them, such as {files[0]}")
     if path.is_dir() and not (path / "config.json").is_file():
         raise QplanError(
             f"{place}: the folder has no config.json; give a folder written by save_pretrained,"
@@ -152,7 +155,8 @@ def _build(parts: _Parts, source: Source, weights: bool, free_bytes: float) -> t
     """The transformers module, with its adapters merged; and notes."""
     name, trust, pooled = source.name, source.trust, bool(parts.sentence and parts.sentence.steps)
     config = _config(parts, name, trust)
-    stored = str(config.dtype or "float32").removeprefix("torch.")
+    quantised = QuantisedFolder.taken_from(config, name)
+    stored = "float32" if quantised else str(config.dtype or "float32").removeprefix("torch.")
     own, notes = _own_class(config, trust)
     trained = [kind for adapter in parts.adapters if (kind := adapter.model_class())]
     other = (
@@ -170,7 +174,9 @@ def _build(parts: _Parts, source: Source, weights: bool, free_bytes: float) -> t
         generation_config.saved_config(parts.place_of(generation_config.FILE)) if needs_settings else None
     )
     if weights:
-        module, report = with_weights(kind, config, parts.checkpoint, name, trust, free_bytes)
+        unpack = quantised.read if quantised else None
+        module, report = with_weights(kind, config, parts.checkpoint, name, trust, free_bytes, unpack)
+        report = quantised.without_idle(report) if quantised else report
         accounting.check_unused(module, report, name, source.text_only, other is not None)
         if parts.adapters:
             accounting.mark_unfilled(module, report)
@@ -184,9 +190,11 @@ def _build(parts: _Parts, source: Source, weights: bool, free_bytes: float) -> t
         if parts.adapters:  # a merged matrix needs all 32 bits
             config.dtype = None
         module = without_weights(kind, config, trust)
+        if quantised:
+            quantised.mark(module, adapted=bool(parts.adapters))
     if needs_settings and module.can_generate():
         module.generation_config = generation or _generation_from_config(parts)
-    notes += tuple(adapter.note for adapter in parts.adapters)
+    notes += *(quantised.notes if quantised else ()), *(adapter.note for adapter in parts.adapters)
     notes += () if stored == "float32" else (f"weights stored as {stored} are read as fp32",)
     return module.eval(), notes
 
@@ -196,9 +204,6 @@ def _config(parts: _Parts, place: str, trust: bool) -> Any:
 
     timm_models.check_installed(read_json(*_config_file(parts)), place)
     config = transformers.AutoConfig.from_pretrained(parts.config, trust_remote_code=trust)
-    if getattr(config, "quantization_config", None):
-        cure = f", with --adapter {parts.adapters[-1].place}" if parts.adapters else ""
-        raise QplanError(f"{place}: its weights are already quantised; give the original checkpoint{cure}")
     # A config may name a kernel for a GPU, or one on the hub, whose code would be fetched and run.
     config._attn_implementation = config._experts_implementation = None
     for adapter in parts.adapters:

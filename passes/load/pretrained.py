@@ -1,6 +1,6 @@
 """Builds a transformers module: with lazy weights, with weights in memory, or with none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,28 +14,38 @@ from qplan.passes.load.files import find_file, read_weights, weight_files
 _AS_SAFETENSORS = (
     "give it as safetensors files of one of transformers' own classes, which are read a layer at a time"
 )
+Reader = Callable[[list[str]], dict[str, torch.Tensor]]  # from a checkpoint's files to its state dict
 Report = Mapping[str, Any]  # transformers' missing_keys, mismatched_keys and unexpected_keys
 
 
 def with_weights(
-    kind: Any, config: Any, source: str, place: str, trust: bool, free_bytes: float
+    kind: Any,
+    config: Any,
+    source: str,
+    place: str,
+    trust: bool,
+    free_bytes: float,
+    unpack: Reader | None = None,
 ) -> tuple[Any, Report]:
-    """The checkpoint alone, without any adapter that lies beside it."""
+    """The checkpoint alone, without any adapter that lies beside it. `unpack` reads a quantised one."""
+    read = unpack or read_weights
     options = {"config": config, "dtype": torch.float32, "output_loading_info": True}
     options["ignore_mismatched_sizes"] = True  # they are refused later, by name
     files = [] if getattr(config, "transformers_weights", None) else weight_files(source)
-    if (loaded := _lazily(kind, files, options)) is None:
+    if (loaded := _lazily(kind, files, read, options)) is None:
         hollow = without_weights(kind, config, trust)
         check_memory(hollow.parameters(), free_bytes, place, _AS_SAFETENSORS)
-        if find_file(source, ADAPTER_CONFIG):  # given the folder, transformers would attach it
-            state = {name: dense(weight) for name, weight in read_weights(files).items()}
+        if unpack or find_file(source, ADAPTER_CONFIG):  # given the folder, transformers would attach that
+            state = {name: dense(weight) for name, weight in read(files).items()}
             loaded = type(hollow).from_pretrained(None, state_dict=state, **options)
         else:
             loaded = kind.from_pretrained(source, trust_remote_code=trust, **options)
     return loaded
 
 
-def _lazily(kind: Any, files: list[str], options: Mapping[str, Any]) -> tuple[Any, Report] | None:
+def _lazily(
+    kind: Any, files: list[str], read: Reader, options: Mapping[str, Any]
+) -> tuple[Any, Report] | None:
     """`from_pretrained`, leaving the matrices in their files. None for a model that must be read whole."""
     import transformers
 
@@ -48,7 +58,7 @@ def _lazily(kind: Any, files: list[str], options: Mapping[str, Any]) -> tuple[An
         hollow = without_weights(kind, config, False)
         kind, options = type(hollow), {**options, "config": hollow.config}
     try:
-        return kind.from_pretrained(None, state_dict=read_weights(files), **options)
+        return kind.from_pretrained(None, state_dict=read(files), **options)
     except WriteError:
         return None
 
