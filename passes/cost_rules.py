@@ -89,6 +89,7 @@ _FLOPS: dict[Any, Callable[[Node], Dim]] = {
     aten.instance_norm.default: _per_input(5),
     aten.rms_norm.default: _per_input(4),
     ops.recurrent: _recurrence,
+    **dict.fromkeys(ops.RECURRENT, _per_input(1)),  # CacheCost has the work on their state
     **dict.fromkeys((aten.scatter.src, aten.scatter_reduce.two), lambda node: _elements(node.args[3])),
     **dict.fromkeys(_REDUCTIONS, _per_input(1)),
     **dict.fromkeys((*VIEWS, *_LOOKUPS, *_MOVES), lambda _: 0),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 
 import sympy
@@ -30,8 +31,8 @@ from qplan.passes.program import (
     size_at,
 )
 from qplan.passes.quantise.matrices import bytes_at, held_bytes
-from qplan.passes.states import STATEFUL, state_of
-from qplan.runtime.format.state import RowState
+from qplan.passes.states import recurrent_state, refuse_recurrence, state_of
+from qplan.runtime.format.state import RecurrentState, RowState
 
 _UNCACHED = ops.attention, aten.scaled_dot_product_attention.default
 
@@ -49,6 +50,7 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
     on_device, on_prefill, refusals, exact = {}, {}, {}, False
     for name, device in target.devices.items():
         try:
+            refuse_recurrence(program, device)
             precisions = effective_precisions(program, device, workload)
         except QplanError as error:
             refusals[name] = str(error)
@@ -103,7 +105,13 @@ def profile(
             if flops_of(node) is None:
                 uncosted.setdefault(str(node.target), scope(node) or layer.name)
         read = [operand for node in (*derived, *layer.nodes) for operand in node.all_input_nodes]
-        states = {n: state_of(n, precisions, program.max_context) for n in nodes if is_call(n, *STATEFUL)}
+        states = {
+            n: recurrent_state(n)
+            if is_call(n, *ops.RECURRENT)
+            else state_of(n, precisions, program.max_context)
+            for n in nodes
+            if is_call(n, *ops.STATEFUL)
+        }
         result.append(
             Layer(
                 name=layer.name,
@@ -152,7 +160,11 @@ def _kind(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
 
 
-def _cache_cost(node: Node, spec: RowState) -> CacheCost:
+def _cache_cost(node: Node, spec: RowState | RecurrentState) -> CacheCost:
+    if isinstance(spec, RecurrentState):
+        # For each element: a decay, an update and a read, and one more read for the delta rule.
+        flops = 2 if is_call(node, ops.causal_conv) else 7 if arguments(node)["beta"] else 5
+        return CacheCost(0, 0, flops_per_token=flops * math.prod(spec.shape), state_bytes=spec.live_bytes)
     heads = arguments(node).get("heads", 0)  # a convolution has none, and only moves its rows
     seen = None if spec.lookback is None else spec.lookback + 1
     return CacheCost(4 * shape(node)[-1] if heads else 0, spec.token_bytes, seen, heads, spec.most_rows)

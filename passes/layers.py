@@ -41,6 +41,7 @@ _HEAVY = (
         ops.recurrent,
         ops.attention,
         ops.cached_attention,
+        ops.linear_attention,
     ),
 )
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)

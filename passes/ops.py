@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qplan.passes import scan
+
 _library = torch.library.Library("qplan", "DEF")
 # As a model calls it: [1, heads, tokens, size] in, [1, tokens, heads, size] out.
 _library.define(
@@ -22,6 +24,15 @@ _library.define(
 _library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, int heads, float scale) -> Tensor")
 # For x[1, tokens, width], the rows that lie `lags` tokens back, or zeros: [1, tokens, lags, width].
 _library.define("conv_state(Tensor x, Tensor positions, str key, int[] lags) -> Tensor")
+# The recurrence of passes/scan.py. A model calls it without the last two.
+_library.define(
+    "linear_attention(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor? beta, int heads, int key_heads,"
+    " Tensor? positions=None, str key='') -> Tensor"
+)
+# A depthwise convolution of x[1, tokens, width] by weight[taps, width], whose last tap is the token's own.
+_library.define(
+    "causal_conv(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor positions, str key) -> Tensor"
+)
 # Each token's weight for every expert, from its chosen experts and their weights.
 _library.define("route(Tensor chosen, Tensor weights, int experts) -> Tensor")
 # One layer of the torch function `kind`, over x[steps, batch, width]. Returns outputs and last state.
@@ -58,6 +69,16 @@ def _conv_state(x: Tensor, positions: Tensor, key: str, lags: list[int]) -> Tens
     return x.new_empty(*x.shape[:2], len(lags), x.shape[2])
 
 
+@torch.library.register_fake("qplan::linear_attention")
+def _linear_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return v.new_empty(v.shape)
+
+
+@torch.library.register_fake("qplan::causal_conv")
+def _causal_conv(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 @torch.library.register_fake("qplan::route")
 def _route(chosen: Tensor, weights: Tensor, experts: int) -> Tensor:
     return weights.new_empty(weights.shape[0], experts)
@@ -82,6 +103,16 @@ def look_back(x: Tensor, positions: Tensor, key: str, lags: list[int]) -> Tensor
     back = torch.tensor(lags)
     rows = x[:, (torch.arange(x.shape[1])[:, None] - back).clamp(min=0)]
     return torch.where((positions[..., None] >= back)[..., None], rows, 0)
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor, key: str
+) -> Tensor:
+    """`causal_conv` with no past."""
+    y = x * weight[-1] if bias is None else x * weight[-1] + bias
+    for lag in range(1, len(weight)):
+        y = y + look_back(x, positions, key, [lag])[:, :, 0] * weight[-1 - lag]
+    return F.silu(y) if silu else y
 
 
 def spread(chosen: Tensor, weights: Tensor, experts: int) -> Tensor:
@@ -146,15 +177,21 @@ causal_attention = torch.ops.qplan.causal_attention.default
 cached_attention = torch.ops.qplan.cached_attention.default
 attention = torch.ops.qplan.attention.default
 conv_state = torch.ops.qplan.conv_state.default
+linear_attention = torch.ops.qplan.linear_attention.default
+causal_conv = torch.ops.qplan.causal_conv.default
 route = torch.ops.qplan.route.default
 recurrent = torch.ops.qplan.recurrent.default
 traced_linear = torch.ops.qplan.traced_linear.default
+RECURRENT = (linear_attention, causal_conv)  # each updates a state of fixed size in place
+STATEFUL = (cached_attention, conv_state, *RECURRENT)
 
 # Plain functions rather than registered kernels, so that autograd sees through them.
 IMPLEMENTATIONS: dict[object, Callable[..., Tensor | list[Tensor]]] = {
     cached_attention: attend_within_sequences,
     attention: attend,
     conv_state: look_back,
+    linear_attention: scan.linear_attention,
+    causal_conv: convolve,
     route: spread,
     recurrent: recur,
 }

@@ -16,9 +16,9 @@ from qplan.errors import QplanError, first_line
 from qplan.passes.quiet import quiet
 
 NO_CACHE = (
-    "qplan caches causal attention and causal convolutions and no other state, so it refuses to generate with"
-    " this model; a module of your own can still be compiled as a plain forward pass, with --input and"
-    " no --task"
+    "qplan keeps the state of causal attention, causal convolutions, and transformers' gated delta nets and"
+    " Mamba layers, and no other, so it cannot generate with this model; a module of your own can still be"
+    " compiled as a plain forward pass, with --input and no --task"
 )
 _LONGEST_LINE = 100
 SizeUse = Literal["number", "text", "key"]

@@ -7,19 +7,26 @@ from torch.fx import Node
 from qplan.data.formats import FORMATS
 from qplan.data.inputs import axes_of
 from qplan.data.precisions import EffectivePrecisions
-from qplan.data.target import PREFILL_CHUNK
+from qplan.data.target import PREFILL_CHUNK, Device
+from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.effective_precision import cache_of
-from qplan.passes.program import Program, arguments, is_call, shape, size_at, value
-from qplan.runtime.format.state import REWIND, RING_BLOCK, ConvState, CrossState, FullCache, WindowCache
-
-STATEFUL = (ops.cached_attention, ops.conv_state)
+from qplan.passes.program import Program, arguments, is_call, scope, shape, size_at, value
+from qplan.runtime.format.state import (
+    REWIND,
+    RING_BLOCK,
+    ConvState,
+    CrossState,
+    FullCache,
+    RecurrentState,
+    WindowCache,
+)
 
 
 def state_of(
     node: Node, precisions: EffectivePrecisions, max_context: int
 ) -> FullCache | WindowCache | ConvState:
-    """Of a call of a `STATEFUL` operator, on an engine with these precisions."""
+    """Of a cached attention or a `conv_state`, on an engine with these precisions."""
     given, width = arguments(node), shape(node)[-1]
     if is_call(node, ops.conv_state):
         return ConvState.of(given["key"], width, given["lags"])
@@ -38,6 +45,26 @@ def state_of(
         if capacity < max_context:
             return WindowCache(key, token_bytes, kv_heads, head_size, window, capacity)
     return FullCache(key, token_bytes, kv_heads, head_size, window)
+
+
+def recurrent_state(node: Node) -> RecurrentState:
+    """Of a call of a `RECURRENT` operator."""
+    given = arguments(node)
+    if is_call(node, ops.causal_conv):
+        taps, width = map(int, shape(given["weight"]))
+        return RecurrentState(given["key"], (taps - 1, width))
+    size, width = int(shape(given["k"])[2]) // given["key_heads"], int(shape(node)[2]) // given["heads"]
+    return RecurrentState(given["key"], (given["heads"], size, width))
+
+
+def refuse_recurrence(program: Program, device: Device) -> None:
+    """If the model has recurrent state, and the device's engine cannot hold it."""
+    found = program.graph.find_nodes(op="call_function", target=ops.linear_attention)
+    if found and (device.static_shapes or not device.on_cpu):
+        raise QplanError(
+            f"{device.place}: {scope(found[0])} has recurrent state, which qplan holds only on a CPU with"
+            " dynamic shapes; run this model on such a device"
+        )
 
 
 def cross_state(program: Program, node: Node) -> CrossState:

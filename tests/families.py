@@ -33,6 +33,15 @@ _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "
 _UNGROUPED = {"num_key_value_heads": ...}
 _ONE_BLOCK = {"num_hidden_layers": 1}  # quicker to trace
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 24}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 32,
+}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 
 # Each runs on every back end, and split across them.
 ON_ENGINES = {
@@ -121,6 +130,48 @@ ON_ENGINES = {
     "bloom": Family("Bloom", "ALiBi", {"hidden_size": 36, "n_layer": 2, "n_head": 3}),
 }
 
+# Each has recurrent state, and runs with a layer of it on every back end.
+RECURRENT = {
+    "qwen3_5": _family(
+        "Qwen3_5Text",
+        "gated delta nets, gated attention, multimodal rope",
+        rope_parameters={
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [3, 3, 2],
+            "mrope_interleaved": True,
+        },
+        **_DELTA_NET,
+    ),
+    "granite4": _family(
+        "GraniteMoeHybrid",
+        "Mamba-2, attention without positions, shared and routed experts",
+        layer_types=["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+        num_hidden_layers=4,
+        position_embedding_type="nope",
+        num_local_experts=4,
+        shared_intermediate_size=24,
+        **_MAMBA2,
+        **_EXPERTS,
+    ),
+    "nemotron_h": _family(
+        "NemotronH",
+        "Mamba-2 in groups, blocks of one part",
+        hybrid_override_pattern="MM*-M",
+        num_hidden_layers=...,
+        head_dim=16,
+        mamba_num_heads=6,
+        mamba_head_dim=10,
+        ssm_state_size=7,
+        n_groups=2,
+        chunk_size=16,
+    ),
+    "mamba": Family(
+        "Mamba", "Mamba, and no attention", {"hidden_size": 16, "num_hidden_layers": 3, "state_size": 4}
+    ),
+}
+
 # Each runs on ONNX Runtime, which is the quickest to build for.
 ON_ONE_ENGINE = {
     "cohere2": _family("Cohere2", "interleaved rope, on some layers", **_ALTERNATING),
@@ -141,12 +192,24 @@ ON_ONE_ENGINE = {
         **_ONE_BLOCK,
         **_EXPERTS,
     ),
+    "falcon_h1": _family(
+        "FalconH1", "Mamba-2 beside attention", mamba_d_ssm=64, head_dim=16, **_MAMBA2, **_ONE_BLOCK
+    ),
     "gpt_neo": _family(
         "GPTNeo",
         "attention of its own, alternating windows",
         attention_types=[[["global", "local"], 1]],
         window_size=WINDOW,
         **_UNGROUPED,
+    ),
+    "jamba": _family(
+        "Jamba",
+        "Mamba, attention and experts",
+        attn_layer_period=2,
+        attn_layer_offset=1,
+        num_experts=4,
+        mamba_d_state=4,
+        **_EXPERTS,
     ),
     # Its tied weights are large enough for a file of their own.
     "llama": _family(
@@ -195,11 +258,9 @@ REFUSED = {
         head_dim=8,
         **_EXPERTS,
     ),
-    "mamba": Family(
-        "Mamba",
-        "layers.0.mixer loops over its tokens",
-        {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+    "rwkv": Family(
+        "Rwkv", "blocks.0.attention loops over its tokens", {"hidden_size": 16, "num_hidden_layers": 2}
     ),
 }
 
-FAMILIES = ON_ENGINES | ON_ONE_ENGINE | REFUSED
+FAMILIES = ON_ENGINES | RECURRENT | ON_ONE_ENGINE | REFUSED

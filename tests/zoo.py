@@ -33,7 +33,11 @@ def decoder(name):
     config = getattr(transformers, f"{family}Config")(
         vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=1, pad_token_id=None, **settings
     )
-    return randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    module = randomised(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    for path, weight in module.named_parameters():
+        if path.endswith("A_log"):  # some of a recurrence's heads must remember for longer than a chunk
+            weight.data -= torch.linspace(0, 5, len(weight)).reshape(-1, *[1] * (weight.ndim - 1))
+    return module
 
 
 def tokenizer():

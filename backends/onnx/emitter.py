@@ -7,7 +7,17 @@ import onnxruntime
 
 from qplan.backends.common import plain_onnx, weights
 from qplan.backends.common.expansion import Expansion, Rule
-from qplan.backends.onnx import CPU, CUDA, by_sequence, fused, kernels, providers, sigmoid, standard
+from qplan.backends.onnx import (
+    CPU,
+    CUDA,
+    by_sequence,
+    fused,
+    kernels,
+    providers,
+    recurrent_state,
+    sigmoid,
+    standard,
+)
 from qplan.backends.onnx.providers import check
 from qplan.data.stage import DOMAIN, Artifact, StageGraph, StandIn
 from qplan.data.target import Device
@@ -39,6 +49,7 @@ def emit(
     if provider == CPU:
         kernels.check(stage.graph)
         exact = {"ReduceSum": standard.integer_sum, **sigmoid.rules(stage.graph, rules["Activation"])}
+        exact |= recurrent_state.RULES
     expansion = Expansion(stage, rules | exact)
     if stage.caches:
         by_sequence.regroup(expansion, fused.last_positions(expansion))

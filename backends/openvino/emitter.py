@@ -24,7 +24,7 @@ from openvino.op.util import Variable, VariableInfo
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.expansion import Expansion, Rule, operands
-from qplan.backends.openvino import floats, limits
+from qplan.backends.openvino import floats, limits, recurrent_state
 from qplan.data.formats import GROUP
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, StandIn, dims_of
 from qplan.data.target import Device
@@ -129,6 +129,7 @@ def _convert(stage: StageGraph, sinks: list[ov.Node], scratch: Path) -> Any:
         "Conv": integers.openvino_matmul,
         "Attention": _attention,
         "CachedAttention": _cached_attention,
+        **recurrent_state.RULES,
     }
     expansion = Expansion(stage, rules)
     plain_onnx.expand(expansion)
@@ -138,6 +139,7 @@ def _convert(stage: StageGraph, sinks: list[ov.Node], scratch: Path) -> Any:
         "Linear": _convert_linear,
         "HeadsAttention": _convert_attention,
         "StatefulAttention": lambda node: _convert_stateful_attention(node, stage, sinks),
+        **recurrent_state.CONVERSIONS,
     }.items():
         frontend.add_extension(ConversionExtension(name, DOMAIN, convert))
     plain_onnx.save(stage.graph, scratch / f"{stage.name}.onnx")

@@ -20,7 +20,7 @@ _JUMPS = {
     "GreaterOrEqual",
 }
 _EDGES = {"Asin", "Acos"}  # the last bit decides whether 1 is in their domain
-_MATMULS = {"Linear", "MatMul", "Conv", "ConvTranspose", "Attention", "CachedAttention"}
+_MATMULS = {"Linear", "MatMul", "Conv", "ConvTranspose", "Attention", "CachedAttention", "LinearAttention"}
 # They pass on the sign of a zero.
 _SIGNED = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Where", "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"),

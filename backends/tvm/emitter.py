@@ -1,7 +1,7 @@
 """Emits a TVM library: kernels written for the CPU's vector width, and generated C that calls them.
 
 A pass takes the stage's inputs, then for a stage with caches the slot of each token and the buffers of each
-cache, then the weights. The weights stay in their own files, packed, for the engine to map.
+cache and recurrent state, then the weights. Those stay in their own files, packed, for the engine to map.
 
 A library that this machine cannot run gets a twin that it can: the same kernels over the same weight files,
 with the device's integer instructions spelt out. The twin is what `compile` verifies. A library whose level

@@ -47,12 +47,14 @@ class Function:
         self._weights: dict[Hashable, Any] = {}
         self._kernels: dict[Hashable, Any] = {}
         self.caches: list[tuple[Any, ...]] = []
-        if stage.caches:
+        self.states: list[Any] = []
+        if stage.caches or stage.recurrent:
             self.slots = self._parameter((1, self._axes["tokens"]), "int64")
             count = tirx.Var("slots", "int64")
             for cache in stage.caches:
                 buffers = cache_buffers(cache, stage, isa)
                 self.caches.append(tuple(self._parameter((count, *shape), dtype) for dtype, shape in buffers))
+            self.states = [self._parameter((count, *spec.shape), "float32") for spec in stage.recurrent]
 
     def size(self, dim: int | str) -> Any:
         return sizes.evaluate(

@@ -32,7 +32,7 @@ def lower(
     importer = ONNXGraphImporter({}, {})
     importer.bb = f.blocks
     # Each call checks only these: the inputs and the tokens' slots. Kernels check their own arguments.
-    attributes: dict[str, object] = {"num_input": len(stage.graph.inputs) + bool(stage.caches)}
+    attributes: dict[str, object] = {"num_input": len(stage.graph.inputs) + bool(f.caches or f.states)}
     if gpu and stage.max_context:  # scratch is then sized once, not again for every length
         tokens = min(stage.max_context, PREFILL_CHUNK)
         attributes["tir_var_upper_bound"] = {"tokens": tokens, "rows": tokens, "past": stage.max_context + 1}

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tvm import relax, te, tirx
 
 from qplan.backends.tvm.function import Function
-from qplan.backends.tvm.kernels import attention, norm
+from qplan.backends.tvm.kernels import attention, norm, recurrence
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
 from qplan.data.stage import EXPORTED, dims_of, dtype_of
 
@@ -33,6 +33,20 @@ def _cached_attention(f: Function, node: Any) -> Any:
     cache = dataclasses.replace(f.stage.caches[index], key="")  # so that layers share the kernel
     tokens = attention.Tokens._make([*optional_inputs(f, node, 4), f.slots])
     return f.call(attention.cached_attention, f.shape_of(node.outputs[0]), tokens, f.caches[index], cache)
+
+
+def _linear_attention(f: Function, node: Any) -> Any:
+    positions, *operands = optional_inputs(f, node, 6)
+    given = recurrence.Sequences(positions, f.slots), recurrence.Operands._make(operands)
+    state = f.states[node.attributes.get_int("state")]
+    return f.call(recurrence.linear_attention, f.shape_of(node.outputs[0]), *given, state)
+
+
+def _causal_conv(f: Function, node: Any) -> Any:
+    positions, *operands = optional_inputs(f, node, 4)
+    given = recurrence.Sequences(positions, f.slots), *operands, bool(node.attributes.get_int("silu"))
+    state = f.states[node.attributes.get_int("state")]
+    return f.call(recurrence.causal_conv, f.shape_of(node.outputs[0]), *given, state)
 
 
 def is_row_norm(node: Any) -> bool:
@@ -140,6 +154,8 @@ def _scatter(f: Function, node: Any) -> Any:
 RULES: dict[str, Rule] = {
     "Attention": _attention,
     "CachedAttention": _cached_attention,
+    "LinearAttention": _linear_attention,
+    "CausalConv": _causal_conv,
     "LayerNormalization": _norm,
     "RMSNormalization": _norm,
     "Activation": _activation,

@@ -16,7 +16,15 @@ from qplan.passes.canonical import (
     rms_norm,
     tidy,
 )
-from qplan.passes.canonical.caching import causal, complex_product, conv_state, positions, rows, state
+from qplan.passes.canonical.caching import (
+    causal,
+    complex_product,
+    conv_state,
+    positions,
+    recurrence,
+    rows,
+    state,
+)
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.program import Program
 
@@ -27,8 +35,10 @@ REWRITTEN = {
     *batch_norm.REWRITTEN,
     *attention.REWRITTEN,
     *complex_product.REWRITTEN,
+    *recurrence.REWRITTEN,
     *expansions.REWRITTEN,
 }
+_UNCOUNTED = (tidy.unify_spellings, recurrence.recognise_recurrence)  # they drop nodes without adding any
 
 
 def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
@@ -47,7 +57,9 @@ def canonicalise(program: Program, hook: Hook = NO_DUMP) -> Program:
         relative_bias.tabulate_biases,
         cross_attention.spell_out_cross_attention,
         causal.recognise_causal,
+        recurrence.recognise_recurrence,
         conv_state.recognise_conv_state,
+        recurrence.keep_tokens_first,
         positions.recognise_positions,
         attention.recognise_attention,
         linear.unflatten_linear,
@@ -70,6 +82,6 @@ def _tidily(rewrite: Callable[[Program], None], program: Program) -> Program:
     size = len(program.graph.nodes)
     rewrite(program)
     # A rewrite adds before it drops, so one that leaves the size alone has changed nothing but spellings.
-    if len(program.graph.nodes) != size or rewrite is tidy.unify_spellings:
+    if len(program.graph.nodes) != size or rewrite in _UNCOUNTED:
         tidy.simplify(program)
     return program

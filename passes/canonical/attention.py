@@ -8,7 +8,14 @@ from torch.fx import Node
 
 from qplan.passes import ops
 from qplan.passes.canonical.caching.columns import columns_of, one_projection
-from qplan.passes.canonical.caching.rope import Turn, match_reordered_rope, match_rope, tabulate
+from qplan.passes.canonical.caching.rope import (
+    Turn,
+    in_rope_order,
+    match_partial_rope,
+    match_reordered_rope,
+    match_rope,
+    tabulate,
+)
 from qplan.passes.canonical.expansions.terms import Site, Term, is_static
 from qplan.passes.canonical.rewrite import Rewrite, calls
 from qplan.passes.ops import aten
@@ -65,6 +72,14 @@ def _before_rope(
         found = tabulated(moved_q[1]) if moved_q[1] == moved_k[1] else None
         if values and found and (qkv := one_projection(program, node, [moved_q[0], moved_k[0], values])):
             return qkv, found
+    # An operator between the projection and the rope, such as a norm, leaves only the results to reorder.
+    if (
+        (part_q := match_partial_rope(q))
+        and (part_k := match_partial_rope(k))
+        and part_q[1] == part_k[1]
+        and (angles := tabulated(part_q[1]))
+    ):
+        q, k = in_rope_order(new, *part_q), in_rope_order(new, *part_k)
     qkv = _side_by_side(new, [_tokens_first(new, part) for part in (q, k, v)])
     if is_call(qkv, aten.cat.default):  # as when one projection gives each head's q, k and v in turn
         parts = [each for part in (q, k, v) if (each := columns_of(program, part))]

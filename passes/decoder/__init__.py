@@ -12,6 +12,7 @@ from qplan.data.inputs import Axis, Input
 from qplan.passes.decoder.attention import opaque_attention
 from qplan.passes.decoder.experts import every_expert
 from qplan.passes.decoder.rope import fixed_rope
+from qplan.passes.decoder.scans import opaque_scans
 from qplan.passes.model import is_pretrained_model
 
 PREFIX = "decoder."  # of the model's module paths, inside its stateless wrapper
@@ -42,7 +43,12 @@ def stateless(module: torch.nn.Module, max_context: int) -> Iterator[torch.nn.Mo
     if not is_pretrained_model(module):
         yield _Stateless(module, lambda decoder, ids, _: logits_in(decoder(ids)))
         return
-    with opaque_attention(module, max_context), every_expert(module), fixed_rope(module):
+    with (
+        opaque_attention(module, max_context),
+        every_expert(module),
+        fixed_rope(module),
+        opaque_scans(module),
+    ):
         yield _Stateless(module, _pretrained_logits)
 
 

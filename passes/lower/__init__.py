@@ -11,7 +11,7 @@ from qplan.data.precisions import EffectivePrecisions
 from qplan.data.stage import DOMAIN, OPSET, StageGraph
 from qplan.passes.checks import checked
 from qplan.passes.layers import LayerNodes, recomputed
-from qplan.passes.lower import conv_state, exporter, indexing, network, pointwise, recurrent
+from qplan.passes.lower import conv_state, exporter, indexing, network, pointwise, recurrent, recurrent_state
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_constant, origin, shape, size_arguments
@@ -31,6 +31,7 @@ RULES: dict[object, Rule] = {
     **network.RULES,
     **recurrent.RULES,
     **conv_state.RULES,
+    **recurrent_state.RULES,
 }
 # ONNX has these whole, and their expansions are slower or need a static length.
 KEPT_WHOLE = {aten.prelu.default, aten.softplus.default}
@@ -87,7 +88,7 @@ def lower_stage(
         builder.quantised,
         precisions.cache,
         precisions.arithmetic,
-        states=(*builder.kv_states, *builder.conv_states, *remembered),
+        states=(*builder.kv_states, *builder.conv_states, *builder.recurrent_states, *remembered),
         checks={str(count.name): message for count, message in builder.checks.items()},
         exact=precisions.exact,
     )

@@ -36,6 +36,7 @@ class Builder:
         self.caches: list[Cache] = []
         self.kv_states: list[StoredState] = []
         self.conv_states: list[StoredState] = []
+        self.recurrent_states: list[StoredState] = []
         self.state_outputs: list[ir.Value] = []
         self.checks: dict[ir.Value, str] = {}
         self.quantised: dict[ir.Value, QuantisedWeight] = {}

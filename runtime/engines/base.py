@@ -7,8 +7,7 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -19,6 +18,8 @@ from numpy.typing import DTypeLike
 from ..errors import BundleError, StageError, WrongResultError
 from ..format.manifest import StageEntry
 from ..format.state import RewindLimits, RowState
+from .chunk import Chunk
+from .recurrent import RecurrentBuffers
 from .turns import turn_of
 
 Arrays = dict[str, np.ndarray]
@@ -27,31 +28,21 @@ Parts = Sequence[np.ndarray]  # of one spec, in the order of its layout
 NONE: Mapping[str, Any] = MappingProxyType({})
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """`count` new tokens of the sequence in `slot`, from `position` on. The last `keep` get logits."""
-
-    slot: int
-    position: int
-    count: int
-    keep: int = 1
-
-    @property
-    def end(self) -> int:
-        return self.position + self.count
-
-
 class Engine(ABC):
     """One loaded stage. A subclass runs passes and stores state; the bookkeeping is here."""
 
     most_tokens: int | None = None  # it runs a longer chunk in pieces
     cpu_folder: Path | None = None  # its bundle's, if it computes on the cores that bundles share
+    wraps = False  # another engine, which holds the recurrent state
 
     def __init__(self, stage: StageEntry, slots: int, max_context: int) -> None:
         self.stage, self.max_context = stage, max_context
         self.lengths = [0] * slots
         self.limits = RewindLimits(stage.caches, slots)
         self._stored: Sequence[RowState] = stage.kv_caches  # what `_read` and `_write` serve
+        specs = stage.recurrent_states if slots and not self.wraps else []
+        self._recurrent = RecurrentBuffers(specs, slots, reserve) if specs else None
+        self._states = self._recurrent.live if self._recurrent else []  # [slots, ...]; `_run` updates them
         self._input_names = [tensor.name for tensor in stage.inputs]
         self._checks: Mapping[str, str] = stage.options.get("checks", NONE)
         self._halves = stage.options.get("arithmetic") == "fp16"
@@ -90,12 +81,16 @@ class Engine(ABC):
             self._check([Chunk(slot, 0, 1)])
         if self.lengths[source] and self._stored and source != target:
             self._copy(source, target, self._rows_held(source))
+        if self._recurrent and source != target:
+            self._recurrent.fork(source, target)
         self.lengths[target] = self.lengths[source]
         self.limits.fork(source, target)
 
     def free(self, slot: int) -> None:
         self.lengths[slot] = 0
         self.limits.free(slot)
+        if self._recurrent:
+            self._recurrent.free(slot)
 
     def remember(self, slot: int, results: Mapping[str, np.ndarray]) -> None:
         """Starts a sequence that attends to an encoder's results. It keeps those that the stage reads."""
@@ -103,9 +98,9 @@ class Engine(ABC):
 
     def export_state(self, slot: int) -> State:
         """A copy of all that the slot can still go on from, in the layout that every engine shares."""
+        state: State = self._recurrent.export(slot) if self._recurrent and self.lengths[slot] else {}
         if not (self.lengths[slot] and self._stored):
-            return {}
-        state: State = {}
+            return state
         held = self._rows_held(slot)
         for spec, rows, parts in zip(self._stored, held, self._read(slot, held), strict=True):
             state.update(zip(spec.layout(len(rows)), parts, strict=True))
@@ -122,6 +117,8 @@ class Engine(ABC):
                 raise ValueError(f"it no longer has the rows that position {length} reads")
             wanted = [range(spec.first_row(earliest), length) for spec in self._stored] if length else []
             parts = [_taken(state, spec, rows) for spec, rows in zip(self._stored, wanted, strict=False)]
+            if self._recurrent:
+                self._recurrent.restore(slot, state, length)
         except (ValueError, OverflowError) as error:
             raise BundleError(f"{self.stage.place}: the state cannot be imported: {error}") from error
         if parts:
@@ -170,6 +167,9 @@ class Engine(ABC):
             name: derived[name](chunks) if name in derived else inputs[name] for name in self._input_names
         }
         self._note_limits(chunks)  # a pass that fails has overwritten a ring's rows too
+        if self._recurrent:
+            for chunk in chunks:
+                self._recurrent.begin(chunk)
         try:
             with turn_of(self.cpu_folder):
                 outputs = self._run(given, chunks)
@@ -186,6 +186,8 @@ class Engine(ABC):
             )
         for chunk in chunks:
             self.lengths[chunk.slot] = chunk.end
+            if self._recurrent:
+                self._recurrent.end(chunk)
         return outputs
 
     def _note_limits(self, chunks: Sequence[Chunk]) -> None:
@@ -211,6 +213,11 @@ class Engine(ABC):
                     f"{self.stage.place} keeps only recent tokens, so {chunk} cannot rewind its slot past"
                     f" position {self.limits.earliest[chunk.slot]}; start again from position 0"
                 )
+            if self._recurrent and not self._recurrent.snapshots.allows(chunk.slot, chunk.position):
+                raise BundleError(
+                    f"{self.stage.place} has no snapshot of its recurrent state where {chunk} begins; start"
+                    " again from position 0"
+                )
             if chunk.end > self.max_context:
                 raise BundleError(f"{chunk.end} tokens pass the bundle's context of {self.max_context}")
 
@@ -229,6 +236,12 @@ def _taken(state: Mapping[str, np.ndarray], spec: RowState, rows: range) -> Part
 def from_zero(part: np.ndarray, rows: range) -> np.ndarray:
     """Imported keys or values, with zeros for the positions before them, which are masked but may be read."""
     return np.pad(part, ((0, 0), (rows.start, 0), (0, 0))) if rows.start else part
+
+
+def single_tokens_together(chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+    """Passes for a graph that takes one sequence of many tokens, or many of one."""
+    runs = [(single, list(run)) for single, run in groupby(chunks, lambda chunk: chunk.count == 1)]
+    return [part for single, run in runs for part in ([run] if single else [[chunk] for chunk in run])]
 
 
 def positions_of(chunks: Sequence[Chunk]) -> np.ndarray:

@@ -17,6 +17,8 @@ from .plain import dynamic_axes, joined, pieces
 class ConvStateEngine(Engine):
     """Each convolution's latest inputs lie in a ring, by position."""
 
+    wraps = True
+
     def __init__(
         self, stage: StageEntry, load: Callable[[StageEntry], Engine], slots: int, max_context: int
     ) -> None:

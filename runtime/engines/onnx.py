@@ -10,6 +10,10 @@ def _engine_for(stage: StageEntry) -> Opener:
         from .onnx_cuda import CudaEngine
 
         return CudaEngine
+    if stage.recurrent_states:
+        from .onnx_recurrent import RecurrentOnnxEngine
+
+        return RecurrentOnnxEngine
     from .onnx_runtime import OnnxEngine
 
     return OnnxEngine

@@ -1,7 +1,7 @@
 """A model compiled by OpenVINO with the plan's precisions: what its two engines share."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,8 @@ class InferRequest:
             self._buffers[name] = array
             self.raw.set_tensor(self._ports[name], self._tensor(array, shared_memory=True))
 
-    def infer(self, inputs: Arrays) -> Arrays:
+    def infer(self, inputs: Arrays, states: Sequence[np.ndarray] = (), slots: Sequence[int] = ()) -> Arrays:
+        """`states` are the stage's recurrent ones, which it updates for the sequences in `slots`."""
         for name, array in inputs.items():
             if (
                 name in self._checked
@@ -88,4 +89,12 @@ class InferRequest:
                 self._buffers[name][...] = array
             elif name in self._ports:  # OpenVINO drops the inputs that it folds away
                 self.share(name, np.array(array, order="C"))
-        return dict(zip(self._outputs, self.raw.infer().to_tuple(), strict=True))
+        if not states:
+            return dict(zip(self._outputs, self.raw.infer().to_tuple(), strict=True))
+        rows: Any = list(slots) if slots[1:] else slice(slots[0], slots[0] + 1)  # a slice copies nothing
+        for index, buffer in enumerate(states):
+            self.share(f"state.{index}.past", buffer[rows])
+        results = self.raw.infer(share_outputs=True).to_tuple()
+        for buffer, present in zip(states, results[len(self._outputs) :], strict=True):
+            buffer[rows] = present
+        return {name: result.copy() for name, result in zip(self._outputs, results, strict=False)}

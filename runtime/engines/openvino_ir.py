@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import require
 from ..format.manifest import StageEntry
-from .base import NONE, Arrays, Chunk, Engine, Parts, from_zero, positions_of
+from .base import NONE, Arrays, Chunk, Engine, Parts, from_zero, positions_of, single_tokens_together
 from .openvino_cache import cache_folder
 from .openvino_compiled import Compiled, InferRequest
 
@@ -50,11 +50,11 @@ class OpenVinoEngine(Engine):
         self._requests.pop(slot, None)
 
     def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
-        return [[chunk] for chunk in chunks]
+        return [[chunk] for chunk in chunks] if self._stored else single_tokens_together(chunks)
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         slot = 0
-        if self.stage.caches:
+        if self._stored:
             slot = chunks[0].slot
             inputs = {
                 **inputs,
@@ -62,7 +62,7 @@ class OpenVinoEngine(Engine):
                 "beam_idx": _BEAMS,
                 **self._masks(chunks[0]),
             }
-        return self._request(slot).infer(inputs)
+        return self._request(slot).infer(inputs, self._states, [chunk.slot for chunk in chunks])
 
     def _masks(self, chunk: Chunk) -> Arrays:
         """Discards the slot's rows from the chunk's position on, and notes those that the chunk adds."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import BundleError, require
 from ..format.manifest import StageEntry
-from .base import Arrays, Chunk, Engine, Parts, positions_of, reserve
+from .base import Arrays, Chunk, Engine, Parts, positions_of, reserve, single_tokens_together
 from .openvino_compiled import Compiled
 from .pages import WindowPages, release
 
@@ -48,6 +48,9 @@ class PagedEngine(Engine):
         super().free(slot)
         release((buffer for pair in self._caches for buffer in pair), slot)
 
+    def _passes(self, chunks: Sequence[Chunk]) -> list[Sequence[Chunk]]:
+        return single_tokens_together(chunks) if self._states else [chunks]
+
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         self._pages.slide(chunks)
         blocks = [
@@ -66,7 +69,7 @@ class PagedEngine(Engine):
             "input_ids": positions_of(chunks)[0],
             **{k: np.array(v, np.int32) for k, v in layout.items()},
         }
-        return self._request.infer(feeds)
+        return self._request.infer(feeds, self._states, [chunk.slot for chunk in chunks])
 
     def _places(self, rows: range) -> tuple[Any, ...]:
         blocks, offsets = np.divmod(np.arange(rows.start, rows.stop), self._block)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..format.state import KvCache, WindowCache
-from .base import Chunk
+from .chunk import Chunk
 
 
 class WindowPages:

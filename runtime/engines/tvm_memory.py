@@ -17,7 +17,7 @@ _QUANT_MAX = {"int8": 127, "int16": 8191}  # of a cache, as the kernels were bui
 
 
 class TvmMemory(Engine):
-    """A subclass runs the library over `_resident`: each cache's buffers, and then the weights."""
+    """A subclass runs the library over `_resident`: each cache's buffers, the states and the weights."""
 
     def __init__(self, stage: StageEntry, file: Path, slots: int, max_context: int) -> None:
         super().__init__(stage, slots, max_context)
@@ -33,7 +33,11 @@ class TvmMemory(Engine):
             {path: np.dtype(dtype).itemsize * math.prod(shape) for path, dtype, shape in listed}
         )
         weights = [files[path].view(dtype).reshape(shape) for path, dtype, shape in listed]
-        self._resident = [*(buffer for buffers in self._caches for buffer in buffers), *weights]
+        self._resident = [
+            *(buffer for buffers in self._caches for buffer in buffers),
+            *self._states,
+            *weights,
+        ]
 
     def free(self, slot: int) -> None:
         super().free(slot)
@@ -42,7 +46,7 @@ class TvmMemory(Engine):
     def _arguments(self, inputs: Arrays, chunks: Sequence[Chunk]) -> list[np.ndarray]:
         """The inputs, and then the slot of each token."""
         arrays = list(inputs.values())
-        if self._caches:
+        if self._caches or self._states:
             arrays.append(np.array([[chunk.slot for chunk in chunks for _ in range(chunk.count)]], np.int64))
         return arrays
 

@@ -109,6 +109,10 @@ class Executor(ABC):
     def can_resume(self, slot: int, position: int) -> bool:
         """Whether the slot's state can go back to there. A window or a convolution forgets older tokens."""
 
+    def resume_point(self, slot: int, position: int) -> int:
+        """The most of the slot's first `position` tokens that need not be read again."""
+        return position if self.can_resume(slot, position) else 0
+
     @abstractmethod
     def fork(self, source: int, target: int) -> None: ...
 

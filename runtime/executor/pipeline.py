@@ -15,10 +15,11 @@ from ..engines.base import Arrays
 from ..errors import BundleError, not_finite
 from ..format.manifest import Manifest
 from ..format.phases import DECODE, ENCODE, FORWARD, PREFILL
-from ..format.state import RewindLimits
+from ..format.state import REWIND, SNAPSHOT_POSITIONS, RewindLimits
 from ..sampling_params import ChunkSampling
 from . import encoding
 from .base import Executor, check_ids, phase_of
+from .rereading import TOKENS, Rereader
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -53,6 +54,8 @@ class Pipeline(Executor):
         }
         self._current = {phase: [0] * slots for phase in self.routes}
         self._limits = RewindLimits((spec for name in used for spec in stages[name].caches), slots)
+        recurrent = any(stages[name].recurrent_states for name in used)
+        self._rereader = Rereader(self._limits, slots) if recurrent else None
         self._awaits_encoder = [ENCODE in self.routes] * slots
         self._threads: StageThreads | None = None
 
@@ -83,19 +86,28 @@ class Pipeline(Executor):
         sampling: ChunkSampling = None,
     ) -> np.ndarray:
         phase = phase_of(chunks) if phase is None else phase
-        logits = self._run(*self._step_job(ids, chunks, phase, sampling))
-        self._note(chunks, phase)
+        ids, chunks = self._prepare(ids, chunks, phase)
+        try:
+            logits = self._run(*self._step_job(ids, chunks, phase, sampling))
+        except BaseException:
+            for chunk in chunks:
+                if self._rereader:  # some stages have moved on, and cannot come back
+                    self._rereader.snapshots.free(chunk.slot)
+            raise
+        self._note(ids, chunks, phase)
         return logits
 
     def submit(
         self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling = None
     ) -> Future[np.ndarray]:
+        ids, chunks = self._prepare(ids, chunks, phase)
         future = self._submit(*self._step_job(ids, chunks, phase, sampling))
-        self._note(chunks, phase)
+        self._note(ids, chunks, phase)
         return future
 
     def submit_last(self, ids: Sequence[int], chunk: Chunk, sampling: ChunkSampling) -> Future[np.ndarray]:
         """It hands the cache over too, ahead of later prompts."""
+        ids, (chunk,) = self._prepare(ids, [chunk], PREFILL)
         slot, (steps, logits) = chunk.slot, self._step_job(ids, [chunk], PREFILL, None)
         state: State = {}
 
@@ -112,8 +124,8 @@ class Pipeline(Executor):
             (e.stage.device, partial(e.import_state, slot, state, chunk.end)) for e in self._own[DECODE]
         ]
         future = self._submit(tasks, logits)
-        self._current[PREFILL][slot] = self._current[DECODE][slot] = chunk.end
-        self._limits.note(slot, chunk.position, chunk.end)
+        self._note(ids, [chunk], PREFILL)
+        self._current[DECODE][slot] = chunk.end
         return future
 
     def length(self, slot: int) -> int:
@@ -121,7 +133,14 @@ class Pipeline(Executor):
         return max(self._current[PREFILL][slot], self._current[DECODE][slot])
 
     def can_resume(self, slot: int, position: int) -> bool:
+        if self._rereader:
+            return min(position, self.length(slot)) - self.resume_point(slot, position) <= REWIND
         return self._limits.allows(slot, position)
+
+    def resume_point(self, slot: int, position: int) -> int:
+        if self._rereader:
+            return self._rereader.resume_point(slot, position)
+        return super().resume_point(slot, position)
 
     def fork(self, source: int, target: int) -> None:
         """Copies the slot on the decode stages, so that a prompt is handed over once for all its samples."""
@@ -136,6 +155,8 @@ class Pipeline(Executor):
             self._current[PREFILL][target], self._current[DECODE][target] = 0, length
             self._awaits_encoder[target] = self._awaits_encoder[source]
             self._limits.fork(source, target)
+            if self._rereader:
+                self._rereader.fork(source, target)
 
     def free(self, slot: int) -> None:
         self._empty(slot)
@@ -155,10 +176,23 @@ class Pipeline(Executor):
     def export_state(self, slot: int) -> State:
         length = self.length(slot)
         self._drain()
-        return _export(self.routes[DECODE if self._current[DECODE][slot] == length else PREFILL], slot)
+        state = _export(self.routes[DECODE if self._current[DECODE][slot] == length else PREFILL], slot)
+        return state | ({TOKENS: np.array(self._rereader.tokens[slot], np.int64)} if self._rereader else {})
 
     def import_state(self, slot: int, state: State, length: int) -> None:
         """The state may come from any bundle of the same model, however it is split."""
+        if not self._rereader:
+            self._import(slot, state, length)
+            return
+        if len(tokens := state.get(TOKENS, np.empty(0))) < length:
+            raise BundleError(f"the state cannot be imported: it lacks {TOKENS}=[{length}]")
+        points = [int(each) for each in state.get(SNAPSHOT_POSITIONS, ()) if each <= length]
+        start = max([0, *(each for each in points if self._limits.earliest_in(state, each) <= each)])
+        self._import(slot, state, start)
+        self._rereader.restore(slot, state, start)
+        self._reread(slot, start, tokens[start:length].tolist(), PREFILL)
+
+    def _import(self, slot: int, state: State, length: int) -> None:
         self._drain()
         try:
             for engine in self.routes[DECODE]:
@@ -174,6 +208,8 @@ class Pipeline(Executor):
         self._check_slot(slot)
         self._awaits_encoder[slot] = ENCODE in self.routes
         self._limits.free(slot)
+        if self._rereader:
+            self._rereader.free(slot)
         for current in self._current.values():
             current[slot] = 0
 
@@ -196,9 +232,10 @@ class Pipeline(Executor):
             name: live[f"out.{name}"] for name in outputs
         }
 
-    def _step_job(
-        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling
-    ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
+    def _prepare(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str
+    ) -> tuple[Sequence[int], Sequence[Chunk]]:
+        """Checks a pass. Returns it with each chunk beginning where the engines can go on."""
         if not len(ids) or len(ids) != sum([chunk.count for chunk in chunks]):
             raise BundleError(f"{len(ids)} token ids do not fill the chunks {list(chunks)}")
         check_ids(ids, self.vocabulary)
@@ -208,19 +245,38 @@ class Pipeline(Executor):
             self._check_slot(chunk.slot)
             if self._awaits_encoder[chunk.slot]:
                 raise BundleError(f"the encoder has not run for slot {chunk.slot}")
+            if chunk.position > self._current[phase][chunk.slot] and chunk.position > (
+                held := self.length(chunk.slot)
+            ):
+                raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
+        if self._rereader:
+            first, ids, chunks = self._rereader.split(ids, chunks)
+            for slot, position, missing in first:
+                self._reread(slot, position, missing, phase)
+        return ids, chunks
+
+    def _reread(self, slot: int, position: int, ids: Sequence[int], phase: str) -> None:
+        for part, chunk, sampling in self._pieces(slot, ids, position, False, [None]):
+            self.step(part, [chunk], phase, sampling)
+
+    def _step_job(
+        self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str, sampling: ChunkSampling
+    ) -> tuple[list[StageTask], Callable[[], np.ndarray]]:
+        for chunk in chunks:
             if chunk.position > self._current[phase][chunk.slot]:
-                if chunk.position > (held := self.length(chunk.slot)):
-                    raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
                 self._hand_over(chunk.slot, phase, chunk.position)
         return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, sampling)
 
-    def _note(self, chunks: Sequence[Chunk], phase: str) -> None:
+    def _note(self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str) -> None:
         current, other = self._current[phase], self._current[_OTHER[phase]]
         for chunk in chunks:
             current[chunk.slot] = end = chunk.end
-            other[chunk.slot] = min(other[chunk.slot], chunk.position)
+            # The other phase's engines have missed this pass's snapshots.
+            other[chunk.slot] = 0 if self._rereader else min(other[chunk.slot], chunk.position)
             if self._limits.bounded or not chunk.position:
                 self._limits.note(chunk.slot, chunk.position, end)
+        if self._rereader:
+            self._rereader.note(ids, chunks)
 
     def _stage_tasks(self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk]) -> list[StageTask]:
         def run(engine: Engine) -> None:

@@ -14,7 +14,7 @@ from ..errors import BundleError
 from .migration import from_version_1
 from .phases import DECODE, ENCODE, PHASES, TaskName
 from .records import build, seal_of, stated_fields
-from .state import CrossState, KvCache, StateSpec, StoredState
+from .state import CrossState, KvCache, RecurrentState, StateSpec, StoredState
 
 FORMAT = "qplan-bundle"
 VERSION = 2
@@ -76,6 +76,10 @@ class StageEntry:
     def kv_caches(self) -> list[KvCache]:
         """In the order in which its artifact numbers them."""
         return [spec for spec in self.caches if isinstance(spec, KvCache)]
+
+    @property
+    def recurrent_states(self) -> list[RecurrentState]:
+        return [spec for spec in self.caches if isinstance(spec, RecurrentState)]
 
     @property
     def encoder_results(self) -> list[str]:

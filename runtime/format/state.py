@@ -17,6 +17,9 @@ Layout = dict[str, tuple[int, ...]]  # the shape of each exported tensor, by nam
 # Tokens that a bounded state keeps beyond those that it reads: for a rejected draft, or retokenised text.
 REWIND = 128
 RING_BLOCK = 128  # a ring is whole blocks of this many rows, each of which its kernel reads as one run
+# The copies of a recurrent state: itself, and its snapshots from before a prompt's piece and a draft.
+LIVE, PROMPT, DRAFT = _COPIES = range(3)
+SNAPSHOT_POSITIONS = "snapshots"  # in an export: how many tokens each copy has read
 _FLOAT_BYTES = 4
 
 
@@ -42,6 +45,11 @@ class StateSpec(ABC):
     def earliest(self, length: int) -> int:
         """The first position from which a sequence that has reached `length` can go on."""
         return 0
+
+    @property
+    def names(self) -> list[str]:
+        """Of all the tensors that an export of it may have."""
+        return [*self.layout(0)]
 
     def exported_bytes(self, length: int) -> int:
         return _FLOAT_BYTES * sum(map(math.prod, self.layout(length).values()))
@@ -69,6 +77,10 @@ class RowState(StateSpec):
     @property
     def start_name(self) -> str:
         return f"{self.key}.start"
+
+    @property
+    def names(self) -> list[str]:
+        return [*super().names, self.start_name]
 
     @property
     def rewind(self) -> int | None:
@@ -170,7 +182,38 @@ class CrossState(StateSpec):
         return {self.key: self.shape}
 
 
-StoredState = FullCache | WindowCache | ConvState | CrossState  # a manifest tells them apart by `kind`
+@dataclass(frozen=True)
+class RecurrentState(StateSpec):
+    """A float32 tensor of fixed size, which each token updates in place.
+
+    An engine can go back only to a snapshot of it. The executor reads the tokens again from there, so it sets
+    no limit on rewinding.
+    """
+
+    shape: tuple[int, ...]
+    kind: Literal["recurrent"] = "recurrent"
+
+    @property
+    def live_bytes(self) -> int:
+        return _FLOAT_BYTES * math.prod(self.shape)
+
+    @property
+    def names(self) -> list[str]:
+        return [*map(self.name_of, _COPIES), SNAPSHOT_POSITIONS]
+
+    def name_of(self, copy: int) -> str:
+        return f"{self.key}.{copy}"
+
+    def bytes_at(self, context: int) -> int:
+        return len(_COPIES) * self.live_bytes
+
+    def layout(self, tokens: int) -> Layout:
+        """An export also has the snapshots that there are."""
+        return {self.name_of(LIVE): self.shape}
+
+
+# A manifest tells them apart by `kind`.
+StoredState = FullCache | WindowCache | ConvState | CrossState | RecurrentState
 
 
 def ring_row(position: Any, capacity: int) -> Any:
@@ -183,10 +226,52 @@ def ring_row(position: Any, capacity: int) -> Any:
 
 def own_state(specs: Iterable[StateSpec], state: Mapping[str, T]) -> dict[str, T]:
     """Those of an export's tensors that belong to these specs."""
-    names = []
-    for spec in specs:
-        names += [*spec.layout(0), *([spec.start_name] if isinstance(spec, RowState) else [])]
-    return {name: state[name] for name in names if name in state}
+    return {name: state[name] for spec in specs for name in spec.names if name in state}
+
+
+class Snapshots:
+    """Tracks the positions at which each slot's recurrent state is held.
+
+    They follow from the chunks alone, so the executor and every engine agree on them without a message.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.held = [[0 for _ in _COPIES] for _ in range(slots)]  # by copy; 0 for none
+
+    def allows(self, slot: int, position: int) -> bool:
+        return not position or position in self.held[slot]
+
+    def note(self, slot: int, position: int, count: int, keep: int) -> int | None:
+        """For a pass of `count` tokens that keeps `keep` rows. Returns the snapshot to take before it."""
+        held = self.held[slot] = [each if each <= position else 0 for each in self.held[slot]]
+        held[LIVE] = position + count
+        if count == 1 or not position or position in held:
+            return None
+        taken = DRAFT if keep > 1 else PROMPT
+        held[taken] = position
+        return taken
+
+    def fork(self, source: int, target: int) -> None:
+        self.held[target] = list(self.held[source])
+
+    def free(self, slot: int) -> None:
+        self.held[slot] = [0 for _ in _COPIES]
+
+    def restore(self, slot: int, state: Mapping[str, Any], length: int) -> None:
+        """After an import."""
+        self.free(slot)
+        for copy, source in self.sources_in(state, length).items():
+            self.held[slot][copy] = int(state[SNAPSHOT_POSITIONS][source])
+
+    @staticmethod
+    def sources_in(state: Mapping[str, Any], length: int) -> dict[int, int]:
+        """For each copy that a slot has once it imports `length` tokens, the export's copy that it takes."""
+        held = [*state.get(SNAPSHOT_POSITIONS, ())]
+        if not length:
+            return {}
+        if len(held) != len(_COPIES) or length not in held:
+            raise ValueError(f"it has no snapshot of its recurrent state at position {length}")
+        return {copy: copy for copy in _COPIES if 0 < held[copy] <= length} | {LIVE: held.index(length)}
 
 
 class RewindLimits:

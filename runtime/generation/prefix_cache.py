@@ -1,7 +1,8 @@
 """Prefix caching: what each slot still holds, so that a chat's next turn reads only its new tokens.
 
-A window or a convolution rewinds only a little way, so a prefix far behind a slot's end is lost. When a
-prompt wants such a prefix, it is read once more and kept as a snapshot: an idle slot that stops just there.
+A window or a convolution rewinds only a little way, and a recurrence only to the last piece of its prompt. So
+an earlier prefix is lost. When a prompt wants such a prefix, it is read once more and kept as a snapshot: an
+idle slot that stops just there.
 """
 
 import sys
@@ -46,10 +47,12 @@ class PrefixCache:
     def forget(self, slot: int) -> None:
         self._entries.pop(slot, None)
 
-    def place(self, new: TokenSequence, free: Sequence[int], can_resume: Callable[[int, int], bool]) -> Place:
+    def place(
+        self, new: TokenSequence, free: Sequence[int], resume_point: Callable[[int, int], int]
+    ) -> Place:
         """Chooses a prompt's slot. It takes over one that it continues, and copies one that it begins like.
 
-        `can_resume(slot, position)` is false where a window or a convolution has moved on too far.
+        `resume_point(slot, position)` falls short where the slot's state cannot go back to just there.
         """
         readable = np.array(new.request.prompt[:-1])  # the last token must run, for its logits
         shared = {
@@ -57,7 +60,11 @@ class PrefixCache:
             for slot, entry in self._entries.items()
             if self._clients.get(entry.sequence) == self._clients.get(new)
         }
-        usable = {slot: tokens for slot, tokens in shared.items() if can_resume(slot, tokens)}
+        usable = {
+            slot: point
+            for slot, tokens in shared.items()
+            if (point := resume_point(slot, tokens)) or not tokens
+        }
         source = max(usable, key=lambda slot: (usable[slot], slot in free), default=free[0])
         tokens, longest = usable.get(source, 0), max(shared.values(), default=0)
         snapshot = longest if longest >= tokens + _LEAST_COPIED else 0

@@ -52,7 +52,7 @@ class SlotAllocator:
         if self._prefixes and not reuse:
             slot = self._prefixes.least_useful(free)
         elif self._prefixes and sequence.request.encoder_input is None:
-            slot, source, kept, snapshot = self._prefixes.place(sequence, free, self._executor.can_resume)
+            slot, source, kept, snapshot = self._prefixes.place(sequence, free, self._executor.resume_point)
             if kept and source != slot and not self._copy(source, slot, sequence, kept):
                 displaced = source in free and not self._fits({slot: self._room_for(sequence), source: 0})
                 slot, kept = (source, kept) if displaced else (slot, 0)

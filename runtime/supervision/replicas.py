@@ -110,6 +110,11 @@ class Replicas(Executor):
             copy, own = self._places[slot]
             return copy.can_resume(own, position)
 
+    def resume_point(self, slot: int, position: int) -> int:
+        with self._lock:
+            copy, own = self._places[slot]
+            return copy.resume_point(own, position)
+
     def fork(self, source: int, target: int) -> None:
         """Between two replicas, the target replays the inputs."""
 

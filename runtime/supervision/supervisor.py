@@ -149,6 +149,9 @@ class Supervisor(Executor):
     def can_resume(self, slot: int, position: int) -> bool:
         return self._pipeline.can_resume(slot, position)
 
+    def resume_point(self, slot: int, position: int) -> int:
+        return self._pipeline.resume_point(slot, position)
+
     def fork(self, source: int, target: int) -> None:
         self._check_slot(target)
         self._run(lambda: self._replayed([Chunk(source, self.length(source), 1)]).fork(source, target))

@@ -8,27 +8,31 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from families import ON_ENGINES, ON_ONE_ENGINE, REFUSED, SWITCH, WINDOW
+from families import ON_ENGINES, ON_ONE_ENGINE, RECURRENT, REFUSED, SWITCH, WINDOW
 from harness import DEVICES, ROOT, assert_close, executor_of, planned, run_apart
 from sequences import Sequences, tokens
 
 from qplan.errors import QplanError
 from qplan.passes.load import Source, load
 from qplan.runtime import Bundle, BundleError
+from qplan.runtime.format.manifest import read_manifest
 
 # The cut falls inside the first block, so the caches of a windowed and a full layer part ways.
 WAYS = [*DEVICES.values(), "ort:2,tvm:1,ov"]
 
 
-def generate_each(run, prompts, count):
+def generate_each(run, prompts, count, batch):
     model, options = run.load(), {"max_new_tokens": count, "ignore_eos": True, "keep_logits": True}
-    return [(found.ids, found.logits) for found in (model.generate(each, **options) for each in prompts)]
+    answers = [model.generate(each, **options) for each in prompts]
+    answers += model.generate_batch(prompts, **options) if batch else []
+    return [(found.ids, found.logits) for found in answers]
 
 
-def assert_generates(folder, module, prompts=(1, WINDOW - 1, WINDOW, WINDOW + 1, 40), count=9):
+def assert_generates(folder, module, prompts=(1, WINDOW - 1, WINDOW, WINDOW + 1, 40), count=9, batch=False):
     """Every step's logits, against those of PyTorch on the whole text."""
     given = [np.random.default_rng(size).integers(2, zoo.VOCABULARY, size).tolist() for size in prompts]
-    for prompt, (ids, logits) in zip(given, run_apart(folder, generate_each, given, count), strict=True):
+    found = run_apart(folder, generate_each, given, count, batch)
+    for prompt, (ids, logits) in zip(given * (1 + batch), found, strict=True):
         with torch.no_grad():
             expected = module(torch.tensor([prompt + ids[:-1]]), use_cache=False).logits
         assert len(ids) == count
@@ -40,6 +44,21 @@ def test_a_family_matches_on_each_back_end_and_split(name, decoder_bundle):
     module = zoo.decoder(name)
     for way in WAYS:
         assert_generates(decoder_bundle(name, way), module)
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *(("qwen3_5", way) for way in DEVICES.values()),
+        ("granite4", "ort:2,ov:2,tvm"),
+        ("nemotron_h", "tvm:2,ort:1,ov"),
+        ("mamba", "ov:2,tvm:1,ort"),
+    ],
+)
+def test_a_recurrent_family_matches_past_its_chunks_alone_and_in_a_batch(name, way, decoder_bundle):
+    folder = decoder_bundle(name, way)
+    assert all(stage.recurrent_states for stage in read_manifest(folder).stages)
+    assert_generates(folder, zoo.decoder(name), (1, 7, 70), count=5, batch=True)
 
 
 @pytest.mark.parametrize("name", ON_ONE_ENGINE)
@@ -107,7 +126,7 @@ def test_a_tied_table_on_two_devices_is_in_both_budgets(decoder_bundle):
 def test_the_docs_list_exactly_these():
     tables = (
         [f"| {family.config} | {family.features} |" for family in families.values()]
-        for families in (ON_ENGINES, ON_ONE_ENGINE, REFUSED)
+        for families in (ON_ENGINES, RECURRENT, ON_ONE_ENGINE, REFUSED)
     )
     page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
     found = re.findall(r"^\| family \|.*\n\|---\|---\|\n((?:\|.*\n)+)", page, re.MULTILINE)

@@ -44,7 +44,9 @@ def agree(answer):
     return check
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"], ids=["full", "window", "convolution"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3", "lfm2", "qwen3_5"], ids=["full", "window", "convolution", "recurrent"]
+)
 def test_its_logits_are_the_same_over_chunks_and_to_the_contexts_end(name, decoder_bundle, run, tmp_path):
     bundle = Bundle(decoder_bundle(name, "tvm"))
     prompt = random.Random(0).choices(range(zoo.VOCABULARY), k=bundle.decoder.max_context - 20)

@@ -35,6 +35,9 @@ class Machine:
         self.routes = dict.fromkeys(("prefill", "decode"), (types.SimpleNamespace(stage=stage),))
         self.costs, self.now, self.passes, self.noise = costs, 0.0, [], np.random.default_rng(0)
 
+    def resume_point(self, slot, position):
+        return position
+
     def can_resume(self, slot, position):
         return True
 

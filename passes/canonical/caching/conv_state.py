@@ -15,12 +15,16 @@ def recognise_conv_state(program: Program) -> None:
     if not program.autoregressive:
         return
     keys: list[str] = []
+    recurrent = bool(calls(program, ops.linear_attention))
     for node in calls(program, aten.convolution.default):
         if found := _causal_ends(node, program.symbol("tokens")):
             key = f"{scope(node)}.history"
             keys.append(f"{key}#{len(keys)}" if key in keys else key)
             source, result = found
-            result.replace_all_uses_with(_convolved(program, node, source, keys[-1]))
+            if recurrent and _is_depthwise(node):
+                _convolve_in_place(program, node, source, result, keys[-1])
+            else:
+                result.replace_all_uses_with(_convolved(program, node, source, keys[-1]))
 
 
 def _causal_ends(node: Any, tokens: Any) -> tuple[Node, Node] | None:
@@ -43,6 +47,23 @@ def _causal_ends(node: Any, tokens: Any) -> tuple[Node, Node] | None:
         return None
     _, _, start, _, step = arguments(trimmed).values()
     return (x, trimmed) if shape(trimmed) == (*shape(node)[:2], tokens) and not start and step == 1 else None
+
+
+def _is_depthwise(node: Node) -> bool:
+    given = arguments(node)
+    return given["dilation"] == [1] and shape(given["weight"])[:2] == (given["groups"], 1)
+
+
+def _convolve_in_place(program: Program, node: Node, source: Node, result: Node, key: str) -> None:
+    """Beside a recurrence, rows to rewind over are of no use, so only those that it reads are kept."""
+    new, given = Rewrite(program, node), arguments(node)
+    channels, _, taps = shape(given["weight"])
+    reader, *others = result.users
+    silu = not others and is_call(reader, aten.silu.default)
+    by_tap = new.call(aten.permute.default, new.reshape(given["weight"], (channels, taps)), [1, 0])
+    x = new.call(aten.permute.default, source, [0, 2, 1])
+    y = new.call(ops.causal_conv, x, by_tap, given["bias"], silu, program.placeholder("positions"), key)
+    (reader if silu else result).replace_all_uses_with(new.call(aten.permute.default, y, [0, 2, 1]))
 
 
 def _convolved(program: Program, node: Node, source: Node, key: str) -> Node:

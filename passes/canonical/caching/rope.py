@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from qplan.passes.canonical.caching.columns import Columns, columns_of
-from qplan.passes.canonical.rewrite import either_order
+from qplan.passes.canonical.rewrite import Rewrite, either_order
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, ancestors, arguments, is_call, shape
 
@@ -31,6 +31,28 @@ def match_rope(node: Node) -> tuple[Node, Turn] | None:
             size = int(shape(node)[-1])
             return source, Turn(cos, sin, tuple(range(size // 2)), tuple(range(size // 2, size)))
     return None
+
+
+def match_partial_rope(node: Node) -> tuple[Node, Turn] | None:
+    """The source of `cat(rope(source[:n]), source[n:])`."""
+    if not _joins_two(node):
+        return None
+    turned, rest = arguments(node)["tensors"]
+    if not (found := match_rope(turned)) or not is_call(found[0], aten.slice.Tensor):
+        return None
+    source, count, kept = arguments(found[0])["self"], shape(turned)[-1], shape(rest)[-1]
+    fits = _is_half(found[0], source, 0, count) and _is_half(rest, source, count, kept)
+    return (source, found[1]) if fits and shape(source) == shape(node) and kept % 2 == 0 else None
+
+
+def in_rope_order(new: Rewrite, node: Node, turn: Turn) -> Node:
+    """The heads of a partial rope's source, with each turned place half a head from its partner."""
+    turned, size = len(turn.firsts), int(shape(node)[-1])
+    middle = turned + size // 2
+    spans = (0, turned), (2 * turned, middle), (turned, 2 * turned), (middle, size)
+    x = new.call(aten.permute.default, node, [0, 2, 1, 3])  # which undoes the model's own
+    joined = new.call(aten.cat.default, [new.call(aten.slice.Tensor, x, 3, *span) for span in spans], 3)
+    return new.call(aten.permute.default, joined, [0, 2, 1, 3])
 
 
 def match_reordered_rope(program: Program, node: Node) -> tuple[Columns, Turn] | None:

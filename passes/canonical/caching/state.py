@@ -1,4 +1,4 @@
-"""Proves that a decoder's tokens meet only in attention and convolution state, which makes a cache right.
+"""Proves that a decoder's tokens meet only in the operators that keep state, which makes a cache right.
 
 An operator passes only if it is known to treat each token alone. A short check against PyTorch could not
 stand in for this: a shift by 200 tokens, or a scale that depends on the length, would slip through.
@@ -14,7 +14,7 @@ from torch.fx import Node
 from qplan.errors import QplanError
 from qplan.passes import ops
 from qplan.passes.canonical.rewrite import calls
-from qplan.passes.ops import aten
+from qplan.passes.ops import STATEFUL, aten
 from qplan.passes.program import (
     Dim,
     Program,
@@ -39,7 +39,7 @@ _BY_SHAPE = {
     ),
     *(aten.linear.default, aten.layer_norm.default, aten.rms_norm.default),
     *(aten.masked_fill.Scalar, aten.__and__.Tensor, aten.__or__.Tensor, aten.floor_divide.default),
-    *(operator.getitem, ops.cached_attention, ops.conv_state, ops.route),
+    *(operator.getitem, *STATEFUL, ops.route),
 }
 # These work along the dimensions that they name.
 _ALONG = {
@@ -74,7 +74,7 @@ def refuse_other_state(program: Program) -> None:
                 else "mixes or counts tokens outside attention"
             )
             raise QplanError(f"{program.where(node)} {what}; {NO_CACHE}")
-    if not calls(program, ops.cached_attention, ops.conv_state):
+    if not calls(program, *STATEFUL):
         raise QplanError(f"{program.place}: it has no causal attention; {NO_CACHE}")
 
 

@@ -17,7 +17,7 @@ from qplan.passes.program import Program, is_call, is_constant, operator_name, v
 
 MATMULS = (aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default)
 ATTENTIONS = (ops.attention, aten.scaled_dot_product_attention.default)  # the mask is the fourth argument
-HEAVY = (*MATMULS, *ATTENTIONS, ops.cached_attention, ops.recurrent)
+HEAVY = (*MATMULS, *ATTENTIONS, ops.cached_attention, ops.recurrent, *ops.RECURRENT)
 # By name: the operators that give finite results for finite operands, short of an overflow.
 _TOTAL = {
     *("reshape", "permute", "expand", "slice", "cat", "repeat", "flip", "roll", "unfold", "getitem", "full"),

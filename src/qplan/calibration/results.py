@@ -28,6 +28,8 @@ class _Cache(BaseModel):
     flops_per_pair: _Amount
     bytes_per_token: Annotated[int, Field(ge=0, le=2**40)]
     window: _Count | None
+    flops_per_token: _Amount = 0.0
+    state_bytes: Annotated[int, Field(ge=0, le=2**40)] = 0
 
 
 class _Experts(BaseModel):

@@ -56,21 +56,24 @@ class Cost:
 
 @dataclass(frozen=True)
 class CacheCost:
-    """The work of one cached attention or causal convolution that depends on the context."""
+    """The work of one operator on the state that it keeps of a sequence."""
 
     flops_per_pair: float  # for one new token and one token that it attends to
     bytes_per_token: int  # keys and values
     window: int | None = None
     heads: int = 0  # of queries
     most_rows: int | None = None  # that it holds, all of which a static graph reads; None: the context
+    flops_per_token: float = 0.0  # of a recurrence, whatever the context
+    state_bytes: int = 0  # of a recurrence, which a pass reads and writes once
 
     def at(self, step: Step) -> Cost:
         seen = step.context + step.new_tokens
         if self.window is not None:
             seen = min(seen, self.window + step.new_tokens - 1)
         # The whole rectangle of scores counts, masked or not, as in torch's FLOP counter.
-        flops = self.flops_per_pair * step.new_tokens * seen
-        return Cost(flops * step.batch, self.bytes_per_token * (seen + step.new_tokens) * step.batch)
+        flops = (self.flops_per_pair * seen + self.flops_per_token) * step.new_tokens
+        moved = self.bytes_per_token * (seen + step.new_tokens) + 2 * self.state_bytes
+        return Cost(flops * step.batch, moved * step.batch)
 
 
 @dataclass(frozen=True)

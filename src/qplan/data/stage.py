@@ -1,6 +1,6 @@
 """What a back end is given, and what it gives back.
 
-A stage is an onnx-ir graph of plain ONNX operators and the five below, in the domain `qplan`. Every
+A stage is an onnx-ir graph of plain ONNX operators and the seven below, in the domain `qplan`. Every
 value that comes from the model has a type and a shape. A dynamic dimension is a Python expression
 over axis names, and each of those names is a whole dimension of some input of the stage.
 
@@ -11,13 +11,18 @@ Attention(q[B, T, heads * D], k[B, S, heads * D], v[B, S, heads * Dv], bias[B|1,
 CachedAttention(qkv[1, tokens, (heads + 2 * kv_heads) * D], positions[1, tokens], cos[P, D/2]?, sin[P, D/2]?),
     with `cache`, an index into StageGraph.caches. It rotates q and k, appends k and v to the cache, and
     attends causally. A fifth input, bias[heads, context], is added to the scores by the tokens' distance.
+LinearAttention(positions[1, tokens], q[1, tokens, key_heads * K], k[the same], v[1, tokens, heads * V],
+    decay[1, tokens, heads or heads * K], beta[1, tokens, heads]?), with `state`, an index into
+    StageGraph.recurrent, whose shape is [heads, K, V]. passes/scan.py has the recurrence.
+CausalConv(positions[1, tokens], x[1, tokens, C], weight[taps, C], bias[C]?), with `silu`, and a `state` that
+    holds the last rows of x, [taps - 1, C]
 Sizes(), with `dims`, a list of such expressions: their values as an int64 vector
 
 A decoder's pass holds the new tokens of all its sequences end to end, along the axis `tokens`. A cut
 without that axis comes from an encoder, and the engine keeps one for each sequence.
 
-A causal convolution reads earlier tokens' rows, in plain operators. For the stage's `i`th `ConvState`, the
-last inputs are `history.i.past`[1, tokens, lags, width], the rows from before this pass, and
+Any other causal convolution reads earlier tokens' rows, in plain operators. For the stage's `i`th
+`ConvState`, the last inputs are `history.i.past`[1, tokens, lags, width], the rows from before this pass, and
 `history.i.inside`[1, tokens, lags, 1], which is 1 where the row is in this pass instead. The last outputs are
 `history.i.new`[1, tokens, width].
 
@@ -38,7 +43,7 @@ import onnx_ir as ir
 
 from qplan.data.formats import Precision
 from qplan.data.weights import QuantisedWeight
-from qplan.runtime.format.state import StoredState
+from qplan.runtime.format.state import RecurrentState, StoredState
 
 DOMAIN = "qplan"
 OPSET = 23
@@ -77,6 +82,10 @@ class StageGraph:
     states: tuple[StoredState, ...] = ()  # all that it keeps of a sequence; first those of `caches`, in order
     checks: Mapping[str, str] = field(default_factory=dict)  # by output, the error if that is not zero
     exact: bool = False  # `quantised` holds the model's own 16-bit floats, which must be multiplied in fp32
+
+    @property
+    def recurrent(self) -> list[RecurrentState]:
+        return [spec for spec in self.states if isinstance(spec, RecurrentState)]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from qplan.runtime.engines import Chunk, Engine, State, open_engine
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format import manifest
-from qplan.runtime.format.state import RowState
+from qplan.runtime.format.state import SNAPSHOT_POSITIONS, CrossState
 from qplan.system.scratch import scratch_folder
 from qplan.target import contention, system
 
@@ -174,7 +174,7 @@ def _emit(
 
 def _load(sample: _Sample, max_context: int, workload: Workload, folder: Path) -> _Loaded:
     random, length = np.random.default_rng(0), min(workload.prompt_tokens + workload.new_tokens, max_context)
-    layouts = (spec.layout(length) for spec in sample.stage.caches if isinstance(spec, RowState))
+    layouts = (spec.layout(length) for spec in sample.stage.caches if not isinstance(spec, CrossState))
     state = {
         name: random.standard_normal(shape, np.float32) for each in layouts for name, shape in each.items()
     }
@@ -227,7 +227,8 @@ def _decoder_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
     """Times the prompt's middle chunk and the middle tokens, which stand for all, as cost is linear."""
 
     def fill(length: int) -> float:
-        return _timed(stages, lambda stage: stage.engine.import_state(0, stage.state, length))
+        held = {SNAPSHOT_POSITIONS: np.array([length, 0, 0])}
+        return _timed(stages, lambda stage: stage.engine.import_state(0, stage.state | held, length))
 
     def step(position: int, count: int, phase: str) -> float:
         return _timed(

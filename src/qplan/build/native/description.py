@@ -101,11 +101,8 @@ def _stage(stage: StageEntry, files: Mapping[str, int], values: Mapping[str, int
         ],
         [values[tensor.name] for tensor in stage.inputs],
         [(t.name, values[t.name], DTYPES.index(t.dtype), checks.get(t.name, "")) for t in stage.outputs],
-        [
-            np.dtype(dtype).itemsize * math.prod(shape)
-            for cache in options["caches"]
-            for dtype, shape in cache
-        ],
+        [np.dtype(dtype).itemsize * math.prod(shape) for cache in options["caches"] for dtype, shape in cache]
+        + [spec.live_bytes for spec in stage.recurrent_states],
         [files[f"{home}/{weight['file']}"] for weight in options["weights"]],
         [(spec.width, spec.most_rows, [*spec.lags]) for spec in stage.caches if isinstance(spec, ConvState)],
     )
@@ -114,13 +111,15 @@ def _stage(stage: StageEntry, files: Mapping[str, int], values: Mapping[str, int
 def _decoder(contents: Manifest, texts_file: int) -> Item:
     if not (decoder := contents.decoder):
         return 0
+    # The library keeps no snapshots, so a recurrence only goes on from its end.
+    rewind = 0 if any(stage.recurrent_states for stage in contents.stages) else contents.rewind
     return (
         decoder.vocabulary,
         decoder.max_context,
         min(decoder.prefill_chunk, _CHUNK) if decoder.speculation else decoder.prefill_chunk,
         decoder.prompt_tokens,
         decoder.new_tokens,
-        _NONE if contents.rewind is None else contents.rewind,
+        _NONE if rewind is None else rewind,
         [*decoder.eos_ids],
         texts_file,
         _settings(GenerationSettings.of(decoder), decoder.vocabulary),
