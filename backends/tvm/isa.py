@@ -25,6 +25,9 @@ class Isa:
     extras: tuple[str, ...] = ()  # LLVM's features beyond `cpu`
     emulated: bool = False
     amx: bool = False  # for many rows by rotated or fp16 weights: see kernels/amx.py
+    # Of integer weights: see packing.py. Intel's servers want four. But one instruction reads them in turn,
+    # and with over two, AMD's stride prefetcher sees a pattern in that and wastes bandwidth on it.
+    streams: int = 2
 
     @property
     def panel(self) -> int:
@@ -57,7 +60,7 @@ class Isa:
 
     def without_amx(self) -> "Isa":
         """For a stage with no use for it, which then runs on more machines."""
-        return _V4_VNNI if self.amx else self
+        return replace(_V4_VNNI, streams=self.streams) if self.amx else self
 
     def with_shuffle(self) -> Self:
         """For a stage with lookup tables. Only x86's lowest level lacks a byte shuffle."""
@@ -97,9 +100,10 @@ ISAS = (
         flags=(*_V4_VNNI.flags, "amx_int8", "amx_tile", "avx512vbmi"),
         extras=(*_V4_VNNI.extras, "amx-int8", "amx-tile", "avx512vbmi"),
         amx=True,
+        streams=4,
     ),
     _V4_VNNI,
-    Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 16, 8, 2, "avx2"),
+    Isa("x86-64-v4", "x86_64", "x86-64-v4", _V4, 16, 8, 2, "avx2", streams=4),
     Isa("x86-64-v3-vnni", "x86_64", "x86-64-v3", (*_V3, "avx_vnni"), 8, 6, 2, "vnni", ("avxvnni", _WHOLE)),
     Isa("x86-64-v3", "x86_64", "x86-64-v3", _V3, 8, 6, 2, "avx2"),
     Isa("x86-64", "x86_64", "x86-64", (), 4, 4, 2, "sse2"),

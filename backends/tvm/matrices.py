@@ -45,10 +45,11 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         return Matrix(packed, layout, bias)
     # TVM folds constants on a generic CPU, which lacks the shuffle that a lookup table needs.
     stored = functools.partial(f.weight, inline=not quantised.format.levels)
+    deal = functools.partial(pack_integers, panel=panel, streams=f.isa.streams)
     if quantised.rotated:
         dot, steps = dot_for(f.isa, quantised.precision, rotated=True), quantised.scales
         layout = Layout(quantised.precision, dot.depth, dot.unsigned, quantised.group)
-        packed = stored((weight, layout), lambda: pack_integers(quantised, layout, panel))
+        packed = stored((weight, layout), lambda: deal(quantised, layout))
         return Matrix(
             packed, layout, bias, scales=f.weight((weight, "scales"), lambda: by_panel(steps, panel))
         )
@@ -57,12 +58,12 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         layout = Layout(quantised.precision, dot.depth, dot.unsigned)
         packed = stored(
             (weight, layout),
-            lambda: pack_integers(replace(quantised, values=channels_last(quantised.quants)), layout, panel),
+            lambda: deal(replace(quantised, values=channels_last(quantised.quants)), layout),
         )
         return Matrix(packed, layout, bias)
     # Its groups run across the window, where a pixel's do not. It is widened for the length of each call.
     layout = Layout(quantised.precision)
-    packed = stored((weight, "across"), lambda: pack_integers(quantised, layout, panel))
+    packed = stored((weight, "across"), lambda: deal(quantised, layout))
     shape = [1, -(-rows // panel) * channels * taps, panel]
     return Matrix(f.call(integers.widen, shape, packed, layout, channels * taps, taps), Layout("fp32"), bias)
 

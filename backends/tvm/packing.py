@@ -23,7 +23,7 @@ import numpy as np
 from qplan.data.formats import GROUP, STORED, StoredName, WeightFormat
 from qplan.data.weights import RUN, QuantisedWeight, codes_of
 
-STREAMS = 4
+STREAMS = 4  # of floats, whose loops are unrolled so that each has instructions of its own
 OCTET = 8  # steps whose codes share their bytes
 LONGEST_WEIGHTS = 65535  # the Euclidean length of a run of 16-bit integers, at most
 
@@ -93,7 +93,7 @@ def _tiles(matrix: np.ndarray, panel: int, length: int) -> Iterator[np.ndarray]:
     return (_padded(matrix[start : start + panel], panel, length) for start in range(0, len(matrix), panel))
 
 
-def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int) -> np.ndarray:
+def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int, streams: int) -> np.ndarray:
     assert weight.scales is not None
     quants = weight.quants.view(np.uint8)
     codes = codes_of(quants, weight.precision) if weight.format.levels else quants + np.uint8(layout.offset)
@@ -108,7 +108,7 @@ def pack_integers(weight: QuantisedWeight, layout: Layout, panel: int) -> np.nda
         scales = by_panel(np.broadcast_to(weight.scales, (len(weight.scales), groups)), panel)
         units = np.concatenate([scales.view(np.uint8), units], 2)
     size = units.shape[-1]
-    return _padded(units.reshape(-1, size), STREAMS, 1).reshape(-1, STREAMS, size).swapaxes(0, 1)
+    return _padded(units.reshape(-1, size), streams, 1).reshape(-1, streams, size).swapaxes(0, 1)
 
 
 def _planes(octets: np.ndarray, bits: int) -> np.ndarray:

@@ -21,7 +21,7 @@ Expr = Any  # a TIR expression, or a Python number
 SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
 _LINE_BITS = 512
-_AHEAD_LINES = 16  # the hardware's own prefetcher stops at each page
+_AHEAD_LINES = 64  # of all streams together. The hardware's own prefetcher stops at each page
 TO_L1, TO_L2 = 3, 2  # LLVM's localities. The L2 cache keeps more misses in flight
 
 
@@ -87,7 +87,8 @@ class Buffer:
 
         What is `reused` is mostly in the L2 cache already.
         """
-        self.fetch(offset + _AHEAD_LINES * self._line, count, TO_L1 if reused else TO_L2)
+        ahead = _AHEAD_LINES // max(2, self.shape[0])
+        self.fetch(offset + ahead * self._line, count, TO_L1 if reused else TO_L2)
 
     def gather(self, start: Expr, size: Expr, done: Expr, count: int) -> None:
         """Fetches `count` more elements of a region that a later loop reads, as several streams."""
