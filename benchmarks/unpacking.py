@@ -92,7 +92,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=15)
     given = parser.parse_args()
-    forms = [STORED["int8"], STORED["int4"], *LOOKUP_FORMATS.values()]
+    forms = [STORED["int8"], *LOOKUP_FORMATS.values()]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         (file := Path(folder, "target.yaml")).write_text(TARGET)
         device = replace(load_target(file).devices["cpu"], arch=given.arch, threads=given.threads)

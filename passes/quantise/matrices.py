@@ -85,8 +85,9 @@ def whole_rows(readers: list[Node], workload: Workload) -> bool:
 
 
 def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
-    """With `bits`, so can a table that a matmul reads too. Its rows are turned back as they are looked up."""
-    matmuls = [reader for reader in readers if is_matmul(reader) or not workload.bits]
+    """Where bits are scarce, so can a table that a matmul reads. A lookup turns its rows back."""
+    scarce = workload.bits or workload.format.tabled
+    matmuls = [reader for reader in readers if is_matmul(reader) or not scarce]
     linear = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in matmuls)
     fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
     return bool(matmuls) and linear and fits and workload.format.rotates and not workload.integer_activations
@@ -103,10 +104,12 @@ def storage_of(weight: Node, readers: list[Node], workload: Workload, rotates: b
         if not rotated:  # even levels are then as good, and their kernel is quicker
             formats = ["int4" if name == "lut4" else name for name in formats]
         allowance = workload.bits * value(weight).numel() / 8
+    elif rotated and form.tabled:
+        formats = [name for name in (*tables, "int8") if bits_of(name) >= form.bits]
+        allowance = form.mean_bits * value(weight).numel() / 8
     elif form.wider and form.spare_share and not workload.integer_activations:  # their hardware is int8 alone
         formats.append(form.wider)
-        saves = rotated and not form.spends_saved_scales
-        allowance = bytes_at(weight, form.name, whole, saves) * (1 + form.spare_share)
+        allowance *= 1 + form.spare_share
     return Storage(weight, tuple(formats), allowance, rotated, whole)
 
 

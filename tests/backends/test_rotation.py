@@ -30,9 +30,14 @@ from qplan.runtime.format import manifest
 from qplan.system import cpu
 
 ROWS, COLUMNS, RUN = 37, 384, 192
-EVERY_FORMAT = (*LOOKUP_FORMATS, "int8", "int4")
+EVERY_FORMAT = (*LOOKUP_FORMATS, "int8")
 # A level for each width of the byte shuffle, as builds are slow.
-TABLES = {"x86-64-v4-amx": ["lut5"], "x86-64-v3": LOOKUP_FORMATS, "x86-64": ["lut6"]}
+TABLES = {
+    "x86-64-v4-amx": ["lut5"],
+    "x86-64-v4-vnni": ["lut5", "lut6"],
+    "x86-64-v3": LOOKUP_FORMATS,
+    "x86-64": ["lut6"],
+}
 IDS = np.arange(ROWS)[::-1].copy()
 
 
@@ -92,7 +97,7 @@ def products(device, folder, formats=EVERY_FORMAT):
 @pytest.mark.parametrize("isa", ISAS, ids=lambda isa: isa.name)
 def test_rotated_products_are_exact_at_every_height(isa, hardware, tmp_path):
     device = target_with(hardware(d={"backend": "tvm", "arch": isa.name})).devices["d"]
-    formats = (*TABLES.get(isa.name, ()), "int8", "int4")
+    formats = tuple(dict.fromkeys((*TABLES.get(isa.name, ()), "int8", "lut4")))
     artifact, engine = products(device, tmp_path, formats)
     x = exact_inputs(301)  # two blocks of AMX's tiles, and a last tile that is short
     x[3, 200] = np.nan

@@ -143,7 +143,8 @@ def test_the_bits_go_where_they_help_and_more_of_them_lose_less(branches):
     assert kept[0].name == "parts.4" and kept[0].precision == f"int{bits[-1]}"
     assert error < 0.5 * rounded(Workload().with_bits(4.5), ())[2]
     assert rounded(Workload().with_bits(5.5), cases)[2] < error < rounded(Workload().with_bits(3.5), cases)[2]
-    assert min(rounded(Workload(weights="int4"), cases)[0]) == 4
+    as_int4 = rounded(Workload(weights="int4"), cases)[0]
+    assert as_int4 == sorted(as_int4) and as_int4[0] == 4 and sum(as_int4) == 22
 
 
 def test_a_matrix_that_no_probe_reaches_counts_as_an_ordinary_one(branches):

@@ -177,7 +177,7 @@ def flush(k: Kernel, dot: Dot, near: Buffer, sums: Buffer) -> None:
 
 def tile(k: Kernel, x: Rounded, weights: Panel, first: Expr, rows: int) -> Buffer:
     """As `Kernel.tile`, for `rows` rows from `first` on."""
-    lanes, panel, layout, runs = k.isa.lanes, k.isa.panel, weights.layout, weights.runs
+    lanes, panel, runs = k.isa.lanes, k.isa.panel, weights.runs
     dot, groups, cells = weights.dot, weights.groups, range(0, rows * panel, lanes)
     totals, lines = k.zeros(len(cells)), [k.let((first + row) * x.quants.shape[1]) for row in range(rows)]
     with k.loop(0, runs) as run:
@@ -196,12 +196,10 @@ def tile(k: Kernel, x: Rounded, weights: Panel, first: Expr, rows: int) -> Buffe
                     for column, weight in enumerate(columns):
                         at = row * panel + column * lanes
                         near.store(at, dot.add(near.load(at, lanes), weight, inputs))
-                if layout.format.levels and next(written) % weights.span == 0:
+                if next(written) % weights.span == 0:
                     flush(k, dot, near, sums)
 
             weights.group(number, rows == k.isa.tile_rows, step)
-            if not layout.format.levels:  # 16 bits hold the whole group's sums
-                flush(k, dot, near, sums)
         scales = weights.scales_of(run)
         for row in range(rows):
             factor = k.let(k.vector(x.scales.load((first + row) * runs + run)))

@@ -28,10 +28,11 @@ class WeightFormat:
     group: int = GROUP  # a multiple of GROUP
     # The quantised values that a group's largest one is tried at. Past `quant_range`, it is clipped.
     peaks: tuple[float, ...] = ()
-    # Likewise in the longer groups of rotated rows, which gain more from clipping. Empty: never rotated.
+    # Likewise in the longer groups of rotated rows, which gain more from clipping.
     rotated_peaks: tuple[float, ...] = ()
     spare_share: float = 0.0  # of the matrices' bytes, that may be added to keep sensitive ones `wider`
-    spends_saved_scales: bool = False  # the bytes that rotation saves in scales are added to that share
+    # A rotated matrix gets lookup tables of as many bits or more instead, within the format's own bytes.
+    tabled: bool = False
     # The only integers that it holds, ascending, if its codes index a lookup table. Then also their
     # mean squared error on normal values, as a share of the variance.
     levels: tuple[int, ...] = ()
@@ -48,7 +49,7 @@ class WeightFormat:
     @property
     def rotates(self) -> bool:
         """Whether its rows may be rotated before rounding, for an engine that has kernels for that."""
-        return bool(self.rotated_peaks)
+        return self.tabled or bool(self.rotated_peaks)
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -97,9 +98,8 @@ _ROWS = (  # widest first
         wider="int8",
         quant_range=(-8, 7),
         peaks=(-7.3, -7.9, -8.5, -9.1),
-        rotated_peaks=(-7.6, -8.3, -9.0, -9.8, -10.8),
         spare_share=0.10,
-        spends_saved_scales=True,
+        tabled=True,
     ),
 )
 FORMATS: dict[str, WeightFormat] = {row.name: row for row in _ROWS}
