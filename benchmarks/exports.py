@@ -5,22 +5,42 @@ from pathlib import Path
 
 import peers
 from models import Model
-from shell import HERE, run
+from shell import HERE, THREADS, run
 
 GGUF_TYPES = {"fp32": "F32", "fp16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 ORT_PRECISIONS = ("fp32", "int8", "int4")  # its builder has no fp16 for a CPU
 
 
-def gguf(model: Model, precision: str) -> Path:
+def gguf(model: Model, kind: str) -> Path:
+    """Under 8 bits, it is rounded with an importance matrix."""
+
     def make(path: Path) -> None:
-        if precision == "fp32":
+        if kind == "F32":
             converter = peers.llama_source(model.work) / "vendor/llama.cpp/convert_hf_to_gguf.py"
             run(peers.python(model.work), converter, model.source, "--outtype", "f32", "--outfile", path)
         else:
-            job = HERE / "jobs/quantise_gguf.py"
-            run(*peers.llama_launcher(model.work), job, gguf(model, "fp32"), path, GGUF_TYPES[precision])
+            matrix = [] if kind in ("F16", "Q8_0") else ["--imatrix", importance_matrix(model)]
+            run(
+                peers.llama_tool(model.work, "llama-quantize"),
+                *matrix,
+                gguf(model, "F32"),
+                path,
+                kind,
+                THREADS,
+            )
 
-    return model.made(f"llama-{precision}.gguf", make)
+    return model.made(f"{kind}.gguf", make)
+
+
+def importance_matrix(model: Model) -> Path:
+    """From the text that qplan calibrates on."""
+    text = HERE.parent / "passes/inputs/sample_text.txt"
+
+    def make(path: Path) -> None:
+        tool = peers.llama_tool(model.work, "llama-imatrix")
+        run(tool, "-m", gguf(model, "F32"), "-f", text, "-o", path, "-t", THREADS, "--no-ppl")
+
+    return model.made("imatrix.gguf", make)
 
 
 def ort_builder(model: Model, precision: str, path: Path) -> list[object]:

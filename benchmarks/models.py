@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 from shell import BenchmarkError, note
+
+_NEEDED = (".json", ".safetensors", ".txt", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,11 @@ class Model:
         if Path(self.name).is_dir():
             return Path(self.name).resolve()
         try:
-            patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-            return Path(snapshot_download(self.name, allow_patterns=patterns))
+            # File by file, since some mirrors of the hub cannot list a tree.
+            names = (file.rfilename for file in model_info(self.name).siblings)
+            for name in (name for name in names if name.endswith(_NEEDED) and "/" not in name):
+                hf_hub_download(self.name, name)
+            return Path(hf_hub_download(self.name, "config.json")).parent
         except (OSError, ValueError) as error:
             cause = type(error).__name__
             raise BenchmarkError(

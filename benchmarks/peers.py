@@ -69,17 +69,17 @@ def llama_launcher(work: Path) -> list[object]:
     return ["env", f"PYTHONPATH={source}", f"LLAMA_CPP_LIB_PATH={build / 'bin'}", python(work)]
 
 
-def llama_server(work: Path) -> Path:
-    """On the same library. It takes as long again to build, so only the section that needs it asks."""
+def llama_tool(work: Path, name: str) -> Path:
+    """A program such as `llama-server`, on the same library. The first takes as long again to build."""
     llama_launcher(work)
     build = work / "llama/build"
-    if not (build / "bin/llama-server").exists():
-        note("building llama.cpp's server")
+    if not (build / "bin" / name).exists():
+        note(f"building {name}")
         options = [f"-DLLAMA_BUILD_{part}=ON" for part in ("COMMON", "TOOLS", "SERVER")]
         options += ["-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]  # the first would download a page
         run("cmake", "-S", llama_source(work) / "vendor/llama.cpp", "-B", build, *options)
-        run("cmake", "--build", build, "--target", "llama-server", "--parallel", THREADS)
-    return build / "bin/llama-server"
+        run("cmake", "--build", build, "--target", name, "--parallel", THREADS)
+    return build / "bin" / name
 
 
 @functools.cache

@@ -14,7 +14,8 @@ import sys
 from pathlib import Path
 
 from bundles import QPLAN
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants
+from models import Model
 from plan_from_config import config
 from report import mib, table
 from shell import ENVIRONMENT, HERE, THREADS, Usage, note, run, usage
@@ -33,7 +34,7 @@ _HEADER = ["", "seconds", "CPU seconds", "peak MiB"]
 
 
 def cost(work: Path, tools: Path, converter: Path) -> bool:
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    source = Model(MODEL, work).source
     text = HERE.parent / "passes/inputs/sample_text.txt"
     half, matrix, small = (work / f"{name}.gguf" for name in ("f16", "imatrix", "q4"))
     ours = _compile(work, MODEL, "1.7b")

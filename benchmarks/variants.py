@@ -1,5 +1,6 @@
 """Each peer, with every setting that may be its fastest. The races find out which one is."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,9 +14,16 @@ _LLAMA = {
     # Without flash attention, a smaller chunk wastes less work above the mask's diagonal.
     "no flash": {"flash": False, "chunk": 128},
     "no flash, Q8_0 keys": {"flash": False, "chunk": 128, "keys": "Q8_0"},
-    "flash, not repacked": {"flash": True, "repack": False},  # its AMX layout slows fp16
+    "flash, Q8_0 cache": {"flash": True, "keys": "Q8_0", "values": "Q8_0"},
+    "flash, not repacked": {"flash": True, "repack": False},  # its AMX layout can be the slower
+}
+_IK = {
+    "repacked": "-rtr 1",
+    "repacked, Q8_0 cache": "-rtr 1 -ctk q8_0 -ctv q8_0",
+    "not repacked": "-rtr 0",
 }
 PEERS = ("llama", "ort", "ov")
+EVERY_PEER = ("llama", "ik", "ort", "ov")  # ik_llama.cpp is built by hand
 _Q8_BLOCK = 32
 _OPENVINO = (("paged", "u8"), ("paged", "f16"), ("stateful", "f16"))  # its attention, and its cache
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -23,17 +31,40 @@ _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 
 
 def every_peer(model: Model, precision: str, context: int, names: Sequence[str]) -> list[EngineVariant]:
     return [
-        *(llama(model, precision, context) if "llama" in names else ()),
+        *(llama(model, exports.GGUF_TYPES[precision], context) if "llama" in names else ()),
         *(ort_genai(model, precision) if "ort" in names else ()),
         *(ov_genai(model, precision) if "ov" in names else ()),
     ]
 
 
-def llama(model: Model, precision: str, context: int, **more: object) -> list[EngineVariant]:
-    path = exports.gguf(model, precision)
+def of_peer(
+    name: str, model: Model, precision: str, kind: str, context: int, ik_bench: Path
+) -> list[EngineVariant]:
+    """`kind` is the type of a GGUF file, for the peers that read one."""
+    if name == "ik":
+        return ik(model, kind, ik_bench)
+    return llama(model, kind, context) if name == "llama" else every_peer(model, precision, context, [name])
+
+
+def ik(model: Model, kind: str, program: Path) -> list[EngineVariant]:
+    path = exports.gguf(model, kind)
     return [
         EngineVariant(
-            f"llama.cpp {exports.GGUF_TYPES[precision]} ({label})",
+            f"ik_llama.cpp {kind} ({label})",
+            [sys.executable],
+            "ik.Ik",
+            {"program": program, "path": path, "flags": ["-fa", "1", *flags.split()]},
+            path.stat().st_size,
+        )
+        for label, flags in _IK.items()
+    ]
+
+
+def llama(model: Model, kind: str, context: int, **more: object) -> list[EngineVariant]:
+    path = exports.gguf(model, kind)
+    return [
+        EngineVariant(
+            f"llama.cpp {kind} ({label})",
             peers.llama_launcher(model.work),
             "llama.Llama",
             {"path": path, "context": context, **settings, **more},
@@ -41,7 +72,6 @@ def llama(model: Model, precision: str, context: int, **more: object) -> list[En
         )
         for label, settings in _LLAMA.items()
         if "keys" not in settings or model.head_size % _Q8_BLOCK == 0
-        if "repack" not in settings or precision == "fp16"
     ]
 
 

@@ -19,7 +19,7 @@ _TOKENS = 24
 
 def batch(options: Options, model: Model) -> Measure:
     ours = [bundle.contestant(len(_LENGTHS)) for bundle in bundles.decoders(options, model, "int8")]
-    peers = variants.llama(model, "int8", 256, sequences=len(_LENGTHS))
+    peers = variants.llama(model, "Q8_0", 256, sequences=len(_LENGTHS))
     peers += [
         dataclasses.replace(p, name=f"{p.name[:-1]}, one cache)", settings={**p.settings, "unified": True})
         for p in peers

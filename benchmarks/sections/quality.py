@@ -6,9 +6,11 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import bundles
+import exports
 import numpy as np
 import variants
 from models import Model
@@ -29,7 +31,10 @@ def quality(options: Options, model: Model) -> Measure:
     for precision in (p for p in options.precisions if p in ("int8", "int4")):
         peer, theirs = llama_scores(options, model, precision)
         ours = [bundle.contestant() for bundle in bundles.decoders(options, model, precision)]
-        results[precision] = [(peer, theirs), *((c, _score(c, _reference(options, model))) for c in ours)]
+        results[precision] = [
+            (peer, theirs),
+            *((c, score(c, reference(model, options.text, options.windows))) for c in ours),
+        ]
 
     def measure() -> Iterator[Result]:
         rows = []
@@ -65,34 +70,34 @@ def quality(options: Options, model: Model) -> Measure:
     return measure
 
 
-def llama_scores(options: Options, model: Model, precision: str) -> tuple[EngineVariant, Scores]:
+def llama(model: Model, kind: str) -> EngineVariant:
     """Without flash attention, which can sum in fp16 and so would add to its error."""
-    reference = _reference(options, model)
-    peer = next(c for c in variants.llama(model, precision, TOKENS) if not c.settings["flash"])
-    path = model.made(
-        f"{reference.name}-llama-{precision}.json",
-        lambda path: path.write_text(json.dumps(_score(peer, reference))),
-    )
-    return peer, json.loads(path.read_text())
+    peer = next(c for c in variants.llama(model, kind, TOKENS) if not c.settings["flash"])
+    return replace(peer, name=f"llama.cpp {kind}")
 
 
-def _reference(options: Options, model: Model) -> Path:
-    job = [
-        sys.executable,
-        HERE / "jobs/reference_logits.py",
-        model.source,
-        options.text,
-        options.windows,
-        TOKENS,
-    ]
-    digest = hashlib.sha256(options.text.read_bytes()).hexdigest()[:8]
-    return model.made(f"reference-{digest}-{options.windows}", lambda path: run(*job, path))
+def llama_scores(options: Options, model: Model, precision: str) -> tuple[EngineVariant, Scores]:
+    peer = llama(model, exports.GGUF_TYPES[precision])
+    return peer, kept_score(model, peer, reference(model, options.text, options.windows))
 
 
-def _score(contestant: EngineVariant, reference: Path) -> Scores:
+def kept_score(model: Model, peer: EngineVariant, windows: Path) -> Scores:
+    """A peer's file does not change, so it is scored once."""
+    name = f"{windows.name}-{Path(peer.settings['path']).stem}.json"
+    path = model.made(name, lambda path: path.write_text(json.dumps(score(peer, windows))))
+    return json.loads(path.read_text())
+
+
+def reference(model: Model, text: Path, windows: int) -> Path:
+    job = [sys.executable, HERE / "jobs/reference_logits.py", model.source, text, windows, TOKENS]
+    digest = hashlib.sha256(text.read_bytes()).hexdigest()[:8]
+    return model.made(f"reference-{digest}-{windows}", lambda path: run(*job, path))
+
+
+def score(contestant: EngineVariant, windows: Path) -> Scores:
     scores: Scores = {"kl": [], "top1": []}
     with started([contestant]) as workers, tempfile.TemporaryDirectory() as folder:
-        for path in sorted(reference.glob("*.npz")):
+        for path in sorted(windows.glob("*.npz")):
             window = np.load(path)
             workers[contestant.name].call("logits", window["ids"].tolist(), f"{folder}/logits.npy")
             expected, found = window["log_probabilities"], np.load(f"{folder}/logits.npy")

@@ -87,7 +87,8 @@ def _ours(options: Options, model: Model) -> dict[str, list[object]]:
 
 def serve(options: Options, model: Model) -> Measure:
     ours = _ours(options, model)
-    llama = [peers.llama_server(model.work), "--model", exports.gguf(model, "int8"), "--threads", THREADS]
+    llama = [peers.llama_tool(model.work, "llama-server"), "--model", exports.gguf(model, "Q8_0")]
+    llama += ["--threads", THREADS]
     llama += ["--parallel", _CLIENTS, "--ctx-size", _CLIENTS * 1280, "--min-p", 0, "--offline"]
     rivals = {f"llama.cpp ({name})": [*llama, *more] for name, more in _LLAMA.items()}
 
