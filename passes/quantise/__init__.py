@@ -14,6 +14,7 @@ from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight, QuantParams
 from qplan.errors import QplanError
 from qplan.passes import heap, threads
+from qplan.passes.file_weights import is_beside_kept, unrounded
 from qplan.passes.interpret import Inputs
 from qplan.passes.lazy import as_stored
 from qplan.passes.program import Program, ancestors, scope, value
@@ -60,6 +61,7 @@ def quantise(
         return program, []
     workspace = workspace or Workspace()
     rotated = {w for w, each in storages(find_matrices(program), workload, rotating).items() if each.rotated}
+    rotated -= {w for w, readers in find_matrices(program).items() if is_beside_kept(readers, workload)}
     smooth_outliers(
         program, workspace.once("smoothing", lambda: outlier_shifts(program, rotated, calibration))
     )
@@ -71,6 +73,9 @@ def quantise(
     )
     kept = [KeptMatrix(_name(every[w]), "fp32", unfit[w.name]) for w in every if w.name in unfit]
     matrices = {weight: readers for weight, readers in every.items() if weight.name not in unfit}
+    # Of a file that is quantised already, those that need no second rounding.
+    ready = {w: held for w in matrices if (held := unrounded(program, w, workload))}
+    matrices = {weight: readers for weight, readers in matrices.items() if weight not in ready}
     ways = storages(matrices, workload, rotating)
 
     def measure() -> dict[str, Sensitivity]:
@@ -97,7 +102,7 @@ def quantise(
             activations = {x: QuantParams(*ranges[x.name]) for x in program.graph.nodes if x.name in ranges}
             program = dataclasses.replace(program, activations=activations)
     heap.trim()
-    return dataclasses.replace(program, quantised=quantised), kept
+    return dataclasses.replace(program, quantised=ready | quantised), kept
 
 
 def _round_all(

@@ -12,6 +12,7 @@ from qplan.data import rotation
 from qplan.data.formats import FORMATS, LOOKUP_FORMATS, STORED, FormatName, StoredName, bits_of
 from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight
+from qplan.passes.file_weights import asked_of, kept_format
 from qplan.passes.lazy import as_stored
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
@@ -95,6 +96,12 @@ def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
 
 def storage_of(weight: Node, readers: list[Node], workload: Workload, rotates: bool) -> Storage:
     """`rotates`: only engines with that capability read it."""
+    if kept := kept_format(weight, workload):
+        return Storage(weight, (kept,), bytes_at(weight, kept), False, False)
+    if asked := asked_of(weight, workload):
+        way = storage_of(weight, readers, asked[0], rotates)
+        wide = tuple(name for name in way.formats if bits_of(name) >= asked[1])
+        return replace(way, formats=wide, allowance=max(way.allowance, way.bytes(wide[0])))
     rotated, whole = rotates and can_rotate(weight, readers, workload), whole_rows(readers, workload)
     form, tables = workload.format, [row.name for row in LOOKUP_FORMATS.values()]
     formats: list[StoredName] = [form.name]
