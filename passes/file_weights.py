@@ -30,7 +30,7 @@ MOVES = (
     *(aten.split.Tensor, aten.split_with_sizes.default, operator.getitem),
 )
 _KEY = "file_format"
-_SPARE = 1.1  # times its bytes in the file, for one that is rounded again: the margin that int4 has
+_SPARE_SHARE = 0.1  # of a file's quantised bytes, that may be added to the matrices which are rounded again
 _SCALE_ERROR = 2.0**-10  # of a matrix's largest scale: what float16 makes of a wider one
 
 
@@ -66,9 +66,10 @@ def following_file(workload: Workload, matrices: Collection[Node]) -> Workload:
     sizes = [(each, value(w).numel()) for w in matrices if (each := file_format(w)) and each.labels]
     if not sizes or workload.states_weights or workload.format.lossy:
         return workload
-    held = [(FORMATS[x.compact].mean_bits if x.compact else x.bits, n) for x, n in sizes]
-    weights = workload.with_bits(sum(bits * n for bits, n in held) / sum(n for _, n in held)).weights
-    return dataclasses.replace(workload, weights=weights, file_weights=weights)
+    weights = workload.with_bits(_held_bits(sizes)).weights
+    again = sum(count for each, count in sizes if not each.compact)
+    spare = _SPARE_SHARE * sum(each.bits * count for each, count in sizes) / max(1, again)
+    return dataclasses.replace(workload, weights=weights, file_weights=weights, file_spare_bits=spare)
 
 
 def kept_format(weight: Node, workload: Workload) -> FormatName | None:
@@ -78,10 +79,11 @@ def kept_format(weight: Node, workload: Workload) -> FormatName | None:
         return None
     if workload.follows_file and not found.labels:
         return "fp16"
-    if workload.follows_file or not found.exact:
-        return found.compact
-    if workload.bits:
-        return found.exact if FORMATS[found.exact].mean_bits <= workload.bits else None
+    if not found.exact:
+        return None
+    if most := found.bits + workload.file_spare_bits if workload.follows_file else workload.bits:
+        unasked = found.compact if workload.follows_file else None
+        return found.exact if FORMATS[found.exact].mean_bits <= most else unasked
     return workload.weights if bits_of(found.exact) <= workload.format.bits else None
 
 
@@ -89,8 +91,10 @@ def asked_of(weight: Node, workload: Workload) -> tuple[Workload, int] | None:
     """If its file decides: the workload to round a matrix by, and the fewest bits that a value may get."""
     if not workload.follows_file or not (found := file_format(weight)):
         return None
-    low, high = BITS_RANGE
-    return workload.with_bits(min(max(found.bits * _SPARE, low), high)), min(int(found.bits), high)
+    bits, widest = max(found.bits + workload.file_spare_bits, BITS_RANGE[0]), FORMATS["int8"]
+    if bits >= widest.mean_bits:
+        return workload.with_bits(widest.bits), widest.bits
+    return workload.with_bits(bits), int(found.bits)
 
 
 def fate_of(weight: Node, workload: Workload) -> str:
@@ -148,11 +152,20 @@ def remark(program: Program, matrices: Collection[Node], workload: Workload) -> 
     parts = [f"{named(kept)} keep their values"] if kept else []
     if again:
         parts.append(f"{named(again)} are rounded again, and the quality report measures what that costs")
-    if (workload.follows_file or workload.bits or workload.format.bits < 8) and any(
-        formats[w].bits < 8 for w in again
-    ):
+    asked = ((asked_of(weight, workload) or [workload])[0] for weight in again)
+    if any((each.bits or each.format.bits) < bits_of("int8") for each in asked):
         parts.append("--weights int8 loses less")
+    sizes = [(each, value(weight).numel()) for weight, each in formats.items()]
+    had, (low, high) = joined(sizes).bits, BITS_RANGE
+    if workload.follows_file and _held_bits(sizes) > had * (1 + _SPARE_SHARE) and low <= had <= high:
+        parts.append(f"exact values take more bytes than the file, whose size --bits {had:.1f} would keep")
     return "; ".join(parts)
+
+
+def _held_bits(sizes: Collection[tuple[FileFormat, int]]) -> float:
+    """The mean for a value by default, before any spare bits. Each format comes with its number of values."""
+    total = sum((FORMATS[each.compact].mean_bits if each.compact else each.bits) * n for each, n in sizes)
+    return total / sum(count for _, count in sizes)
 
 
 def moved_by(move: Node) -> list[Node]:

@@ -1,5 +1,6 @@
 """A matrix of a quantised file as a lazy weight, which is unpacked a few rows at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from qplan.data.file_format import FileFormat
 from qplan.passes.lazy import Encoding, LazyWeight
+
+_VALUES_AT_ONCE = 2**20
 
 
 class Packed(ABC):
@@ -45,4 +48,15 @@ class _Rows:
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(len(self))
-        return self._read(slice(start, stop)) if stop > start else torch.empty(0, *self._shape[1:])
+        if stop <= start:
+            return torch.empty(0, *self._shape[1:])
+        # Unpacking takes several times a result's memory, so a tall one is filled piece by piece.
+        height = math.ceil(_VALUES_AT_ONCE / math.prod(self._shape[1:]))
+        first = self._read(slice(start, min(start + height, stop)))
+        if len(first) == stop - start:
+            return first
+        found = first.new_empty(stop - start, *self._shape[1:])
+        found[:height] = first
+        for at in range(start + height, stop, height):
+            found[at - start : at - start + height] = self._read(slice(at, min(at + height, stop)))
+        return found

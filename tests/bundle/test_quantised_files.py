@@ -16,9 +16,9 @@ from qplan.build.cache.model_files import ModelFiles
 from qplan.build.frontend import trace_model
 from qplan.build.planning import decide
 from qplan.passes.exact_weights import exact_formats
-from qplan.passes.file_weights import unrounded
+from qplan.passes.file_weights import file_format, unrounded
 from qplan.passes.load.gguf_file.tensors import Tensors
-from qplan.passes.program import scope
+from qplan.passes.program import scope, value
 from qplan.passes.quantise import quantise
 from qplan.passes.quantise.matrices import find_matrices, storage_of
 
@@ -78,9 +78,13 @@ def test_by_default_the_others_stay_about_as_large_as_they_were(rotates, traced)
     named, readers = by_name(program), find_matrices(program)
     ways = {name: storage_of(w, readers[w], workload, rotates) for name, w in named.items()}
     assert ways["o_proj"].formats == ("fp16",)
-    assert 8 * ways["gate_proj"].allowance / (128 * 64) == pytest.approx(4.5 * 1.1)
+    spare = 0.1 * sum(file_format(w).bits * value(w).numel() for w in readers if file_format(w).labels)
+    assert 8 * ways["gate_proj"].allowance == pytest.approx(4.5 * 128 * 64 + spare / 2)
     assert ways["gate_proj"].formats[0][-1] == "4"
     assert ways["up_proj"].formats[0] == ("lut5" if rotates else "int8")  # it had five bits a weight
+    few = dataclasses.replace(workload, file_spare_bits=4.0)  # as where nearly all the others are kept
+    assert storage_of(named["up_proj"], readers[named["up_proj"]], few, rotates).formats == ("int8",)
+    assert unrounded(program, named["gate_proj"], few)
 
 
 def test_a_plan_reads_no_tensor_and_expects_the_same_sizes(traced, mixed_file, monkeypatch):

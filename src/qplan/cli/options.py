@@ -106,7 +106,8 @@ _PLANNING_OPTIONS = [
     click.option(
         "--weights",
         type=click.Choice([*FORMATS]),
-        help="Stored precision. Default: fp32, or on TVM the 16 bits that hold a checkpoint exactly.",
+        help="Stored precision. Default: a quantised file's own; else fp32, or on TVM the 16 bits that hold a"
+        " checkpoint exactly.",
     ),
     click.option(
         "--bits",

@@ -18,8 +18,9 @@ class FileFormat:
 
     @property
     def compact(self) -> FormatName | None:
-        """`exact`, unless that would make the matrix much larger than it is."""
-        fits = self.exact and FORMATS[self.exact].mean_bits <= _MOST_GROWTH * self.bits
+        """`exact`, unless that would make the matrix much larger than it is. Few engines go below int4."""
+        most = max(_MOST_GROWTH * self.bits, FORMATS["int4"].mean_bits)
+        fits = self.exact and FORMATS[self.exact].mean_bits <= most
         return self.exact if fits or self.has_compact_parts else None
 
     @property

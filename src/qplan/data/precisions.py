@@ -24,6 +24,7 @@ class EffectivePrecisions:
     windows: WindowStorage = "whole"
     exact: bool = False  # of fp32 weights, the matrices that 16 bits hold exactly are stored so
     wide_caches: tuple[str, ...] = ()  # the keys of those that keep 16 bits beside a default int8 cache
+    widens_floats: bool = False  # the matrices that a quantised file has as floats are held in fp32
 
 
 def precisions_on(
@@ -40,7 +41,10 @@ def precisions_on(
     rotated = device.capabilities.rotates and FORMATS[weights].rotates
     exact = device.capabilities.keeps_16_bits and not (workload.format.lossy or workload.states_weights)
     windows = _windows(device, soft_cap)
-    return EffectivePrecisions(weights, cache, tuple(notes), arithmetic, rotated, windows, exact)
+    widens = workload.follows_file and arithmetic != "fp16" and "fp16" in device.capabilities.widens
+    return EffectivePrecisions(
+        weights, cache, tuple(notes), arithmetic, rotated, windows, exact, widens_floats=widens
+    )
 
 
 def prefers_int8_cache(device: Device, workload: Workload) -> bool:

@@ -17,7 +17,7 @@ from qplan.target import system
 _SOURCE_SUFFIXES = (".py", ".c", ".h", ".j2", ".yaml", ".txt", ".json")
 _LIBRARIES = (
     *("torch", "torchvision", "transformers", "tokenizers", "numpy", "onnx", "onnx_ir", "onnxscript"),
-    *("peft", "timm", *(module for spec in BACKENDS.values() for module in spec.modules)),
+    *("gguf", "peft", "timm", *(module for spec in BACKENDS.values() for module in spec.modules)),
 )
 _PROGRAMS = ("nvcc", "gcc")  # nvcc preprocesses with gcc
 # These choose kernels, libraries or devices. Counts of threads do not: no result depends on one.

@@ -48,6 +48,7 @@ def reusing(
         bits=workload.bits,
         activations=workload.activations,
         file_weights=workload.weights if workload.follows_file else None,
+        file_spare_bits=workload.file_spare_bits,
     )
     given = program, workload, calibration, probes, seed, progress, rotating
     if not job.store.enabled or not workload.format.integer:  # halving is quicker than reading

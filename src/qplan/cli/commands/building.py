@@ -33,7 +33,7 @@ from qplan.errors import QplanError
 def compile_command(as_json: bool, **options: Any) -> None:
     """Plan MODEL, emit its stages, verify them against PyTorch and write a bundle.
 
-    MODEL is a .pt or .pt2 file, a Hugging Face folder or name, or FILE.py:CALLABLE.
+    MODEL is a .pt, .pt2 or .gguf file, a Hugging Face folder or name, or FILE.py:CALLABLE.
     """
     with reporting():
         summary = _call(compiling.compile, options)

@@ -107,7 +107,7 @@ def _planned(
     name = short_name(traced.model.place)
     names |= {source.name, name}
     notes += [f"{name}: {note}" for note in fitted.notes if note not in target.notes]
-    for weights in precisions:
+    for weights in [fitted.workload.weights] if fitted.workload.follows_file else precisions:
         score = scores.of((source.name, name), weights)
         # Integer activations go only with the weights that the target states.
         activations = fitted.workload.activations if weights == fitted.workload.weights else "fp32"
