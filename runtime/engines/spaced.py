@@ -5,6 +5,7 @@ next for a pattern, and follows it past the matrix's end. If another matrix lay 
 too, and decoding has no bandwidth to spare.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -15,7 +16,7 @@ import numpy as np
 
 _GAP = 2  # times a file's size. A wider one gains no more
 _HUGE_PAGE = 2 << 20  # a file that starts on one can be mapped in huge pages, where the page cache has them
-_MAP_FIXED, _PROT_NONE = 0x10, 0  # Python's mmap lacks them
+_MAP_FIXED, _PROT_NONE, _MADV_HUGEPAGE = 0x10, 0, 14  # Python's mmap may lack them
 
 
 def map_apart(sizes: Mapping[Path, int]) -> dict[Path, np.ndarray]:
@@ -28,10 +29,14 @@ def map_apart(sizes: Mapping[Path, int]) -> dict[Path, np.ndarray]:
     gap = _GAP if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY else 0
     spans = {path: size * (1 + gap) + _alignment(size) + mmap.PAGESIZE for path, size in sizes.items()}
     space = mmap.mmap(-1, sum(spans.values()), mmap.MAP_PRIVATE, _PROT_NONE)
-    start, mapped = np.frombuffer(space, np.uint8).ctypes.data, {}
+    first = np.frombuffer(space, np.uint8).ctypes.data
+    start, mapped = first, {}
     for path, size in sizes.items():
         address = start + -start % _alignment(size)
         _map_at(address, path, size)
+        if size >= _HUGE_PAGE:  # or what is read back from disk comes in small pages
+            with contextlib.suppress(OSError):  # a kernel may have none
+                space.madvise(_MADV_HUGEPAGE, address - first, size)
         memory = (ctypes.c_char * size).from_address(address)
         memory.space = space  # type: ignore[attr-defined]
         mapped[path] = np.frombuffer(memoryview(memory), np.uint8)

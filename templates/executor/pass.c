@@ -6,6 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "pool.h"
 
@@ -186,6 +189,29 @@ static void run_piece(qplan_thread *thread, int32_t number, void *data) {
 int32_t qplan_iterations(int64_t count) {
     current.iterations = count;
     return 0;
+}
+
+#ifdef __x86_64__
+/* Of the L3 cache that this core shares, or 0 if it is not AMD's. `sysconf` may give the whole socket's. */
+static int64_t amd_l3_bytes(void) {
+    unsigned eax, ebx = 0, ecx, edx;
+    __get_cpuid_max(0, &ebx);
+    if (ebx != signature_AMD_ebx || !__get_cpuid_count(0x8000001D, 3, &eax, &ebx, &ecx, &edx) || !eax) return 0;
+    return ((int64_t)ecx + 1) * ((ebx >> 22) + 1) * ((ebx >> 12 & 0x3FF) + 1) * ((ebx & 0xFFF) + 1);
+}
+#else
+static int64_t amd_l3_bytes(void) { return 0; }
+#endif
+
+/* Whether weights that a pass reads once should be prefetched as non-temporal. On AMD's cores they then leave
+ * code and activations in the caches. Weights that might stay in L3 from pass to pass are better left there. */
+int32_t qplan_non_temporal_pays(void) {
+    static atomic_int known = -1; /* a virtual machine traps `cpuid` */
+    if (known < 0) {
+        int64_t cache = amd_l3_bytes();
+        known = cache && stage_weight_bytes > 2 * cache;
+    }
+    return known;
 }
 
 /* A piece is `ceil(iterations / pieces)` iterations. TVM refuses a parallel loop inside another. */

@@ -35,8 +35,9 @@ typedef struct {
 
 typedef int32_t kernel(void *module, const void *arguments, int32_t count, void *result);
 
-/* The generated code defines these two. */
+/* The generated code defines these three. */
 extern const int32_t stage_outputs;
+extern const int64_t stage_weight_bytes;
 int32_t run_stage(pass *p, const qplan_array *inputs, void *const *resident, int64_t slots);
 
 /* Each of these returns 0, or else notes why the pass failed. */

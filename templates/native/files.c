@@ -102,11 +102,13 @@ void *map_file(const qplan_model *model, File *file) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     void *mapped =
         descriptor < 0 ? MAP_FAILED : mmap(NULL, file->bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (mapped == MAP_FAILED)
+    if (mapped == MAP_FAILED) {
         fail("%s: it cannot be mapped: %s; check its permissions and the memory limit", path,
              strerror(errno));
-    else
+    } else {
+        madvise(mapped, file->bytes, MADV_HUGEPAGE); /* or what is read from disk comes in small pages */
         file->mapped = mapped;
+    }
     if (descriptor >= 0) close(descriptor);
     return file->mapped;
 }

@@ -64,6 +64,7 @@ class CallSequence:
     constants: dict[bytes, int] = field(default_factory=dict)
     inputs: list[Type] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
+    weight_bytes: int = 0
 
     @property
     def dtypes(self) -> dict[str, list[str]]:
@@ -91,10 +92,11 @@ class _Reader:
         count = int(main.attrs["num_input"])
         self._take_inputs(main.params[:count])
         for number, parameter in enumerate(main.params[count:]):
-            for dim in parameter.ty.shape.values:
-                if isinstance(dim, tirx.Var):
-                    self._sizes.variables[dim] = Size("slots", 1)
-            self._values[parameter] = _whole_of(self._declared(parameter.ty), f"resident[{number}]")
+            slots = [dim for dim in parameter.ty.shape.values if isinstance(dim, tirx.Var)]
+            self._sizes.variables |= dict.fromkeys(slots, Size("slots", 1))
+            kind = self._declared(parameter.ty)
+            self._values[parameter] = _whole_of(kind, f"resident[{number}]")
+            self._program.weight_bytes += 0 if slots else int(kind.typical_bytes)
         for binding in (binding for block in main.body.blocks for binding in block.bindings):
             value = self._value(binding.value)
             if isinstance(binding, relax.MatchCast):

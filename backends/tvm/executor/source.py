@@ -45,6 +45,7 @@ def write(program: CallSequence) -> str:
         kernels=program.kernels.values(),
         constants=[_escaped(data) for data in program.constants],
         outputs=len(program.outputs),
+        weight_bytes=program.weight_bytes,
         sizes=program.sizes,
         regions=[_largest(regions[region]) for region in range(len(regions))],
         steps=filter(None, lines),

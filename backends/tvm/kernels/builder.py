@@ -22,7 +22,7 @@ SCHEDULED = "tirx.is_scheduled"
 _OPAQUE = 8  # Relax's pattern for a kernel that nothing may be fused into
 _LINE_BITS = 512
 _AHEAD_LINES = 64  # of all streams together. The hardware's own prefetcher stops at each page
-TO_L1, TO_L2 = 3, 2  # LLVM's localities. The L2 cache keeps more misses in flight
+TO_L1, TO_L2, NON_TEMPORAL = 3, 2, 0  # LLVM's localities. The L2 cache keeps more misses in flight
 
 
 def index(number: Expr) -> Expr:
@@ -82,13 +82,13 @@ class Buffer:
         streams, length, size = self.shape
         return (number % streams * length + number // streams) * size
 
-    def stream(self, offset: Expr, count: int, reused: bool) -> None:
+    def stream(self, offset: Expr, count: int, reused: bool, locality: int = TO_L2) -> None:
         """For a loop that reads `count` elements from here: fetches those that it will soon read.
 
         What is `reused` is mostly in the L2 cache already.
         """
         ahead = _AHEAD_LINES // max(2, self.shape[0])
-        self.fetch(offset + ahead * self._line, count, TO_L1 if reused else TO_L2)
+        self.fetch(offset + ahead * self._line, count, TO_L1 if reused else locality)
 
     def gather(self, start: Expr, size: Expr, done: Expr, count: int) -> None:
         """Fetches `count` more elements of a region that a later loop reads, as several streams."""

@@ -176,7 +176,7 @@ def _block(
 ) -> None:
     """A block of the matmul's `rows`, by one panel."""
     if isinstance(source, rotated.Rounded):
-        weights = rotated.Panel(k, matrix.packed, matrix.scales, matrix.layout, panel)
+        weights = rotated.Panel(k, matrix.packed, matrix.scales, matrix.layout, panel, rows == 1)
         on_vectors = partial(_by_tiles, k, partial(rotated.tile, k, source, weights), rows, block, results)
         if staged.suits(k.isa, matrix.layout):
             on_vectors = partial(staged.multiply, k, source, weights, block, results)

@@ -6,11 +6,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
 
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, cast, ceil_div, view
+from qplan.backends.tvm.kernels.builder import NON_TEMPORAL, Buffer, Expr, Kernel, cast, ceil_div, view
 from qplan.backends.tvm.kernels.dots import Dot, as_words, dot_for, words_in_halves
 from qplan.backends.tvm.kernels.functions import across_lanes, magnitude_bits, rounded
 from qplan.backends.tvm.kernels.integers import integers_at, step_codes
@@ -36,6 +37,7 @@ class Panel:
     scales: Buffer
     layout: Layout
     number: Expr
+    read_once: Expr  # the matmul has one row
 
     @property
     def runs(self) -> int:
@@ -65,11 +67,23 @@ class Panel:
         """Where the bytes of a group begin."""
         return self.k.let(self.packed.unit(self.k.let(self.number * (self.runs * self.groups) + number)))
 
-    def group(self, number: Expr, reused: bool, step: Callable[[Expr, list[Expr]], None]) -> None:
+    def bypasses_caches(self) -> Expr:
+        """Whether its weights are best fetched so that they evict nothing. The executor knows the CPU."""
+        pays = self.k.let(tirx.call_extern("int32", "qplan_non_temporal_pays")) != 0
+        return self.read_once is not False and self.k.let(tirx.all(self.read_once, pays))
+
+    def group(
+        self, number: Expr, reused: bool, step: Callable[[Expr, list[Expr]], None], bypass: Expr = False
+    ) -> None:
         """Calls `step(word, vectors)` for each word of one group. The int8 values keep their offset."""
         k, packed, block = self.k, self.packed, self.unit(number)
+
+        def fetch(start: Expr, count: int) -> None:
+            ahead = partial(packed.stream, start, count, reused)
+            k.branch(bypass, partial(ahead, NON_TEMPORAL), ahead)
+
         if self.layout.format.levels:
-            packed.stream(block, packed.shape[-1], reused)
+            fetch(block, packed.shape[-1])
             unpack(
                 k,
                 packed,
@@ -81,7 +95,7 @@ class Panel:
         pairs = GROUP // self.layout.depth // 2
         size = packed.shape[-1] // pairs
         with k.loop(0, pairs) as pair:
-            packed.stream(block + pair * size, size, reused)
+            fetch(block + pair * size, size)
             for half in range(2):
                 vectors = [step_codes(k, packed, self.layout, block, pair, half, at) for at in self._columns]
                 step(pair * 2 + half, vectors)
@@ -180,6 +194,7 @@ def tile(k: Kernel, x: Rounded, weights: Panel, first: Expr, rows: int) -> Buffe
     lanes, panel, runs = k.isa.lanes, k.isa.panel, weights.runs
     dot, groups, cells = weights.dot, weights.groups, range(0, rows * panel, lanes)
     totals, lines = k.zeros(len(cells)), [k.let((first + row) * x.quants.shape[1]) for row in range(rows)]
+    bypass = rows == 1 and weights.bypasses_caches()
     with k.loop(0, runs) as run:
         sums = k.local(rows * panel, "int32")
         for at in cells:
@@ -199,7 +214,7 @@ def tile(k: Kernel, x: Rounded, weights: Panel, first: Expr, rows: int) -> Buffe
                 if next(written) % weights.span == 0:
                     flush(k, dot, near, sums)
 
-            weights.group(number, rows == k.isa.tile_rows, step)
+            weights.group(number, rows == k.isa.tile_rows, step, bypass)
         scales = weights.scales_of(run)
         for row in range(rows):
             factor = k.let(k.vector(x.scales.load((first + row) * runs + run)))
