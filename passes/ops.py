@@ -13,13 +13,13 @@ _library = torch.library.Library("qplan", "DEF")
 # As a model calls it: [1, heads, tokens, size] in, [1, tokens, heads, size] out.
 _library.define(
     "causal_attention(Tensor q, Tensor k, Tensor v, float scale, int? window, float? softcap,"
-    " Tensor? bias=None) -> Tensor"
+    " Tensor? bias=None, Tensor? sinks=None) -> Tensor"
 )
 # The canonical forms, described in qplan.data.stage.
 _library.define(
     "cached_attention(Tensor qkv, Tensor positions, Tensor? cos, Tensor? sin, str key, int heads,"
-    " int kv_heads,"
-    " float scale, int? window, float? softcap, Tensor? bias=None) -> Tensor"
+    " int kv_heads, float scale, int? window, float? softcap, Tensor? bias=None, Tensor? sinks=None)"
+    " -> Tensor"
 )
 _library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, int heads, float scale) -> Tensor")
 # For x[1, tokens, width], the rows that lie `lags` tokens back, or zeros: [1, tokens, lags, width].
@@ -136,6 +136,7 @@ def attend_within_sequences(
     window: int | None,
     softcap: float | None,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     stored: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> Tensor:
     """`cached_attention` with no past: a sequence begins wherever a position is 0.
@@ -151,12 +152,15 @@ def attend_within_sequences(
     for start, stop in pairwise([*(positions[0] == 0).nonzero()[:, 0].tolist(), positions.shape[1]]):
         seen = visible(positions[0, start:stop, None], positions[0, start:stop], window or stop)
         queries, keys, values = (part[None, :, start:stop] for part in (q, k, v))
-        if softcap or bias is not None:
+        if softcap or bias is not None or sinks is not None:
             scores = queries @ keys.mT * scale
             scores = torch.tanh(scores / softcap) * softcap if softcap else scores
             if bias is not None:
                 scores = scores + bias[:, positions[0, start:stop, None] - positions[0, start:stop]]
-            results.append(scores.masked_fill(~seen, -torch.inf).softmax(-1) @ values)
+            scores = scores.masked_fill(~seen, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], 3)
+            results.append(scores.softmax(-1)[..., : stop - start] @ values)
         else:
             results.append(F.scaled_dot_product_attention(queries, keys, values, seen, scale=scale))
     return torch.cat(results, 2).transpose(1, 2).flatten(2)

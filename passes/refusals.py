@@ -17,9 +17,10 @@ from qplan.passes.quiet import quiet
 
 NO_CACHE = (
     "qplan keeps the state of causal attention, causal convolutions, and transformers' gated delta nets and"
-    " Mamba layers, and no other, so it cannot generate with this model; a module of your own can still be"
-    " compiled as a plain forward pass, with --input and no --task"
+    " Mamba layers, and no other, so it refuses to generate with this model; a module of your own can still"
+    " be compiled as a plain forward pass, with --input and no --task"
 )
+_UNTRACED = "qplan can generate only with a model that torch.export traces with no cache, at any length"
 _LONGEST_LINE = 100
 SizeUse = Literal["number", "text", "key"]
 
@@ -117,7 +118,7 @@ def cause_of(error: Exception, watch: TraceWatch, decoder: bool) -> str:
     if depends_on_values(error):
         cure = NO_CACHE if decoder else "write the choice with torch.where, or make it in your own code"
         return f"tracing failed{line}: {watch.module} branches or loops on a tensor's values; {cure}"
-    cure = NO_CACHE if decoder else "check the inputs' shapes and types"
+    cure = _UNTRACED if decoder else "check the inputs' shapes and types"
     return f"tracing failed{line}, in {watch.module}: {first_line(error)}; {cure}"
 
 

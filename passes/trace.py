@@ -70,7 +70,10 @@ def trace(task: Task, max_context: int = 0) -> Program:
                 axes = {name: replace(x, low=max(x.low, 2), high=max(x.high, 3)) for name, x in axes.items()}
             sizes = sizes_of(axes)
             exporter = Exporter(module, inputs, sizes, watch, _functional)
-            return Paths(task.place, inputs, sizes, task.generates, exporter, watch, convert).general()
+            paths = Paths(
+                task.place, inputs, sizes, task.generates, exporter, watch, convert, canonical.canonicalise
+            )
+            return paths.general()
 
 
 def _axis_names(graph: Graph, inputs: tuple[Input, ...]) -> dict[sympy.Symbol, str]:

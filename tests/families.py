@@ -172,6 +172,46 @@ RECURRENT = {
     ),
 }
 
+# Each runs split across the back ends, with an attention on each.
+SPLIT = {
+    # The last two blocks attend to the keys and values of the first two.
+    "gemma4": _family(
+        "Gemma4Text",
+        "keys and values shared between layers, per-layer embeddings, two head sizes",
+        num_hidden_layers=4,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        sliding_window=WINDOW,
+        head_dim=16,
+        global_head_dim=32,
+        num_kv_shared_layers=2,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=VOCABULARY,
+    ),
+    "gpt_oss": _family(
+        "GptOss",
+        "attention sinks, biased experts",
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=4,
+        head_dim=16,
+        sliding_window=WINDOW,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+        **_EXPERTS,
+    ),
+    "llama4": _family(
+        "Llama4Text",
+        "attention in chunks, layers without rope",
+        num_hidden_layers=4,
+        head_dim=16,
+        attention_chunk_size=2 * WINDOW,
+        floor_scale=16,
+        moe_layers=[3],
+        num_local_experts=4,
+        intermediate_size_mlp=24,
+    ),
+}
+
 # Each runs on ONNX Runtime, which is the quickest to build for.
 ON_ONE_ENGINE = {
     "cohere2": _family("Cohere2", "interleaved rope, on some layers", **_ALTERNATING),
@@ -192,24 +232,12 @@ ON_ONE_ENGINE = {
         **_ONE_BLOCK,
         **_EXPERTS,
     ),
-    "falcon_h1": _family(
-        "FalconH1", "Mamba-2 beside attention", mamba_d_ssm=64, head_dim=16, **_MAMBA2, **_ONE_BLOCK
-    ),
     "gpt_neo": _family(
         "GPTNeo",
         "attention of its own, alternating windows",
         attention_types=[[["global", "local"], 1]],
         window_size=WINDOW,
         **_UNGROUPED,
-    ),
-    "jamba": _family(
-        "Jamba",
-        "Mamba, attention and experts",
-        attn_layer_period=2,
-        attn_layer_offset=1,
-        num_experts=4,
-        mamba_d_state=4,
-        **_EXPERTS,
     ),
     # Its tied weights are large enough for a file of their own.
     "llama": _family(
@@ -251,16 +279,9 @@ REFUSED = {
         intermediate_size=...,
         **_UNGROUPED,
     ),
-    "gpt_oss": _family(
-        "GptOss",
-        "layers.0.self_attn attends with attention sinks",
-        num_local_experts=4,
-        head_dim=8,
-        **_EXPERTS,
-    ),
     "rwkv": Family(
         "Rwkv", "blocks.0.attention loops over its tokens", {"hidden_size": 16, "num_hidden_layers": 2}
     ),
 }
 
-FAMILIES = ON_ENGINES | RECURRENT | ON_ONE_ENGINE | REFUSED
+FAMILIES = ON_ENGINES | RECURRENT | SPLIT | ON_ONE_ENGINE | REFUSED

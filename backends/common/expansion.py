@@ -75,5 +75,5 @@ class Expansion:
 
 
 def operands(node: ir.Node, count: int) -> list[Any]:
-    """The node's inputs, with None for the optional ones that it leaves out."""
-    return [*node.inputs, *[None] * (count - len(node.inputs))]
+    """The node's first inputs, with None for the optional ones that it leaves out."""
+    return [*node.inputs, *[None] * count][:count]

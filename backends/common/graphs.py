@@ -37,7 +37,7 @@ def of_decoder(stage: StageGraph, widths: Sequence[int]) -> dict[str, StageGraph
 def follows_an_encoder(stage: StageGraph) -> bool:
     """Whether it needs what no engine's own cache has: an encoder's results, or a bias by distance."""
     kept = any(isinstance(spec, CrossState) for spec in stage.states)
-    biased = any(node.op_type == "CachedAttention" and node.inputs[4:] for node in stage.graph)
+    biased = any(node.op_type == "CachedAttention" and any(node.inputs[4:5]) for node in stage.graph)
     return bool(stage.max_context) and (kept or biased)
 
 

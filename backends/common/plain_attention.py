@@ -33,7 +33,7 @@ def expose_caches(stage: StageGraph, fixed: bool) -> StageGraph:
 def _attend(e: Expansion, node: ir.Node, fixed: bool) -> ir.Value:
     index, cache = e.cache(node)
     kv_heads, size, group = cache.kv_heads, cache.head_size, cache.heads // cache.kv_heads
-    q, *new = _rotated(e, cache, *operands(node, 4)[:4])
+    q, *new = _rotated(e, cache, *operands(node, 4))
     # A KV head meets all of its query heads in one matmul, and so is never repeated.
     q = _transposed(e, _reshaped(e, q, ["tokens", kv_heads, group * size]), 1, 0, 2)
     q = _reshaped(e, q, [kv_heads, f"{group} * tokens", size])
@@ -50,11 +50,12 @@ def _attend(e: Expansion, node: ir.Node, fixed: bool) -> ir.Value:
     if cache.softcap:
         scores = _alike(e, "Tanh", _alike(e, "Mul", scores, e.constant(1 / cache.softcap, np.float32)))
         scores = _alike(e, "Mul", scores, e.constant(cache.softcap, np.float32))
-    for table in node.inputs[4:]:
+    *_, table, sinks = operands(node, 6)
+    if table is not None:
         distances = e.input("distances", ir.DataType.INT64, shape[1:])
         scores = _alike(e, "Add", scores, _typed(e.op("Gather", table, distances, axis=1), shape))
     mask = e.input(f"mask.{cache.window or 0}.{group}", ir.DataType.FLOAT, shape[1:])
-    weights = _alike(e, "Softmax", _alike(e, "Add", scores, mask), axis=2)
+    weights = _softmax(e, _alike(e, "Add", scores, mask), sinks, group)
     if fixed:
         shares = e.node("Split", [weights, e.op("qplan.Sizes", dims=[*map(str, widths)])], {"axis": 2}, 2)
         typed = (_typed(share, [*shape[:2], width]) for share, width in zip(shares, widths, strict=True))
@@ -63,6 +64,24 @@ def _attend(e: Expansion, node: ir.Node, fixed: bool) -> ir.Value:
         y = _matmul(e, weights, values[0])
     y = _transposed(e, _reshaped(e, y, [kv_heads, "tokens", group * size]), 1, 0, 2)
     return _reshaped(e, y, [1, "tokens", cache.heads * size])
+
+
+def _softmax(e: Expansion, scores: ir.Value, sinks: ir.Value | None, group: int) -> ir.Value:
+    """Over the last axis of [kv_heads, group * tokens, keys]. A sink takes its share, and is left out."""
+    if sinks is None:
+        return _alike(e, "Softmax", scores, axis=2)
+    kv_heads, rows, _ = dims_of(scores)
+
+    def of_rows(op_type: str, x: ir.Value) -> ir.Value:
+        return _typed(e.op(op_type, x, e.constant([2])), [kv_heads, rows, 1])
+
+    by_head = _reshaped(e, of_rows("ReduceMax", scores), [kv_heads, "tokens", group])
+    sinks = _reshaped(e, sinks, [kv_heads, 1, group])
+    top = _alike(e, "Max", by_head, sinks)
+    sunk = _alike(e, "Exp", _typed(e.op("Sub", sinks, top), dims_of(top)))
+    top, sunk = (_reshaped(e, x, [kv_heads, rows, 1]) for x in (top, sunk))
+    weights = _alike(e, "Exp", _alike(e, "Sub", scores, top))
+    return _alike(e, "Div", weights, _alike(e, "Add", of_rows("ReduceSum", weights), sunk))
 
 
 def _rotated(

@@ -94,7 +94,7 @@ def last_positions(e: Expansion) -> ir.Value:
 
 
 def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
-    qkv, _, cos, sin = operands(node, 4)
+    qkv, _, cos, sin, _, sinks = operands(node, 6)
     index, cache = e.cache(node)
     size = stored_size(cache)
     if size != cache.head_size or (cos is not None and size % _ROPE_MULTIPLE):
@@ -108,7 +108,7 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     dtype = ir.DataType.FLOAT16 if half else ir.DataType.FLOAT
     past = [e.input(f"past.{index}.{part}", dtype, state) for part in ("key", "value")]
     if half:  # its inputs and its output have the type of its cache
-        qkv, cos, sin = (part and e.op("Cast", part, to=int(dtype)) for part in (qkv, cos, sin))
+        qkv, cos, sin, sinks = (x and e.op("Cast", x, to=int(dtype)) for x in (qkv, cos, sin, sinks))
     attributes = {
         "num_heads": cache.heads,
         "kv_num_heads": cache.kv_heads,
@@ -117,7 +117,17 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
         "local_window_size": cache.window or -1,
         "softcap": float(cache.softcap or 0),
     }
-    inputs = [qkv, None, None, *past, last_positions(e), longest, cos, sin]
+    inputs = [
+        qkv,
+        None,
+        None,
+        *past,
+        last_positions(e),
+        longest,
+        cos,
+        sin,
+        *([None, None, sinks] if sinks else []),
+    ]
     y, *present = e.node("com.microsoft.GroupQueryAttention", inputs, attributes, 3)
     for value, part in zip(present, ("key", "value"), strict=True):
         value.name, value.type, value.shape = f"present.{index}.{part}", past[0].type, ir.Shape(state)

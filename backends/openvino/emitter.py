@@ -21,6 +21,8 @@ import openvino.opset13 as ops
 from openvino.frontend import FrontEndManager, OpConversionFailure
 from openvino.frontend.onnx import ConversionExtension
 from openvino.op.util import Variable, VariableInfo
+from openvino.utils.node_factory import NodeFactory
+from openvino.utils.types import as_nodes
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.expansion import Expansion, Rule, operands
@@ -265,7 +267,7 @@ def _attention(e: Expansion, node: ir.Node) -> ir.Value:
 
 
 def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
-    qkv, _, cos, sin = operands(node, 4)
+    qkv, _, cos, sin, _, sinks = operands(node, 6)
     index, cache = e.cache(node)
     # The paging transformation moves the tokens to the batch axis, by reshaping the input of this name.
     positions = e.input("input_ids", ir.DataType.INT64, ["sequences", "new"])
@@ -276,7 +278,9 @@ def _cached_attention(e: Expansion, node: ir.Node) -> ir.Value:
     if extra := _stored_size(e.stage, cache) - cache.head_size:
         parts = [e.op("Pad", part, e.constant([0] * 7 + [extra])) for part in parts]
     y = e.op(
-        "Transpose", e.op(f"{DOMAIN}.StatefulAttention", *parts, mask, beams, cache=index), perm=[0, 2, 1, 3]
+        "Transpose",
+        e.op(f"{DOMAIN}.StatefulAttention", *parts, mask, beams, *filter(None, [sinks]), cache=index),
+        perm=[0, 2, 1, 3],
     )
     if extra:
         y = e.op("Slice", y, *(e.constant([n]) for n in (0, cache.head_size, 3)))
@@ -301,13 +305,16 @@ def _convert_attention(node: Any) -> Any:
 
 
 def _convert_stateful_attention(node: Any, stage: StageGraph, sinks: list[ov.Node]) -> Any:
-    q, k, v, mask, beams = _inputs(node)
+    q, k, v, mask, beams, *sunk = _inputs(node)
     index = node.get_attribute("cache")
     cache = dataclasses.replace(stage.caches[index], head_size=_stored_size(stage, stage.caches[index]))
     k, v = (
         _append(new, f"cache.{index}.{part}", beams, cache, sinks) for new, part in ((k, "key"), (v, "value"))
     )
     scale = ops.constant(cache.scale, np.float32)
+    if sunk:  # its Python function takes no sinks
+        given = as_nodes(q, k, v, mask, scale, ops.reshape(sunk[0], [1, cache.heads, 1, 1], False))
+        return NodeFactory("opset13").create("ScaledDotProductAttention", given, {"causal": False}).outputs()
     if cache.softcap is None:
         return ops.scaled_dot_product_attention(q, k, v, mask, scale).outputs()
     # The fused kernel has no soft cap.

@@ -14,6 +14,7 @@ from qplan.passes.canonical.caching.rope import (
     match_partial_rope,
     match_reordered_rope,
     match_rope,
+    match_rope_by_token,
     tabulate,
 )
 from qplan.passes.canonical.expansions.terms import Site, Term, is_static
@@ -64,7 +65,8 @@ def _before_rope(
         return tables[turn, size]
 
     angles = None
-    if (plain_q := match_rope(q)) and (plain_k := match_rope(k)):
+    plain_q, plain_k = (match_rope(part) or match_rope_by_token(new, part) for part in (q, k))
+    if plain_q and plain_k:
         if plain_q[1] == plain_k[1] and (angles := tabulated(plain_q[1])):
             q, k = plain_q[0], plain_k[0]
     elif (moved_q := match_reordered_rope(program, q)) and (moved_k := match_reordered_rope(program, k)):

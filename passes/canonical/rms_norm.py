@@ -20,7 +20,8 @@ def recognise_rms_norm(program: Program) -> None:
 
 def _epsilon(node: Any, x: Any) -> float | None:
     """The epsilon, if `node` is the reciprocal root mean square of `x` along its last dimension."""
-    if not is_call(node, aten.rsqrt.default) or not is_call(node.args[0], aten.add.Tensor):
+    inverse_root = is_call(node, aten.pow.Tensor_Scalar) and node.args[1] == -0.5
+    if not (inverse_root or is_call(node, aten.rsqrt.default)) or not is_call(node.args[0], aten.add.Tensor):
         return None
     for mean, epsilon in either_order(node.args[0]):
         if is_call(mean, aten.mean.dim) and isinstance(epsilon, float):

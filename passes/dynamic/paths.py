@@ -62,6 +62,7 @@ class Paths:
     exporter: Exporter
     watch: TraceWatch
     convert: Callable[[ExportedProgram], Program]
+    prove: Callable[[Program], object]  # raises if a decoder's program cannot be cached
 
     def general(self) -> Program:
         """The program for every size. Raises, with the sizes that would work, if there is none."""
@@ -148,6 +149,8 @@ class Paths:
             return self.decoder and ranges.get("tokens", [2])[0] == 2, math.prod(map(len, ranges.values()))
 
         main = max(offers, key=merit)
+        if self.decoder and main.program:  # a shorter context is no cure for a scan in chunks
+            self.prove(main.program)
         odd = next((path for path in paths if path not in served[main]), None)
         point = odd.point if odd else left
         assert point is not None

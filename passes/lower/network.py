@@ -122,12 +122,14 @@ def _attention(b: Builder, node: Node) -> ir.Value:
 
 
 def _cached_attention(b: Builder, node: Node) -> ir.Value:
-    qkv, positions, cos, sin, key, heads, kv_heads, scale, window, softcap, bias = arguments(node).values()
+    qkv, positions, cos, sin, key, heads, kv_heads, scale, window, softcap, *additions = arguments(
+        node
+    ).values()
     size, outliers = shape(node)[-1] // heads, node.meta.get("outliers", False)
     b.kv_states.append(spec := state_of(node, b.precisions, b.program.max_context))
     wide = key in b.precisions.wide_caches
     b.caches.append(Cache(key, heads, kv_heads, size, scale, window, softcap, outliers, spec.most_rows, wide))
-    tensors = map(b.get, (qkv, positions, cos, sin, bias))
+    tensors = map(b.get, (qkv, positions, cos, sin, *additions))
     return b.op("qplan.CachedAttention", *tensors, cache=len(b.caches) - 1)
 
 

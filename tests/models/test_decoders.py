@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from families import ON_ENGINES, ON_ONE_ENGINE, RECURRENT, REFUSED, SWITCH, WINDOW
+from families import ON_ENGINES, ON_ONE_ENGINE, RECURRENT, REFUSED, SPLIT, SWITCH, WINDOW
 from harness import DEVICES, ROOT, assert_close, executor_of, planned, run_apart
 from sequences import Sequences, tokens
 
@@ -59,6 +59,14 @@ def test_a_recurrent_family_matches_past_its_chunks_alone_and_in_a_batch(name, w
     folder = decoder_bundle(name, way)
     assert all(stage.recurrent_states for stage in read_manifest(folder).stages)
     assert_generates(folder, zoo.decoder(name), (1, 7, 70), count=5, batch=True)
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_newer_attention_matches_on_each_back_end_alone_and_in_a_batch(name, decoder_bundle):
+    """Gemma 4's cuts part its shared keys and values from the blocks that read them."""
+    folder = decoder_bundle(name, "ort:7,ov:8,tvm" if name == "gemma4" else "ort:2,ov:2,tvm")
+    assert all(stage.kv_caches for stage in read_manifest(folder).stages)
+    assert_generates(folder, zoo.decoder(name), (1, 2 * WINDOW - 2, 150), count=5, batch=True)
 
 
 @pytest.mark.parametrize("name", ON_ONE_ENGINE)
@@ -126,7 +134,7 @@ def test_a_tied_table_on_two_devices_is_in_both_budgets(decoder_bundle):
 def test_the_docs_list_exactly_these():
     tables = (
         [f"| {family.config} | {family.features} |" for family in families.values()]
-        for families in (ON_ENGINES, RECURRENT, ON_ONE_ENGINE, REFUSED)
+        for families in (ON_ENGINES, SPLIT, RECURRENT, ON_ONE_ENGINE, REFUSED)
     )
     page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
     found = re.findall(r"^\| family \|.*\n\|---\|---\|\n((?:\|.*\n)+)", page, re.MULTILINE)

@@ -27,6 +27,8 @@ from qplan.data.profile import Step
 from qplan.errors import QplanError
 from qplan.passes import scan
 from qplan.passes.load import load
+from qplan.passes.tasks import CausalLM
+from qplan.passes.trace import trace
 from qplan.runtime import Bundle, BundleError, Links, Sampling
 from qplan.runtime.engines import Chunk
 from qplan.runtime.generation.speculation.pacing import Pacer
@@ -73,6 +75,22 @@ def test_a_scan_that_only_looks_like_a_known_one_is_refused(decoder_folder, monk
     ):
         planned(decoder_folder("mamba"))
     assert modeling_mamba.mamba_selective_scan is forgetful
+
+
+def test_an_unknown_scan_in_chunks_is_not_blamed_on_the_context():
+    class Chunked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(9, 9)
+
+        def forward(self, ids):
+            x = self.embed(ids).cumsum(1)
+            return x if x.shape[1] <= 16 else x + 1
+
+    module = Chunked()
+    with pytest.raises(QplanError, match=r"cumsum.* mixes or counts tokens") as refused:
+        trace(CausalLM("net", module, module, vocabulary=9, max_positions=64), 64)
+    assert "max_context" not in str(refused.value)
 
 
 def test_the_published_wrapper_compiles_as_its_text_model(compile_once, tmp_path):

@@ -28,6 +28,7 @@ class Tokens(NamedTuple):
     cos: Any
     sin: Any
     slots: Any
+    sinks: Any  # of each head
 
 
 def cached_attention(
@@ -139,7 +140,9 @@ class _Cached:
             base = k.let(((token * groups + head // group) * segments * group + head % group) * part)
             seen = softmax.segments(self._visible(lambda _: token), 1)
             base = k.let(base - seen[0] * (group * part)) if self.memory.ring else base
-            self._write(token, head, softmax.merge(self.memory, parts, base, group * part, *seen))
+            self._write(
+                token, head, softmax.merge(self.memory, parts, base, group * part, *seen, self._sink(head))
+            )
 
         k.each(count * self.cache.heads, _TOKENS_WORTH_THREADS * self.cache.heads, finish)
 
@@ -175,12 +178,16 @@ class _Cached:
             self._visible(token_of),
             self._cap,
             lambda row, result: self._write(token_of(row), head + row % group, result),
+            lambda row: self._sink(head + row % group),
         )
 
     @property
     def _cap(self) -> Adjust | None:
         cap = self.cache.softcap
         return None if not cap else lambda _, __, score: (sigmoid(score * (2 / cap)) * 2.0 - 1.0) * cap
+
+    def _sink(self, head: Expr) -> Expr | None:
+        return None if self.tokens.sinks is None else self.tokens.sinks.load(head)
 
     def _visible(self, token_of: Callable[[Expr], Expr]) -> Visible:
         def visible(row: Expr) -> tuple[Expr, Expr]:
@@ -201,7 +208,7 @@ class _Cached:
         return self.memory.rows(queries, size, size), k.let(stream)
 
     def _rotate(self, token: Expr, head: Expr, target: Buffer, offset: Expr, factor: float) -> None:
-        k, size, (qkv, positions, cos, sin, _) = self.k, self.cache.head_size, self.tokens
+        k, size, (qkv, positions, cos, sin, *_) = self.k, self.cache.head_size, self.tokens
         source, half = k.let(token * qkv.shape[2] + head * size), size // 2
 
         def copy(d: Expr, span: int) -> None:
@@ -230,6 +237,7 @@ def _attend_whole(
     visible: Visible,
     adjust: Adjust | None,
     write: Callable[[Expr, Row], None],
+    sink_of: Callable[[Expr], Expr | None] = lambda _: None,
 ) -> None:
     k, part, rows = memory.k, softmax.part_size(memory), queries.height
     first, stop = map(k.let, softmax.segments(visible, rows))
@@ -239,7 +247,7 @@ def _attend_whole(
         base = k.let(origin + segment * rows * part)
         softmax.attend(memory, stream, segment, queries, visible, adjust, parts, base)
     with k.loop(0, rows) as row:
-        write(row, softmax.merge(memory, parts, origin + row * part, rows * part, first, stop))
+        write(row, softmax.merge(memory, parts, origin + row * part, rows * part, first, stop, sink_of(row)))
 
 
 def _most_segments(memory: CacheLayout, length: Expr) -> Expr:

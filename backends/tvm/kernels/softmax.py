@@ -82,14 +82,16 @@ def attend(
     _weigh(memory, stream, stored, start, stop, memory.rows(scores, SEGMENT, span), parts, base)
 
 
-def merge(memory: CacheLayout, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr) -> Row:
-    """One row's result, from its parts at `base + segment * pitch`."""
+def merge(
+    memory: CacheLayout, parts: Buffer, base: Expr, pitch: int, first: Expr, stop: Expr, sink: Expr | None
+) -> Row:
+    """One row's result, from its parts at `base + segment * pitch`. A `sink` is a score with no value."""
     k, lanes, padded = memory.k, memory.k.isa.lanes, memory.value_size
     top, total, sums = k.local(1), k.local(1), k.zeros(padded // lanes)
-    top.store(0, tirx.const(_FLOOR, "float32"))
-    total.store(0, tirx.const(0.0, "float32"))
+    top.store(0, tirx.const(_FLOOR, "float32") if sink is None else sink)
     with k.loop(first, stop) as segment:
         top.store(0, tirx.max(top.load(0), parts.load(base + segment * pitch + padded)))
+    total.store(0, tirx.const(0.0, "float32") if sink is None else exp(sink - top.load(0)))
     with k.loop(first, stop) as segment:
         part = k.let(base + segment * pitch)
         weight = k.let(exp(parts.load(part + padded) - top.load(0)))

@@ -25,7 +25,7 @@ def recognise_positions(program: Program) -> None:
             new.finish(_counted(program, new, start, step, value(node).dtype))
         elif is_call(node, aten.slice.Tensor) and is_constant(given["self"]) and start >= 0:
             new.replace(aten.index_select.default, given["self"], dim, _counted(program, new, start, step))
-        elif is_call(node, aten.cumsum.default) and _is_ones(given["self"]):
+        elif is_call(node, aten.cumsum.default) and is_ones(given["self"]):
             sizes = [
                 size if axis == tokens else 1
                 for size, axis in zip(value(node).shape, shape(node), strict=True)
@@ -42,7 +42,7 @@ def _counted(program: Program, new: Rewrite, start: float, step: float, dtype: A
     return new.call(aten.add.Tensor, result, start) if start else result
 
 
-def _is_ones(node: Any) -> bool:
-    while is_view(node) or is_call(node, aten._to_copy.default):
+def is_ones(node: Any) -> bool:
+    while is_view(node) or is_call(node, aten._to_copy.default, aten.expand.default, aten.slice.Tensor):
         node = node.args[0]
     return is_call(node, aten.full.default) and isinstance(node.args[1], int | float) and node.args[1] == 1

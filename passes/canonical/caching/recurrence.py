@@ -3,12 +3,12 @@
 from typing import Any
 
 from qplan.passes import ops
+from qplan.passes.canonical.caching.positions import is_ones
 from qplan.passes.canonical.rewrite import Rewrite, calls, either_order
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, scope, shape, value
 
 REWRITTEN = {ops.linear_attention}
-_KEEP_VALUES = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten._to_copy.default)
 _SWAP = [0, 2, 1]
 
 
@@ -21,7 +21,7 @@ def recognise_recurrence(program: Program) -> None:
         node.args, node.kwargs = (*operands, program.placeholder("positions"), keys[-1]), {}
     for node in calls(program, aten.mul.Tensor) if keys else ():
         for x, mask in either_order(node):  # no token of a pass is padding
-            if _is_ones(mask) and (shape(x), value(x).dtype) == (shape(node), value(node).dtype):
+            if is_ones(mask) and (shape(x), value(x).dtype) == (shape(node), value(node).dtype):
                 node.replace_all_uses_with(x)
 
 
@@ -42,9 +42,3 @@ def keep_tokens_first(program: Program) -> None:
 
 def _is_swap(node: Any) -> bool:
     return is_call(node, aten.permute.default) and list(node.args[1]) == _SWAP
-
-
-def _is_ones(node: Any) -> bool:
-    while is_call(node, *_KEEP_VALUES):
-        node = node.args[0]
-    return is_call(node, aten.full.default) and isinstance(node.args[1], int | float) and node.args[1] == 1

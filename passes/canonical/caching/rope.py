@@ -1,7 +1,7 @@
 """Recognises rotary embedding, and tabulates its angles for every position."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ class Turn:
     sin: Node
     firsts: tuple[int, ...]
     seconds: tuple[int, ...]
+    tokens_first: bool = False  # it turns [1, tokens, heads, size]
 
 
 def match_rope(node: Node) -> tuple[Node, Turn] | None:
@@ -30,6 +31,14 @@ def match_rope(node: Node) -> tuple[Node, Turn] | None:
         if _is_half_turn(halves, source):
             size = int(shape(node)[-1])
             return source, Turn(cos, sin, tuple(range(size // 2)), tuple(range(size // 2, size)))
+    return None
+
+
+def match_rope_by_token(new: Rewrite, node: Any) -> tuple[Node, Turn] | None:
+    """As `match_rope`, where the heads are turned before they are moved ahead of the tokens."""
+    order = [0, 2, 1, 3]
+    if is_call(node, aten.permute.default) and node.args[1] == order and (found := match_rope(node.args[0])):
+        return new.call(aten.permute.default, found[0], order), replace(found[1], tokens_first=True)
     return None
 
 
@@ -71,7 +80,7 @@ def match_reordered_rope(program: Program, node: Node) -> tuple[Columns, Turn] |
         if kept and kept.projection is own.projection and kept.numbers.shape[1] % 2 == 0:
             halves = zip(pairs, kept.numbers.tensor_split(2, 1), strict=True)
             numbers = torch.cat([part for each, stays in halves for part in (own.numbers[:, each], stays)], 1)
-            return Columns(own.projection, numbers), Turn(cos, sin, *map(tuple, pairs))
+            return Columns(own.projection, numbers), Turn(cos, sin, tuple(pairs[0]), tuple(pairs[1]))
     return None
 
 
@@ -79,7 +88,7 @@ def tabulate(program: Program, turn: Turn, head_size: int) -> list[torch.Tensor]
     """Cosines and sines as [max_context, head_size / 2], if a token's follow from its position alone."""
     tables = []
     for angles, unturned in ((turn.cos, 1.0), (turn.sin, 0.0)):
-        if (table := _by_position(program, angles, 2 * len(turn.firsts))) is None:
+        if (table := _by_position(program, angles, 2 * len(turn.firsts), turn.tokens_first)) is None:
             return None
         first, second = table[:, turn.firsts], table[:, turn.seconds]
         if not torch.allclose(first, second, atol=1e-6):
@@ -88,10 +97,12 @@ def tabulate(program: Program, turn: Turn, head_size: int) -> list[torch.Tensor]
     return tables
 
 
-def _by_position(program: Program, angles: Node, size: int) -> torch.Tensor | None:
+def _by_position(program: Program, angles: Node, size: int, tokens_first: bool) -> torch.Tensor | None:
     positions = program.placeholder("positions")
     inputs = [node for node in ancestors([angles]) if node.op == "placeholder"]
-    if inputs != [positions] or (1, 1, *shape(angles))[-4:] != (1, 1, program.symbol("tokens"), size):
+    tokens = program.symbol("tokens")
+    by_token = (1, tokens, 1, size) if tokens_first else (1, 1, tokens, size)
+    if inputs != [positions] or (1, 1, *shape(angles))[-4:] != by_token:
         return None
 
     def at(places: torch.Tensor) -> torch.Tensor:
