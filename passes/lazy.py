@@ -33,7 +33,7 @@ class WriteError(RuntimeError):
     """An operator would change a lazy weight in place, and the change would be lost."""
 
 
-class Encoding(NamedTuple):
+class FileEncoding(NamedTuple):
     """How a quantised file holds a lazy weight."""
 
     format: FileFormat
@@ -41,16 +41,16 @@ class Encoding(NamedTuple):
     factors: tuple[Tensor, ...] = ()
 
     @property
-    def inexact(self) -> "Encoding":
-        return Encoding(self.format.inexact)
+    def inexact(self) -> "FileEncoding":
+        return FileEncoding(self.format.inexact)
 
 
 class LazyWeight(Tensor):
     open: Callable[[], MatmulRows]  # what it returns holds memory until it is dropped
-    encoding: Encoding | None
+    encoding: FileEncoding | None
 
     def __new__(
-        cls, shape: tuple[int, ...], opener: Callable[[], MatmulRows], encoding: Encoding | None = None
+        cls, shape: tuple[int, ...], opener: Callable[[], MatmulRows], encoding: FileEncoding | None = None
     ) -> Self:
         made = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=torch.device("cpu"))
         made.open, made.encoding = opener, encoding
@@ -93,7 +93,7 @@ def rows_of(tensor: Tensor) -> MatmulRows:
     return tensor.open() if isinstance(tensor, LazyWeight) else tensor
 
 
-def encoding_of(tensor: Tensor) -> Encoding | None:
+def encoding_of(tensor: Tensor) -> FileEncoding | None:
     return tensor.encoding if isinstance(tensor, LazyWeight) else None
 
 
@@ -178,7 +178,9 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
 
     def lazy(like: Tensor, index: int | None) -> LazyWeight:
         own = tuple(each if index is None else each[index] for each in factors)
-        return LazyWeight(like.shape, functools.partial(result, index), Encoding(form, own) if form else None)
+        return LazyWeight(
+            like.shape, functools.partial(result, index), FileEncoding(form, own) if form else None
+        )
 
     return lazy(blank, None) if isinstance(blank, Tensor) else [lazy(x, at) for at, x in enumerate(blank)]
 
@@ -188,7 +190,7 @@ def _moved_encoding(func: Any, args: Any, kwargs: Any) -> tuple[FileFormat | Non
     parts = pytree.tree_leaves(args[0])
     if not any(map(encoding_of, parts)):
         return None, []
-    form = joined([((encoding_of(part) or Encoding(FLOATS)).format, part.numel()) for part in parts])
+    form = joined([((encoding_of(part) or FileEncoding(FLOATS)).format, part.numel()) for part in parts])
 
     def factor(which: int) -> Any:
         return _moved(

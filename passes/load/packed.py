@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qplan.data.file_format import FileFormat
-from qplan.passes.lazy import Encoding, LazyWeight
+from qplan.passes.lazy import FileEncoding, LazyWeight
 
 _VALUES_AT_ONCE = 2**20
 
@@ -28,15 +28,15 @@ class Packed(ABC):
 
 
 def packed_weight(shape: tuple[int, ...], form: FileFormat, opener: Callable[[], Packed]) -> LazyWeight:
-    def lazy(part: str, encoding: Encoding | None = None) -> LazyWeight:
+    def lazy(part: str, encoding: FileEncoding | None = None) -> LazyWeight:
         return LazyWeight(shape, lambda: _Rows(shape, getattr(opener(), part)), encoding)
 
-    return lazy("values", Encoding(form, (lazy("quants"), lazy("scales")) if form.exact else ()))
+    return lazy("values", FileEncoding(form, (lazy("quants"), lazy("scales")) if form.exact else ()))
 
 
 def stand_in(shape: tuple[int, ...], form: FileFormat) -> LazyWeight:
     """For a plan: it has the format, and reads no file. Its one number needs all 32 bits."""
-    return LazyWeight(shape, lambda: torch.tensor(1 + 2.0**-23).expand(shape), Encoding(form))
+    return LazyWeight(shape, lambda: torch.tensor(1 + 2.0**-23).expand(shape), FileEncoding(form))
 
 
 class _Rows:

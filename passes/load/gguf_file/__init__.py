@@ -10,7 +10,7 @@ from qplan.errors import QplanError, first_line, raise_if_exhausted
 from qplan.passes.load.adapter import adapters_of
 from qplan.passes.load.description import describe
 from qplan.passes.load.formats import AGAIN
-from qplan.passes.load.gguf_file.architectures import ARCHITECTURES, Settings, config_of
+from qplan.passes.load.gguf_file.architectures import ARCHITECTURES, Metadata, config_of
 from qplan.passes.load.gguf_file.header import OTHER_FILE, read_header
 from qplan.passes.load.gguf_file.tensors import Tensors
 from qplan.passes.load.gguf_file.tokenizer import UnknownTokenizerError, Vocabulary, build_tokenizer
@@ -36,7 +36,7 @@ def load_gguf(path: Path, source: Source, text_length: int, weights: bool, free_
     tensors = Tensors(path, place, header.tensors, hollow=not weights)
     try:
         with quiet():
-            module = _build(architecture, Settings(header.metadata, architecture, place), tensors)
+            module = _build(architecture, Metadata(header.metadata, architecture, place), tensors)
             module.generation_config = _generation_config(header.metadata, vocabulary)
             adapters = adapters_of(source, None)
             for adapter in adapters if weights else ():
@@ -70,7 +70,7 @@ def _architecture(metadata: Mapping[str, Any], place: str) -> str:
     return name
 
 
-def _build(architecture: str, settings: Settings, tensors: Tensors) -> Any:
+def _build(architecture: str, settings: Metadata, tensors: Tensors) -> Any:
     import transformers
 
     config = config_of(ARCHITECTURES[architecture], settings, tensors)

@@ -22,7 +22,7 @@ _YARN = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "truncate
 Config = dict[str, Any]
 
 
-class Settings(dict[str, Any]):
+class Metadata(dict[str, Any]):
     """The metadata, which remembers what was read of it."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str, place: str) -> None:
@@ -57,12 +57,12 @@ class Settings(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Architecture:
-    config: Callable[[Settings, Tensors], Config]
+    config: Callable[[Metadata, Tensors], Config]
     pairs_neighbours: bool = False  # for rope, so its converter has reordered the rows of queries and keys
     norms_plus_one: bool = False  # the file has what a norm multiplies by, where the class adds 1 itself
 
 
-def _decoder(model_type: str, key: Settings, **own: Any) -> Config:
+def _decoder(model_type: str, key: Metadata, **own: Any) -> Config:
     heads, width = key("attention.head_count"), key("embedding_length")
     size = key("attention.key_length", width // heads)
     if key("rope.dimension_count", size) != size and model_type != "phi3":
@@ -81,7 +81,7 @@ def _decoder(model_type: str, key: Settings, **own: Any) -> Config:
     } | own
 
 
-def _rope(key: Settings) -> Config:
+def _rope(key: Metadata) -> Config:
     plain = _plain_rope(key("rope.freq_base", 1e4))
     kind, factor = key("rope.scaling.type", "linear"), key("rope.scaling.factor", key("rope.scale_linear", 1))
     trained = key("rope.scaling.original_context_length", key("context_length"))
@@ -100,7 +100,7 @@ def _plain_rope(base: float) -> Config:
     return {"rope_type": "default", "rope_theta": base}
 
 
-def _windows(key: Settings, period: int, default: int = 0) -> Config:
+def _windows(key: Metadata, period: int, default: int = 0) -> Config:
     """The last layer of every `period` sees the whole context."""
     window, pattern = (
         key("attention.sliding_window", default),
@@ -116,7 +116,7 @@ def _biases(tensors: Tensors) -> Config:
     return {"attention_bias": "blk.0.attn_q.bias" in tensors, "mlp_bias": "blk.0.ffn_up.bias" in tensors}
 
 
-def _llama(key: Settings, tensors: Tensors) -> Config:
+def _llama(key: Metadata, tensors: Tensors) -> Config:
     if experts := key("expert_count", 0):
         return _decoder(
             "mixtral", key, num_local_experts=experts, num_experts_per_tok=key("expert_used_count")
@@ -124,7 +124,7 @@ def _llama(key: Settings, tensors: Tensors) -> Config:
     return _decoder("llama", key, **_biases(tensors))
 
 
-def _granite(key: Settings, tensors: Tensors) -> Config:
+def _granite(key: Metadata, tensors: Tensors) -> Config:
     if not key("rope.scaling.finetuned", True):  # for this architecture, it means that there is no rope
         raise key.refuse("rope.scaling.finetuned")
     config = _decoder("granite", key, **_biases(tensors))
@@ -136,12 +136,12 @@ def _granite(key: Settings, tensors: Tensors) -> Config:
     }
 
 
-def _smollm3(key: Settings, tensors: Tensors) -> Config:
+def _smollm3(key: Metadata, tensors: Tensors) -> Config:
     turned = key("attention.rope_pattern", [(layer + 1) % 4 for layer in range(key("block_count"))])
     return _decoder("smollm3", key, no_rope_layers=[int(bool(each)) for each in turned], **_biases(tensors))
 
 
-def _qwen_experts(model_type: str, key: Settings, **own: Any) -> Config:
+def _qwen_experts(model_type: str, key: Metadata, **own: Any) -> Config:
     return _decoder(
         model_type,
         key,
@@ -152,12 +152,12 @@ def _qwen_experts(model_type: str, key: Settings, **own: Any) -> Config:
     )
 
 
-def _qwen2_experts(key: Settings, _: Tensors) -> Config:
+def _qwen2_experts(key: Metadata, _: Tensors) -> Config:
     shared = key("expert_shared_feed_forward_length")
     return _qwen_experts("qwen2_moe", key, norm_topk_prob=False, shared_expert_intermediate_size=shared)
 
 
-def _gemma(model_type: str, key: Settings, largest: int, **own: Any) -> Config:
+def _gemma(model_type: str, key: Metadata, largest: int, **own: Any) -> Config:
     """No key has the scale of its queries. As in llama.cpp, the model of `largest` blocks has its own."""
     config = _decoder(model_type, key, **own)
     is_largest = config["num_hidden_layers"] == largest
@@ -165,12 +165,12 @@ def _gemma(model_type: str, key: Settings, largest: int, **own: Any) -> Config:
     return config | {"query_pre_attn_scalar": scalar}
 
 
-def _gemma2(key: Settings, _: Tensors) -> Config:
+def _gemma2(key: Metadata, _: Tensors) -> Config:
     caps = {f"{name}_logit_softcapping": cap for name, cap in (("attn", 50.0), ("final", 30.0))}
     return _gemma("gemma2", key, 46, **_windows(key, 2, 4096), **{x: key(x, cap) for x, cap in caps.items()})
 
 
-def _gemma3(key: Settings, _: Tensors) -> Config:
+def _gemma3(key: Metadata, _: Tensors) -> Config:
     ropes = {"full_attention": _rope(key), "sliding_attention": _plain_rope(key("rope.freq_base_swa", 1e4))}
     cap = key("final_logit_softcapping", None) or None
     return _gemma(
@@ -178,7 +178,7 @@ def _gemma3(key: Settings, _: Tensors) -> Config:
     )
 
 
-def _gemma4(key: Settings, tensors: Tensors) -> Config:
+def _gemma4(key: Metadata, tensors: Tensors) -> Config:
     """Some keys have a value for each layer, and the layers that have a window have keys of their own."""
     config, size = _decoder("gemma4_text", key, **_windows(key, 6)), key("attention.key_length_swa")
     if key("rope.dimension_count_swa", size) != size:
@@ -210,7 +210,7 @@ def _gemma4(key: Settings, tensors: Tensors) -> Config:
     }
 
 
-def _phi3(key: Settings, tensors: Tensors) -> Config:
+def _phi3(key: Metadata, tensors: Tensors) -> Config:
     trained = key("rope.scaling.original_context_length", key("context_length"))
     window = key("attention.sliding_window", 0) or None
     config = _decoder("phi3", key, original_max_position_embeddings=trained, sliding_window=window)
@@ -225,7 +225,7 @@ def _phi3(key: Settings, tensors: Tensors) -> Config:
     return config
 
 
-def _gpt_oss(key: Settings, _: Tensors) -> Config:
+def _gpt_oss(key: Metadata, _: Tensors) -> Config:
     config = _decoder(
         "gpt_oss",
         key,
@@ -239,7 +239,7 @@ def _gpt_oss(key: Settings, _: Tensors) -> Config:
     return config
 
 
-def _by_transformers(key: Settings, tensors: Tensors) -> Config:
+def _by_transformers(key: Metadata, tensors: Tensors) -> Config:
     from transformers.integrations.gguf import get_gguf_config
 
     key.setdefault("tokenizer.ggml.tokens", [])  # it takes the vocabulary's size from there
@@ -271,7 +271,7 @@ ARCHITECTURES = {  # by the file's `general.architecture`
 }
 
 
-def config_of(architecture: Architecture, settings: Settings, tensors: Tensors) -> Any:
+def config_of(architecture: Architecture, settings: Metadata, tensors: Tensors) -> Any:
     import transformers
 
     if EMBEDDING not in tensors:

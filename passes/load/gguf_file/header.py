@@ -32,7 +32,7 @@ _MOST_ITEMS = 2**26  # of an array or a string, which may be a whole tokenizer.j
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """One tensor of the file."""
 
     shape: tuple[int, ...]  # in PyTorch's order
@@ -42,12 +42,12 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     metadata: dict[str, Any]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorEntry]
 
 
-def read_header(path: Path, place: str) -> Header:
+def read_header(path: Path, place: str) -> GgufHeader:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         try:
             return _parsed(_Cursor(content), place)
@@ -94,7 +94,7 @@ class _Cursor:
         return [*self.numbers(_NUMBERS[kind], count)]
 
 
-def _parsed(cursor: _Cursor, place: str) -> Header:
+def _parsed(cursor: _Cursor, place: str) -> GgufHeader:
     _, version = cursor.numbers("I", 2)
     if version not in _VERSIONS:
         swapped = int.from_bytes(version.to_bytes(4, "little")) in _VERSIONS
@@ -124,7 +124,7 @@ def _parsed(cursor: _Cursor, place: str) -> Header:
     start = cursor.at + -cursor.at % alignment
     tensors = {name: _entry(name, *each, start, place) for name, each in listed.items()}
     _check_extents(tensors, cursor.size, place)
-    return Header(metadata, tensors)
+    return GgufHeader(metadata, tensors)
 
 
 def _new_name(name: str, known: dict[str, Any]) -> str:
@@ -133,7 +133,7 @@ def _new_name(name: str, known: dict[str, Any]) -> str:
     return name
 
 
-def _entry(name: str, shape: tuple[int, ...], code: int, offset: int, start: int, place: str) -> Entry:
+def _entry(name: str, shape: tuple[int, ...], code: int, offset: int, start: int, place: str) -> TensorEntry:
     if code not in GGML_QUANT_SIZES:
         raise QplanError(
             f"{place}: {name[:100]!r} has the type {code}, which the gguf package does not know, as in a file"
@@ -143,10 +143,10 @@ def _entry(name: str, shape: tuple[int, ...], code: int, offset: int, start: int
     values, size = GGML_QUANT_SIZES[kind]
     if shape[-1] % values or 0 in shape:
         raise ValueError(f"{name[:100]!r} is {list(shape)}, which no whole blocks of {kind.name} make")
-    return Entry(shape, kind, start + offset, math.prod(shape) // values * size)
+    return TensorEntry(shape, kind, start + offset, math.prod(shape) // values * size)
 
 
-def _check_extents(tensors: dict[str, Entry], size: int, place: str) -> None:
+def _check_extents(tensors: dict[str, TensorEntry], size: int, place: str) -> None:
     end = 0
     for name, entry in sorted(tensors.items(), key=lambda pair: pair[1].offset):
         if entry.offset < end:

@@ -13,7 +13,7 @@ from qplan.data.file_format import FileFormat
 from qplan.data.formats import FormatName
 from qplan.errors import QplanError
 from qplan.passes.lazy import LazyWeight
-from qplan.passes.load.gguf_file.header import Entry
+from qplan.passes.load.gguf_file.header import TensorEntry
 from qplan.passes.load.lazy_checkpoint import check_unchanged, stamp_of
 from qplan.passes.load.packed import Packed, packed_weight, stand_in
 
@@ -29,7 +29,7 @@ _UNIT_EXPONENT = 128  # MXFP4's scale is a power of two, which at this byte leav
 class Tensors:
     """Matrices stay in the file. With `hollow`, for a plan, they and the vectors have no values."""
 
-    def __init__(self, path: Path, place: str, entries: dict[str, Entry], hollow: bool) -> None:
+    def __init__(self, path: Path, place: str, entries: dict[str, TensorEntry], hollow: bool) -> None:
         self._path, self._stamp, self._entries, self._hollow = (
             path.absolute(),
             stamp_of(path),
@@ -71,7 +71,7 @@ class Tensors:
         entry = self._entries[name]
         return _Blocks(self._bytes(entry), entry.kind).values(slice(None)).clone()
 
-    def _bytes(self, entry: Entry) -> np.ndarray:
+    def _bytes(self, entry: TensorEntry) -> np.ndarray:
         """Mapped afresh each time, so that its pages leave this process when the array is dropped."""
         check_unchanged(self._path, self._stamp)
         mapped = np.memmap(self._path, np.uint8, "c", entry.offset, entry.bytes)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qplan.errors import QplanError
 from qplan.passes.load.formats import AGAIN
-from qplan.passes.load.gguf_file.architectures import ARCHITECTURES, ROPE_FACTORS, Settings
+from qplan.passes.load.gguf_file.architectures import ARCHITECTURES, ROPE_FACTORS, Metadata
 from qplan.passes.load.gguf_file.header import OTHER_FILE
 from qplan.passes.load.gguf_file.tensors import Tensors
 
@@ -24,7 +24,7 @@ _FUSED = {
 }
 
 
-def fill(module: Any, architecture: str, settings: Settings, tensors: Tensors) -> None:
+def fill(module: Any, architecture: str, settings: Metadata, tensors: Tensors) -> None:
     """Refuses unless every weight has found its tensor, and every tensor its weight."""
     reader, made = _Reader(module, architecture, settings.place, tensors), dict[Tensor, Tensor]()
     for path, hollow in module.state_dict(keep_vars=True).items():
