@@ -21,7 +21,11 @@ _INERT = {
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
     "sliding_window",  # eager attention follows the mask alone, and it is the reference
 }
-_FEATURES = {"s_aux": "attention sinks", "position_bias": "a bias on its scores"}
+_FEATURES = {
+    "s_aux": "attention sinks",
+    "indices": "a sparse choice of keys",
+    "position_bias": "a bias on its scores",
+}
 _MASK_PROBES = 24
 _MARKS = 8  # values that a chunk's marks add to a head, which kernels would pad to this anyway
 _MARK, _HIDDEN = 128.0, 1024.0  # a key's mark, and what it takes off the score of a query in the next chunk
