@@ -10,7 +10,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -28,7 +28,8 @@ Form = Callable[..., Any]  # takes an `Attend`, and then the arguments of the fu
 _L2_EPSILON = 1e-6
 _USUAL_CHUNK, _PAST_CHUNK = 64, 7  # tokens
 _TOLERANCE = 1e-3  # of the largest result
-_LOG_DECAYS, _SHARES = ("g", "A"), ("beta",)  # parameters that are negative, and from 0 to 1
+# Of random inputs. Decays are slow, so that one chunk shows in the next. Long keys would diverge.
+_RANGES = {"g": (-0.1, 0.0), "A": (-0.1, 0.0), "beta": (0.0, 1.0), "key": (-0.1, 0.1)}
 
 
 def _gated_delta(
@@ -106,9 +107,10 @@ def opaque_scans(decoder: torch.nn.Module) -> Iterator[None]:
 
 def _signature(item: Any) -> inspect.Signature:
     """Empty for what is no function. With `kernels` installed, transformers makes a scan a module."""
-    if isinstance(item, torch.nn.Module):
-        return inspect.signature(item.forward)
-    return inspect.signature(item) if inspect.isfunction(item) else inspect.Signature()
+    with suppress(ValueError, TypeError):  # one that wraps a built-in may have none
+        if isinstance(item, torch.nn.Module) or inspect.isfunction(item):
+            return inspect.signature(getattr(item, "forward", item))
+    return inspect.Signature()
 
 
 def _replaced(function: Callable[..., Any], form: Form, called: str, title: str) -> Callable[..., Any]:
@@ -155,8 +157,8 @@ def _agrees(function: Callable[..., Any], form: Form, described: tuple[tuple[str
         def drawn(name: str, like: _Like) -> Tensor:
             shape, dtype = like
             unit = torch.rand([tokens if size is None else size for size in shape], generator=generator)
-            # Slow decays, so that the first chunk still shows in the next.
-            return (unit * -0.1 if name in _LOG_DECAYS else unit if name in _SHARES else unit - 0.5).to(dtype)
+            low, high = _RANGES.get(name, (-0.5, 0.5))
+            return (low + (high - low) * unit).to(dtype)
 
         given = {name: drawn(name, item) if isinstance(item, _Like) else item for name, item in described}
         attend = functools.partial(scan.linear_attention, positions=torch.arange(tokens)[None])

@@ -242,12 +242,10 @@ class Pipeline(Executor):
         if phase not in _OTHER:
             raise BundleError(f"there is no phase {phase!r}; give {PREFILL!r} or {DECODE!r}")
         for chunk in chunks:
-            self._check_slot(chunk.slot)
+            held = self.length(chunk.slot)
             if self._awaits_encoder[chunk.slot]:
                 raise BundleError(f"the encoder has not run for slot {chunk.slot}")
-            if chunk.position > self._current[phase][chunk.slot] and chunk.position > (
-                held := self.length(chunk.slot)
-            ):
+            if chunk.position > held:
                 raise BundleError(f"{chunk} does not continue the {held} tokens in its slot")
         if self._rereader:
             first, ids, chunks = self._rereader.split(ids, chunks)

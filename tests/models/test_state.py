@@ -1,4 +1,4 @@
-"""State beyond plain keys and values: a convolution's, and keys that hold their positions."""
+"""State beyond plain keys and values: a convolution's, sinks, and keys that hold their positions."""
 
 import pytest
 import zoo
@@ -22,6 +22,15 @@ def test_convolution_state_follows_rewinds_forks_and_hand_overs(decoder_folder, 
     sequences.wander(calls=60)
     sequences.outlive_nan()
     sequences.prefill(0, tokens(21, 0))  # its first pieces keep no logits
+    sequences.step((0, 21, [5]))
+
+
+def test_sinks_reach_attention_that_is_spelt_out(decoder_folder, compile_once, tmp_path):
+    (tmp_path / "edge.yaml").write_text(f"{STATIC}workload: {{max_context: {zoo.POSITIONS}}}")
+    sequences = Sequences(
+        "gpt_oss", compile_once(decoder_folder("gpt_oss"), "npu", target=tmp_path / "edge.yaml")
+    )
+    sequences.step((0, 0, tokens(21, 0)))
     sequences.step((0, 21, [5]))
 
 
