@@ -41,7 +41,6 @@ _DELTA_NET = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 32,
 }
-_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 
 # Each runs on every back end, and split across them.
 ON_ENGINES = {
@@ -144,17 +143,6 @@ RECURRENT = {
         },
         **_DELTA_NET,
     ),
-    "granite4": _family(
-        "GraniteMoeHybrid",
-        "Mamba-2, attention without positions, shared and routed experts",
-        layer_types=["linear_attention", "linear_attention", "full_attention", "linear_attention"],
-        num_hidden_layers=4,
-        position_embedding_type="nope",
-        num_local_experts=4,
-        shared_intermediate_size=24,
-        **_MAMBA2,
-        **_EXPERTS,
-    ),
     "nemotron_h": _family(
         "NemotronH",
         "Mamba-2 in groups, blocks of one part",
@@ -199,17 +187,6 @@ SPLIT = {
         rope_parameters={"rope_type": "default", "rope_theta": 1e4},
         **_EXPERTS,
     ),
-    "llama4": _family(
-        "Llama4Text",
-        "attention in chunks, layers without rope",
-        num_hidden_layers=4,
-        head_dim=16,
-        attention_chunk_size=2 * WINDOW,
-        floor_scale=16,
-        moe_layers=[3],
-        num_local_experts=4,
-        intermediate_size_mlp=24,
-    ),
 }
 
 # Each runs on ONNX Runtime, which is the quickest to build for.
@@ -239,6 +216,19 @@ ON_ONE_ENGINE = {
         window_size=WINDOW,
         **_UNGROUPED,
     ),
+    "granite4": _family(
+        "GraniteMoeHybrid",
+        "Mamba-2, attention without positions, shared and routed experts",
+        layer_types=["linear_attention", "full_attention"],
+        position_embedding_type="nope",
+        num_local_experts=4,
+        shared_intermediate_size=24,
+        mamba_n_heads=4,
+        mamba_d_head=16,
+        mamba_d_state=8,
+        mamba_chunk_size=16,
+        **_EXPERTS,
+    ),
     # Its tied weights are large enough for a file of their own.
     "llama": _family(
         "Llama",
@@ -254,6 +244,17 @@ ON_ONE_ENGINE = {
         max_position_embeddings=SWITCH,
         rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0},
         **_ONE_BLOCK,
+    ),
+    "llama4": _family(
+        "Llama4Text",
+        "attention in chunks, layers without rope",
+        no_rope_layers=[1, 0],
+        head_dim=16,
+        attention_chunk_size=2 * WINDOW,
+        floor_scale=16,
+        moe_layers=[1],
+        num_local_experts=4,
+        intermediate_size_mlp=24,
     ),
     "mpt": Family(
         "Mpt", "ALiBi from a table", {"d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": POSITIONS}

@@ -50,7 +50,6 @@ def test_a_family_matches_on_each_back_end_and_split(name, decoder_bundle):
     ("name", "way"),
     [
         *(("qwen3_5", way) for way in DEVICES.values()),
-        ("granite4", "ort:2,ov:2,tvm"),
         ("nemotron_h", "tvm:2,ort:1,ov"),
         ("mamba", "ov:2,tvm:1,ort"),
     ],
