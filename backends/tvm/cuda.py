@@ -22,6 +22,7 @@ from tvm.relax.backend.gpu_generic import gpu_3d_axis_1_cumsum
 from tvm.s_tir import dlight
 
 from qplan.backends.tvm import externals, linking
+from qplan.backends.tvm.gemv import GemvOr
 from qplan.backends.tvm.isa import Isa
 from qplan.backends.tvm.ordering import order_sizes
 from qplan.backends.tvm.overhead import reshape_in_place
@@ -30,7 +31,7 @@ from qplan.data.target import Device
 from qplan.errors import QplanError, first_line
 
 _OLDEST = "sm_75"  # that CUDA 13, which TVM's wheel links, knows. A driver compiles PTX for any later GPU
-_SCHEDULES = (dlight.gpu.Matmul(), dlight.gpu.GEMV(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction())
+_LIMITS = {"max_shared_memory_per_block": 48 * 1024}  # every GPU has that, and dlight warns if none is stated
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,23 @@ class _Declining:
             return None
 
 
+_SCHEDULES = (
+    GemvOr(_Declining(dlight.gpu.Matmul())),
+    *map(_Declining, (dlight.gpu.GEMV(), dlight.gpu.Reduction(), dlight.gpu.GeneralReduction())),
+    dlight.gpu.Fallback(),
+)
+
+
 def target_of(device: Device) -> Any:
     """`runs_on` is `cuda`, `cuda:1` for a second GPU, or any TVM tag or JSON for a CUDA target."""
     name = device.runs_on
     try:
         plain = re.fullmatch(r"cuda(:[0-9]{1,3})?", name)
         given = json.loads(name) if name.startswith("{") else name
-        target = tvm.target.Target({"kind": "cuda", "arch": _OLDEST} if plain else given)
+        given = {"kind": "cuda", "arch": _OLDEST} if plain else given
+        if isinstance(given, dict) and given.get("kind") == "cuda":
+            given = _LIMITS | given
+        target = tvm.target.Target(given)
     except Exception as error:  # it has exception types of its own
         raise QplanError(
             f"{device.place}: TVM has no target {name} ({first_line(error)});"
@@ -101,7 +112,7 @@ def build(module: Any, device: Device, isa: Isa) -> tuple[Any, dict[str, bytes]]
                 *stock.library_dispatch_passes(target),
                 *stock.legalize_passes(target)[:-1],  # the last one schedules
                 assign_single_terms(),
-                dlight.ApplyDefaultSchedule(*map(_Declining, _SCHEDULES), dlight.gpu.Fallback()),
+                dlight.ApplyDefaultSchedule(*_SCHEDULES),
                 reshape_in_place(),
                 *stock.dataflow_lower_passes(target)[1:],
                 *stock.finalize_passes(target),

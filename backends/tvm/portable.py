@@ -12,6 +12,8 @@ from qplan.backends.tvm import rules
 from qplan.backends.tvm.function import Function
 from qplan.data.stage import dims_of
 
+PRODUCT = "product"  # the name of a linear layer's sum, by which its schedule finds it
+
 
 def _stored(f: Function, weight: ir.Value) -> tuple[list[Any], Any]:
     """A matrix's tensors as the GPU holds them, and how to read an element of it from those."""
@@ -54,7 +56,7 @@ def _linear(f: Function, node: Any) -> Any:
         matrix = te.compute((rows, depth), lambda row, k: element(parts, row, k), name="widen")
         k = te.reduce_axis((0, depth), name="k")
         return te.compute(
-            (*x.shape[:-1], rows), lambda *i: te.sum(x(*i[:-1], k) * matrix(i[-1], k), k), name="product"
+            (*x.shape[:-1], rows), lambda *i: te.sum(x(*i[:-1], k) * matrix(i[-1], k), k), name=PRODUCT
         )
 
     y = f.blocks.emit_te(matmul, f.get(x), *tensors)
