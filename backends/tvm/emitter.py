@@ -36,7 +36,11 @@ from qplan.errors import QplanError, first_line
 from qplan.runtime.format.stage_abi import ABI
 
 # A GPU's library is tied to the version of the virtual machine that it was built for.
-_REQUIREMENTS = (f"apache-tvm=={tvm.__version__}", f"apache-tvm-ffi~={tvm_ffi.__version__}")
+_REQUIREMENTS = (
+    f"apache-tvm=={tvm.__version__}",
+    f"apache-tvm-ffi~={tvm_ffi.__version__}",
+    "nvidia-cuda-runtime~=13.0",  # TVM links it, and a driver does not bring it
+)
 
 
 def check(device: Device) -> None:
@@ -80,6 +84,8 @@ def _emit_for_cuda(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     """The twin is the same Relax module over the same weight files, scheduled for this CPU."""
     isa, host = isa_for(device).without_amx(), builds_for(device)[-1]
     module, weights = lower(stage, isa, folder, {}, gpu=True)
+    if stage.max_context:  # a token's time goes on launching kernels, and a renamed tensor ends a fusion
+        module = relax.transform.CanonicalizeBindings()(module)
     executable, kernels = cuda.build(module, device, isa)
     libraries, twin = [_machine_library(executable, isa, folder, stage.name)], None
     for suffix, code in kernels.items():

@@ -1,16 +1,18 @@
 """TVM for an NVIDIA GPU, with a pretended driver: which kernels it is given, and what the plan expects."""
 
 import dataclasses
+import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import zoo
-from harness import ZOO, source, target_with
+from harness import ZOO, compile_to, executor_of, source, target_with
 
 from qplan.compiler import plan_model
 from qplan.data.plan import Search
-from qplan.runtime import BundleError
-from qplan.runtime.engines import tvm_cuda
+from qplan.runtime import Bundle, BundleError
+from qplan.runtime.engines import Chunk, tvm_cuda
 
 
 @pytest.fixture
@@ -60,6 +62,48 @@ def test_the_driver_gets_what_it_can_load(given, chosen, kernels):
 def test_kernels_that_it_cannot_load_are_refused_with_both_versions(given, message, kernels):
     with pytest.raises(BundleError, match=message):
         kernels(*given)
+
+
+def test_the_cuda_runtime_is_the_systems_or_else_the_one_from_pip(tmp_path, monkeypatch):
+    loadable, loaded = [], []
+
+    def load(name):
+        if name not in loadable:
+            raise OSError(f"{name}: cannot open shared object file")
+        loaded.append(name)
+
+    monkeypatch.setattr(tvm_cuda.ctypes, "CDLL", load)
+    with pytest.raises(BundleError, match=r"libcudart.so.13: cannot open.*pip install -r"):
+        tvm_cuda._load_cuda(SimpleNamespace(place="stage s"))
+    (folder := tmp_path / "nvidia/cu13/lib").mkdir(parents=True)
+    (folder / "libcudart.so.13").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in (str(folder / "libcudart.so.13"), "libcudart.so.13"):
+        loadable.append(name)
+        tvm_cuda._load_cudart()
+    assert loaded == loadable
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_tied_weights_are_uploaded_once_and_a_step_allocates_no_input(hardware, tmp_path, monkeypatch):
+    import transformers
+
+    sizes = {"n_embd": 64, "n_head": 1, "n_layer": 1, "n_positions": 32, "vocab_size": 301}
+    zoo.randomised(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))).save_pretrained(
+        tmp_path / "m"
+    )
+    bundle = Bundle(compile_to(tmp_path / "build", tmp_path / "m", "tvm_cuda", target=hardware()))
+    assert "nvidia-cuda-runtime" in (bundle.folder / "requirements.txt").read_text()
+    twins = [dataclasses.replace(stage, runs_on="llvm") for stage in bundle.manifest.stages]
+    bundle.manifest = dataclasses.replace(bundle.manifest, stages=twins)
+    shapes, empty = [], tvm_cuda._Rows.empty
+    monkeypatch.setattr(tvm_cuda._Rows, "empty", lambda *given: shapes.append(given[0]) or empty(*given))
+    executor = executor_of(bundle)
+    logits = executor.prefill(0, [*range(9)], every_row=True)
+    assert shapes.count((301, 64)) == 1
+    shapes.clear()
+    np.testing.assert_allclose(executor.step([8], [Chunk(0, 8, 1)]), logits[8:], atol=1e-4)
+    assert not shapes
 
 
 @pytest.mark.parametrize(
