@@ -23,6 +23,8 @@ class Meter:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.name = " + ".join(source.name for source in sources)
+        # Readings of power come only now and then, so they cannot tell what a few milliseconds took.
+        self.lags = not all(isinstance(source, Counter) for source in sources)
         self._sources, self._lock, self._fault = sources, threading.Lock(), ""
         dropped, period_s = threading.Event(), min(source.period_s for source in sources)
         weakref.finalize(self, dropped.set)
@@ -55,7 +57,8 @@ def find_meter(gpus: Sequence[int] = (), root: Path = SYSFS, processor: bool = T
         return open_meter("jetson", root)  # its GPU is on the module's rails
     except SensorError:
         if (processor or not gpus) and not (root / "class/powercap/intel-rapl:0").exists():
-            raise SensorError("this machine has no RAPL counters and no readable Jetson monitor") from None
+            lack = "this machine has no RAPL counters and no readable Jetson monitor"
+            raise SensorError(lack + "; --meter nvml:N would read a GPU alone" * bool(gpus)) from None
     parts = ["rapl"] * (processor or not gpus) + [f"nvml:{index_in_nvml(index)}" for index in gpus]
     return open_meter(",".join(parts), root)
 

@@ -4,13 +4,24 @@ import contextlib
 import ctypes
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import BundleError, require
 from .sysfs import SensorError
 
 _DIE = 0  # NVML_TEMPERATURE_GPU
+_INSTANT_POWER = 186  # NVML_FI_DEV_POWER_INSTANT
 _log = logging.getLogger("qplan")
+
+
+class Figures(NamedTuple):
+    """A GPU's peaks, as its driver states them."""
+
+    name: str
+    flops: float  # in fp32
+    bytes_s: float
+    memory_bytes: int
+    limit_w: float
 
 
 class Gpu:
@@ -36,8 +47,30 @@ class Gpu:
             return float(nvml.nvmlDeviceGetTotalEnergyConsumption(self._opened(nvml))) / 1e3
 
     def watts(self) -> float:
+        """At this instant if the driver tells that. From Ampere on, its usual figure is a second's mean."""
         with _nvml(self.name) as nvml:
-            return float(nvml.nvmlDeviceGetPowerUsage(self._opened(nvml))) / 1e3
+            handle = self._opened(nvml)
+            with contextlib.suppress(nvml.NVMLError):
+                (field,) = nvml.nvmlDeviceGetFieldValues(handle, [_INSTANT_POWER])
+                if field.nvmlReturn == nvml.NVML_SUCCESS:
+                    return float(field.value.uiVal) / 1e3
+            return float(nvml.nvmlDeviceGetPowerUsage(handle)) / 1e3
+
+    def figures(self) -> Figures:
+        with _nvml(self.name) as nvml:
+            handle = self._opened(nvml)
+            cores, bus_bits = nvml.nvmlDeviceGetNumGpuCores(handle), nvml.nvmlDeviceGetMemoryBusWidth(handle)
+            core_hz, memory_hz = (
+                1e6 * nvml.nvmlDeviceGetMaxClockInfo(handle, clock)
+                for clock in (nvml.NVML_CLOCK_SM, nvml.NVML_CLOCK_MEM)
+            )
+            return Figures(
+                name=nvml.nvmlDeviceGetName(handle),
+                flops=2 * cores * core_hz,  # a multiplication and an addition in each cycle
+                bytes_s=2 * bus_bits / 8 * memory_hz,  # on both edges of the clock
+                memory_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).total,
+                limit_w=nvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1e3,
+            )
 
     def _opened(self, nvml: Any) -> Any:
         if self._handle is None:

@@ -19,7 +19,7 @@ def gpu(monkeypatch):
         "PowerUsage": 30_000,
     }
     names = [*readings]
-    readings |= {"cuda": [0], "others": []}
+    readings |= {"cuda": [0], "others": [], "instant": None}
 
     def handle(index):
         if index > len(readings["others"]):
@@ -38,6 +38,12 @@ def gpu(monkeypatch):
 
         return read
 
+    def fields(handle, ids):
+        assert ids == [pynvml.NVML_FI_DEV_POWER_INSTANT]
+        field, value = pynvml.c_nvmlFieldValue_t(), [readings, *readings["others"]][handle]["instant"]
+        field.nvmlReturn, field.value.uiVal = (0, value) if value else (pynvml.NVML_ERROR_NOT_SUPPORTED, 0)
+        return [field]
+
     def cuda_device(pointer, ordinal):
         pointer[0] = ordinal
         return 0 if ordinal < len(readings["cuda"]) else 101
@@ -52,6 +58,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByPciBusId", lambda bus: int(bus.split(":")[1], 16))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetIndex", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetFieldValues", fields)
     for name in names:
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", reader(name))
     return readings

@@ -8,6 +8,7 @@ import pytest
 
 from qplan.runtime.telemetry.machine import clocks, thermal_zones
 from qplan.runtime.telemetry.meters import Meter, find_meter, open_meter
+from qplan.runtime.telemetry.nvml import Gpu
 from qplan.runtime.telemetry.sensors import SensorError
 from qplan.runtime.telemetry.sources import Counter, Integral, Stepped
 
@@ -83,6 +84,8 @@ def test_named_hwmon_files_are_in_millionths(tmp_path):
 
 
 def test_a_gpu_adds_its_counter_or_else_its_power(tmp_path, gpu):
+    with pytest.raises(SensorError, match=r"no RAPL .* --meter nvml:N would read a GPU alone"):
+        find_meter([0], tmp_path)
     count(tmp_path, 1)
     meter = find_meter([0], tmp_path)
     assert meter.joules() > 0  # before the counter has moved
@@ -94,6 +97,12 @@ def test_a_gpu_adds_its_counter_or_else_its_power(tmp_path, gpu):
     assert open_meter("nvml:0")._sources[0]._read() == 30
     with pytest.raises(SensorError, match=r"CUDA's GPU 1: .*CUDA_VISIBLE_DEVICES"):
         find_meter([1], tmp_path)
+
+
+def test_a_gpus_power_is_that_of_the_instant_and_not_a_seconds_mean(gpu):
+    assert Gpu(0).watts() == 30
+    gpu["instant"] = 450_000
+    assert Gpu(0).watts() == 450
 
 
 @pytest.mark.parametrize(("order", "name"), [([0, 1], "nvml:0"), ([1, 0], "nvml:1"), ([1], "nvml:1")])
@@ -115,6 +124,16 @@ def test_short_spells_cost_something_and_add_up_to_a_counter_that_moves_in_steps
     assert totals[-1] == pytest.approx(6000, abs=30)
     now_ms += 10_000
     assert source.joules() == pytest.approx(7000, abs=30)
+
+
+def test_a_counter_that_is_slow_to_read_is_not_read_for_every_token():
+    now_ms, readings = 0, []
+    counter = Counter("gpu", lambda: readings.append(now_ms) or now_ms // 100 * 10.0)
+    source = Stepped(counter, Integral("gpu", lambda: 100, lambda: now_ms / 1e3), 0.1)
+    while now_ms < 1000:
+        now_ms += 5
+        source.joules()
+    assert 3 <= len(readings) <= 6
 
 
 def test_a_meter_sees_wraps_between_two_calls_and_its_thread_ends():
