@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..bundle import Bundle
-from ..engines import twin_cause
+from ..engines import Chunk, twin_cause
 from ..errors import BundleError
+from ..format.phases import DECODE
 from ..inputs import feeds
 from ..telemetry.condition import read_condition, stolen_s
 from ..telemetry.energy import metered_gpus
@@ -20,7 +21,7 @@ from .competitors import competing, for_training
 
 Timer = Callable[[Bundle, Mapping[str, Any], Meter | None], dict[str, Any]]
 _ENOUGH_S = 30.0  # for each entry; on a slow device, no third round begins after this long
-_IDLE_S = 1.0
+_SETTLING_S, _METERED_S = 0.5, 1.0  # for a steady power: the wait, and then the span of its mean
 
 
 def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = None) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = N
         marks.append((meter.joules() if meter else 0.0, time.perf_counter()))
 
     if bundle.task.generates:
-        ids = np.random.default_rng(0).integers(0, bundle.decoder.vocabulary, run["prompt_tokens"]).tolist()
+        ids = _prompt(bundle, run)
         (answer,) = bundle.answers(
             ids, max_new_tokens=run["new_tokens"], ignore_eos=True, speculation=False, generation_config=False
         )
@@ -45,7 +46,7 @@ def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = N
             batch.step()
         passes = {"prefill": 1, "decode": len(answer.ids) - 1}
     else:
-        arrays = feeds.sample(bundle.manifest, feeds.typical_sizes(bundle.manifest) | run.get("sizes", {}))
+        arrays = _arrays(bundle, run)
         bundle.infer(arrays)  # a deployed model meets the same shapes again and again
         mark()
         bundle.infer(arrays)
@@ -54,6 +55,38 @@ def time_request(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = N
     steps = dict(zip(passes, np.diff(marks, axis=0).tolist(), strict=True))
     found = {"seconds": {phase: seconds / passes[phase] for phase, (_, seconds) in steps.items()}}
     return found | ({"watts": {phase: j / s for phase, (j, s) in steps.items()}} if meter else {})
+
+
+def sustained_watts(bundle: Bundle, run: Mapping[str, Any], meter: Meter) -> dict[str, float]:
+    """By phase, while it runs over and over: for a meter that lags, which would miss a single request."""
+    if not bundle.task.generates:
+        arrays = _arrays(bundle, run)
+        return {"forward": _watts_during(lambda: bundle.infer(arrays), meter)}
+    ids, executor = _prompt(bundle, run), bundle.pipeline
+    return {
+        "prefill": _watts_during(lambda: executor.prefill(0, ids), meter),
+        "decode": _watts_during(lambda: executor.step(ids[:1], [Chunk(0, len(ids), 1)], DECODE), meter),
+    }
+
+
+def _watts_during(work: Callable[[], object], meter: Meter) -> float:
+    marks = []
+    for seconds in (_SETTLING_S, _METERED_S):
+        end = time.perf_counter() + seconds
+        work()
+        while time.perf_counter() < end:
+            work()
+        marks.append((meter.joules(), time.perf_counter()))
+    (start_j, start_s), (end_j, end_s) = marks
+    return (end_j - start_j) / (end_s - start_s)
+
+
+def _prompt(bundle: Bundle, run: Mapping[str, Any]) -> list[int]:
+    return np.random.default_rng(0).integers(0, bundle.decoder.vocabulary, run["prompt_tokens"]).tolist()
+
+
+def _arrays(bundle: Bundle, run: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return feeds.sample(bundle.manifest, feeds.typical_sizes(bundle.manifest) | run.get("sizes", {}))
 
 
 def take_sample(bundle: Bundle, run: Mapping[str, Any], meter: Meter | None = None) -> dict[str, Any]:
@@ -90,6 +123,7 @@ def measure(
     for index in range(settings["rounds"]):
         if index < 2 or time.perf_counter() - start < _ENOUGH_S * len(subjects):
             each(_Subject.take_round)
+    each(_Subject.take_power)
     for competitors in for_training() if settings["under_load"] else ():
         with competing(competitors):
             each(_Subject.take_disturbed_round)
@@ -109,11 +143,6 @@ class _Subject:
         self._bundles = {name: load(self._folder / name) for name in longest}
         self._check_machine()
         self._meter = _meter(next(iter(self._bundles.values())), self.entry, meter)
-        if self._meter:
-            before_j, start = self._meter.joules(), time.perf_counter()
-            time.sleep(_IDLE_S)
-            self.entry["idle_w"] = (self._meter.joules() - before_j) / (time.perf_counter() - start)
-            self.entry["meter"] = self._meter.name
         for name, run in longest.items():  # loads it, and sizes its buffers
             time_request(self._bundles[name], run)
 
@@ -126,7 +155,16 @@ class _Subject:
                 raise BundleError(f"{cause}, so only its slower twin could be timed; {cure}")
 
     def take_round(self) -> None:
-        self._take(self.entry["runs"], self._meter)
+        self._take(self.entry["runs"], None if self._meter and self._meter.lags else self._meter)
+
+    def take_power(self) -> None:
+        """At rest with the models loaded, which keeps a GPU awake; and at work, for a meter that lags."""
+        if not (meter := self._meter):
+            return
+        self.entry["idle_w"] = _watts_during(lambda: time.sleep(_SETTLING_S), meter)
+        self.entry["meter"] = meter.name
+        for run in self.entry["runs"] if meter.lags else ():
+            run["samples"][-1]["watts"] = sustained_watts(self._bundles[run["model"]], run, meter)
 
     def take_disturbed_round(self) -> None:
         """Of each model's shortest request. A meter would count the competitors too."""
