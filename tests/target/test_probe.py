@@ -1,9 +1,12 @@
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
-from qplan.target import contention, load_target, machine, probe_yaml, system
+from qplan.runtime.telemetry.sysfs import SensorError
+from qplan.target import contention, load_target, machine, probe, probe_yaml, system
 
 
 def test_a_real_probe_describes_the_default_target(tmp_path):
@@ -98,3 +101,40 @@ def test_cgroup_limits_bind(tmp_path, groups, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (system.usable_memory_bytes(tmp_path), system.usable_cpus(tmp_path)) == (2**20, 1)
+
+
+def test_an_nvidia_gpu_is_described_in_comments_that_load_once_uncommented(
+    measurements, tmp_path, monkeypatch
+):
+    def index_in_nvml(cuda):
+        if cuda:
+            raise SensorError("no such GPU")
+        return 1
+
+    answers = {
+        "HandleByIndex": lambda index: index,
+        "Name": {1: "GeForce RTX 3090"}.get,
+        "NumGpuCores": lambda _: 10496,
+        "MemoryBusWidth": lambda _: 384,
+        "MaxClockInfo": lambda _, clock: {pynvml.NVML_CLOCK_SM: 1695, pynvml.NVML_CLOCK_MEM: 9751}[clock],
+        "MemoryInfo": lambda _: SimpleNamespace(total=24 * 2**30),
+        "EnforcedPowerLimit": lambda _: 350_000,
+    }
+    monkeypatch.setattr(probe, "index_in_nvml", index_in_nvml)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", answer)
+    (path := tmp_path / "edge.yaml").write_text(text := probe_yaml())
+    assert list(load_target(path).devices) == ["cpu"] and "GeForce RTX 3090" in text
+    path.write_text(text.replace("\n  # ", "\n  "))
+    gpu = load_target(path).devices["gpu0"]
+    assert (gpu.peak_flops["fp32"], gpu.bandwidth_bytes_s) == pytest.approx(
+        (35.6e12, 936e9)
+    )  # its data sheet's
+    assert (gpu.memory_bytes, gpu.tdp_w, gpu.sensor) == (24 * 2**30, 350, "nvml:1")
+
+    def unsupported(_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetNumGpuCores", unsupported)
+    assert "GPU 0 does not tell its figures" in probe_yaml()

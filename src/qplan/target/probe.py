@@ -1,8 +1,12 @@
 """Writes a target file for this machine."""
 
+import itertools
 import json
+from collections.abc import Iterator
 
 from qplan.backends import BACKENDS
+from qplan.runtime.telemetry.nvml import Gpu, index_in_nvml
+from qplan.runtime.telemetry.sysfs import SensorError
 from qplan.target import instructions
 from qplan.target.devices import DEFAULT_IDLE_SHARE, DEFAULT_MAX_TEMPERATURE_C, DEFAULT_TEMPERATURE_C
 from qplan.target.machine import this_machine
@@ -48,8 +52,35 @@ def probe_yaml() -> str:
         f"    {'backend: auto':<28}  # or one of {', '.join(BACKENDS)}",
         f"    {f'processor: {json.dumps(machine.name)}':<28}  # on this processor, auto times each engine",
         *(f"    {figure:<28}  # {origin}" for figure, origin in figures.items()),
+        *_gpu_lines(),
         "",
         "# workload: {prompt_tokens: 128, new_tokens: 64, max_context: 1024}",
         "# limits: {latency: 5 s, power: 30 W}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _gpu_lines() -> Iterator[str]:
+    """A device for each NVIDIA GPU. They are comments, since a plan that uses one needs other packages."""
+    for cuda in itertools.count():
+        try:
+            index = index_in_nvml(cuda)
+        except SensorError:  # there is no driver, or no further GPU
+            return
+        try:
+            gpu = Gpu(index).figures()
+        except SensorError as error:
+            yield f"  # CUDA's GPU {cuda} does not tell its figures ({error}); give it a preset"
+            continue
+        figures = {
+            "kind: gpu": "",
+            "backend: onnx": f"or tvm, with runs_on: cuda:{cuda}",
+            f"runs_on: CUDAExecutionProvider:{cuda}": "",
+            f"peak_flops: {gpu.flops / 1e12:.3g} TFLOP/s": "derived: cores and top clock; no tensor cores",
+            f"bandwidth: {gpu.bytes_s / 1e9:.0f} GB/s": "derived: bus width and top clock",
+            f"memory: {gpu.memory_bytes // 2**20} MiB": "stated by the driver",
+            f"tdp: {gpu.limit_w:g} W": "stated by the driver: its power limit",
+            f"sensor: nvml:{index}": "",
+        }
+        yield f"  # {f'gpu{cuda}:':<30}  # {gpu.name}; uncomment it to use it"
+        yield from (f"  #   {key:<28}  # {note}" if note else f"  #   {key}" for key, note in figures.items())
