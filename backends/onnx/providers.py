@@ -101,4 +101,6 @@ def fit(graph: ir.Graph, provider: str) -> None:
             raise QplanError(
                 f"{provider} has no operator {node.op_type} at opset {_OPSET}; put its layer on a CPU"
             )
+        if provider == CUDA and node.op_type == "RNN" and "activations" in node.attributes:
+            raise QplanError(f"{provider} has an RNN only with tanh, and not ReLU; put its layer on a CPU")
     graph.opset_imports[""] = _OPSET

@@ -19,12 +19,17 @@ from .pages import WindowPages, release
 
 _CPU = "CPUExecutionProvider"
 _SETTINGS = {
-    "CUDAExecutionProvider": {"use_tf32": "0"},  # it would round the inputs of fp32 matmuls to 10 bits
+    "CUDAExecutionProvider": {
+        "use_tf32": "0",  # it would round the inputs of fp32 matmuls to 10 bits
+        # Flash, memory-efficient and plain attention. cuDNN's builds a plan for every new length of prompt,
+        # which takes longer than the prefill.
+        "sdpa_kernel": str(1 | 2 | 16),
+    },
     "QNNExecutionProvider": {"backend_type": "htp"},  # the NPU
 }
 _ON_SIZES = {
     *("Shape", "Size", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Cast", "Identity"),
-    *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Equal", "Less", "Where"),
+    *("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Equal", "Less", "Greater", "Where"),
 }
 
 

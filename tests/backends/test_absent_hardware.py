@@ -21,6 +21,7 @@ from qplan.data.plan import Search
 from qplan.errors import QplanError
 from qplan.runtime import Bundle, BundleError
 from qplan.runtime.engines import onnx_cuda, onnx_providers
+from qplan.runtime.engines.onnx_runtime import _left_to_the_cpu
 from qplan.runtime.errors import WrongResultError
 from qplan.runtime.format.requirements import requirements_on
 
@@ -118,7 +119,9 @@ def test_qnn_is_a_plug_in_that_is_given_the_npu(hardware, tmp_path, monkeypatch,
 
 
 def test_the_gpu_wheel_without_a_gpu_says_so_and_prints_nothing_as_the_answer(built, monkeypatch, capsys):
-    def start(*_, **__):
+    def start(*_, providers, **__):
+        ((_, settings),) = providers
+        assert settings["use_tf32"] == "0" and not int(settings["sdpa_kernel"]) & 8  # which is cuDNN's
         raise RuntimeError("CUDA failure 101: invalid device ordinal ; expr=cudaSetDevice(info_.device_id);")
 
     folder = built("gemma2", "cuda", "fp16")
@@ -143,16 +146,46 @@ def test_a_growing_cache_in_plain_operators_matches_pytorch(name, pin, built):
 )
 def test_the_cuda_engine_addresses_its_caches_rightly(name, pin, weights, tolerance, built, monkeypatch):
     """With the host's memory in place of the GPU's."""
+
+    def fill(address, pitch, byte, width, height):
+        for row in range(height.value):
+            ctypes.memset(address.value + row * pitch.value, byte, width.value)
+
     runtime = SimpleNamespace(
         cudaSetDevice=lambda _: 0,
         cudaMemcpy=lambda target, source, size, _: ctypes.memmove(target, source, size) and 0,
+        cudaMemset2D=fill,
         cudaDeviceSynchronize=lambda: 0,
     )
     monkeypatch.setattr(onnx_cuda, "_cuda", lambda: runtime)
     monkeypatch.setattr(onnx_cuda, "_DEVICE", "cpu")
     bundle = on_the_cpu(built(name, pin, weights), engine="CUDAExecutionProvider")
-    assert isinstance(bundle.pipeline.engines[-1], onnx_cuda.CudaEngine)
+    assert isinstance(engine := bundle.pipeline.engines[-1], onnx_cuda.CudaEngine)
     Sequences(name, bundle, tolerance).wander()
+    # A GPU's attention reads past the length, where the CPU's does not.
+    (sequences := Sequences(name, bundle, tolerance)).outlive_nan()
+    sequences.spoil(0)
+    sequences.fork(0, 1)
+    sequences.step((0, 0, [1, 2]), (1, 0, [3]))
+    assert all(np.isfinite(np.asarray(buffer)).all() for pair in engine._caches for buffer in pair)
+
+
+def test_a_provider_may_leave_the_sizes_of_a_resize_to_the_cpu_but_not_its_work():
+    nodes = [SimpleNamespace(op_type=name) for name in ("Shape", "Cast", "Greater", "Where", "Resize")]
+    part = SimpleNamespace(ep_name="CPUExecutionProvider", get_nodes=lambda: nodes)
+    session = SimpleNamespace(
+        get_inputs=lambda: [SimpleNamespace(shape=["height"])],
+        get_provider_graph_assignment_info=lambda: [part],
+    )
+    assert _left_to_the_cpu(session) == {"Resize"}
+
+
+def test_an_rnn_that_cuda_would_leave_to_the_cpu_is_refused_as_it_is_compiled(hardware, tmp_path):
+    torch.save(torch.nn.RNN(3, 4, nonlinearity="relu"), tmp_path / "rnn.pt")
+    with pytest.raises(QplanError, match="RNN only with tanh"):
+        compile_to(
+            tmp_path / "build", tmp_path / "rnn.pt", "cuda", ["input=float32[n:1..9,2,3]"], hardware(None)
+        )
 
 
 def graphs(folder, device):

@@ -171,8 +171,10 @@ NETS = {net.__name__: (ZOO, net) for net in (*zoo.NETS, zoo.Residual, zoo.Lookup
 class TestNetwork:
     @pytest.mark.parametrize("name", NETS)
     def test_it_matches_at_every_size(self, name, gpu, target, tmp_path):
-        if (name, gpu) == ("Recurrent", "tvm_cuda"):
-            pytest.skip("TVM takes no recurrent layer of dynamic length")
+        if name == "Recurrent":
+            pytest.skip(
+                "TVM takes no recurrent layer of dynamic length, and CUDA's provider no RNN with ReLU"
+            )
         file, net = NETS[name]
         bundle = verified(
             compile_to(tmp_path, f"{file}:{name}", gpu, getattr(net, "inputs", ()), target(None))
