@@ -17,7 +17,7 @@ from models import Model
 from race import EngineVariant, Rates, race, started
 from report import MIB, fastest, mib, ratio, spread, table
 from sections import quality
-from sections.machine import limits
+from sections.machine import reading
 from sections.speed import CONTEXT, decode_race
 from shell import BenchmarkError, note
 
@@ -94,14 +94,11 @@ def speed_table(
     model: Model, ours: Sequence[Bundle], precision: str, measure: str, given: argparse.Namespace
 ) -> str:
     field = [*(bundle.contestant() for bundle in ours), *finalists(model, precision, measure, given)]
-    (label, length), before = MEASURES[measure], limits(model.work).bytes_s
-    rates = rates_of(model, field, measure, given.rounds)
-    bandwidth, own = (before + limits(model.work).bytes_s) / 2, rates[field[0].name]
-    title = f"{model.label}, {precision}: {label}"
+    label, length = MEASURES[measure]
     if measure != "prefill":
-        moved = ours[0].weight_bytes("decode") + ours[0].cache_bytes(length)
-        share = statistics.median(own) * moved / bandwidth
-        title += f". {field[0].name} reads at {share:.0%} of the measured {bandwidth / 1e9:.1f} GB/s"
+        field.append(reading(model.work, ours[0].weight_bytes("decode") + ours[0].cache_bytes(length)))
+    rates = rates_of(model, field, measure, given.rounds)
+    title, own = f"{model.label}, {precision}: {label}", rates[field[0].name]
     rows = [[c.name, mib(c.weight_bytes), spread(rates[c.name], 1), ratio(own, rates[c.name])] for c in field]
     return table(title, ["", "MiB", "tokens/s", f"{field[0].name} over it"], rows)
 

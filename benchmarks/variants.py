@@ -43,7 +43,9 @@ def of_peer(
     """`kind` is the type of a GGUF file, for the peers that read one."""
     if name == "ik":
         return ik(model, kind, ik_bench)
-    return llama(model, kind, context) if name == "llama" else every_peer(model, precision, context, [name])
+    if name == "ort":
+        return [*ort_genai(model, precision), *ort_genai(model, precision, 256)]
+    return llama(model, kind, context) if name == "llama" else ov_genai(model, precision)
 
 
 def ik(model: Model, kind: str, program: Path) -> list[EngineVariant]:

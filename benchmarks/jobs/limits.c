@@ -54,17 +54,24 @@ static double peak(void) {
 
 static double larger(double a, double b) { return a > b ? a : b; }
 
-int main(void) {
-  vector *data = aligned_alloc(1 << 21, BYTES);
-  if (!data) return 1;
-  madvise(data, BYTES, MADV_HUGEPAGE);
+// One try with each number of streams. It is 0 without memory.
+double read_rate(void) {
+  static vector *data;
+  if (!data) {
+    if (!(data = aligned_alloc(1 << 21, BYTES))) return 0;
+    madvise(data, BYTES, MADV_HUGEPAGE);
 #pragma omp parallel for
-  for (long i = 0; i < BYTES / (long)sizeof(vector); i++) data[i] = (vector){0} + 1.0f;
+    for (long i = 0; i < BYTES / (long)sizeof(vector); i++) data[i] = (vector){0} + 1.0f;
+  }
+  return larger(larger(bandwidth(data, 1), bandwidth(data, 2)), larger(bandwidth(data, 4), bandwidth(data, 8)));
+}
+
+int main(void) {
   double bytes_s = 0, flops = 0;
   for (int i = 0; i < TRIES; i++) {
-    bytes_s = larger(larger(bytes_s, bandwidth(data, 1)), bandwidth(data, 2));
-    bytes_s = larger(larger(bytes_s, bandwidth(data, 4)), bandwidth(data, 8));
+    bytes_s = larger(bytes_s, read_rate());
     flops = larger(flops, peak());
   }
   printf("%g %g\n", bytes_s, flops);
+  return !bytes_s;
 }

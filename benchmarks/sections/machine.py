@@ -10,6 +10,7 @@ from pathlib import Path
 import peers
 from models import Model
 from options import Options
+from race import EngineVariant
 from report import Result, spread, table
 from shell import HERE, THREADS, run
 
@@ -23,19 +24,22 @@ class Limits:
 
 
 def limits(work: Path) -> Limits:
-    program = work / "limits"
-    if not program.exists():
-        run(
-            "cc",
-            "-O2",
-            "-march=native",
-            "-ffp-contract=fast",
-            "-fopenmp",
-            HERE / "jobs/limits.c",
-            "-o",
-            program,
-        )
-    return Limits(*map(float, run(program).split()))
+    return Limits(*map(float, run(_built(work / "limits")).split()))
+
+
+def reading(work: Path, token_bytes: int) -> EngineVariant:
+    """The bandwidth as a contestant in a race of decoding, since it drifts as they do."""
+    settings = {"library": _built(work / "limits.so", "-shared", "-fPIC"), "token_bytes": token_bytes}
+    return EngineVariant(
+        "only reading as many bytes", [sys.executable], "reading.Reading", settings, token_bytes
+    )
+
+
+def _built(path: Path, *flags: str) -> Path:
+    if not path.exists():
+        flags += ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp")
+        run("cc", *flags, HERE / "jobs/limits.c", "-o", path)
+    return path
 
 
 def machine(options: Options, model: Model) -> Measure:
