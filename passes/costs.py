@@ -17,6 +17,7 @@ from qplan.passes.canonical.rewrite import calls
 from qplan.passes.cost_rules import VIEWS, bytes_of, flops_of
 from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.exact_weights import exact_formats
+from qplan.passes.file_weights import kept_format
 from qplan.passes.layers import LayerNodes, recomputed
 from qplan.passes.ops import aten
 from qplan.passes.program import (
@@ -79,6 +80,8 @@ def profile(
     precisions = precisions or EffectivePrecisions(workload.weights, workload.cache_type)
     uncosted: dict[str, str] = {}
     matrices = held_bytes(program, workload, precisions.weights, precisions.rotates)
+    if precisions.widens_floats:
+        matrices = {w: size for w, size in matrices.items() if kept_format(w, workload) != "fp16"}
     if precisions.exact:
         matrices = {weight: bytes_at(weight, name) for weight, name in exact_formats(program).items()}
 

@@ -99,6 +99,12 @@ def test_a_plan_reads_no_tensor_and_expects_the_same_sizes(traced, mixed_file, m
     ) in " ".join(hollow.notes)
 
 
+def test_a_plan_counts_the_floats_that_an_engine_widens(traced):
+    weight, costs = by_name(traced[0].program)["o_proj"], decide(*traced).costs.on_device
+    held = {name: max(layer.weights.get(weight.name, 0) for layer in costs[name]) for name in ("ort", "tvm")}
+    assert held == {"ort": 4 * 64 * 64, "tvm": 2 * 64 * 64}
+
+
 def test_values_that_the_model_moves_out_of_their_groups_are_rounded(traced):
     program, workload = traced[0].program, traced[1].workload
     weight = by_name(program)["down_proj"]
