@@ -12,7 +12,7 @@ Points = Mapping[str, tuple[float, float]]  # by label: MiB and nats
 def draw(path: Path, title: str, series: Mapping[str, Points]) -> None:
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel="weights, MiB", ylabel="KL from fp32, nats", yscale="log")
-    for (name, points), style in zip(series.items(), ("o-", "s"), strict=True):
+    for (name, points), style in zip(series.items(), ("o", "s"), strict=True):
         axes.plot(*zip(*sorted(points.values()), strict=True), style, label=name)
         for label, point in points.items():
             axes.annotate(label, point, xytext=(5, 4), textcoords="offset points", fontsize=8)

@@ -9,7 +9,7 @@ from typing import Any
 
 from qplan.data.model_folder import ADAPTER_CONFIG, CHECKPOINTS, MODULES, base_of, has_checkpoint
 from qplan.data.request import Source, expanded
-from qplan.errors import QplanError, first_line
+from qplan.errors import QplanError, first_line, raise_if_exhausted
 from qplan.passes.load import accounting, generation_config, processors, text_heads, timm_models, towers
 from qplan.passes.load.adapter import Adapter, adapters_of
 from qplan.passes.load.description import describe, describe_sentence
@@ -59,6 +59,7 @@ def load_pretrained(source: Source, text_length: int, weights: bool, free_bytes:
     except QplanError:
         raise
     except Exception as error:
+        raise_if_exhausted(error, name)
         if "trust_remote_code" in str(error):
             raise QplanError(
                 f"{name}: it brings its own code; add --trust if you trust whoever made it"

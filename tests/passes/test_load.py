@@ -240,3 +240,10 @@ def test_a_tokenizer_that_only_transformers_runs_is_left_out_with_a_note(tmp_pat
     model = load(source(tmp_path), 8, True)
     assert model.tokenizer_json is None
     assert any("takes token ids" in note for note in model.notes)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_files(tmp_path, monkeypatch):
+    zoo.decoder("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr("qplan.passes.load.hugging_face._build", lambda *_: torch.empty(2**60))
+    with pytest.raises(QplanError, match="ran out of disk or memory"):
+        load(source(tmp_path), 8, True)
