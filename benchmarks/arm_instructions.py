@@ -41,6 +41,7 @@ CASES = [
     ("lut4", DOTPROD, {"Q4_0": "q4_0_4x4_q8_0", "Q4_K": "q4_K_8x4_q8_K"}),
     ("lut4", I8MM, {"Q4_0": "q4_0_4x8_q8_0", "Q4_K": "q4_K_8x8_q8_K", "IQ4_NL": "iq4_nl_4x4_q8_0"}),
     ("lut5", DOTPROD, {"Q5_K": "q5_K_8x4_q8_K"}),
+    ("lut6", DOTPROD, {"Q6_K": "q6_K_8x4_q8_K"}),
     ("int8", DOTPROD, {"Q8_0": "q8_0_4x4_q8_0"}),
     ("int8", I8MM, {"Q8_0": "q8_0_4x8_q8_0"}),
     ("fp16", DOTPROD, {"F16": "f16"}),

@@ -136,7 +136,8 @@ def library_for(stage: StageEntry) -> str:
             return twin["file"]
     raise BundleError(
         f"{stage.place}: it {mismatch}; compile it here, or with another or a lower `arch` for the device,"
-        " such as x86-64-v3, x86-64 or aarch64-v8, or with `backend: onnx`, which runs on any"
+        " such as x86-64-v3, x86-64 (with --weights int8, if it lacks ssse3) or aarch64-v8, or with"
+        " `backend: onnx`, which runs on any"
     )
 
 

@@ -199,9 +199,6 @@ static int64_t amd_l3_bytes(void) {
     if (ebx != signature_AMD_ebx || !__get_cpuid_count(0x8000001D, 3, &eax, &ebx, &ecx, &edx) || !eax) return 0;
     return ((int64_t)ecx + 1) * ((ebx >> 22) + 1) * ((ebx >> 12 & 0x3FF) + 1) * ((ebx & 0xFFF) + 1);
 }
-#else
-static int64_t amd_l3_bytes(void) { return 0; }
-#endif
 
 /* Whether weights that a pass reads once should be prefetched as non-temporal. On AMD's cores they then leave
  * code and activations in the caches. Weights that might stay in L3 from pass to pass are better left there. */
@@ -213,6 +210,7 @@ int32_t qplan_non_temporal_pays(void) {
     }
     return known;
 }
+#endif
 
 /* A piece is `ceil(iterations / pieces)` iterations. TVM refuses a parallel loop inside another. */
 static int32_t launch(loop_body *body, void *closure, int32_t wanted) {

@@ -24,7 +24,7 @@ static bool choose_library(qplan_model *model, Stage *stage) {
     }
     return fail(
         "%s: it %s; compile it here, or with another or a lower `arch` for the device, such as x86-64-v3,"
-        " x86-64 or aarch64-v8",
+        " x86-64 (with --weights int8, if it lacks ssse3) or aarch64-v8",
         stage->place, mismatch);
 }
 

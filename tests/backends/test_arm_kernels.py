@@ -63,7 +63,7 @@ def random_weight(name, random):
 @pytest.mark.parametrize(
     ("level", "cpu", "formats", "instruction"),
     [
-        ("aarch64-v8.2-i8mm", "max,sve=off,pauth-impdef=on", ("lut4", "lut6"), "smmla"),
+        ("aarch64-v8.2-i8mm", "max,sve=off,pauth-impdef=on", ("lut4", "lut5", "lut6"), "smmla"),
         ("aarch64-v8.2-dotprod", "cortex-a76", ("int8", "bf16"), ".8h"),
     ],
 )

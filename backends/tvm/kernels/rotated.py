@@ -69,8 +69,10 @@ class Panel:
 
     def bypasses_caches(self) -> Expr:
         """Whether its weights are best fetched so that they evict nothing. The executor knows the CPU."""
+        if self.read_once is False or self.k.isa.machine != "x86_64":
+            return False
         pays = self.k.let(tirx.call_extern("int32", "qplan_non_temporal_pays")) != 0
-        return self.read_once is not False and self.k.let(tirx.all(self.read_once, pays))
+        return self.k.let(tirx.all(self.read_once, pays))
 
     def group(
         self, number: Expr, reused: bool, step: Callable[[Expr, list[Expr]], None], bypass: Expr = False

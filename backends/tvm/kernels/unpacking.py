@@ -88,6 +88,9 @@ def _step(k: Kernel, layout: Layout, tables: list[Expr], plane: Callable[[int], 
         return levels[0]
 
     def by_bit(bit: int, clear: Expr, set_: Expr) -> Expr:
+        if k.isa.machine == "aarch64":  # it shifts bytes, and has too few registers for a mask of each step
+            sign = view(plane(bit) << like(low, 7 - step, "uint8"), "int8")
+            return clear ^ (clear ^ set_) & view(sign >> like(low, 7, "int8"), "uint8")
         return tirx.Select(tirx.EQ(_bits(plane(bit), 0, 1 << step), like(low, 0, "uint8")), clear, set_)
 
     # The other half of the levels are the complements of these.
