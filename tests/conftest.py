@@ -1,9 +1,11 @@
+import ctypes
 import fcntl
 import functools
 import gc
 import logging
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -108,3 +110,22 @@ def log():
     logging.getLogger("qplan").addHandler(handler)
     yield lines
     logging.getLogger("qplan").removeHandler(handler)
+
+
+@pytest.fixture
+def host_as_gpu(monkeypatch):
+    """Gives ONNX Runtime's CUDA engine the host's memory in place of the GPU's."""
+    from qplan.runtime.engines import onnx_cuda
+
+    def fill(address, pitch, byte, width, height):
+        for row in range(height.value):
+            ctypes.memset(address.value + row * pitch.value, byte, width.value)
+
+    runtime = SimpleNamespace(
+        cudaSetDevice=lambda _: 0,
+        cudaMemcpy=lambda target, source, size, _: ctypes.memmove(target, source, size) and 0,
+        cudaMemset2D=fill,
+        cudaDeviceSynchronize=lambda: 0,
+    )
+    monkeypatch.setattr(onnx_cuda, "_cuda", lambda: runtime)
+    monkeypatch.setattr(onnx_cuda, "_DEVICE", "cpu")

@@ -1,6 +1,5 @@
 """Compiling for GPUs and NPUs on a machine that has none."""
 
-import ctypes
 import json
 import shutil
 import sys
@@ -144,21 +143,7 @@ def test_a_growing_cache_in_plain_operators_matches_pytorch(name, pin, built):
     ("name", "pin", "weights", "tolerance"),
     [("llama", "cuda:3,ort", "fp32", 1e-4), ("gemma2", "cuda", "fp16", 2e-2)],
 )
-def test_the_cuda_engine_addresses_its_caches_rightly(name, pin, weights, tolerance, built, monkeypatch):
-    """With the host's memory in place of the GPU's."""
-
-    def fill(address, pitch, byte, width, height):
-        for row in range(height.value):
-            ctypes.memset(address.value + row * pitch.value, byte, width.value)
-
-    runtime = SimpleNamespace(
-        cudaSetDevice=lambda _: 0,
-        cudaMemcpy=lambda target, source, size, _: ctypes.memmove(target, source, size) and 0,
-        cudaMemset2D=fill,
-        cudaDeviceSynchronize=lambda: 0,
-    )
-    monkeypatch.setattr(onnx_cuda, "_cuda", lambda: runtime)
-    monkeypatch.setattr(onnx_cuda, "_DEVICE", "cpu")
+def test_the_cuda_engine_addresses_its_caches_rightly(name, pin, weights, tolerance, built, host_as_gpu):
     bundle = on_the_cpu(built(name, pin, weights), engine="CUDAExecutionProvider")
     assert isinstance(engine := bundle.pipeline.engines[-1], onnx_cuda.CudaEngine)
     Sequences(name, bundle, tolerance).wander()

@@ -74,8 +74,7 @@ def test_long_prompts_one_at_a_time_take_the_planned_memory(folder, monkeypatch,
     served_by_default(folder, monkeypatch, use, *options)
 
 
-def test_a_gpu_gets_only_the_planned_slots(on_onnx, tmp_path, monkeypatch):
-    """The CUDA engine, with the host's memory in place of the GPU's."""
+def test_a_gpu_gets_only_the_planned_slots(on_onnx, tmp_path, monkeypatch, host_as_gpu):
     folder = install(on_onnx, tmp_path / "bundle")
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["stages"][0]["runs_on"] = "CUDAExecutionProvider"
@@ -84,7 +83,6 @@ def test_a_gpu_gets_only_the_planned_slots(on_onnx, tmp_path, monkeypatch):
     monkeypatch.setattr(
         onnx_runtime, "_open", lambda stage, file: real(dataclasses.replace(stage, **on_cpu), file)
     )
-    monkeypatch.setattr(onnx_cuda, "_DEVICE", "cpu")
 
     def use(bundle):
         assert len(bundle.generate_batch([[5], [6, 7], [8]], max_new_tokens=2)) == 3

@@ -6,7 +6,7 @@ import pynvml
 import pytest
 
 from qplan.runtime.telemetry.sysfs import SensorError
-from qplan.target import contention, load_target, machine, probe, probe_yaml, system
+from qplan.target import contention, load_target, machine, probe_yaml, system
 
 
 def test_a_real_probe_describes_the_default_target(tmp_path):
@@ -120,7 +120,7 @@ def test_an_nvidia_gpu_is_described_in_comments_that_load_once_uncommented(
         "MemoryInfo": lambda _: SimpleNamespace(total=24 * 2**30),
         "EnforcedPowerLimit": lambda _: 350_000,
     }
-    monkeypatch.setattr(probe, "index_in_nvml", index_in_nvml)
+    monkeypatch.setattr("qplan.runtime.telemetry.nvml.index_in_nvml", index_in_nvml)
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", answer)

@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterator
 
 from qplan.backends import BACKENDS
-from qplan.runtime.telemetry.nvml import Gpu, index_in_nvml
-from qplan.runtime.telemetry.sysfs import SensorError
 from qplan.target import instructions
 from qplan.target.devices import DEFAULT_IDLE_SHARE, DEFAULT_MAX_TEMPERATURE_C, DEFAULT_TEMPERATURE_C
 from qplan.target.machine import this_machine
@@ -62,6 +60,10 @@ def probe_yaml() -> str:
 
 def _gpu_lines() -> Iterator[str]:
     """A device for each NVIDIA GPU. They are comments, since a plan that uses one needs other packages."""
+    # The runtime imports NumPy, which would slow every command's start.
+    from qplan.runtime.telemetry.nvml import Gpu, index_in_nvml
+    from qplan.runtime.telemetry.sysfs import SensorError
+
     for cuda in itertools.count():
         try:
             index = index_in_nvml(cuda)
