@@ -84,7 +84,7 @@ def finalists(model: Model, precision: str, measure: str, given: argparse.Namesp
         def trial(path: Path, tried: list[EngineVariant] = tried) -> None:
             path.write_text(json.dumps(rates_of(model, tried, measure, _TRIAL_ROUNDS)))
 
-        rates = json.loads(model.made(f"trial-{name}-{precision}-{measure}.json", trial).read_text())
+        rates = json.loads(model.made(f"trial-{name}-{kinds[0]}-{measure}.json", trial).read_text())
         place = [each.name for each in tried].index(fastest(rates, rates))
         found += [settings[place] for settings in (tried, *others)]
     return found
