@@ -13,7 +13,7 @@ def draw(path: Path, title: str, series: Mapping[str, Points]) -> None:
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel="weights, MiB", ylabel="KL from fp32, nats", yscale="log")
     for (name, points), style in zip(series.items(), ("o", "s"), strict=True):
-        axes.plot(*zip(*sorted(points.values()), strict=True), style, label=name)
+        axes.plot(*zip(*points.values(), strict=True), style, label=name)
         for label, point in points.items():
             axes.annotate(label, point, xytext=(5, 4), textcoords="offset points", fontsize=8)
     axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 3, 5, 7)))

@@ -6,7 +6,8 @@ one, a matmul widens it a tile at a time, and any other operator gets an ordinar
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -109,9 +110,14 @@ def as_stored(tensor: Tensor) -> Tensor:
     return rows if isinstance(rows, Tensor) else rows[:]
 
 
+def rows_at_once(shape: Sequence[int]) -> int:
+    """How many rows of a weight are widened together."""
+    return -(-_VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
+
+
 def in_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """As `as_stored`, a few rows at a time, so that a quantised weight is never widened whole."""
-    rows, height = rows_of(tensor), -(-_VALUES_AT_ONCE // max(1, tensor.shape[1:].numel()))
+    rows, height = rows_of(tensor), rows_at_once(tensor.shape)
     return (rows[start : start + height] for start in range(0, len(rows), height))
 
 

@@ -31,10 +31,8 @@ def quality(options: Options, model: Model) -> Measure:
     for precision in (p for p in options.precisions if p in ("int8", "int4")):
         peer, theirs = llama_scores(options, model, precision)
         ours = [bundle.contestant() for bundle in bundles.decoders(options, model, precision)]
-        results[precision] = [
-            (peer, theirs),
-            *((c, score(c, reference(model, options.text, options.windows))) for c in ours),
-        ]
+        windows = reference(model, options.text, options.windows)
+        results[precision] = [(peer, theirs), *((c, score(c, windows)) for c in ours)]
 
     def measure() -> Iterator[Result]:
         rows = []

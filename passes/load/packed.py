@@ -1,6 +1,5 @@
 """A matrix of a quantised file as a lazy weight, which is unpacked a few rows at a time."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -8,9 +7,7 @@ import torch
 from torch import Tensor
 
 from qplan.data.file_format import FileFormat
-from qplan.passes.lazy import FileEncoding, LazyWeight
-
-_VALUES_AT_ONCE = 2**20
+from qplan.passes.lazy import FileEncoding, LazyWeight, rows_at_once
 
 
 class Packed(ABC):
@@ -51,7 +48,7 @@ class _Rows:
         if stop <= start:
             return torch.empty(0, *self._shape[1:])
         # Unpacking takes several times a result's memory, so a tall one is filled piece by piece.
-        height = math.ceil(_VALUES_AT_ONCE / math.prod(self._shape[1:]))
+        height = rows_at_once(self._shape)
         first = self._read(slice(start, min(start + height, stop)))
         if len(first) == stop - start:
             return first

@@ -60,8 +60,9 @@ def quantise(
     if not workload.format.lossy:
         return program, []
     workspace = workspace or Workspace()
-    rotated = {w for w, each in storages(find_matrices(program), workload, rotating).items() if each.rotated}
-    rotated -= {w for w, readers in find_matrices(program).items() if is_beside_kept(readers, workload)}
+    unsmoothed = find_matrices(program)
+    rotated = {w for w, each in storages(unsmoothed, workload, rotating).items() if each.rotated}
+    rotated -= {w for w, readers in unsmoothed.items() if is_beside_kept(readers, workload)}
     smooth_outliers(
         program, workspace.once("smoothing", lambda: outlier_shifts(program, rotated, calibration))
     )

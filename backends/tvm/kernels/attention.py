@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 from tvm import tirx
 
 from qplan.backends.tvm.kernels import softmax
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, ceil_div, index, lanes_of
+from qplan.backends.tvm.kernels.builder import (
+    Buffer,
+    Expr,
+    Kernel,
+    ceil_div,
+    index,
+    lanes_of,
+    largest_divisor,
+)
 from qplan.backends.tvm.kernels.functions import sigmoid
 from qplan.backends.tvm.kernels.memory import CacheLayout, Rows, shapes
 from qplan.backends.tvm.kernels.norm import Row
@@ -99,8 +107,7 @@ class _Cached:
     @property
     def group(self) -> int:
         """The query heads in a tile."""
-        sharing = self.cache.heads // self.cache.kv_heads
-        return max(n for n in range(1, self.k.isa.tile_rows + 1) if sharing % n == 0)
+        return largest_divisor(self.cache.heads // self.cache.kv_heads, self.k.isa.tile_rows)
 
     def starts_run(self, token: Expr) -> Expr:
         slots = self.tokens.slots

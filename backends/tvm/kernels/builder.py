@@ -37,6 +37,10 @@ def ceil_div(a: Expr, b: int) -> Expr:
     return (a + (b - 1)) // b
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(each for each in range(1, most + 1) if number % each == 0)
+
+
 def lanes_of(value: Expr) -> int:
     return value.ty.dtype.lanes
 

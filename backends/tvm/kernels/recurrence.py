@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, index
+from qplan.backends.tvm.kernels.builder import Buffer, Expr, Kernel, index, largest_divisor
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, across_lanes, exp, like
 
 _TILE_VECTORS = 4  # of a row; with their sums and updates they fill the registers
@@ -42,7 +42,7 @@ def linear_attention(k: Kernel, sequences: Sequences, x: Operands, state: Buffer
         _scan_channels(k, sequences, x, state, out)
         return
     lanes = math.gcd(width, k.isa.lanes)
-    columns = lanes * _largest_divisor(width // lanes, _TILE_VECTORS)
+    columns = lanes * largest_divisor(width // lanes, _TILE_VECTORS)
     with k.parallel(heads * (width // columns)) as task:
         head, first = k.let(task // (width // columns)), k.let(task % (width // columns) * columns)
         tile = _Tile(k.local(size * columns), size, columns, lanes)
@@ -70,7 +70,7 @@ def causal_conv(
     """`state` is [slots, lags, channels], oldest first, and `weight` is [lags + 1, channels]."""
     _, lags, width = state.shape
     lanes = math.gcd(width, k.isa.lanes)
-    columns = lanes * _largest_divisor(width // lanes, _CONVOLVED_VECTORS)
+    columns = lanes * largest_divisor(width // lanes, _CONVOLVED_VECTORS)
     with k.parallel(width // columns) as task:
         first, past = k.let(task * columns), k.local(lags * columns)
 
@@ -188,7 +188,7 @@ def _scan_token(
 def _scan_channels(k: Kernel, sequences: Sequences, x: Operands, state: Buffer, out: Buffer) -> None:
     """For Mamba, whose heads have one value each: the vectors run along the keys."""
     _, heads, size, _ = state.shape
-    lanes, count = math.gcd(size, k.isa.lanes), _largest_divisor(heads, _CHANNELS)
+    lanes, count = math.gcd(size, k.isa.lanes), largest_divisor(heads, _CHANNELS)
     with k.parallel(heads // count) as task:
         values = k.local(count * size)
 
@@ -221,7 +221,3 @@ def _factor(k: Kernel, decay: Expr) -> Expr:
 
 def _spread(scalar: Expr, lanes: int) -> Expr:
     return scalar if lanes == 1 else tirx.Broadcast(scalar, lanes)
-
-
-def _largest_divisor(number: int, most: int) -> int:
-    return max(each for each in range(1, most + 1) if number % each == 0)
