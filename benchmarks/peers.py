@@ -61,6 +61,7 @@ def llama_launcher(work: Path) -> list[object]:
             raise BenchmarkError("llama.cpp is built from source; install cmake and a C++ compiler")
         note("building llama.cpp")
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON"]
+        options.append("-DGGML_RPC=ON")
         options += [f"-DLLAMA_BUILD_{part}=OFF" for part in _UNNEEDED]
         if "amx_tile" in Path("/proc/cpuinfo").read_text():
             options.append(f"-DCMAKE_CXX_FLAGS=-include {shlex.quote(str(HERE / 'jobs/amx.h'))}")
