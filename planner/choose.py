@@ -3,10 +3,11 @@
 import time
 from dataclasses import replace
 
+from qplan.data.groups import Member, devices_of
 from qplan.data.plan import Alternative, Decision, Plan, PlannedStage, Prediction, Search
 from qplan.data.profile import Profile
 from qplan.data.target import Objective, Target
-from qplan.errors import NoRoomError
+from qplan.errors import NoRoomError, QplanError
 from qplan.planner import reasons
 from qplan.planner.constants import CONSTANTS, Constants
 from qplan.planner.cost.intervals import remarks
@@ -30,6 +31,8 @@ _REJECTED_SHOWN = 8
 
 def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> Decision:
     """The best plan found that fits in memory, meets the limits and honours the pins, or `NoPlanError`."""
+    if any(len(each.devices) > len(each.pin) for each in search.pins.values()):
+        return _with_groups(profile, target, search)
     started = time.perf_counter()
     space, archive = pose(profile, target, search)
     if search.method == "exact":
@@ -82,6 +85,37 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
         front=tuple(_weighed(predictor, plan.layout) for plan in _sampled_front(archive, chosen)),
         rejected=tuple(rejected[:_REJECTED_SHOWN]),
         search_s=time.perf_counter() - started,
+    )
+
+
+def _with_groups(profile: Profile, target: Target, search: Search) -> Decision:
+    """Costs each pinned group as its leader alone, and shares its layers by memory bandwidth."""
+    pins_of(search, profile, target)
+    groups = {devices_of(site)[0]: devices_of(site) for each in search.pins.values() for site, _ in each.pin}
+    for name in (name for names in groups.values() if len(names) > 1 for name in names):
+        if not target.devices[name].capabilities.collectives:
+            raise QplanError(f"{target.devices[name].place}: a group runs on TVM on CPUs; set `backend: tvm`")
+    texts = {
+        name: ",".join(devices_of(site)[0] + (f":{n}" if n else "") for site, n in each.pin)
+        for name, each in search.pins.items()
+    }
+    found = choose_plan(profile, target, Search(method=search.method, seed=search.seed, **texts))
+
+    def grouped(stage: PlannedStage) -> PlannedStage:
+        rates = {name: target.devices[name].bandwidth_bytes_s for name in groups.get(stage.device, ())}
+        members = tuple(Member(name, rate / sum(rates.values())) for name, rate in rates.items())
+        return replace(stage, members=members) if len(members) > 1 else stage
+
+    plan = replace(found.plan, phases={p: tuple(map(grouped, own)) for p, own in found.plan.phases.items()})
+    leaders = {name: stage.device for stage in plan.stages for name in stage.devices}
+    held = {name: found.prediction.memory_bytes[leader] for name, leader in leaders.items()}
+    return replace(
+        found,
+        plan=plan,
+        prediction=replace(found.prediction, memory_bytes=held),
+        memory={name: found.memory[leader] for name, leader in leaders.items()},
+        unused={name: why for name, why in found.unused.items() if name not in leaders},
+        notes=(*found.notes, "a group is costed as its first device alone"),
     )
 
 

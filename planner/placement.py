@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from qplan.data.groups import devices_of
 from qplan.planner.arithmetic import Number
 
 # Devices in the order that the model passes them, each with its number of layers.
@@ -40,10 +41,11 @@ def devices_in(layout: Layout) -> set[str]:
     return {device for placement in layout for device, _ in placement}
 
 
-def repeats_only_at_ends(devices: Sequence[str]) -> bool:
-    """A device has one run of layers in a phase, except that one may hold both ends of the model."""
-    wraps = len(devices) > 2 and devices[0] == devices[-1]
-    return len(set(devices)) == len(devices) - wraps
+def repeats_only_at_ends(sites: Sequence[str]) -> bool:
+    """A device has one run of layers in a phase, except that one site may hold both ends of the model."""
+    wraps = len(sites) > 2 and sites[0] == sites[-1]
+    devices = [name for site in sites[wraps:] for name in devices_of(site)]
+    return len(set(devices)) == len(devices)
 
 
 def describe(layout: Layout) -> str:

@@ -24,6 +24,7 @@ SPEC = BackendSpec(
     on_cpu=replace(
         _ANY_TARGET,
         batch_invariant=True,
+        collectives=True,
         half_sums_on=("aarch64", "aarch64-v8.2-dotprod", "aarch64-v8.2-i8mm"),
         rotates=True,
         caches=("fp32", "fp16", "int8"),

@@ -66,7 +66,7 @@ def checked(given: PinOption, devices: Collection[str], layer_count: int) -> Pin
             close = difflib.get_close_matches(name, devices, n=1)
             cure = f"did you mean {close[0]}?" if close else f"use {', '.join(devices)}"
             raise refuse(f"the target has no device {name}; {cure}")
-    if not repeats_only_at_ends(given.devices):
+    if not repeats_only_at_ends([site for site, _ in pin]):
         raise refuse("a device appears twice; only the two ends may share one, as in a,b,a")
     least = sum(layers or 1 for _, layers in pin)
     if least > layer_count:

@@ -26,6 +26,7 @@ class Capabilities:
     nvidia: bool = False  # such a GPU, which NVML can meter
     static_only: bool = False  # it takes no axis whose size varies
     batch_invariant: bool = False  # a token's logits do not depend on which others share its pass
+    collectives: bool = False  # its stages exchange partial results, so it can be in a tensor-parallel group
 
     formats: tuple[FormatName, ...] = ("fp32",)  # of the weights that it stores; any other is refused
     # Those that it has no matmul for beside fp32 inputs, and so widens on loading; with the cure.

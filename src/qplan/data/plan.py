@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from qplan.data.bounds import Amount, Count, Positive, Signed
+from qplan.data.groups import Member, site_of
 from qplan.data.pins import PinOption, parse_pin
 from qplan.data.target import Device, Target
 
@@ -52,12 +53,21 @@ class Search:
 
 @dataclass(frozen=True, order=True)
 class PlannedStage:
-    """Layers `start` up to, not including, `stop` on one device."""
+    """Layers `start` up to, not including, `stop` on one device, or on a tensor-parallel group."""
 
-    device: str
+    device: str  # of a group, its leader
     start: int
     stop: int
     prefill: bool = False  # on the device's second engine, which takes only the prompts
+    members: tuple[Member, ...] = ()  # of a group, in rank order from the leader; none for one device
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(member.device for member in self.members) or (self.device,)
+
+    @property
+    def site(self) -> str:
+        return site_of(self.devices)
 
     def device_in(self, target: Target) -> Device:
         """With the engine that runs this stage."""
@@ -74,6 +84,11 @@ class Plan:
     def stages(self) -> tuple[PlannedStage, ...]:
         """Every distinct stage, in order of first use."""
         return tuple(dict.fromkeys(stage for stages in self.phases.values() for stage in stages))
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """Every device that it uses, in order of first use."""
+        return tuple(dict.fromkeys(name for stage in self.stages for name in stage.devices))
 
 
 @dataclass(frozen=True)
