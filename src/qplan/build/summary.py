@@ -61,7 +61,7 @@ def summarise(
     draft: Summary | None,
 ) -> Summary:
     objective, limits = target.objective, dataclasses.asdict(target.limits)
-    used = {name: each for name, each in engines.items() if name in {s.device for s in decision.plan.stages}}
+    used = {name: each for name, each in engines.items() if name in decision.plan.devices}
     notes = *_notes(program, target, profile, decision.plan), *remarks(decision, target)
     return Summary(
         qplan=__version__,
@@ -222,6 +222,8 @@ def _stages(plan: Plan, target: Target) -> StagesByPhase:
                 device=each.device,
                 backend=each.device_in(target).backend,
                 layers=range(each.start, each.stop),
+                devices=each.devices if each.members else None,
+                shares=tuple(member.share for member in each.members) or None,
             )
             for each in stages
         )

@@ -151,8 +151,9 @@ _PLANNING_OPTIONS = [
     condition_option,
     click.option(
         "--split",
-        metavar="a,b:4,c",
-        help="Pin these devices in this order, each with some layers or with that many.",
+        metavar="a,b:4,c+d",
+        help="Pin these devices in this order, each with some layers or with that many."
+        " Those joined by + share each layer.",
     ),
     click.option("--prefill", metavar="SPLIT", help="As --split, for the prompt alone."),
     click.option("--decode", metavar="SPLIT", help="As --split, for the new tokens alone."),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 from qplan.data.bounds import Amount, Count, LayerRange, Positive, Signed
+from qplan.data.groups import site_of
 from qplan.data.plan import LayerScore, Prediction
 
 Phase = Literal["prefill", "decode", "forward"]
@@ -19,11 +20,24 @@ _OPTIONAL = {"optional": True}  # the key is left out of the JSON while its fiel
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """Neighbouring layers that run on one device."""
+    """Neighbouring layers that run on one device, or that a tensor-parallel group shares."""
 
-    device: str
+    device: str  # of a group, its leader
     backend: str
     layers: Annotated[range, LayerRange()]  # indices into the model's layers
+    # Of a group: its members in rank order, and each one's share of what can be divided.
+    devices: tuple[str, ...] | None = field(default=None, metadata=_OPTIONAL)
+    shares: tuple[Positive, ...] | None = field(default=None, metadata=_OPTIONAL)
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """Every device that it runs on."""
+        return self.devices or (self.device,)
+
+    @property
+    def site(self) -> str:
+        """As `--split` names it."""
+        return site_of(self.members)
 
 
 StagesByPhase = Mapping[Phase, tuple[Stage, ...]]
