@@ -188,13 +188,15 @@ class Generations(Service):
         """The sequences that a pass serves share its energy, by their tokens in it."""
         if not self._members:
             return
-        before_j = self._joules(scheduler)
+        before_j, before_s = self._joules(scheduler), time.perf_counter()
         grown = scheduler.step()
-        spent_j = self._joules(scheduler) - before_j
+        spent_j, spent_s = self._joules(scheduler) - before_j, time.perf_counter() - before_s
         best_ofs: dict[BestOfN, ServedRequest] = {}
         for sequence, tokens in scheduler.work.items():
             if (member := self._members.get(sequence)) and member.best_of:
-                member.best_of.spent_j += spent_j * tokens / scheduler.work.total()
+                share = tokens / scheduler.work.total()
+                member.best_of.spent_j += spent_j * share
+                member.best_of.spent_s += spent_s * share
                 best_ofs[member.best_of] = member.job
         for sequence in grown:
             if not (member := self._members.get(sequence)):

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from qplan.runtime.telemetry.energy import open_energy
 from qplan.runtime.telemetry.machine import clocks, thermal_zones
 from qplan.runtime.telemetry.meters import Meter, find_meter, open_meter
 from qplan.runtime.telemetry.nvml import Gpu
@@ -97,6 +98,15 @@ def test_a_gpu_adds_its_counter_or_else_its_power(tmp_path, gpu):
     assert open_meter("nvml:0")._sources[0]._read() == 30
     with pytest.raises(SensorError, match=r"CUDA's GPU 1: .*CUDA_VISIBLE_DEVICES"):
         find_meter([1], tmp_path)
+
+
+def test_work_too_brief_for_a_lagging_meter_is_modelled(tmp_path, gpu):
+    (tmp_path / "manifest.json").write_text('{"prediction": {"power_w": 400}}')
+    count(tmp_path, 1)
+    lagging, prompt = (open_energy(tmp_path, None, meter, tmp_path) for meter in ("nvml:0", "rapl"))
+    assert lagging.spent(7, 0.05)[:2] == (20, "modelled") and "nvml:0 lags" in lagging.spent(7, 0.05).source
+    assert lagging.spent(1400, 2) == (1400, "metered", "nvml:0")
+    assert prompt.spent(7, 0.05)[:2] == (7, "metered")
 
 
 def test_a_gpus_power_is_that_of_the_instant_and_not_a_seconds_mean(gpu):

@@ -1,6 +1,7 @@
 """One request for the best of N, from its first wave to the choice."""
 
 import dataclasses
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ class BestOfN:
 
     def __init__(self, answers: Sequence[TokenSequence], rules: Rules) -> None:
         self.answers, self.rules = answers, rules
-        self.spent_j = 0.0  # the caller charges it
+        self.spent_j = self.spent_s = 0.0  # the caller charges them
         self.stopped: str | None = None  # why it drew no more: "all drawn", "confident" or "energy"
         self.candidates: list[SampledAnswer] = []  # with the verdicts, once it has ended
         self.verdicts: list[Verdict] = []
@@ -52,15 +53,17 @@ class BestOfN:
     def run(self, scheduler: Scheduler, energy: Energy, devices: list[str]) -> Selection:
         """To its end, in a scheduler that holds nothing else."""
         start_j, budgeted = energy.joules(), self.rules.energy_budget_j < float("inf")
+        start_s = time.perf_counter()
         while not self.advance(scheduler):
             scheduler.step()
             if budgeted:  # some meters take milliseconds to read
                 self.spent_j = energy.joules() - start_j
-        self.spent_j = energy.joules() - start_j
+        self.spent_j, self.spent_s = energy.joules() - start_j, time.perf_counter() - start_s
         chosen = self.drawn[self.verdicts[0].index]
         return Selection(chosen.completion(devices), self.report(energy, explain=True))
 
     def report(self, energy: Energy, explain: bool) -> dict[str, Any]:
+        spent = energy.spent(self.spent_j, self.spent_s)
         report: dict[str, Any] = {
             "chosen": self.verdicts[0].index,
             "final_answer": self.verdicts[0].final_answer,
@@ -68,9 +71,9 @@ class BestOfN:
             "drawn": len(self.candidates),
             "stopped": self.stopped,
             "tokens": sum(each.tokens for each in self.candidates),
-            "energy_j": self.spent_j,
-            "energy_basis": energy.basis,
-            "energy_source": energy.source,
+            "energy_j": spent.joules,
+            "energy_basis": spent.basis,
+            "energy_source": spent.source,
         }
         if explain:
             verdicts = sorted(self.verdicts, key=lambda verdict: verdict.index)
