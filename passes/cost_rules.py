@@ -37,6 +37,10 @@ def _matmul(node: Any) -> Dim:
     return 2 * _elements(node) * shape(node.args[0])[-1]
 
 
+def _expert_sum(node: Any) -> Dim:
+    return 2 * _elements(node.args[0]) * shape(node)[-1]
+
+
 def _attention(node: Any) -> Dim:
     q, k, v = node.args[:3]
     return 2 * math.prod(shape(q)[:-1]) * shape(k)[-2] * (shape(q)[-1] + shape(v)[-1])
@@ -80,6 +84,8 @@ _REDUCTIONS = (
 _FLOPS: dict[Any, Callable[[Node], Dim]] = {
     aten.convolution.default: _convolution,
     **dict.fromkeys((aten.linear.default, aten.matmul.default, aten.bmm.default), _matmul),
+    ops.expert_linear: _matmul,
+    ops.expert_sum: _expert_sum,
     **dict.fromkeys((ops.attention, aten.scaled_dot_product_attention.default), _attention),
     ops.cached_attention: _per_input(1),  # the rope; CacheCost has the part that grows with the context
     **dict.fromkeys(

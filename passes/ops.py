@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qplan.passes import experts as mixture
 from qplan.passes import scan
 
 _library = torch.library.Library("qplan", "DEF")
@@ -35,6 +36,11 @@ _library.define(
 )
 # Each token's weight for every expert, from its chosen experts and their weights.
 _library.define("route(Tensor chosen, Tensor weights, int experts) -> Tensor")
+# The matmuls into and out of the experts that each token has chosen: see passes/experts.py.
+_library.define("expert_linear(Tensor x, Tensor weight, Tensor? bias, Tensor chosen, int experts) -> Tensor")
+_library.define(
+    "expert_sum(Tensor x, Tensor weight, Tensor? bias, Tensor chosen, int experts, Tensor shares) -> Tensor"
+)
 # One layer of the torch function `kind`, over x[steps, batch, width]. Returns outputs and last state.
 _library.define("recurrent(Tensor x, Tensor[] state, Tensor[] weights, str kind, bool biased) -> Tensor[]")
 # Stands in for aten.linear while tracing, and is in no program.
@@ -82,6 +88,16 @@ def _causal_conv(x: Tensor, *_: object) -> Tensor:
 @torch.library.register_fake("qplan::route")
 def _route(chosen: Tensor, weights: Tensor, experts: int) -> Tensor:
     return weights.new_empty(weights.shape[0], experts)
+
+
+@torch.library.register_fake("qplan::expert_linear")
+def _expert_linear(x: Tensor, weight: Tensor, bias: object, chosen: Tensor, experts: int) -> Tensor:
+    return x.new_empty(*chosen.shape, weight.shape[0] // experts)
+
+
+@torch.library.register_fake("qplan::expert_sum")
+def _expert_sum(x: Tensor, weight: Tensor, bias: object, chosen: Tensor, experts: int, *_: object) -> Tensor:
+    return x.new_empty(*chosen.shape[:-1], weight.shape[0] // experts)
 
 
 @torch.library.register_fake("qplan::recurrent")
@@ -184,8 +200,11 @@ conv_state = torch.ops.qplan.conv_state.default
 linear_attention = torch.ops.qplan.linear_attention.default
 causal_conv = torch.ops.qplan.causal_conv.default
 route = torch.ops.qplan.route.default
+expert_linear = torch.ops.qplan.expert_linear.default
+expert_sum = torch.ops.qplan.expert_sum.default
 recurrent = torch.ops.qplan.recurrent.default
 traced_linear = torch.ops.qplan.traced_linear.default
+EXPERTS = (expert_linear, expert_sum)
 RECURRENT = (linear_attention, causal_conv)  # each updates a state of fixed size in place
 STATEFUL = (cached_attention, conv_state, *RECURRENT)
 
@@ -197,6 +216,8 @@ IMPLEMENTATIONS: dict[object, Callable[..., Tensor | list[Tensor]]] = {
     linear_attention: scan.linear_attention,
     causal_conv: convolve,
     route: spread,
+    expert_linear: mixture.expert_linear,
+    expert_sum: mixture.expert_sum,
     recurrent: recur,
 }
 # A call on weights alone is a constant, which is computed by calling its operator.

@@ -27,6 +27,7 @@ class Capabilities:
     static_only: bool = False  # it takes no axis whose size varies
     batch_invariant: bool = False  # a token's logits do not depend on which others share its pass
     collectives: bool = False  # its stages exchange partial results, so it can be in a tensor-parallel group
+    sparse_experts: bool = False  # of a mixture, it runs only the chosen ones, unless its shapes are static
 
     formats: tuple[FormatName, ...] = ("fp32",)  # of the weights that it stores; any other is refused
     # Those that it has no matmul for beside fp32 inputs, and so widens on loading; with the cure.
