@@ -98,7 +98,11 @@ def speed_table(
     if measure != "prefill":
         field.append(reading(model.work, ours[0].weight_bytes("decode") + ours[0].cache_bytes(length)))
     rates = rates_of(model, field, measure, given.rounds)
-    title, own = f"{model.label}, {precision}: {label}", rates[field[0].name]
+    return results_table(f"{model.label}, {precision}: {label}", field, rates)
+
+
+def results_table(title: str, field: Sequence[EngineVariant], rates: Rates) -> str:
+    own = rates[field[0].name]
     rows = [[c.name, mib(c.weight_bytes), spread(rates[c.name], 1), ratio(own, rates[c.name])] for c in field]
     return table(title, ["", "MiB", "tokens/s", f"{field[0].name} over it"], rows)
 

@@ -12,14 +12,14 @@ ORT_PRECISIONS = ("fp32", "int8", "int4")  # its builder has no fp16 for a CPU
 
 
 def gguf(model: Model, kind: str) -> Path:
-    """Under 8 bits, it is rounded with an importance matrix."""
+    """Under 8 bits, a trained model is rounded with an importance matrix."""
 
     def make(path: Path) -> None:
         if kind == "F32":
             converter = peers.llama_source(model.work) / "vendor/llama.cpp/convert_hf_to_gguf.py"
             run(peers.python(model.work), converter, model.source, "--outtype", "f32", "--outfile", path)
         else:
-            matrix = [] if kind in ("F16", "Q8_0") else ["--imatrix", importance_matrix(model)]
+            matrix = [] if kind in ("F16", "Q8_0") or not model.trained else ["--imatrix", importance_matrix(model)]
             run(
                 peers.llama_tool(model.work, "llama-quantize"),
                 *matrix,

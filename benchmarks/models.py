@@ -22,6 +22,7 @@ _NEEDED = (".json", ".safetensors", ".txt", ".jinja")
 class Model:
     name: str  # on the hub, or a folder
     work: Path  # shared by all models
+    trained: bool = True  # or else its weights are random
 
     @property
     def label(self) -> str:
