@@ -63,10 +63,18 @@ class StageEntry:
     outputs: Sequence[Tensor]
     caches: Sequence[StoredState]  # what it keeps of each sequence; the attentions' come first
     options: Mapping[str, Any]
+    # If it is one member of a tensor-parallel group: every member's stage, in rank order. All of them take
+    # the same inputs. A phase names only the first, which leads, and whose outputs are the group's.
+    members: Sequence[str] = ()
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
-        _seal(self, self.backend, self.file, self.inputs, self.outputs, self.caches, self.options)
+        own = self.backend, self.file, self.inputs, self.outputs, self.caches, self.options
+        _seal(self, *own, *([self.name, self.members] if self.members else []))
+
+    @property
+    def rank(self) -> int:
+        return self.members.index(self.name) if self.members else 0
 
     @property
     def place(self) -> str:
@@ -303,6 +311,11 @@ class Manifest:
         """Of every stage of every plan."""
         return [spec for stage in self.stages for spec in stage.caches]
 
+    def members_of(self, stage: StageEntry) -> list[StageEntry]:
+        """The stages of its group, in rank order, or else itself alone."""
+        stages = {each.name: each for each in self.stages}
+        return [stages[name] for name in stage.members] or [stage]
+
     @property
     def rewind(self) -> int | None:
         """How many tokens a sequence of any length can go back, in every plan. None: all of them."""
@@ -376,6 +389,10 @@ def _conflicts(manifest: Manifest) -> Iterator[str]:
         yield f"its encoder and decoder sections do not suit the task {manifest.task}"
     if manifest.phases.keys() != wanted:
         yield f"its phases must be {' and '.join(sorted(wanted))}"
+    groups = {stage.name: stage.members for stage in manifest.stages}
+    for name, members in groups.items():
+        if members and (name not in members or any(groups.get(each) != members for each in members)):
+            yield f"the members of the group of {name!r:.80} are not all among its stages"
     yield from _route_conflicts(manifest, manifest.phases)
     if deployment := manifest.deployment:
         for plan in deployment.plans:
@@ -406,6 +423,8 @@ def _route_conflicts(manifest: Manifest, phases: Mapping[str, Sequence[str]]) ->
             if name not in stages or names.count(name) > 1:
                 yield f"phases.{phase} must name each of its stages once, and has {name!r:.80}"
                 return
+            if stages[name].rank:
+                yield f"phases.{phase} names {name}, which does not lead its group"
             for tensor in stages[name].inputs:
                 if not tensor.name.startswith("in.") and tensor.name not in made:
                     yield f"in phases.{phase}, nothing before {name} computes its input {tensor.name}"

@@ -24,6 +24,11 @@ ExpertSum(x[..., k, K], weight, chosen[..., k], shares[..., k], bias?), likewise
     its own expert, and a token's results summed by their shares.
 Sizes(), with `dims`, a list of such expressions: their values as an int64 vector
 
+A member of a tensor-parallel group has two more, and every member has them in the same order:
+
+AllReduce(x): the sum of the members' x, in rank order
+Collect(x[..., widths[rank]]), with `widths`: on the leader, the members' x side by side; elsewhere x
+
 A decoder's pass holds the new tokens of all its sequences end to end, along the axis `tokens`. A cut
 without that axis comes from an encoder, and the engine keeps one for each sequence.
 
