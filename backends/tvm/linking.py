@@ -18,6 +18,7 @@ from qplan.errors import QplanError
 
 # A missing function is then an error of loading, and a full disk an error of writing. Neither is a crash.
 _FLAGS = ("-shared", "--eh-frame-hdr", "-z", "now", "--no-mmap-output-file")
+_EXECUTOR, _COLLECTIVES = ("pass.c", "pool.c"), ("collectives.c", "links.c")
 
 
 def check(device: Device) -> None:
@@ -33,11 +34,14 @@ def with_code(module: Any, host: Any) -> Any:
     return module
 
 
-def link_stage(source: str, kernels: Any | None, machine: str, folder: Path, name: str) -> str:
-    """Links a stage's generated C with its kernels and the pool. Returns the file's name."""
+def link_stage(
+    source: str, kernels: Any | None, machine: str, folder: Path, name: str, in_group: bool = False
+) -> str:
+    """Links a stage's generated C with its kernels and the executor. Returns the file's name."""
     path = folder.absolute() / f"{name}.so"
     # The generated code only lists calls, so optimising it would gain nothing.
-    objects = [toolchain.compile_c(source, machine, ("-O0",)), *_shared_objects(machine)]
+    objects = [toolchain.compile_c(source, machine, ("-O0",))]
+    objects += [_shared_object(part, machine) for part in _EXECUTOR + _COLLECTIVES * in_group]
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # a killed build leaves none elsewhere
         files = [Path(scratch, f"{number}.o") for number in range(len(objects))]
         for file, code in zip(files, objects, strict=True):
@@ -64,11 +68,8 @@ def link_executable(executable: Any, folder: Path, name: str) -> str:
 
 
 @functools.cache
-def _shared_objects(machine: str) -> list[bytes]:
-    return [
-        toolchain.compile_c((toolchain.EXECUTOR / name).read_text("utf-8"), machine)
-        for name in ("pass.c", "pool.c")
-    ]
+def _shared_object(name: str, machine: str) -> bytes:
+    return toolchain.compile_c((toolchain.EXECUTOR / name).read_text("utf-8"), machine)
 
 
 def _named_by_content(path: Path) -> str:

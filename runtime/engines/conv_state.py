@@ -31,12 +31,12 @@ class ConvStateEngine(Engine):
             inputs.append(Tensor(f"history.{index}.inside", "int64", (*leading, 1)))
             outputs.append(Tensor(f"history.{index}.new", "float32", (1, "tokens", spec.width)))
         others = [spec for spec in stage.caches if spec not in self._convolutions]
-        self._inner = load(dataclasses.replace(stage, inputs=inputs, outputs=outputs, caches=others))
+        self.inner = load(dataclasses.replace(stage, inputs=inputs, outputs=outputs, caches=others))
         self._rings = [reserve((slots, spec.most_rows, spec.width)) for spec in self._convolutions]
 
     def step(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk] = ()) -> Arrays:
         self._check(chunks)
-        most = self._inner.most_tokens
+        most = self.inner.most_tokens
         if most is None or all(chunk.count <= most for chunk in chunks):
             return self._run(dict(inputs), chunks)
         # The engine would part these chunks itself, and a piece needs the rows of the one before.
@@ -51,20 +51,20 @@ class ConvStateEngine(Engine):
 
     def fork(self, source: int, target: int) -> None:
         super().fork(source, target)
-        self._inner.fork(source, target)
+        self.inner.fork(source, target)
 
     def free(self, slot: int) -> None:
         super().free(slot)
-        self._inner.free(slot)
+        self.inner.free(slot)
         release(self._rings, slot)
 
     def export_state(self, slot: int) -> State:
-        return self._inner.export_state(slot) | super().export_state(slot)
+        return self.inner.export_state(slot) | super().export_state(slot)
 
     def import_state(self, slot: int, state: Mapping[str, np.ndarray], length: int) -> None:
         super().import_state(slot, state, length)
         try:
-            self._inner.import_state(slot, state, length)
+            self.inner.import_state(slot, state, length)
         except BaseException:  # half of the slot is now another sequence's
             self.free(slot)
             raise
@@ -80,7 +80,7 @@ class ConvStateEngine(Engine):
             past = inputs[f"history.{index}.past"] = np.zeros((1, *wanted.shape, spec.width), np.float32)
             past[0, tokens, lags] = ring[slots[tokens], wanted[tokens, lags] % ring.shape[1]]
             inputs[f"history.{index}.inside"] = inside[None, ..., None].astype(np.int64)
-        outputs = dict(self._inner.step(inputs, chunks))
+        outputs = dict(self.inner.step(inputs, chunks))
         for index, ring in enumerate(self._rings):
             kept = positions >= ends - ring.shape[1]  # a long chunk goes round the ring
             ring[slots[kept], positions[kept] % ring.shape[1]] = outputs.pop(f"history.{index}.new")[0, kept]

@@ -37,7 +37,8 @@ class TvmEngine(TvmMemory):
                 " use the bundle's own run.py, or compile it again"
             )
         super().__init__(stage, file, slots, max_context)
-        self._call, self._pools = library.qplan_stage_run, _shared.setdefault(ABI, _Pools(library))
+        self.library, self._pools = library, _shared.setdefault(ABI, _Pools(library))
+        self._call: Callable[..., int] = library.qplan_stage_run
         self._addresses = struct.pack(f"{len(self._resident)}P", *(x.ctypes.data for x in self._resident))
         dtypes = stage.options["dtypes"]
         self._input_dtypes = [np.dtype(name) for name in dtypes["inputs"]]
@@ -46,6 +47,10 @@ class TvmEngine(TvmMemory):
             for tensor, name in zip(stage.outputs, dtypes["outputs"], strict=True)
         ]
         self._results = ctypes.c_char * (_ARRAY.size * len(self._outputs))
+
+    def join(self, group: int) -> None:
+        """Its passes use this `qplan_group` from now on."""
+        self._call = functools.partial(self.library.qplan_member_run, group)
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         """The weights push Python out of the CPU's caches, so each kind of call here costs microseconds."""

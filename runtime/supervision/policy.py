@@ -28,10 +28,11 @@ class Policy:
         self.governor = Governor(manifest.deployment, read, clock, power or PowerLimit(manifest.deployment))
         self.plans = manifest.deployment.plans
         self._down, self._clock, self._hold_s = down, clock, hold_s
-        placed = {stage.name: stage.device for stage in manifest.stages}
+        placed = {each.name: [m.device for m in manifest.members_of(each)] for each in manifest.stages}
+        used = {plan.name: [name for route in plan.phases.values() for name in route] for plan in self.plans}
         self.devices = {
-            plan.name: list(dict.fromkeys(placed[name] for route in plan.phases.values() for name in route))
-            for plan in self.plans
+            plan: list(dict.fromkeys(device for name in names for device in placed[name]))
+            for plan, names in used.items()
         }
         self._doubts: dict[str, tuple[float, str]] = {}  # by device: until when, and why
         self._strikes: Counter[str] = Counter()

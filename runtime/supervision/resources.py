@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engines import Engine, open_engine
+from ..engines import Engine
+from ..engines.group import open_stage
 from ..errors import require
 from ..executor.pipeline import Pipeline
 from ..format.manifest import Manifest, digest
@@ -29,9 +30,9 @@ class Resources:
         self._devices = deployment.devices
         self._thermometers, self._meter = Thermometers(manifest, None), OwnMeter(folder, manifest, None)
         engines: dict[str, Engine] = {
-            stage.name: open_engine(stage, folder, slots, manifest.max_context)
+            stage.name: open_stage(manifest, stage, folder, slots)
             for stage in manifest.stages
-            if self._devices[stage.device].host is None
+            if self._devices[stage.device].host is None and not stage.rank
         }
         self.network: Network | None = None
         kind: type[Pipeline] = Pipeline

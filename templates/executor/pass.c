@@ -16,6 +16,7 @@
 #define MOST_PIECES 64 /* a thread: enough to even out their speeds, and too few for claims to cost much */
 
 struct pass {
+    struct qplan_group *group;
     qplan_pool *pool;
     qplan_thread *caller;
     int32_t threads;
@@ -31,8 +32,7 @@ static _Thread_local struct {
     int64_t iterations; /* of the next parallel loop */
 } current;
 
-/* Keeps the first cause, from whichever thread. */
-__attribute__((format(printf, 2, 3))) static int32_t fail(pass *p, const char *format, ...) {
+int32_t fail(pass *p, const char *format, ...) {
     if (!atomic_exchange(&p->failed, 1)) {
         va_list values;
         va_start(values, format);
@@ -271,13 +271,13 @@ _Float16 __truncdfhf2(double value) {
 }
 #endif
 
-/* The library's interface */
+/* Running a pass */
 
-int32_t qplan_stage_abi(void) { return QPLAN_STAGE_ABI; }
+struct qplan_group *group_of(pass *p) { return p->group; }
 
-int32_t qplan_stage_run(qplan_pool *pool, int32_t threads, const qplan_array *inputs, void *const *resident,
-                        int64_t slots, qplan_array *outputs, char error[QPLAN_STAGE_ERROR_BYTES]) {
-    pass p = {.pool = pool, .threads = threads > 1 ? threads : 1, .outputs = outputs, .error = error};
+int32_t run_pass(struct qplan_group *group, qplan_pool *pool, int32_t threads, const qplan_array *inputs,
+                 void *const *resident, int64_t slots, qplan_array *outputs, char *error) {
+    pass p = {.group = group, .pool = pool, .threads = threads > 1 ? threads : 1, .outputs = outputs, .error = error};
     for (int32_t number = 0; number < stage_outputs; number++) outputs[number].data = NULL;
     if (!(p.caller = pool->begin(pool, p.threads)))
         return fail(&p, "the system does not let it start %d threads; give the device fewer", threads);
@@ -291,4 +291,13 @@ int32_t qplan_stage_run(qplan_pool *pool, int32_t threads, const qplan_array *in
         outputs[number].data = NULL;
     }
     return -1;
+}
+
+/* The library's interface */
+
+int32_t qplan_stage_abi(void) { return QPLAN_STAGE_ABI; }
+
+int32_t qplan_stage_run(qplan_pool *pool, int32_t threads, const qplan_array *inputs, void *const *resident,
+                        int64_t slots, qplan_array *outputs, char error[QPLAN_STAGE_ERROR_BYTES]) {
+    return run_pass(NULL, pool, threads, inputs, resident, slots, outputs, error);
 }

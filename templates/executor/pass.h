@@ -63,6 +63,13 @@ int64_t least(int64_t a, int64_t b);
 int64_t greatest(int64_t a, int64_t b);
 int64_t largest(int32_t count, const int64_t *values);
 
+/* For the collectives. A stage that is in no group has NULL for one. */
+struct qplan_group *group_of(pass *p);
+int32_t run_pass(struct qplan_group *group, qplan_pool *pool, int32_t threads, const qplan_array *inputs,
+                 void *const *resident, int64_t slots, qplan_array *outputs, char *error);
+/* Keeps the first cause, from whichever thread, and returns -1. */
+__attribute__((format(printf, 2, 3))) int32_t fail(pass *p, const char *format, ...);
+
 #pragma GCC visibility pop
 
 #endif

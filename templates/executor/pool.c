@@ -22,8 +22,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "spin.h"
 
 #define APART 128        /* bytes: CPUs fetch cache lines in pairs */
 #define IDLE_NS 500000   /* a worker's spin: long enough to last from one token to the next */
@@ -68,20 +69,6 @@ struct qplan_thread {
 };
 
 /* Waiting */
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-static void relax(void) {
-#ifdef __aarch64__
-    __asm__ volatile("isb"); /* most cores take `yield` for nothing */
-#else
-    __builtin_ia32_pause();
-#endif
-}
 
 static inline void wait_until(bool (*ready)(qplan_thread *), qplan_thread *self, int64_t spin_ns) {
     for (int64_t deadline = 0;;) {
