@@ -100,8 +100,8 @@ def check_once(task: TaskRunner, executor: Executor) -> None:
 
 
 def check_plan(task: TaskRunner, executor: Executor) -> Iterator[str]:
-    for engine in executor.engines:
-        yield f"{engine.stage.place} loads"
+    for stage in executor.stages:
+        yield f"{stage.place} loads"
     with np.load(task.files.folder / KNOWN_ANSWER) as known:
         outputs = task.run_known_input(executor, {n[3:]: known[n] for n in known if n.startswith("in.")})
         results = [

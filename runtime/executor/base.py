@@ -11,7 +11,7 @@ import numpy as np
 from ..engines import Chunk, Engine
 from ..engines.base import Arrays
 from ..errors import BundleError
-from ..format.manifest import Manifest
+from ..format.manifest import Manifest, StageEntry
 from ..format.phases import DECODE, PREFILL
 from ..sampling_params import ChunkSampling
 
@@ -44,8 +44,13 @@ class Executor(ABC):
         )
 
     @property
+    def stages(self) -> list[StageEntry]:
+        """Those of its engines, with every member of a group."""
+        return [stage for engine in self.engines for stage in self._manifest.members_of(engine.stage)]
+
+    @property
     def devices(self) -> list[str]:
-        return list(dict.fromkeys(engine.stage.device for engine in self.engines))
+        return list(dict.fromkeys(stage.device for stage in self.stages))
 
     @property
     def switches(self) -> int:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
-from ..engines import Chunk, Engine, State, open_engine
+from ..engines import Chunk, Engine, State
 from ..engines.base import Arrays
+from ..engines.group import open_stage
 from ..errors import BundleError, not_finite
 from ..format.manifest import Manifest
 from ..format.phases import DECODE, ENCODE, FORWARD, PREFILL
@@ -41,7 +42,7 @@ class Pipeline(Executor):
         stages = {stage.name: stage for stage in manifest.stages}
         used = dict.fromkeys(name for names in manifest.phases.values() for name in names)
         loaded = {
-            name: engines[name] if engines else open_engine(stages[name], folder, slots, manifest.max_context)
+            name: engines[name] if engines else open_stage(manifest, stages[name], folder, slots)
             for name in used
         }
         self.engines = list(loaded.values())
@@ -53,8 +54,8 @@ class Pipeline(Executor):
             for phase, route in self.routes.items()
         }
         self._current = {phase: [0] * slots for phase in self.routes}
-        self._limits = RewindLimits((spec for name in used for spec in stages[name].caches), slots)
-        recurrent = any(stages[name].recurrent_states for name in used)
+        self._limits = RewindLimits((spec for stage in self.stages for spec in stage.caches), slots)
+        recurrent = any(stage.recurrent_states for stage in self.stages)
         self._rereader = Rereader(self._limits, slots) if recurrent else None
         self._awaits_encoder = [ENCODE in self.routes] * slots
         self._threads: StageThreads | None = None
