@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qplan.backends import emitter_for
-from qplan.backends.common import graphs, rotation
+from qplan.backends.common import every_expert, graphs, rotation
 from qplan.data.machine import family, is_native
+from qplan.data.precisions import runs_every_expert
 from qplan.data.stage import Artifact, StageGraph, StandIn, dims_of, dtype_of
 from qplan.data.target import Device
 from qplan.errors import EngineError, QplanError
@@ -32,6 +33,7 @@ def emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int])
 
 def _emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]) -> Artifact:
     emitter, stage = emitter_for(device), stage if device.capabilities.rotates else rotation.spell_out(stage)
+    stage = every_expert.spell_out(stage) if runs_every_expert(device) else stage
     if device.static_shapes:
         parts = graphs.of_decoder(stage, widths) if stage.max_context else graphs.of_one_item(stage)
     elif graphs.follows_an_encoder(stage) or (stage.caches and not emitter.attends(stage, device)):

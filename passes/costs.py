@@ -41,9 +41,7 @@ _UNCACHED = ops.attention, aten.scaled_dot_product_attention.default
 def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
     """The profile, with what it becomes on each device whose engine holds other precisions than it says."""
     workload = target.workload
-    cached = functools.cache(
-        lambda precisions: profile(program, layers, workload, precisions, every_expert=True)
-    )
+    cached = functools.cache(lambda precisions: profile(program, layers, workload, precisions))
 
     def at(precisions: EffectivePrecisions) -> Profile:
         return cached(dataclasses.replace(precisions, notes=(), arithmetic="fp32"))
@@ -61,8 +59,7 @@ def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target)
             precisions = effective_precisions(program, device.prefill, workload)
             on_prefill[name] = at(precisions).layers
     stated = EffectivePrecisions(workload.weights, workload.cache_type, exact=exact)
-    own = profile(program, layers, workload, stated) if _active_shares(program) else at(stated)
-    return dataclasses.replace(own, on_device=on_device, on_prefill=on_prefill, refusals=refusals)
+    return dataclasses.replace(at(stated), on_device=on_device, on_prefill=on_prefill, refusals=refusals)
 
 
 def profile(
@@ -70,15 +67,12 @@ def profile(
     layers: tuple[LayerNodes, ...],
     workload: Workload,
     precisions: EffectivePrecisions | None = None,
-    every_expert: bool = False,
 ) -> Profile:
-    """An operator with no rule is charged its bytes and one FLOP for each four of them, and is reported.
-
-    A mixture of experts is costed by its active ones or, as the engines run it, by `every_expert`.
-    """
-    shares = {} if every_expert else _active_shares(program)
+    """An operator with no rule is charged its bytes and one FLOP for each four of them, and is reported."""
     precisions = precisions or EffectivePrecisions(workload.weights, workload.cache_type)
     uncosted: dict[str, str] = {}
+    mixtures = {node: _per_choice(node) for node in calls(program, *ops.EXPERTS)}
+    dense, sparse = (mixtures, {}) if precisions.every_expert else ({}, mixtures)
     matrices = held_bytes(program, workload, precisions.weights, precisions.rotates)
     if precisions.widens_floats:
         matrices = {w: size for w, size in matrices.items() if kept_format(w, workload) != "fp16"}
@@ -90,12 +84,16 @@ def profile(
 
     def flops(node: Node) -> Dim:
         known = flops_of(node)
-        return (bytes_of(node, byte_size) // 4 if known is None else known) * shares.get(node, 1)
+        return (bytes_of(node, byte_size) // 4 if known is None else known) * dense.get(node, 1)
 
     def moved(node: Node) -> Dim:
-        if node not in shares:
-            return bytes_of(node, stored)
-        return bytes_of(node, lambda x: 0 if is_constant(x) else byte_size(x)) * shares[node]
+        return bytes_of(node, lambda x: 0 if node in sparse and is_constant(x) else stored(x))
+
+    def scratch(node: Node) -> Dim:
+        if not is_call(node, ops.expert_sum):
+            return byte_size(node) * dense.get(node, 1)
+        x = arguments(node)["x"]  # it is spread over every expert, or else each choice has its result
+        return byte_size(node) + (byte_size(x) * dense[node] if dense else byte_size(node) * shape(x)[-2])
 
     charged: set[Node] = set()
     result = []
@@ -121,16 +119,16 @@ def profile(
                 flops=_scaled(program, map(flops, nodes)),
                 bytes=_scaled(program, map(moved, nodes)),
                 experts=tuple(
-                    ExpertCost(int(stored(weight)), float(shares[node]))
+                    ExpertCost(int(stored(weight)), float(1 / sparse[node]))
                     for node in nodes
                     for weight in node.all_input_nodes
-                    if node in shares and is_constant(weight)
+                    if node in sparse and is_constant(weight)
                 ),
                 weights={node.name: int(stored(node)) for node in read if is_constant(node)},
                 caches=tuple(_cache_cost(node, spec) for node, spec in states.items()),
                 states=tuple(states.values()),
                 scratch_bytes=_scaled(
-                    program, (byte_size(node) for node in nodes if not is_call(node, *VIEWS))
+                    program, (scratch(node) for node in nodes if not is_call(node, *VIEWS))
                 ),
                 cut_bytes=_scaled(program, map(byte_size, layer.live_after)),
                 operators=sum(not is_call(node, *VIEWS) for node in nodes),
@@ -143,18 +141,10 @@ def profile(
     return Profile(tuple(result), program.autoregressive, input_bytes, uncosted, vocabulary=vocabulary)
 
 
-def _active_shares(program: Program) -> dict[Node, sympy.Rational]:
-    """For each node in a module of experts, the share of those that one token uses."""
-    modules = {
-        f"{scope(node)}.": sympy.Rational(shape(arguments(node)["chosen"])[1], shape(node)[1])
-        for node in calls(program, ops.route)
-    }
-    return {
-        node: share
-        for module, share in modules.items()
-        for node in program.graph.nodes
-        if f"{scope(node)}.".startswith(module)
-    }
+def _per_choice(node: Node) -> sympy.Rational:
+    """The experts that a mixture has, for each that a token chooses."""
+    given = arguments(node)
+    return sympy.Rational(given["experts"], shape(given["chosen"])[-1])
 
 
 def _kind(node: Node) -> str:

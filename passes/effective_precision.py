@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from qplan.data.formats import FORMATS, Precision
 from qplan.data.inputs import Axis, Input, axes_of
-from qplan.data.precisions import EffectivePrecisions, precisions_on, prefers_int8_cache
+from qplan.data.precisions import EffectivePrecisions, precisions_on, prefers_int8_cache, runs_every_expert
 from qplan.data.target import Device, Workload
 from qplan.errors import QplanError
 from qplan.passes import ops
@@ -30,6 +30,12 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
         effective = _with_exact_matrices(program, device, effective)
     if note := remark(program, find_matrices(program), workload) if is_quantised_file(program) else None:
         effective = dataclasses.replace(effective, notes=(*effective.notes, note))
+    if calls(program, *ops.EXPERTS) and (cause := runs_every_expert(device)):
+        note = (
+            f"{device.name}: every expert runs for every token, as {cause}, and the prediction is for that;"
+            " the tvm back end on a CPU runs only the chosen ones"
+        )
+        effective = dataclasses.replace(effective, every_expert=True, notes=(*effective.notes, note))
     if program.encoder_input:  # its attention is plain operators
         effective = dataclasses.replace(effective, windows="whole")
     if tries_int8_cache(program, device, workload):

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from qplan.data.formats import FORMATS, FormatName
 from qplan.data.weights import Deferred, QuantisedWeight
 from qplan.passes.file_weights import MOVES, moved_by
-from qplan.passes.lazy import rows_of
+from qplan.passes.lazy import rows_of, stored_type
 from qplan.passes.program import Program, is_call, shape, value
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.quantised_weight import as_floats
@@ -52,11 +52,11 @@ def _formats(program: Program, constant: Node) -> list[FormatName]:
 
 def _holds(dtype: torch.dtype, tensor: Tensor) -> bool:
     """By its stored type if that has 16 bits, and otherwise by its values."""
-    rows = rows_of(tensor)
-    if isinstance(rows, Tensor):
-        if rows.dtype in _TYPES.values():
-            return rows.dtype == dtype
+    if (stored := stored_type(tensor)) in _TYPES.values():
+        return stored == dtype
+    if isinstance(rows := rows_of(tensor), Tensor):
         # A plan's stand-in for a weight is one number, broadcast.
         rows = torch.atleast_1d(rows[tuple(slice(None if step else 1) for step in rows.stride())])
-    parts = (rows[start : start + _ROWS].float() for start in range(0, len(rows), _ROWS))
+    height = _ROWS if tensor.ndim < 3 else 1
+    parts = (rows[start : start + height].float() for start in range(0, len(rows), height))
     return all(torch.equal(part.to(dtype).float(), part) for part in parts)

@@ -17,7 +17,10 @@ Inputs = Mapping[str, Tensor]
 Call = Callable[[Node, list[Any], dict[str, Any]], Any]  # computes a node from its arguments
 _NUMBER = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _IMPLEMENTATIONS = {**ops.IMPLEMENTATIONS, ops.aten.linear.default: lazy.linear}
-_READ_IN_PARTS: dict[object, int] = {ops.aten.linear.default: 1, ops.aten.embedding.default: 0}
+_READ_IN_PARTS: dict[object, int] = {
+    **dict.fromkeys((ops.aten.linear.default, *ops.EXPERTS), 1),
+    ops.aten.embedding.default: 0,
+}
 
 
 def call(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -42,6 +42,7 @@ _HEAVY = (
         ops.attention,
         ops.cached_attention,
         ops.linear_attention,
+        ops.expert_sum,  # it stands for the whole mixture, within which no cut falls
     ),
 )
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)

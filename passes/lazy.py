@@ -6,8 +6,7 @@ one, a matmul widens it a tile at a time, and any other operator gets an ordinar
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from qplan.data.file_format import FLOATS, FileFormat, joined
 from qplan.passes.matmul import MatmulRows, tiled_gradient, tiled_linear
+from qplan.passes.rows import Rows, reshaped, rows_at_once
 
 aten = torch.ops.aten
 _ALIASES = {aten.alias.default, aten.detach.default, aten.clone.default}
@@ -27,7 +27,6 @@ _MOVES = {
     *(aten.squeeze.dim, aten.slice.Tensor, aten.select.int, aten.cat.default, aten.stack.default),
     *(aten.split.Tensor, aten.split_with_sizes.default, aten.index_select.default),
 }
-_VALUES_AT_ONCE = 2**20
 
 
 class WriteError(RuntimeError):
@@ -110,9 +109,10 @@ def as_stored(tensor: Tensor) -> Tensor:
     return rows if isinstance(rows, Tensor) else rows[:]
 
 
-def rows_at_once(shape: Sequence[int]) -> int:
-    """How many rows of a weight are widened together."""
-    return -(-_VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
+def stored_type(tensor: Tensor) -> torch.dtype:
+    """That of `as_stored`."""
+    rows = rows_of(tensor)
+    return (rows if isinstance(rows, Tensor) else rows[:1]).dtype
 
 
 def in_pieces(tensor: Tensor) -> Iterator[Tensor]:
@@ -184,11 +184,47 @@ def _moved(func: Any, args: Any, kwargs: Any) -> Any:
 
     def lazy(like: Tensor, index: int | None) -> LazyWeight:
         own = tuple(each if index is None else each[index] for each in factors)
-        return LazyWeight(
-            like.shape, functools.partial(result, index), FileEncoding(form, own) if form else None
-        )
+        opener = (not kwargs and _by_rows(func, args, like.shape)) or functools.partial(result, index)
+        return LazyWeight(like.shape, opener, FileEncoding(form, own) if form else None)
 
     return lazy(blank, None) if isinstance(blank, Tensor) else [lazy(x, at) for at, x in enumerate(blank)]
+
+
+def _by_rows(func: Any, args: Any, shape: torch.Size) -> Callable[[], MatmulRows] | None:
+    """Opens a move of stacked matrices, such as experts, so that reading some leaves the others unread."""
+    parts, rest = pytree.tree_leaves(args[0]), args[1:]
+    rank = parts[0].ndim
+    if (
+        max(rank, len(shape)) < 3
+        or not all(part.numel() and part.ndim for part in parts)
+        or not shape.numel()
+    ):
+        return None
+    if func is aten.reshape.default:
+        return lambda: reshaped(rows_of(parts[0]), shape)
+    if func is aten.select.int and rest[0] == 0:
+        return lambda: rows_of(parts[0])[(row := rest[1] % len(parts[0])) : row + 1][0]
+    if func is aten.stack.default and not any(rest):
+        dtype = functools.cache(lambda: functools.reduce(torch.promote_types, map(stored_type, parts)))
+        return lambda: Rows(shape, lambda rows: torch.stack([*map(as_stored, parts[rows])]).to(dtype()))
+    if func is aten.permute.default:
+        axes = rest[0][1:]
+    elif func is aten.transpose.int:
+        axes = rest
+    else:
+        axes = rest[:1] if func in (aten.cat.default, aten.stack.default, aten.slice.Tensor) else ()
+    if not axes or any(axis % len(shape) == 0 for axis in axes):
+        return None
+
+    def opener() -> MatmulRows:
+        opened = [rows_of(part) for part in parts]
+        if func in (aten.cat.default, aten.stack.default):
+            return Rows(shape, lambda rows: func([each[rows] for each in opened], *rest))
+        if isinstance(opened[0], Tensor):
+            return func(opened[0], *rest)
+        return Rows(shape, lambda rows: func(opened[0][rows], *rest))
+
+    return opener
 
 
 def _moved_encoding(func: Any, args: Any, kwargs: Any) -> tuple[FileFormat | None, list[Any]]:

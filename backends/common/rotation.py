@@ -1,15 +1,14 @@
 """Spells out the rotation of a matmul's input, for the engines that have no kernel for rotated weights."""
 
 import dataclasses
-from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from qplan.backends.common import quantised_weights
 from qplan.backends.common.expansion import Expansion
+from qplan.backends.common.typed import Typed
 from qplan.data import rotation
-from qplan.data.stage import DOMAIN, StageGraph, dims_of
+from qplan.data.stage import DOMAIN, EXPERTS, StageGraph, dims_of
 
 
 def spell_out(stage: StageGraph) -> StageGraph:
@@ -23,7 +22,7 @@ def spell_out(stage: StageGraph) -> StageGraph:
     for weight, form in plain.items():
         weight.const_value = quantised_weights.lazily(form.widen, ir.DataType.FLOAT, [*form.shape])
         weight.const_value.name = weight.name
-    for node in [node for node in stage.graph if node.op_type == "Linear" and node.inputs[1] in plain]:
+    for node in [x for x in stage.graph if x.op_type in ("Linear", *EXPERTS) and x.inputs[1] in plain]:
         x = node.inputs[0]
         assert x is not None
         if x not in rotated:
@@ -40,22 +39,8 @@ def spell_out(stage: StageGraph) -> StageGraph:
 
 
 def _rotated(e: Expansion, x: ir.Value, back: bool = False) -> ir.Value:
-    *outer, width = dims_of(x)
+    (*outer, width), t = dims_of(x), Typed(e, f"{x.name}.rotated")
     blocks = [*outer, int(width) // rotation.BLOCK, rotation.BLOCK]
-
-    def typed(value: ir.Value, part: str, dims: Sequence[int | str], dtype: ir.DataType) -> ir.Value:
-        value.name, value.dtype, value.shape = f"{x.name}.{part}", dtype, ir.Shape(dims)
-        return value
-
-    def reshaped(value: ir.Value, part: str, dims: Sequence[int | str]) -> ir.Value:
-        if all(isinstance(dim, int) for dim in dims):
-            sizes = e.initializer(f"{x.name}.{part}.sizes", ir.Tensor(np.array(dims, np.int64)))
-        else:
-            sizes = e.op(f"{DOMAIN}.Sizes", dims=[*map(str, dims)])
-            typed(sizes, f"{part}.sizes", [len(dims)], ir.DataType.INT64)
-        return typed(e.op("Reshape", value, sizes), part, dims, ir.DataType.FLOAT)
-
     name, turn = ("rotation.back", rotation.matrix()) if back else ("rotation", rotation.matrix().T)
     matrix = e.initializer(name, ir.Tensor(turn.copy()))
-    product = e.op(f"{DOMAIN}.Linear", reshaped(x, "blocks", blocks), matrix)
-    return reshaped(typed(product, "turned", blocks, ir.DataType.FLOAT), "rotated", dims_of(x))
+    return t.reshape(t.op(f"{DOMAIN}.Linear", blocks, t.reshape(x, blocks), matrix), dims_of(x))

@@ -6,12 +6,13 @@ from typing import Any
 import onnx_ir as ir
 from tvm import relax, te, tirx
 
+from qplan.backends.common.expansion import operands
 from qplan.backends.tvm.function import Function
-from qplan.backends.tvm.kernels import matmul
+from qplan.backends.tvm.kernels import experts, matmul
 from qplan.backends.tvm.kernels.matmul import MatmulStep, Matrix
 from qplan.backends.tvm.matrices import is_multiplied, matrix, rows_of
 from qplan.backends.tvm.rules import Rule, is_row_norm, norm_of, scale_and_zero_point, snapped
-from qplan.data.stage import EXPORTED, dims_of, dtype_of
+from qplan.data.stage import EXPERTS, EXPORTED, dims_of, dtype_of
 
 
 def _epilogue(
@@ -34,7 +35,7 @@ def _epilogue(
             if other in f.values:
                 steps.append(MatmulStep(user.op_type, get(other)))
             elif _is_sibling(node, other):
-                steps.append(MatmulStep(user.op_type, matrix(f, *other.producer().inputs[1:])))  # type: ignore[union-attr]
+                steps.append(MatmulStep(user.op_type, _weights_of(f, other.producer())))
                 chain.insert(0, other)
             else:
                 break
@@ -47,8 +48,23 @@ def _epilogue(
 def _is_sibling(node: ir.Node, value: Any) -> bool:
     """Whether it is another matmul of the same input, as in a gated unit, that nothing else reads."""
     source = value.producer()
-    both_linear = source is not None and node.op_type == source.op_type == "Linear"
-    return both_linear and source.inputs[0] is node.inputs[0] and len(value.uses()) == 1
+    if source is None or source.op_type != node.op_type or len(value.uses()) != 1:
+        return False
+    if node.op_type == "ExpertLinear":
+        return source.inputs[:3:2] == node.inputs[:3:2] and _held(source) == _held(node)
+    return node.op_type == "Linear" and source.inputs[0] is node.inputs[0]
+
+
+def _held(node: Any) -> tuple[int, int]:
+    """The id of the first expert that its weight holds, and their number."""
+    return node.attributes.get_int("first", 0), node.attributes.get_int("experts")
+
+
+def _weights_of(f: Function, node: Any) -> Matrix:
+    if node.op_type not in EXPERTS:
+        return matrix(f, *node.inputs[1:])
+    bias = operands(node, 5)[3 if node.op_type == "ExpertLinear" else 4]
+    return matrix(f, node.inputs[1], bias, _held(node)[1])
 
 
 def _matrix_of(f: Function, node: Any) -> Matrix:
@@ -66,6 +82,18 @@ def _linear(f: Function, node: Any) -> Any:
     if is_row_norm(source) and all(readers):
         x, how = source.inputs[0], norm_of(f, source)
     result = f.call(matmul.linear, f.shape_of(chain[-1]), f.get(x), how, _matrix_of(f, node), steps)
+    f.values |= dict.fromkeys(chain, result)
+    return result
+
+
+def _experts(f: Function, node: Any) -> Any:
+    x, _, chosen, shares = operands(node, 4)
+    chain, steps = _epilogue(f, node, f.get)
+    kernel, more = (
+        (experts.expert_sum, [f.get(shares)]) if node.op_type == "ExpertSum" else (experts.expert_linear, [])
+    )
+    routing = experts.Routing(f.get(chosen), *_held(node))
+    result = f.call(kernel, f.shape_of(chain[-1]), f.get(x), routing, *more, _weights_of(f, node), steps)
     f.values |= dict.fromkeys(chain, result)
     return result
 
@@ -132,4 +160,10 @@ def _gather(f: Function, node: Any) -> Any:
     return rows_of(f, table, f.get(indices), f.shape_of(node.outputs[0]))
 
 
-RULES: dict[str, Rule] = {"Linear": _linear, "MatMul": _matmul, "Conv": _convolution, "Gather": _gather}
+RULES: dict[str, Rule] = {
+    "Linear": _linear,
+    "MatMul": _matmul,
+    "Conv": _convolution,
+    "Gather": _gather,
+    **dict.fromkeys(EXPERTS, _experts),
+}

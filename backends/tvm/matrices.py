@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -16,17 +17,22 @@ from qplan.backends.tvm.kernels.dots import dot_for, pair_dot
 from qplan.backends.tvm.kernels.matmul import Matrix
 from qplan.backends.tvm.packing import Layout, by_panel, pack_integers, pack_pairs, pair_scales
 from qplan.data.formats import GROUP
-from qplan.data.stage import StageGraph, dims_of
+from qplan.data.stage import EXPERTS, StageGraph, dims_of
+from qplan.data.weights import Deferred, QuantisedWeight
 
 # For products in 16 bits, of fp16 or bf16 weights: the layout, the rows' scales, and the packing.
 _PAIRS = Layout("fp16", 2), pair_scales, pack_pairs
 _HALVES = halves.LAYOUT, halves.row_scales, halves.pack
 
 
-def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
-    """[N, K], or a filter [N, C, *window] read with its channels last."""
+def matrix(f: Function, weight: Any, bias: ir.Value | None = None, experts: int = 1) -> Matrix:
+    """[N, K], or a filter [N, C, *window] read with its channels last. Each expert gets whole panels."""
     quantised, panel, (rows, channels, *window) = f.stage.quantised.get(weight), f.isa.panel, _sizes(weight)
     taps, bias = math.prod(window), None if bias is None else f.get(bias)
+    values = weight.const_value.numpy
+    if extra := -(rows // experts) % panel if experts > 1 else 0:
+        rows += experts * extra
+        values, quantised = _padded_experts(weight, quantised, experts, extra)
 
     def channels_last(array: np.ndarray) -> np.ndarray:
         return array.reshape(rows, channels, taps).swapaxes(1, 2).reshape(rows, -1)
@@ -37,7 +43,7 @@ def matrix(f: Function, weight: Any, bias: ir.Value | None = None) -> Matrix:
         packed = f.weight((weight, layout), lambda: pack(quantised.quants, scales(), panel))
         return Matrix(packed, layout, bias, scales=f.weight((weight, "scales"), scales))
     if quantised is None or quantised.scales is None:
-        read = weight.const_value.numpy if quantised is None else lambda: quantised.quants
+        read = values if quantised is None else lambda: quantised.quants
         layout = Layout("fp32" if quantised is None else quantised.precision)
         packed = f.weight(
             (weight, layout), lambda: floats.pack(channels_last(read()), layout, panel, channels)
@@ -90,7 +96,7 @@ def widen_for(f: Function, node: ir.Node) -> None:
 
 
 def is_multiplied(weight: ir.Value) -> bool:
-    return any(use.node.op_type == "Linear" and use.idx == 1 for use in weight.uses())
+    return any(use.node.op_type in ("Linear", *EXPERTS) and use.idx == 1 for use in weight.uses())
 
 
 def uses_amx(stage: StageGraph) -> bool:
@@ -103,6 +109,24 @@ def _has_16_bit_products(f: Function, weight: ir.Value) -> bool:
     return (
         quicker and not f.stage.exact and is_multiplied(weight) and not f.stage.quantised[weight].has_outliers
     )
+
+
+def _padded_experts(
+    weight: Any, form: QuantisedWeight | None, experts: int, extra: int
+) -> tuple[Callable[[], np.ndarray], QuantisedWeight | None]:
+    """Its floats and its quantised form, with `extra` rows of zeros behind each expert's."""
+
+    def padded(stacked: np.ndarray) -> np.ndarray:
+        by_expert = stacked.reshape(experts, -1, stacked.shape[1])
+        return np.pad(by_expert, ((0, 0), (0, extra), (0, 0))).reshape(-1, stacked.shape[1])
+
+    def read() -> np.ndarray:
+        return padded(weight.const_value.numpy() if form is None else form.quants)
+
+    if form is None:
+        return read, None
+    values = Deferred((form.shape[0] + experts * extra, form.shape[1]), read)
+    return read, replace(form, values=values, scales=None if form.scales is None else padded(form.scales))
 
 
 def _sizes(weight: ir.Value) -> list[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qplan.data.inputs import Axis, Input
 from qplan.passes.decoder.attention import opaque_attention
-from qplan.passes.decoder.experts import every_expert
+from qplan.passes.decoder.experts import opaque_experts
 from qplan.passes.decoder.rope import fixed_rope
 from qplan.passes.decoder.scans import opaque_scans
 from qplan.passes.model import is_pretrained_model
@@ -45,7 +45,7 @@ def stateless(module: torch.nn.Module, max_context: int) -> Iterator[torch.nn.Mo
         return
     with (
         opaque_attention(module, max_context),
-        every_expert(module),
+        opaque_experts(module),
         fixed_rope(module),
         opaque_scans(module),
     ):

@@ -9,7 +9,6 @@ import torch
 
 from qplan.data.inputs import Axis, Input
 from qplan.errors import QplanError
-from qplan.passes.decoder.experts import has_experts
 from qplan.passes.decoder.rope import rope_switch
 from qplan.passes.inputs.texts import OPTIONAL_INPUTS
 from qplan.passes.lazy import dense
@@ -104,6 +103,7 @@ def _causal_lm(module: Any, place: str) -> CausalLM:
 
     # Other implementations drop what they cannot do, such as a soft cap.
     module.config._attn_implementation = "eager"
+    module.config._experts_implementation = "eager"  # the others widen every expert of a lazy weight
     settings, positions = module.generation_config, _positions(module.config)
     eos = settings.eos_token_id
     eos_ids = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
@@ -111,11 +111,6 @@ def _causal_lm(module: Any, place: str) -> CausalLM:
     if (switch := rope_switch(module)) and switch[0] <= (positions or switch[0]):
         positions = switch[0]
         notes.append(switch[1])
-    if has_experts(module):
-        notes.append(
-            "its layers are costed by their active experts, but the engines compute every expert"
-            " for every token, and the prediction is for that"
-        )
     return CausalLM(
         place,
         module,

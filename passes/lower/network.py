@@ -133,13 +133,12 @@ def _cached_attention(b: Builder, node: Node) -> ir.Value:
     return b.op("qplan.CachedAttention", *tensors, cache=len(b.caches) - 1)
 
 
-def _route(b: Builder, node: Node) -> ir.Value:
-    chosen, weights, experts = arguments(node).values()
-    sizes, whole = (*shape(weights), 1), (*shape(weights), experts)
-    ids = b.reshape(b.get(chosen, torch.int64), sizes, torch.int64)
-    hit = b.typed(b.op("Equal", ids, b.ints(range(experts))), whole, torch.bool)
-    shares = b.op("Mul", b.cast(hit, torch.float32), b.reshape(b.get(weights), sizes, torch.float32))
-    return b.op("ReduceSum", b.typed(shares, whole, torch.float32), b.ints([1]), keepdims=0)
+def _experts(op_type: str) -> Rule:
+    def rule(b: Builder, node: Node) -> ir.Value:
+        x, weight, bias, chosen, experts, *shares = arguments(node).values()
+        return b.op(op_type, *map(b.get, (x, weight, chosen, *shares, bias)), experts=experts)
+
+    return rule
 
 
 RULES: dict[object, Rule] = {
@@ -171,7 +170,8 @@ RULES: dict[object, Rule] = {
     ),
     **dict.fromkeys((aten.softmax.int, aten._softmax.default), _along("Softmax")),
     **dict.fromkeys((aten.log_softmax.int, aten._log_softmax.default), _along("LogSoftmax")),
-    ops.route: _route,
+    ops.expert_linear: _experts("qplan.ExpertLinear"),
+    ops.expert_sum: _experts("qplan.ExpertSum"),
     ops.attention: _attention,
     ops.cached_attention: _cached_attention,
 }

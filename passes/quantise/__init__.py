@@ -16,11 +16,12 @@ from qplan.errors import QplanError
 from qplan.passes import heap, threads
 from qplan.passes.file_weights import is_beside_kept, unrounded
 from qplan.passes.interpret import Inputs
-from qplan.passes.lazy import as_stored
-from qplan.passes.program import Program, ancestors, scope, value
+from qplan.passes.lazy import as_stored, rows_of
+from qplan.passes.program import Program, ancestors, arguments, scope, value
 from qplan.passes.progress import ProgressMeter
 from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.allocation import allocate, with_unseen
+from qplan.passes.quantise.experts import stacked
 from qplan.passes.quantise.feedback import feedback_for
 from qplan.passes.quantise.hessians import Hessian, hessians
 from qplan.passes.quantise.matrices import (
@@ -122,9 +123,12 @@ def _round_all(
             matrix, way = program.lazily(weight).flatten(1), ways[weight]
             turn = way.rotated and bears_rotation(matrix, hessian.diagonal if hessian else None)
             precision = formats[weight] if turn == way.rotated else with_zero(formats[weight])
-            found[weight] = workspace.spilled(
-                quantise_matrix(matrix, precision, feedback(turn), way.whole_rows, turn)
-            )
+            if hessian and hessian.owners is not None:
+                experts = arguments(matrices[weight][0])["experts"]
+                rounded = _round_each_expert(matrix, experts, precision, hessian, turn)
+            else:
+                rounded = quantise_matrix(matrix, precision, feedback(turn), way.whole_rows, turn)
+            found[weight] = workspace.spilled(rounded)
         return found
 
     left = {weight: readers for weight, readers in matrices.items() if weight not in workspace.rounded}
@@ -140,6 +144,18 @@ def _round_all(
             workspace.add(found)
             meter.advance(sum(value(weight).numel() for weight in found))
     return {weight: workspace.rounded[weight] for weight in matrices}
+
+
+def _round_each_expert(
+    matrix: torch.Tensor, experts: int, precision: StoredName, hessian: Hessian, rotated: bool
+) -> QuantisedWeight:
+    """Each is fitted to the tokens that chose it. A rare one is rounded to the nearest levels."""
+    rows, height, parts = rows_of(matrix), len(matrix) // experts, []
+    for expert in range(experts):
+        feedback = feedback_for(own, rotated) if (own := hessian.of_expert(expert)) else None
+        part = rows[expert * height : (expert + 1) * height]
+        parts.append(quantise_matrix(part, precision, feedback, rotated=rotated))
+    return stacked(parts)
 
 
 def _widened(

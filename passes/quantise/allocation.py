@@ -20,28 +20,31 @@ def allocate(
     """Each starts at its narrowest. Then comes the step that gains most for each byte, while the bytes last.
 
     Each bit gains less than the one before, so but for the last few steps this is the knapsack's optimum.
-    A matrix stands for as many as `copies` says.
+    A matrix stands for as many as `copies` says. The allowance also bounds the bytes that a token reads, or a
+    mixture would spend its experts' spare bytes on the matrices that every token reads, and decode slowly.
     """
     known, copies = with_unseen(storages, sensitivities), copies or dict.fromkeys(storages, 1)
     chosen = {weight: storage.formats[0] for weight, storage in storages.items()}
-    spare = sum(copies[w] * (each.allowance - each.bytes(chosen[w])) for w, each in storages.items())
+    left = {w: copies[w] * (each.allowance - each.bytes(chosen[w])) for w, each in storages.items()}
+    spare, spare_read = sum(left.values()), sum(left[w] * each.active for w, each in storages.items())
     steps = []
     for weight, storage in storages.items():
         for narrow, wide in pairwise(storage.formats):
             added = storage.bytes(wide) - storage.bytes(narrow)
             gain = known[weight].harm(STORED[narrow]) - known[weight].harm(STORED[wide])
-            steps.append((gain / added if added > 0 else float("inf"), weight, narrow, wide, added))
+            worth = gain / (added * storage.active) if added > 0 else float("inf")
+            steps.append((worth, weight, narrow, wide, copies[weight] * added))
     for _, weight, narrow, wide, added in sorted(steps, key=lambda step: -step[0]):
-        if chosen[weight] == narrow and copies[weight] * added <= spare:
-            chosen[weight] = wide
-            spare -= copies[weight] * added
+        read = added * storages[weight].active
+        if chosen[weight] == narrow and added <= spare and read <= spare_read:
+            chosen[weight], spare, spare_read = wide, spare - added, spare_read - read
     return chosen
 
 
 def with_unseen(
     storages: Mapping[Node, Storage], sensitivities: Mapping[Node, Sensitivity]
 ) -> dict[Node, Sensitivity]:
-    """A matrix that no probe reached, such as a rare expert's, counts as an ordinary one."""
+    """A matrix that no probe reached counts as an ordinary one."""
     seen = {weight: each for weight, each in sensitivities.items() if each.weights > 0}
     ordinary = statistics.median([each.weights / value(w).numel() for w, each in seen.items()] or [1.0])
     return {w: seen.get(w) or Sensitivity(ordinary * value(w).numel(), 0.0) for w in storages}

@@ -14,9 +14,8 @@ from qplan.data.formats import GROUP, Precision
 from qplan.data.weights import CACHE_QUANT_MAX, HALF_CHAIN, RUN
 from qplan.passes import ops
 from qplan.passes.interpret import Call, call
-from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_call
-from qplan.passes.quantise.matrices import is_matmul
+from qplan.passes.quantise.matrices import LINEAR, is_matmul
 from qplan.passes.quantised_weight import rotate
 
 _JITTER = 0.05
@@ -48,14 +47,14 @@ def as_engines_round(
     def compute(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if is_call(node, ops.cached_attention):
             return ops.attend_within_sequences(*args, **kwargs, stored=functools.partial(stored, node))  # type: ignore[misc]
-        if is_matmul(node) and node.args[0] not in program.activations:
+        if is_call(node, *ops.EXPERTS) or (is_matmul(node) and node.args[0] not in program.activations):
             quantised = program.quantised.get(node.args[1])  # type: ignore[arg-type]
             if quantised and quantised.rotated:
                 args[0] = rotate(rounded(rotate(args[0]), quantised.group, 127), back=True)
             elif quantised and quantised.format.integer:
-                channels = -1 if is_call(node, aten.linear.default) else 1
+                channels = -1 if is_call(node, *LINEAR) else 1
                 args[0] = rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
-            elif quantised and is_call(node, aten.linear.default) and not quantised.has_outliers:
+            elif quantised and is_call(node, *LINEAR) and not quantised.has_outliers:
                 args[0] = rounded(args[0], RUN, 32767, order=2)
                 if node in half_sums:
                     args[0] = args[0] * (

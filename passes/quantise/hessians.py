@@ -1,7 +1,7 @@
 """Gathers the inputs that each matrix is multiplied with, one operator at a time: they define its Hessian."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +13,11 @@ from torch.fx import Node
 from qplan.passes.interpret import Inputs, call, walk
 from qplan.passes.lazy import rows_of
 from qplan.passes.matmul import rough_type, tiled_linear
-from qplan.passes.ops import aten
+from qplan.passes.ops import EXPERTS, aten, expert_sum
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape
 
 MOST_COLUMNS = 32768  # the Cholesky factor of a Hessian this wide takes 2 GiB
+_MOST_COLUMNS_PER_SAMPLE = 16  # of an expert. With fewer samples, damping would leave no feedback
 _MOST_PATCHES = 8192  # of a convolution's input, over all the cases
 
 
@@ -26,13 +27,22 @@ class Hessian:
 
     rows: Tensor  # [samples, columns]
     count: int  # of the samples, which `rows` may stand for with fewer
+    owners: Tensor | None = None  # the expert that met each row, where each has inputs of its own
 
     @cached_property
     def diagonal(self) -> Tensor:
         return sum((part.square().sum(0) for part in self.rows.split(256)), torch.zeros(self.rows.shape[1]))
 
+    def of_expert(self, expert: int) -> "Hessian | None":
+        """None if too few tokens chose it."""
+        own = _joined([self.rows[self.owners == expert]])
+        enough = own.count * _MOST_COLUMNS_PER_SAMPLE >= own.rows.shape[1] and own.diagonal.sum() > 0
+        return own if enough else None
+
     def __add__(self, other: "Hessian") -> "Hessian":
         rows = torch.cat([self.rows, other.rows])
+        if self.owners is not None and other.owners is not None:
+            return Hessian(rows, len(rows), torch.cat([self.owners, other.owners]))
         if len(rows) > 4 * rows.shape[1]:  # a matrix with many readers would keep every one's inputs
             rows = torch.linalg.qr(rows, mode="r").R
         return Hessian(rows, self.count + other.count)
@@ -44,6 +54,7 @@ def hessians(
     """Each matrix once, as soon as all of its inputs have been seen, so few Hessians exist at a time.
 
     None is for a matrix that nothing is known of, such as a table that is only looked up.
+    The experts' first matrices all read one input, so they share the Hessian of every token, chosen or not.
     """
     waiting = {
         weight: set(filter(_has_rows, readers)) if cases else set() for weight, readers in matrices.items()
@@ -51,16 +62,21 @@ def hessians(
     yield from ((weight, None) for weight, readers in waiting.items() if not readers)
     waiting = {weight: readers for weight, readers in waiting.items() if readers}
     sums: dict[Node, Hessian] = {}
+    choices: dict[Node, Tensor] = {}
     steps = walk(program, cases, roughly)
     while waiting:  # stops short of a decoder's head, whose result is the largest by far
         node, results = next(steps)
+        if any(is_call(user, expert_sum) and arguments(user)["chosen"] is node for user in node.users):
+            choices[node] = torch.cat([chosen.flatten() for chosen in results])
         shared = None  # by the linear layers that read this node
         for reader in sorted(node.users):
             weight = reader.args[1] if _has_rows(reader) and reader.args[0] is node else None
             if not isinstance(weight, Node) or weight not in waiting:
                 continue
-            if is_call(reader, aten.linear.default):
+            if is_call(reader, aten.linear.default, *EXPERTS):
                 found = shared = shared or _joined([x.reshape(-1, x.shape[-1]) for x in results])
+                if is_call(reader, expert_sum):
+                    found = replace(found, owners=choices[arguments(reader)["chosen"]])
             else:
                 found = _joined([_patches(reader, x, -(-_MOST_PATCHES // len(results))) for x in results])
             if earlier := sums.pop(weight, None):
@@ -83,8 +99,8 @@ def roughly(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _has_rows(node: Node) -> bool:
-    """Whether every row of its matrix meets the same inputs."""
-    plain = is_call(node, aten.linear.default) or (
+    """Whether every row of its matrix, or of each expert's, meets the same inputs."""
+    plain = is_call(node, aten.linear.default, *EXPERTS) or (
         is_call(node, aten.convolution.default) and arguments(node)["groups"] == 1
     )
     if not plain or is_constant(node.args[0]) or not is_constant(weight := node.args[1]):

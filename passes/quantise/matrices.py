@@ -14,13 +14,15 @@ from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight
 from qplan.passes.file_weights import asked_of, kept_format
 from qplan.passes.lazy import as_stored
-from qplan.passes.ops import aten
+from qplan.passes.ops import EXPERTS, aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
+from qplan.passes.quantise.experts import active_share, is_router
 
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 RANGE = (2.0**-12, 65504.0)
+LINEAR = (aten.linear.default, *EXPERTS)  # they multiply their input's last axis by rows of a matrix
 _ARGUMENT: dict[object, int] = {
-    aten.linear.default: 1,
+    **dict.fromkeys(LINEAR, 1),
     aten.convolution.default: 1,
     aten.embedding.default: 0,
 }
@@ -35,9 +37,15 @@ class Storage:
     allowance: float  # its even share of all the matrices' bytes
     rotated: bool
     whole_rows: bool
+    active: float = 1.0  # the share of it that a token reads
 
     def bytes(self, precision: StoredName) -> int:
         return bytes_at(self.weight, precision, self.whole_rows, self.rotated)
+
+    def at_least(self, bits: int) -> Self:
+        """Without its narrower formats, if it has others."""
+        wide = tuple(name for name in self.formats if bits_of(name) >= bits) or self.formats[-1:]
+        return replace(self, formats=wide, allowance=max(self.allowance, self.bytes(wide[0])))
 
     def unrotated(self) -> Self:
         """For a matrix that does not bear rotation, whose tiny weights must then be able to round to zero."""
@@ -72,6 +80,7 @@ def _reads_as_matrix(reader: Node, weight: Node) -> bool:
 
 
 def is_matmul(node: Node) -> bool:
+    """Whether it can take integer activations. Experts cannot: a sum over them has no one scale."""
     return is_call(node, aten.linear.default, aten.convolution.default)
 
 
@@ -88,8 +97,8 @@ def whole_rows(readers: list[Node], workload: Workload) -> bool:
 def can_rotate(weight: Node, readers: list[Node], workload: Workload) -> bool:
     """Where bits are scarce, so can a table that a matmul reads. A lookup turns its rows back."""
     scarce = workload.bits or workload.format.tabled
-    matmuls = [reader for reader in readers if is_matmul(reader) or not scarce]
-    linear = all(is_call(x, aten.linear.default) and not is_constant(x.args[0]) for x in matmuls)
+    matmuls = [reader for reader in readers if not (scarce and is_call(reader, aten.embedding.default))]
+    linear = all(is_call(x, *LINEAR) and not is_constant(x.args[0]) for x in matmuls)
     fits = len(shape(weight)) == 2 and shape(weight)[1] % rotation.BLOCK == 0
     return bool(matmuls) and linear and fits and workload.format.rotates and not workload.integer_activations
 
@@ -100,8 +109,7 @@ def storage_of(weight: Node, readers: list[Node], workload: Workload, rotates: b
         return Storage(weight, (kept,), bytes_at(weight, kept), False, False)
     if asked := asked_of(weight, workload):
         way = storage_of(weight, readers, asked[0], rotates)
-        wide = tuple(name for name in way.formats if bits_of(name) >= asked[1])
-        return replace(way, formats=wide, allowance=max(way.allowance, way.bytes(wide[0])))
+        return way.at_least(asked[1])
     rotated, whole = rotates and can_rotate(weight, readers, workload), whole_rows(readers, workload)
     form, tables = workload.format, [row.name for row in LOOKUP_FORMATS.values()]
     formats: list[StoredName] = [form.name]
@@ -117,7 +125,9 @@ def storage_of(weight: Node, readers: list[Node], workload: Workload, rotates: b
     elif form.wider and form.spare_share and not workload.integer_activations:  # their hardware is int8 alone
         formats.append(form.wider)
         allowance *= 1 + form.spare_share
-    return Storage(weight, tuple(formats), allowance, rotated, whole)
+    way = Storage(weight, tuple(formats), allowance, rotated, whole, max(map(active_share, readers)))
+    # No gradient shows the harm of a token that is sent to another expert.
+    return way.at_least(bits_of("int8")) if is_router(readers) else way
 
 
 def storages(

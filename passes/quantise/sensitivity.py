@@ -19,9 +19,10 @@ from qplan.data import rotation
 from qplan.data.formats import FORMATS, GROUP, WeightFormat
 from qplan.data.spill import Spill
 from qplan.passes import heap
+from qplan.passes.experts import places_by_expert
 from qplan.passes.interpret import Inputs, call, interpret
-from qplan.passes.lazy import as_stored
-from qplan.passes.ops import aten
+from qplan.passes.lazy import as_stored, rows_of
+from qplan.passes.ops import EXPERTS, aten
 from qplan.passes.program import Program, is_call
 from qplan.passes.quantise.feedback import after_feedback
 from qplan.passes.quantise.matrices import Storage, bears_rotation
@@ -74,6 +75,8 @@ def sensitivities(
         x, matrix = args[0].detach().reshape(-1, args[0].shape[-1]), program.lazily(weight)
         if weight not in rotated:
             rotated[weight] = storage.rotated and bears_rotation(matrix, x.square().sum(0))
+        if is_call(node, *EXPERTS):
+            return _of_experts(x, matrix, rotated[weight], feedback, *args[3:])
         return _of_linear(x, matrix, rotated[weight], feedback)
 
     def add(weight: Node, harm: _Harm, gradient: Tensor) -> None:
@@ -113,13 +116,46 @@ def _of_linear(x: Tensor, matrix: Tensor, rotated: bool, feedback: bool) -> _Har
     spread = _measured(x, rotated)[1]
 
     def harm(squares: Tensor) -> tuple[Tensor, Tensor]:
-        squares = squares.reshape(len(energy), -1)
-        tiles = as_stored(matrix).split(max(1, _TILE_VALUES // matrix.shape[1]))
-        sizes = torch.cat([torch.cat(_measured(tile.float(), rotated), 1) for tile in tiles])
-        by_energy, by_spread = (squares @ sizes).chunk(2, 1)
-        return (by_spread * energy).sum(), (by_energy * spread).sum()
+        return _of_rows(squares.reshape(len(energy), -1), as_stored(matrix), energy, spread, rotated)
 
     return harm
+
+
+def _of_experts(
+    x: Tensor,
+    matrix: Tensor,
+    rotated: bool,
+    feedback: bool,
+    chosen: Tensor,
+    experts: int,
+    shares: Tensor | None = None,
+) -> _Harm:
+    """With `shares`, each choice has a row of `x`. An expert has too few of those for feedback to count."""
+    energy = _measured(after_feedback(x, rotated) if feedback and shares is None else x, rotated)[0]
+    spread, height, rows_per_token = _measured(x, rotated)[1], len(matrix) // experts, chosen.shape[-1]
+    factors = None if shares is None else shares.detach().reshape(-1, 1).square()
+
+    def harm(squares: Tensor) -> tuple[Tensor, Tensor]:
+        squares, stacked, total = squares.reshape(-1, height), rows_of(matrix), torch.zeros(2)
+        for expert, places in places_by_expert(chosen):
+            tokens, own = places // rows_per_token, stacked[expert * height : (expert + 1) * height]
+            part, at = (
+                (squares[places], tokens) if factors is None else (squares[tokens] * factors[places], places)
+            )
+            total += torch.stack(_of_rows(part, own, energy[at], spread[at], rotated))
+        return total[0], total[1]
+
+    return harm
+
+
+def _of_rows(
+    squares: Tensor, matrix: Tensor, energy: Tensor, spread: Tensor, rotated: bool
+) -> tuple[Tensor, Tensor]:
+    """`energy` and `spread` are those of the matrix's inputs."""
+    tiles = matrix.split(max(1, _TILE_VALUES // matrix.shape[1]))
+    sizes = torch.cat([torch.cat(_measured(tile.float(), rotated), 1) for tile in tiles])
+    by_energy, by_spread = (squares @ sizes).chunk(2, 1)
+    return (by_spread * energy).sum(), (by_energy * spread).sum()
 
 
 def _of_convolution(node: Node, x: Tensor, filters: Tensor, geometry: Sequence[Any]) -> _Harm:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from qplan.data.rotation import BLOCK
 from qplan.passes.canonical.rewrite import Rewrite, calls
 from qplan.passes.interpret import Inputs, walk
-from qplan.passes.ops import aten
+from qplan.passes.ops import aten, expert_linear
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape
 from qplan.passes.quantise.hessians import roughly
 from qplan.passes.quantise.matrices import column_energy
@@ -56,7 +56,8 @@ def _folds(norm: Node) -> bool:
         is_constant(weight)
         and len(shape(weight)) == 1
         and (bias is None or is_constant(bias))
-        and all(is_call(x, aten.linear.default) and len(x.args[1].users) == 1 for x in norm.users)  # type: ignore[union-attr]
+        and all(is_call(x, aten.linear.default, expert_linear) for x in norm.users)
+        and all(len(x.args[1].users) == 1 for x in norm.users)  # type: ignore[union-attr]
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from qplan.passes.decoder import attention
-from qplan.passes.decoder.experts import every_expert
+from qplan.passes.decoder.experts import opaque_experts
 from qplan.passes.decoder.rope import fixed_rope
 from qplan.passes.model import is_pretrained_model
 from qplan.passes.refusals import UncachedError
@@ -60,7 +60,7 @@ def stateless(module: Any, input_name: str, max_context: int) -> Iterator[torch.
             _IMPLEMENTATION if part._can_set_attn_implementation() else original
         )
     try:
-        with every_expert(module), fixed_rope(module):
+        with opaque_experts(module), fixed_rope(module):
             yield _Stateless(module, input_name)
     finally:
         for part, original in parts:

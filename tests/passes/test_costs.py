@@ -1,14 +1,19 @@
+import json
+
 import pytest
 import torch
 import transformers
 import zoo
-from harness import ZOO, planned
+from harness import ZOO, planned, source
 from torch.utils.flop_counter import FlopCounterMode
 
+from qplan.compiler import plan_model
+from qplan.data.plan import Search
 from qplan.data.profile import Step
 from qplan.errors import QplanError
 from qplan.passes.costs import profile
 from qplan.passes.load import Source, load
+from qplan.target import load_target
 
 DECODERS = {
     "llama": transformers.LlamaConfig(
@@ -110,13 +115,23 @@ def test_an_operator_with_no_rule_is_reported_and_not_free(tmp_path):
     assert summary["layers"][0]["forward"]["flops"] >= 400
 
 
-def test_experts_are_costed_as_active_and_predicted_as_the_engines_run_them(tmp_path):
+def test_experts_are_costed_as_each_device_runs_them(tmp_path):
     transformers.MixtralConfig(num_hidden_layers=1, vocab_size=64, intermediate_size=512).save_pretrained(
         tmp_path
     )
-    costs = planned(tmp_path / "config.json").costs
+    figures = {"peak_flops": "1 TFLOP/s", "bandwidth": "10 GB/s", "memory": "4 GiB"}
+    devices = {"cpu": figures | {"backend": "tvm"}, "gpu": figures | {"backend": "onnx", "kind": "gpu"}}
+    (tmp_path / "edge.yaml").write_text(json.dumps({"devices": devices}))
+    found = plan_model(
+        source(tmp_path / "config.json"), load_target(tmp_path / "edge.yaml"), Search("gpu:2,cpu")
+    )
+    costs, expert = found.costs, 3 * 4096 * 512
+    (note,) = [note for note in found.summary.notes if "every expert" in note]
+    assert note.startswith("gpu: ")
     (index,) = [index for index, layer in enumerate(costs.layers) if layer.experts]
-    active, run, expert = costs.layers[index], costs.layers_on("ort")[index], 3 * 4096 * 512
+    active, run = costs.layers_on("cpu")[index], costs.layers_on("gpu")[index]
+    assert active.cost(Step(1, batch=2)).bytes == pytest.approx((2 + 2 * 6 / 8) * 4 * expert, rel=0.02)
+    assert run.cost(Step(1)).bytes == pytest.approx(8 * 4 * expert, rel=0.02)
     assert active.cost(Step(1)).flops == pytest.approx(2 * 2 * expert, rel=0.02)
     assert active.cost(Step(1)).bytes == pytest.approx(2 * 4 * expert, rel=0.02)
     assert active.experts[0].at(Step(100)).bytes == pytest.approx(active.experts[0].bytes)

@@ -4,7 +4,7 @@ A convolution is the same matmul, with each output pixel a row that is gathered 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from qplan.backends.tvm.kernels.integers import integer_tile, round_rows
 from qplan.backends.tvm.kernels.norm import Norm, norm
 from qplan.backends.tvm.packing import Layout, run_length
 
-_BLOCK_TILES = 8  # row tiles that share a panel while it is in the L2 cache
+BLOCK_TILES = 8  # row tiles that share a panel while it is in the L2 cache
 
 
 class Matrix(NamedTuple):
@@ -46,20 +46,16 @@ class _Rows:
     split: amx_pairs.Split | None = None  # the same, for AMX
 
 
-_Input = _Rows | rotated.Rounded
+Input = _Rows | rotated.Rounded
 
 
 def linear(
     k: Kernel, x: Buffer, how: Norm | None, matrix: Matrix, steps: Sequence[MatmulStep], out: Buffer
 ) -> None:
-    def read(layout: Layout) -> _Input:
+    def read(layout: Layout) -> Input:
         if layout.run:
             return rotated.round_rows(k, x, how, layout, amx.ROWS if k.isa.tiles else 1)
-        items, size = _items(k, x, how, layout, matrix.params)
-        tiled = k.isa.tiles and layout.paired and run_length(x.shape[-1]) % amx_pairs.STEP == 0
-        return _Rows(
-            items, lambda row: row * size, [size], [1], amx_pairs.split_rows(k, items) if tiled else None
-        )
+        return as_rows(k, *items_of(k, x, how, layout, matrix.params), layout, x.shape[-1])
 
     _multiply(k, read, matrix, steps, out, math.prod(x.shape[:-1]))
 
@@ -83,7 +79,7 @@ def convolution(
     window, strides, dilations = geometry
 
     def read(layout: Layout) -> _Rows:
-        items, size = _items(k, x, None, layout, matrix.params)
+        items, size = items_of(k, x, None, layout, matrix.params)
         pitches = [math.prod(x.shape[dim + 1 : -1]) * size for dim in range(len(x.shape) - 1)]
 
         def corner(row: Expr) -> Expr:
@@ -100,7 +96,7 @@ def convolution(
     _multiply(k, read, matrix, steps, out, math.prod(out.shape[:-1]))
 
 
-def _items(
+def items_of(
     k: Kernel, x: Buffer, how: Norm | None, layout: Layout, params: Buffer | None
 ) -> tuple[Buffer, Expr]:
     """The input as weights in this layout need it, and the number of items in its last axis."""
@@ -117,24 +113,69 @@ def _items(
     return normalised, x.shape[-1]
 
 
+def splits(k: Kernel, layout: Layout, columns: int) -> bool:
+    """Whether many rows by such a matrix go to amx_pairs.py."""
+    return k.isa.tiles and layout.paired and run_length(columns) % amx_pairs.STEP == 0
+
+
+def as_rows(k: Kernel, items: Buffer, size: Expr, layout: Layout, columns: int) -> Input:
+    """From what `items_of` gives, for a matrix with that many columns."""
+    split = amx_pairs.split_rows(k, items) if splits(k, layout, columns) else None
+    return _Rows(items, lambda row: row * size, [size], [1], split)
+
+
+def matrices_of(matrix: Matrix, steps: Sequence[MatmulStep]) -> list[Matrix]:
+    """All that multiply one input."""
+    return [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
+
+
+def tile_height(k: Kernel, on_amx: bool) -> int:
+    return amx.ROWS if k.isa.tiles and on_amx else k.isa.tile_rows
+
+
+def filled(k: Kernel, columns: Expr, panel: Expr) -> Expr:
+    """How many of a panel's columns are the result's."""
+    width = k.isa.panel
+    return (
+        width
+        if isinstance(columns, int) and columns % width == 0
+        else k.let(least(columns - panel * width, width))
+    )
+
+
+def products(
+    k: Kernel,
+    sources: Mapping[Layout, Input],
+    matrices: Sequence[Matrix],
+    panel: Expr,
+    rows: Expr,
+    block: amx.Block,
+    height: int,
+) -> list[Buffer]:
+    """A block of at most BLOCK_TILES tiles by one panel of each matrix. `rows` decides which tiles pay."""
+    results = [k.local(height * BLOCK_TILES * k.isa.panel) for _ in matrices]
+    for item, result in zip(matrices, results, strict=True):
+        own = block if item is matrices[0] else block._replace(ahead=lambda _: None)
+        _block(k, sources[item.layout], item._replace(params=matrices[0].params), panel, rows, own, result)
+    return results
+
+
 def _multiply(
     k: Kernel,
-    read: Callable[[Layout], _Input],
+    read: Callable[[Layout], Input],
     matrix: Matrix,
     steps: Sequence[MatmulStep],
     out: Buffer,
     rows: Expr,
     batches: Expr = 1,
 ) -> None:
-    height, width, columns = k.isa.tile_rows, k.isa.panel, out.shape[-1]
-    panels = ceil_div(columns, width)
-    matrices = [matrix, *(step.operand for step in steps if isinstance(step.operand, Matrix))]
+    width, columns = k.isa.panel, out.shape[-1]
+    panels, matrices = ceil_div(columns, width), matrices_of(matrix, steps)
     others = [operand for kind, operand in steps if kind != "Snap" and isinstance(operand, Buffer)]
     sources = {layout: read(layout) for layout in dict.fromkeys(item.layout for item in matrices)}
-    if k.isa.tiles and any(isinstance(each, rotated.Rounded) or each.split for each in sources.values()):
-        height = amx.ROWS
+    height = tile_height(k, any(isinstance(x, rotated.Rounded) or x.split for x in sources.values()))
     tiles = ceil_div(rows, height)
-    blocks = ceil_div(tiles, _BLOCK_TILES)
+    blocks = ceil_div(tiles, BLOCK_TILES)
     with k.parallel(k.let(batches * blocks * panels)) as task:
         panel, block, batch = (
             k.let(part) for part in (task % panels, task // panels % blocks, task // panels // blocks)
@@ -149,30 +190,25 @@ def _multiply(
             for tensor in (out, *others):
                 tensor.fetch((base + row) * columns + panel * width, width)
 
-        results = [k.local(height * _BLOCK_TILES * width) for _ in matrices]
-        for item, result in zip(matrices, results, strict=True):
-            own = amx.Block(base, count, fetch if item is matrix else lambda _: None)
-            source = sources[item.layout]
-            _block(k, source, item._replace(params=matrix.params), batch * panels + panel, rows, own, result)
-
-        whole = isinstance(columns, int) and columns % width == 0
-        filled = width if whole else k.let(least(columns - panel * width, width))
+        own = amx.Block(base, count, fetch)
+        results = products(k, sources, matrices, batch * panels + panel, rows, own, height)
+        own_columns = filled(k, columns, panel)
         with k.loop(0, count) as row:
 
             def write(lane: Expr, span: int) -> None:
                 column = panel * width + lane
                 offset = (base + row) * columns + column
-                products = [
-                    _biased(result.load(row * width + lane, span), item.bias, column, span)
+                found = [
+                    biased(result.load(row * width + lane, span), item.bias, column, span)
                     for item, result in zip(matrices, results, strict=True)
                 ]
-                out.store(offset, _finish(k, products, steps, offset, span))
+                out.store(offset, finish(k, found, steps, offset, span))
 
-            k.spans(filled, write)
+            k.spans(own_columns, write)
 
 
 def _block(
-    k: Kernel, source: _Input, matrix: Matrix, panel: Expr, rows: Expr, block: amx.Block, results: Buffer
+    k: Kernel, source: Input, matrix: Matrix, panel: Expr, rows: Expr, block: amx.Block, results: Buffer
 ) -> None:
     """A block of the matmul's `rows`, by one panel."""
     if isinstance(source, rotated.Rounded):
@@ -262,12 +298,12 @@ def _tile(k: Kernel, source: _Rows, matrix: Matrix, panel: Expr, first: Expr, si
     return k.tile(size, width // lanes, source.depth, lambda *at: load(item(*at)), weights, packed.shape[0])
 
 
-def _biased(sums: Expr, bias: Buffer | None, column: Expr, span: int) -> Expr:
+def biased(sums: Expr, bias: Buffer | None, column: Expr, span: int) -> Expr:
     return sums if bias is None else sums + bias.load(column, span)
 
 
-def _finish(k: Kernel, products: list[Expr], steps: Sequence[MatmulStep], offset: Expr, span: int) -> Expr:
-    value, *siblings = products
+def finish(k: Kernel, sums: list[Expr], steps: Sequence[MatmulStep], offset: Expr, span: int) -> Expr:
+    value, *siblings = sums
     for kind, operand in steps:
         if operand is None:
             value = ACTIVATIONS[kind](k.let(value))

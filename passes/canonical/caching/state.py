@@ -39,7 +39,7 @@ _BY_SHAPE = {
     ),
     *(aten.linear.default, aten.layer_norm.default, aten.rms_norm.default),
     *(aten.masked_fill.Scalar, aten.__and__.Tensor, aten.__or__.Tensor, aten.floor_divide.default),
-    *(operator.getitem, *STATEFUL, ops.route),
+    *(operator.getitem, *STATEFUL, *ops.EXPERTS),
 }
 # These work along the dimensions that they name.
 _ALONG = {

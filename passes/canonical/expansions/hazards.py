@@ -17,12 +17,12 @@ from qplan.passes.program import Program, is_call, is_constant, operator_name, v
 
 MATMULS = (aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default)
 ATTENTIONS = (ops.attention, aten.scaled_dot_product_attention.default)  # the mask is the fourth argument
-HEAVY = (*MATMULS, *ATTENTIONS, ops.cached_attention, ops.recurrent, *ops.RECURRENT)
+HEAVY = (*MATMULS, *ATTENTIONS, ops.cached_attention, ops.recurrent, *ops.RECURRENT, *ops.EXPERTS)
 # By name: the operators that give finite results for finite operands, short of an overflow.
 _TOTAL = {
     *("reshape", "permute", "expand", "slice", "cat", "repeat", "flip", "roll", "unfold", "getitem", "full"),
     *("constant_pad_nd", "_to_copy", "index", "index_select", "gather", "embedding", "where", "masked_fill"),
-    *("scatter", "scatter_add", "index_add", "index_put", "arange", "scalar_tensor", "conv_state", "route"),
+    *("scatter", "scatter_add", "index_add", "index_put", "arange", "scalar_tensor", "conv_state"),
     *("add", "sub", "rsub", "mul", "neg", "abs", "sum", "mean", "cumsum", "var", "linalg_vector_norm"),
     *("relu", "leaky_relu", "prelu", "elu", "gelu", "silu", "softplus", "sigmoid", "tanh", "erf"),
     *("clamp", "hardtanh", "hardsigmoid", "hardswish", "maximum", "minimum", "amax", "amin", "max", "min"),

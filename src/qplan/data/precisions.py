@@ -25,6 +25,7 @@ class EffectivePrecisions:
     exact: bool = False  # of fp32 weights, the matrices that 16 bits hold exactly are stored so
     wide_caches: tuple[str, ...] = ()  # the keys of those that keep 16 bits beside a default int8 cache
     widens_floats: bool = False  # the matrices that a quantised file has as floats are held in fp32
+    every_expert: bool = False  # of a mixture runs for every token, and not just the chosen ones
 
 
 def precisions_on(
@@ -54,6 +55,15 @@ def prefers_int8_cache(device: Device, workload: Workload) -> bool:
     """
     by_default = workload.format.integer and not workload.cache
     return by_default and device.capabilities.mixes_caches and not device.static_shapes
+
+
+def runs_every_expert(device: Device) -> str | None:
+    """Why it runs all the experts of a mixture for every token, if it does."""
+    if device.static_shapes:
+        return "its shapes are static"
+    if not device.capabilities.sparse_experts:
+        return f"{device.backend_spec.title} cannot skip any on {device.runs_on}"
+    return None
 
 
 def sums_halves(device: Device) -> bool:

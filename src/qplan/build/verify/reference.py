@@ -37,7 +37,7 @@ _LARGEST_HALF = 65504
 # Matmuls, and the norms that read the residual stream. No mask, out of range on purpose, meets them.
 _HALVED = (
     *(aten.linear.default, aten.convolution.default, aten.matmul.default, aten.bmm.default),
-    *(aten.layer_norm.default, aten.rms_norm.default, ops.cached_attention),
+    *(aten.layer_norm.default, aten.rms_norm.default, ops.cached_attention, *ops.EXPERTS),
 )
 
 
