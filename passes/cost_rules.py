@@ -78,7 +78,6 @@ _REDUCTIONS = (
         aten.__and__.Tensor,
         aten.__or__.Tensor,
         aten.topk.default,
-        ops.route,
     ),
 )
 _FLOPS: dict[Any, Callable[[Node], Dim]] = {

@@ -34,8 +34,6 @@ _library.define(
 _library.define(
     "causal_conv(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor positions, str key) -> Tensor"
 )
-# Each token's weight for every expert, from its chosen experts and their weights.
-_library.define("route(Tensor chosen, Tensor weights, int experts) -> Tensor")
 # The matmuls into and out of the experts that each token has chosen: see passes/experts.py.
 _library.define("expert_linear(Tensor x, Tensor weight, Tensor? bias, Tensor chosen, int experts) -> Tensor")
 _library.define(
@@ -85,11 +83,6 @@ def _causal_conv(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.register_fake("qplan::route")
-def _route(chosen: Tensor, weights: Tensor, experts: int) -> Tensor:
-    return weights.new_empty(weights.shape[0], experts)
-
-
 @torch.library.register_fake("qplan::expert_linear")
 def _expert_linear(x: Tensor, weight: Tensor, bias: object, chosen: Tensor, experts: int) -> Tensor:
     return x.new_empty(*chosen.shape, weight.shape[0] // experts)
@@ -129,10 +122,6 @@ def convolve(
     for lag in range(1, len(weight)):
         y = y + look_back(x, positions, key, [lag])[:, :, 0] * weight[-1 - lag]
     return F.silu(y) if silu else y
-
-
-def spread(chosen: Tensor, weights: Tensor, experts: int) -> Tensor:
-    return weights.new_zeros(len(weights), experts).scatter_add(1, chosen.long(), weights)
 
 
 def visible(queries: Tensor, keys: Tensor, window: int) -> Tensor:
@@ -199,7 +188,6 @@ attention = torch.ops.qplan.attention.default
 conv_state = torch.ops.qplan.conv_state.default
 linear_attention = torch.ops.qplan.linear_attention.default
 causal_conv = torch.ops.qplan.causal_conv.default
-route = torch.ops.qplan.route.default
 expert_linear = torch.ops.qplan.expert_linear.default
 expert_sum = torch.ops.qplan.expert_sum.default
 recurrent = torch.ops.qplan.recurrent.default
@@ -215,11 +203,10 @@ IMPLEMENTATIONS: dict[object, Callable[..., Tensor | list[Tensor]]] = {
     conv_state: look_back,
     linear_attention: scan.linear_attention,
     causal_conv: convolve,
-    route: spread,
     expert_linear: mixture.expert_linear,
     expert_sum: mixture.expert_sum,
     recurrent: recur,
 }
 # A call on weights alone is a constant, which is computed by calling its operator.
-for _name, _function in {"attention": attend, "route": spread, "recurrent": recur}.items():
+for _name, _function in {"attention": attend, "recurrent": recur}.items():
     _library.impl(_name, _function, "CPU")
