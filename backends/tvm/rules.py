@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from tvm import relax, te, tirx
 
+from qplan.backends.tvm import collectives
 from qplan.backends.tvm.function import Function
 from qplan.backends.tvm.kernels import attention, norm, recurrence
 from qplan.backends.tvm.kernels.functions import ACTIVATIONS, snap
@@ -153,6 +154,7 @@ def _scatter(f: Function, node: Any) -> Any:
 
 
 RULES: dict[str, Rule] = {
+    **collectives.RULES,
     "Attention": _attention,
     "CachedAttention": _cached_attention,
     "LinearAttention": _linear_attention,

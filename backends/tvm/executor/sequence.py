@@ -15,6 +15,8 @@ from qplan.backends.tvm.executor.sizes import Size, SizeWriter, is_real, unsuppo
 from qplan.runtime.format.stage_abi import MAX_RANK
 
 TENSOR_TO_SHAPE = "vm.builtin.tensor_to_shape"
+ALL_REDUCE, COLLECT = "qplan.all_reduce", "qplan.collect"
+PROVIDED = {TENSOR_TO_SHAPE, ALL_REDUCE, COLLECT}  # the functions that a stage may call beside its kernels
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,18 @@ class _Reader:
             return Shape(self._value(call.args[0]).type.shape)
         if name in (TENSOR_TO_SHAPE, "relax.tensor_to_shape"):
             return self._read_shape(self._value(call.args[0]), call.ty.ndim)
+        if name in (ALL_REDUCE, COLLECT):
+            return self._exchange(name, *map(self._value, call.args))
         raise unsupported(f"the operator {name.removeprefix('relax.')} for these sizes")
+
+    def _exchange(self, name: str, part: View, *others: Any) -> list[Any]:
+        """The last of `others` takes the result. Any tensor before it only orders the calls."""
+        code = f"all_reduce(p, &{part.type.name}, {{0}}, {{1}})"
+        if name == COLLECT:
+            widths = ", ".join(size.code for size in others[0].sizes)
+            code = f"gather(p, &{part.type.name}, {{0}}, {{1}}, LIST(int64_t, {widths}))"
+        self._program.steps.append(Statement(f"TRY({code});", (part.buffer, others[-1].buffer)))
+        return []
 
     def _call_kernel(self, call: Any) -> list[Any]:
         kernels = self._program.kernels

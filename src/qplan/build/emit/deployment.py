@@ -1,6 +1,7 @@
 """What a bundle holds for other hosts, standby plans and sensors."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,8 +16,13 @@ from qplan.runtime.hosts import install, parts
 _LINKS, _NVML = "pyzmq>=27.3", "nvidia-ml-py>=13.620.70"
 
 
-def stage_name(stage: PlannedStage) -> str:
-    return f"{stage.device}.{stage.start}-{stage.stop}{'.prefill' if stage.prefill else ''}"
+def stage_name(stage: PlannedStage, rank: int = 0) -> str:
+    """Of a group, one member's. A hash tells groups apart, as all their names may not fit in a file's."""
+    name = f"{stage.devices[rank]}.{stage.start}-{stage.stop}{'.prefill' if stage.prefill else ''}"
+    if not stage.members:
+        return name
+    members = " ".join(f"{each.device} {each.share}" for each in stage.members)
+    return f"{name}.group-{hashlib.sha256(members.encode()).hexdigest()[:8]}"
 
 
 def phases_of(plan: Plan) -> dict[str, list[str]]:

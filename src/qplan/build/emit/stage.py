@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qplan.backends import BACKENDS, emission
-from qplan.build.emit import deployment
+from qplan.build.emit import deployment, group
 from qplan.data.formats import FORMATS
 from qplan.data.plan import PlannedStage
 from qplan.data.stage import CONV_STATE, Artifact, dims_of, dtype_of
@@ -61,11 +61,19 @@ def write_stage(
     folder: Path,
     phases: Collection[str] = ("prefill", "decode"),
     hook: Hook = NO_DUMP,
+    rank: int = 0,
 ) -> Emitted:
-    """`phases` are those that run it: with static shapes, each needs a graph of its own."""
+    """`phases` are those that run it: with static shapes, each needs a graph of its own.
+
+    Of a group, this is the part of the member `rank`, whose device `device` is.
+    """
     effective = effective_precisions(program, device, workload)
-    name = deployment.stage_name(stage)
-    graph = hook.run(f"lower.{name}", lower_stage, program, layers, stage.start, stage.stop, name, effective)
+    name = deployment.stage_name(stage, rank)
+    if stage.members:
+        graph = hook.run(f"lower.{name}", group.lower_member, program, layers, stage, rank, effective)
+    else:
+        bounds = stage.start, stage.stop
+        graph = hook.run(f"lower.{name}", lower_stage, program, layers, *bounds, name, effective)
     graph = emission.with_checks(graph, device)
     widths = sorted({min(device.chunk, program.max_context) if phase == "prefill" else 1 for phase in phases})
     widths = [1] if program.encoder_input else widths  # its decoder's prompt is a few tokens
@@ -113,6 +121,7 @@ def write_stage(
             outputs,
             graph.states,
             {**artifact.options, "arithmetic": effective.arithmetic},
+            [deployment.stage_name(stage, each) for each in range(len(stage.members))],
         ),
         artifact,
         suits_drafts,
