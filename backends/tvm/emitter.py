@@ -72,7 +72,7 @@ def emit(stage: StageGraph, device: Device, folder: Path) -> Artifact:
     for isa in builds:
         name = f"{stage.name}.twin" if isa.emulated else stage.name
         module, weights = lower(stage, isa, folder, stored)
-        library, program = _native_library(module, isa, folder, name)
+        library, program = _native_library(module, isa, folder, name, stage.in_group)
         libraries.append(library)
     caches = [cache_buffers(cache, stage, isa) for cache in stage.caches]
     options = {"libraries": libraries, "weights": weights, "caches": caches, "dtypes": program.dtypes}
@@ -104,12 +104,12 @@ def _machine_library(executable: Any, isa: Isa, folder: Path, name: str) -> dict
 
 
 def _native_library(
-    module: Any, isa: Isa, folder: Path, name: str
+    module: Any, isa: Isa, folder: Path, name: str, in_group: bool
 ) -> tuple[dict[str, Any], sequence.CallSequence]:
     """The kernels, the generated C that calls them, and the thread pool, in one file."""
     target = tvm.target.Target(isa.target)
     module = _lower_for_cpu(module, isa)
-    externals.check(module, {sequence.TENSOR_TO_SHAPE})
+    externals.check(module, sequence.PROVIDED)
     program = sequence.read(module)
     kernels = {
         symbol: announce_lengths(module[each]).with_attr("global_symbol", symbol)
@@ -117,7 +117,7 @@ def _native_library(
     }
     with _kernel_options(check_arguments=False):
         built = tvm.tirx.build(tvm.IRModule(kernels), target) if kernels else None
-    file = linking.link_stage(source.write(program), built, isa.machine, folder, name)
+    file = linking.link_stage(source.write(program), built, isa.machine, folder, name, in_group)
     return _described(file, isa) | {"abi": ABI}, program
 
 

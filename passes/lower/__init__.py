@@ -11,7 +11,16 @@ from qplan.data.precisions import EffectivePrecisions
 from qplan.data.stage import DOMAIN, OPSET, StageGraph
 from qplan.passes.checks import checked
 from qplan.passes.layers import LayerNodes, recomputed
-from qplan.passes.lower import conv_state, exporter, indexing, network, pointwise, recurrent, recurrent_state
+from qplan.passes.lower import (
+    collectives,
+    conv_state,
+    exporter,
+    indexing,
+    network,
+    pointwise,
+    recurrent,
+    recurrent_state,
+)
 from qplan.passes.lower.builder import Builder, Rule
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, is_constant, origin, shape, size_arguments
@@ -32,6 +41,7 @@ RULES: dict[object, Rule] = {
     **recurrent.RULES,
     **conv_state.RULES,
     **recurrent_state.RULES,
+    **collectives.RULES,
 }
 # ONNX has these whole, and their expansions are slower or need a static length.
 KEPT_WHOLE = {aten.prelu.default, aten.softplus.default}
@@ -45,8 +55,12 @@ def lower_stage(
     stop: int,
     name: str,
     precisions: EffectivePrecisions = _FP32,
+    reads: tuple[Node, ...] = (),
 ) -> StageGraph:
-    """Tensors keep their fx names across a cut. The last stage's outputs take the model's output names."""
+    """Tensors keep their fx names across a cut. The last stage's outputs take the model's output names.
+
+    `reads` are among its inputs, whether it needs them or not.
+    """
     own = [node for layer in layers[start:stop] for node in layer.nodes]
     last = stop == len(layers)
     results = (
@@ -57,7 +71,7 @@ def lower_stage(
     operands = [operand for node in own for operand in node.all_input_nodes]
     nodes = sorted([*own, *recomputed([*operands, *results], layers)])
 
-    inputs = _stage_inputs(program, nodes, results)
+    inputs = _stage_inputs(program, nodes, [*results, *reads])
     builder = Builder(program, inputs, precisions)
     for node in nodes:
         rule, first = RULES.get(node.target), len(builder.nodes)

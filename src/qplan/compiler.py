@@ -137,7 +137,7 @@ def _build(
     task, program, cache = planned.model, planned.program, StageCache(job, weights, planned, folder)
     with Runner(task.place) as runner:
         # Emit the stages, the draft's bundle and the runner.
-        stages = [cache.emit(stage, options.progress, hook) for stage in planned.decision.stages]
+        stages = [x for stage in planned.decision.stages for x in cache.emit(stage, options.progress, hook)]
         contents = write.describe(task, program, planned.decision, planned.target, stages, folder)
         drafted = None
         if draft := planned.draft:

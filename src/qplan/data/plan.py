@@ -1,7 +1,7 @@
 """Where each layer runs, and what that is predicted to cost."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -72,6 +72,10 @@ class PlannedStage:
     def device_in(self, target: Target) -> Device:
         """With the engine that runs this stage."""
         return target.devices[self.device].in_phase("prefill" if self.prefill else "decode")
+
+    def devices_in(self, target: Target) -> list[Device]:
+        """Likewise for each of `devices`."""
+        return [replace(self, device=name).device_in(target) for name in self.devices]
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,7 @@ class StageGraph:
     states: tuple[StoredState, ...] = ()  # all that it keeps of a sequence; first those of `caches`, in order
     checks: Mapping[str, str] = field(default_factory=dict)  # by output, the error if that is not zero
     exact: bool = False  # `quantised` holds the model's own 16-bit floats, which must be multiplied in fp32
+    in_group: bool = False  # it is one member's part of a stage, even if that part needs no exchange
 
     @property
     def recurrent(self) -> list[RecurrentState]:

@@ -62,8 +62,7 @@ class Autotuner:
 
     def used_by(self, planned: Planned) -> list[str]:
         """The `auto` devices that run a stage of its plan."""
-        devices = {stage.device for stage in planned.decision.plan.stages}
-        return [name for name in self.candidates if name in devices]
+        return [name for name in self.candidates if name in planned.decision.plan.devices]
 
     def target_with(self, choices: Mapping[str, EngineChoice], unrotated: Shares) -> Target:
         """The target with these engines, and with the trials' times for the planner to predict from."""

@@ -35,9 +35,13 @@ class StageCache:
         self._graph = digests.of_values(program_text(planned.program, planned.layers))
         self._new: list[tuple[str, Emitted, list[str]]] = []
 
-    def emit(self, stage: PlannedStage, progress: Callable[[str], None], hook: Hook) -> Emitted:
+    def emit(self, stage: PlannedStage, progress: Callable[[str], None], hook: Hook) -> list[Emitted]:
+        """One for each of its devices."""
+        return [self._emit(stage, rank, progress, hook) for rank in range(len(stage.devices))]
+
+    def _emit(self, stage: PlannedStage, rank: int, progress: Callable[[str], None], hook: Hook) -> Emitted:
         job, planned = self._job, self._planned
-        device, workload = stage.device_in(planned.target), planned.target.workload
+        device, workload = stage.devices_in(planned.target)[rank], planned.target.workload
         phases = {
             name for plan in planned.decision.plans for name, run in plan.phases.items() if stage in run
         }
@@ -46,7 +50,8 @@ class StageCache:
             progress(
                 f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
             )
-            return write_stage(planned.program, planned.layers, stage, device, workload, folder, phases, hook)
+            program, layers = planned.program, planned.layers
+            return write_stage(program, layers, stage, device, workload, folder, phases, hook, rank)
 
         if not job.store.enabled:
             return emit(self._folder)

@@ -83,6 +83,8 @@ def _obstacles(contents: Manifest, folder: Path) -> Iterator[str]:
     stages, phases = contents.stages, contents.phases
     if contents.deployment and contents.deployment.hosts:
         yield "it has stages on other hosts"
+    if any(stage.members for stage in stages):
+        yield "the C library does not run a tensor-parallel group"
     if ENCODE in phases:
         yield "the C library does not run an encoder-decoder"
     if any("graphs" in stage.options for stage in stages):

@@ -210,7 +210,7 @@ def reference_for(
     half_sums = frozenset(
         node
         for stage in plan.stages
-        if sums_halves(stage.device_in(target))
+        if any(map(sums_halves, stage.devices_in(target)))
         for layer in layers[stage.start : stage.stop]
         for node in layer.nodes
     )

@@ -123,7 +123,7 @@ class Runner:
         }
         routes = {phase: list(names) for phase, names in contents.phases.items()}
         used = dict.fromkeys(name for names in routes.values() for name in names)
-        self._stages = [runnable[name] for name in used]
+        self._stages = [runnable[each.name] for name in used for each in contents.members_of(written[name])]
         slots = 2 if DECODE in routes else 1  # the second is for a fork
         self._send("open", slots, routes, json.dumps(changes))
         yield (loaded := Loaded(self, routes))
