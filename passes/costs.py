@@ -32,6 +32,7 @@ from qplan.passes.program import (
     size_at,
 )
 from qplan.passes.quantise.matrices import bytes_at, held_bytes
+from qplan.passes.shard.costs import expected_scale_groups, obstacle, with_divisions
 from qplan.passes.states import recurrent_state, refuse_recurrence, state_of
 from qplan.runtime.format.state import RecurrentState, RowState
 
@@ -41,7 +42,8 @@ _UNCACHED = ops.attention, aten.scaled_dot_product_attention.default
 def profile_on(program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
     """The profile, with what it becomes on each device whose engine holds other precisions than it says."""
     workload = target.workload
-    cached = functools.cache(lambda precisions: profile(program, layers, workload, precisions))
+    divides = sum(device.capabilities.collectives for device in target.devices.values()) > 1
+    cached = functools.cache(lambda precisions: profile(program, layers, workload, precisions, divides))
 
     def at(precisions: EffectivePrecisions) -> Profile:
         return cached(dataclasses.replace(precisions, notes=(), arithmetic="fp32"))
@@ -67,6 +69,7 @@ def profile(
     layers: tuple[LayerNodes, ...],
     workload: Workload,
     precisions: EffectivePrecisions | None = None,
+    divides: bool = False,
 ) -> Profile:
     """An operator with no rule is charged its bytes and one FLOP for each four of them, and is reported."""
     precisions = precisions or EffectivePrecisions(workload.weights, workload.cache_type)
@@ -136,9 +139,21 @@ def profile(
                 attention_flops=_scaled(program, (flops(n) for n in nodes if is_call(n, *_UNCACHED))).fixed,
             )
         )
+    if not (indivisible := obstacle(layers, workload)) and divides:
+        scale_group = expected_scale_groups(program, workload, precisions)
+        result = with_divisions(
+            result, program, layers, scale_group, (flops, moved), functools.partial(_scaled, program)
+        )
     input_bytes = _scaled(program, map(byte_size, program.graph.find_nodes(op="placeholder")))
     vocabulary = int(shape(layers[-1].live_after[0])[-1]) if program.autoregressive else 0
-    return Profile(tuple(result), program.autoregressive, input_bytes, uncosted, vocabulary=vocabulary)
+    return Profile(
+        tuple(result),
+        program.autoregressive,
+        input_bytes,
+        uncosted,
+        vocabulary=vocabulary,
+        indivisible=indivisible,
+    )
 
 
 def _per_choice(node: Node) -> sympy.Rational:

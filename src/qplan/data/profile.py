@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+
+from qplan.data.grain import Grain
 
 if TYPE_CHECKING:  # the runtime is too slow to import for a type
     from qplan.runtime.format.state import StateSpec
@@ -39,6 +41,9 @@ class Scaled:
             self.per_sequence + other.per_sequence,
             self.once + other.once,
         )
+
+    def __mul__(self, factor: float) -> Scaled:
+        return Scaled(*(factor * each for each in (self.fixed, self.per_token, self.per_sequence, self.once)))
 
     def at(self, step: Step) -> float:
         fixed = self.fixed + self.once * step.encodes
@@ -75,6 +80,17 @@ class CacheCost:
         moved = self.bytes_per_token * (seen + step.new_tokens) + 2 * self.state_bytes
         return Cost(flops * step.batch, moved * step.batch)
 
+    def divided(self, part: float, held: float) -> CacheCost:
+        """For a member that computes `part` of the heads, and has `held` of the keys and values."""
+        return replace(
+            self,
+            flops_per_pair=self.flops_per_pair * part,
+            bytes_per_token=round(self.bytes_per_token * held),
+            heads=round(self.heads * part),
+            flops_per_token=self.flops_per_token * part,
+            state_bytes=round(self.state_bytes * part),
+        )
+
 
 @dataclass(frozen=True)
 class ExpertCost:
@@ -85,6 +101,18 @@ class ExpertCost:
 
     def at(self, step: Step) -> Cost:
         return Cost(0.0, self.bytes * (1 - (1 - self.share) ** (step.new_tokens * step.batch)))
+
+
+@dataclass(frozen=True)
+class Division:
+    """The part of a layer that a tensor-parallel group divides along one axis, such as its heads."""
+
+    grain: Grain
+    flops: Scaled
+    bytes: Scaled
+    weights: Mapping[str, int]  # bytes, by the keys of `Layer.weights`
+    has_state: bool = False  # the layer's caches and states go with it
+    has_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +132,31 @@ class Layer:
     states: tuple[StateSpec, ...] = ()  # what it keeps of each sequence
     attention_flops: float = 0.0  # of `flops`: those of attention that has no cache
     widest: Layer | None = None  # itself in the runner's widest pass, if that is wider than the timed one
+    # In a group. Every member computes whatever no division covers.
+    divisions: tuple[Division, ...] = ()
+    exchanges: tuple[Scaled, ...] = ()  # the bytes of each all-reduce's tensor
+    gathered: Scaled = Scaled()  # the bytes of the logits, whose parts go to the leader
+    state_share: float = 1.0  # of `states`, that a member holds
+
+    def of_member(self, shares: Sequence[float], rank: int) -> Layer:
+        """What one member of a group computes and holds of it. Its experts' load is the mean one."""
+        own = replace(self, divisions=(), widest=self.widest and self.widest.of_member(shares, rank))
+        for each in self.divisions:
+            part = each.grain.parts(shares)[rank]
+            own = replace(
+                own,
+                flops=own.flops + each.flops * (part - 1),
+                bytes=own.bytes + each.bytes * (part - 1),
+                weights={
+                    key: n - int(each.weights.get(key, 0) * (1 - part)) for key, n in own.weights.items()
+                },
+            )
+            if each.has_state:
+                held = each.grain.state_parts(shares)[rank]
+                own = replace(own, caches=tuple(x.divided(part, held) for x in self.caches), state_share=held)
+            if each.has_experts:
+                own = replace(own, experts=tuple(replace(x, bytes=x.bytes * part) for x in self.experts))
+        return own
 
     def cost(self, step: Step) -> Cost:
         own = Cost(self.flops.at(step), self.bytes.at(step))
@@ -112,7 +165,7 @@ class Layer:
 
     def state_bytes(self, context: int) -> int:
         """Held for one sequence of that many tokens."""
-        return sum(spec.bytes_at(context) for spec in self.states)
+        return round(self.state_share * sum(spec.bytes_at(context) for spec in self.states))
 
     def exported_bytes(self, length: int) -> int:
         """Moved when a sequence of that length is handed to another stage."""
@@ -138,6 +191,7 @@ class Profile:
     on_prefill: Mapping[str, tuple[Layer, ...]] = field(default_factory=dict)  # in a device's second engine
     encoding: Encoding | None = None
     vocabulary: int = 0  # of the tokenizer that the runner holds
+    indivisible: str | None = None  # why no tensor-parallel group can run it
 
     def layers_on(self, device: str, phase: str = "") -> tuple[Layer, ...]:
         if phase == "prefill" and device in self.on_prefill:
