@@ -13,17 +13,16 @@ from qplan.passes.layers import LayerNodes
 from qplan.passes.lower import lower_stage
 from qplan.passes.program import Program, is_call
 from qplan.passes.shard import shard
+from qplan.passes.shard.costs import obstacle
 
 
 def check(program: Program, layers: tuple[LayerNodes, ...], decision: Decision, target: Target) -> None:
     """Raises if some plan has a group that cannot be built."""
     for plan in decision.plans:
         for stage in (each for each in plan.stages if each.members):
-            place, cure = f"{program.place}: the group {stage.site}", "join its devices with commas"
-            if any(layer.encodes for layer in layers):
-                raise QplanError(f"{place} cannot share a model that has an encoder and a decoder; {cure}")
-            if target.workload.integer_activations:
-                raise QplanError(f"{place} cannot exchange integer activations; use fp32 ones, or {cure}")
+            place = f"{program.place}: the group {stage.site}"
+            if reason := obstacle(layers, target.workload):
+                raise QplanError(f"{place} cannot run it, since {reason}; join its devices with commas")
             for other in (each for each in plan.stages if each != stage):
                 common = layers[max(stage.start, other.start) : min(stage.stop, other.stop)]
                 if any(is_call(node, *ops.STATEFUL) for layer in common for node in layer.nodes):
