@@ -13,7 +13,7 @@ from qplan.runtime.format import manifest
 from qplan.runtime.format.phases import DECODE, ENCODE, PREFILL
 from qplan.runtime.hosts import install, parts
 
-_LINKS, _NVML = "pyzmq>=27.3", "nvidia-ml-py>=13.620.70"
+_ZMQ, _NACL, _NVML = "pyzmq>=27.3", "pynacl>=1.6.2", "nvidia-ml-py>=13.620.70"
 
 
 def stage_name(stage: PlannedStage, rank: int = 0) -> str:
@@ -65,7 +65,7 @@ def requirements(contents: manifest.Manifest, host: str | None) -> set[str]:
         cuda_index(stage) is not None and not (devices and devices[stage.device].host)
         for stage in contents.stages
     )
-    needed = {_LINKS: hosts, _NVML: sensed or metered}
+    needed = {_ZMQ: hosts, _NACL: hosts, _NVML: sensed or metered}
     return {name for name, wanted in needed.items() if wanted}
 
 
