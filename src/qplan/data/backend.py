@@ -28,6 +28,8 @@ class Capabilities:
     batch_invariant: bool = False  # a token's logits do not depend on which others share its pass
     collectives: bool = False  # its stages exchange partial results, so it can be in a tensor-parallel group
     sparse_experts: bool = False  # of a mixture, it runs only the chosen ones, unless its shapes are static
+    sparse_experts_only_on: tuple[str, ...] = ()  # the architectures where that holds, if not all
+    widens_experts: bool = False  # it then holds those of 16-bit floats in fp32
 
     formats: tuple[FormatName, ...] = ("fp32",)  # of the weights that it stores; any other is refused
     # Those that it has no matmul for beside fp32 inputs, and so widens on loading; with the cure.

@@ -18,8 +18,8 @@ LinearAttention(positions[1, tokens], q[1, tokens, key_heads * K], k[the same], 
 CausalConv(positions[1, tokens], x[1, tokens, C], weight[taps, C], bias[C]?), with `silu`, and a `state` that
     holds the last rows of x, [taps - 1, C]
 ExpertLinear(x[..., K], weight[experts * N, K], chosen[..., k], bias[experts * N]?) gives [..., k, N]: each
-    token by each expert that it has chosen. The weight holds `experts` of them, whose ids begin at `first`
-    (by default 0). Any other id gives zeros.
+    token by each expert that it has chosen. The weight holds `experts` of them, and any other id gives
+    zeros.
 ExpertSum(x[..., k, K], weight, chosen[..., k], shares[..., k], bias?), likewise, gives [..., N]: each row by
     its own expert, and a token's results summed by their shares.
 Sizes(), with `dims`, a list of such expressions: their values as an int64 vector
