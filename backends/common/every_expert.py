@@ -58,13 +58,9 @@ def _sum(e: Expansion, node: ir.Node, quantised: dict[ir.Value, QuantisedWeight]
 
 def _one_hot(t: Typed, node: ir.Node) -> ir.Value:
     """[..., k, experts]"""
-    chosen, first, experts = (
-        node.inputs[2],
-        node.attributes.get_int("first", 0),
-        node.attributes["experts"].as_int(),
-    )
+    chosen, experts = node.inputs[2], node.attributes["experts"].as_int()
     assert chosen is not None
-    dims, ids = [*dims_of(chosen), experts], t.ints(range(first, first + experts))
+    dims, ids = [*dims_of(chosen), experts], t.ints(range(experts))
     hit = t.op("Equal", dims, t.reshape(chosen, [*dims[:-1], 1]), ids, dtype=ir.DataType.BOOL)
     return t.op("Cast", dims, hit, to=int(ir.DataType.FLOAT))
 

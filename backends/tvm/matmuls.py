@@ -51,20 +51,15 @@ def _is_sibling(node: ir.Node, value: Any) -> bool:
     if source is None or source.op_type != node.op_type or len(value.uses()) != 1:
         return False
     if node.op_type == "ExpertLinear":
-        return source.inputs[:3:2] == node.inputs[:3:2] and _held(source) == _held(node)
+        return source.inputs[:3:2] == node.inputs[:3:2]
     return node.op_type == "Linear" and source.inputs[0] is node.inputs[0]
-
-
-def _held(node: Any) -> tuple[int, int]:
-    """The id of the first expert that its weight holds, and their number."""
-    return node.attributes.get_int("first", 0), node.attributes.get_int("experts")
 
 
 def _weights_of(f: Function, node: Any) -> Matrix:
     if node.op_type not in EXPERTS:
         return matrix(f, *node.inputs[1:])
     bias = operands(node, 5)[3 if node.op_type == "ExpertLinear" else 4]
-    return matrix(f, node.inputs[1], bias, _held(node)[1])
+    return matrix(f, node.inputs[1], bias, node.attributes.get_int("experts"))
 
 
 def _matrix_of(f: Function, node: Any) -> Matrix:
@@ -92,7 +87,7 @@ def _experts(f: Function, node: Any) -> Any:
     kernel, more = (
         (experts.expert_sum, [f.get(shares)]) if node.op_type == "ExpertSum" else (experts.expert_linear, [])
     )
-    routing = experts.Routing(f.get(chosen), *_held(node))
+    routing = experts.Routing(f.get(chosen), node.attributes.get_int("experts"))
     result = f.call(kernel, f.shape_of(chain[-1]), f.get(x), routing, *more, _weights_of(f, node), steps)
     f.values |= dict.fromkeys(chain, result)
     return result

@@ -12,7 +12,7 @@ from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.runtime.engines import open_engine
 from qplan.runtime.format import manifest
 
-EXPERTS, FIRST, CHOICES, TOKENS = 5, 2, 3, 400  # the router knows of 8 experts, of which the stage holds 5
+EXPERTS, CHOICES, TOKENS = 5, 3, 400
 # What a stage's matrices may be, as (precision, rotated), with the error that rounding their inputs causes.
 FLOATS, HALVES, BRAIN = (("fp32", False), 1e-5), (("fp16", False), 2e-3), (("bf16", False), 2e-3)
 INT8, INT4, TABLED = (("int8", False), 2e-2), (("int4", False), 2e-2), (("lut4", True), 2e-2)
@@ -47,7 +47,7 @@ def mixture(form, width, hidden):
             constant(f"{name}.bias", EXPERTS * shape[-1]),
         )
         return add(
-            f"{DOMAIN}.{op_type}", shape, inputs[0], weight, *inputs[1:], bias, experts=EXPERTS, first=FIRST
+            f"{DOMAIN}.{op_type}", shape, inputs[0], weight, *inputs[1:], bias, experts=EXPERTS
         )
 
     x, shares = (
@@ -64,8 +64,8 @@ def mixture(form, width, hidden):
     )
 
     def expected(x, chosen, shares):
-        held = ((chosen >= FIRST) & (chosen < FIRST + EXPERTS))[..., None]
-        ids = (chosen - FIRST) % EXPERTS
+        held = ((chosen >= 0) & (chosen < EXPERTS))[..., None]
+        ids = chosen % EXPERTS
 
         def by(name, rows):
             every = np.einsum(
@@ -99,11 +99,14 @@ def opened(stage, device, folder):
 
 
 def routed(width):
-    """One expert gets most tokens, which is several blocks of tiles; one gets a few, and one none."""
+    """One expert gets most tokens, which is several blocks of tiles; one gets a few, and one none.
+
+    Ids outside 0 to 4 are those of other members of a tensor-parallel group.
+    """
     random = np.random.default_rng(1)
     scores = random.standard_normal((1, TOKENS, 8)) + np.array([0, 0, 3, 0, -1.5, -99, -0.5, 0])
-    chosen = np.argsort(-scores)[..., :CHOICES]
-    chosen[0, 1] = 0, 1, 7  # none of the stage's
+    chosen = np.argsort(-scores)[..., :CHOICES] - 2
+    chosen[0, 1] = -2, -1, 5  # none of the stage's
     x, shares = (random.standard_normal((1, TOKENS, size), np.float32) for size in (width, CHOICES))
     return {"x": x, "chosen": np.ascontiguousarray(chosen), "shares": shares}
 

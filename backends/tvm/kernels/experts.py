@@ -23,8 +23,7 @@ _TOKENS_WORTH_THREADS = 4  # to sum their results
 
 class Routing(NamedTuple):
     chosen: Any  # [..., k] ids
-    first: int  # the id of the weights' first expert
-    experts: int  # that they hold
+    experts: int  # that the weights hold; any other id gives zeros
 
 
 class _Sorted(NamedTuple):
@@ -136,7 +135,7 @@ def _multiply(
 
 def _sort(k: Kernel, routing: Routing, height: int, aligned: Expr) -> _Sorted:
     """A counting sort. An expert's rows are cut into even blocks of whole tiles, each `height` rows high."""
-    chosen, first, experts = routing
+    chosen, experts = routing
     choices, most = math.prod(chosen.shape), height * matmul.BLOCK_TILES
     used, slack = least(choices, experts), 0 if aligned is False else amx.SIDE - 1
     found = _Sorted(
@@ -153,7 +152,7 @@ def _sort(k: Kernel, routing: Routing, height: int, aligned: Expr) -> _Sorted:
 
     def each_choice(then: Callable[[Expr, Expr], None]) -> None:
         with k.loop(0, choices) as choice:
-            expert = k.let(chosen.load(choice) - first)
+            expert = k.let(chosen.load(choice))
             found.rows.store(choice, index(-1))
             k.branch(tirx.all(expert >= 0, expert < experts), lambda: then(choice, expert))
 
