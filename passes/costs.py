@@ -79,6 +79,9 @@ def profile(
     matrices = held_bytes(program, workload, precisions.weights, precisions.rotates)
     if precisions.widens_floats:
         matrices = {w: size for w, size in matrices.items() if kept_format(w, workload) != "fp16"}
+    if precisions.widens_experts:
+        stacked = {arguments(node)["weight"] for node in mixtures}
+        matrices = {w: size for w, size in matrices.items() if w not in stacked or size < bytes_at(w, "fp16")}
     if precisions.exact:
         matrices = {weight: bytes_at(weight, name) for weight, name in exact_formats(program).items()}
 

@@ -30,12 +30,8 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
         effective = _with_exact_matrices(program, device, effective)
     if note := remark(program, find_matrices(program), workload) if is_quantised_file(program) else None:
         effective = dataclasses.replace(effective, notes=(*effective.notes, note))
-    if calls(program, *ops.EXPERTS) and (cause := runs_every_expert(device)):
-        note = (
-            f"{device.name}: every expert runs for every token, as {cause}, and the prediction is for that;"
-            " the tvm back end on a CPU runs only the chosen ones"
-        )
-        effective = dataclasses.replace(effective, every_expert=True, notes=(*effective.notes, note))
+    if calls(program, *ops.EXPERTS):
+        effective = _with_experts(device, effective)
     if program.encoder_input:  # its attention is plain operators
         effective = dataclasses.replace(effective, windows="whole")
     if tries_int8_cache(program, device, workload):
@@ -87,6 +83,24 @@ def _with_default_cache(
             ),
         )
     return dataclasses.replace(effective, notes=(*effective.notes, f"{device.name}: the KV cache {remark}"))
+
+
+def _with_experts(device: Device, effective: EffectivePrecisions) -> EffectivePrecisions:
+    if cause := runs_every_expert(device):
+        effective = dataclasses.replace(effective, every_expert=True)
+        note = (
+            f"every expert runs for every token, as {cause}, and the prediction is for that;"
+            " the tvm and onnx back ends on a CPU run only the chosen ones"
+        )
+    else:
+        effective = dataclasses.replace(effective, widens_experts=device.capabilities.widens_experts)
+        if not effective.widens_experts or FORMATS[effective.weights].bits != 16:
+            return effective
+        note = (
+            f"{device.backend_spec.title} widens the experts' {effective.weights} weights on loading, so only"
+            " the files shrink; use int8, or the tvm back end"
+        )
+    return dataclasses.replace(effective, notes=(*effective.notes, f"{device.name}: {note}"))
 
 
 def _with_exact_matrices(

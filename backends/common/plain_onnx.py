@@ -86,6 +86,7 @@ def save(graph: ir.Graph, path: Path, inline_bytes: int = weights.INLINE_BYTES) 
         weight: tensor
         for weight in graph.initializers.values()
         if (tensor := weight.const_value) is not None and tensor.nbytes > inline_bytes
+        if not isinstance(tensor, ir.ExternalTensor)
     }
     contents = (
         np.frombuffer(tensor.tobytes(), np.uint8) if tensor.dtype.bitwidth < 8 else tensor.numpy()

@@ -75,15 +75,16 @@ def halves(e: Expansion, weight: ir.Value) -> ir.Value:
     return e.initializer(f"{weight.name}.halves", lazily(lambda: form.quants, dtype, shape))
 
 
-def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
+def matrix(e: Expansion, *weights: ir.Value, experts: int = 0) -> ir.Value:
     """Integer weights of one layout, stacked, as float32 [rows, padded columns].
 
-    This is the form that OpenVINO keeps compressed.
+    This is the form that OpenVINO keeps compressed. With `experts`, they are one more axis, ahead of those.
     """
     parts, name = [e.stage.quantised[weight] for weight in weights], "+".join(str(w.name) for w in weights)
     quantised, steps = parts[0], np.concatenate([part.scales for part in parts if part.scales is not None])
     rows, groups = steps.shape
-    outer = [rows, groups] if groups > 1 else [rows]
+    leading = [experts, rows // experts] if experts else [rows]
+    outer = [*leading, groups] if groups > 1 else leading
     dtype = dtype_of(quantised)
     quants = e.initializer(
         f"{name}.codes",
@@ -91,7 +92,7 @@ def matrix(e: Expansion, *weights: ir.Value) -> ir.Value:
     )
     scales = e.initializer(f"{name}.scales", ir.Tensor(steps.reshape(*outer, 1)))
     result = e.op("Mul", as_float(e, quants), as_float(e, scales))
-    return e.op("Reshape", result, e.constant([rows, groups * quantised.group])) if groups > 1 else result
+    return e.op("Reshape", result, e.constant([*leading, groups * quantised.group])) if groups > 1 else result
 
 
 def trimmed(e: Expansion, value: ir.Value, quantised: QuantisedWeight) -> ir.Value:

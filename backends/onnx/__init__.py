@@ -28,6 +28,7 @@ SPEC = BackendSpec(
         arithmetic=("fp32",),
         formats=(*_ANY_PROVIDER.formats, "bf16"),
         widens=dict.fromkeys(("fp16", "bf16"), _NOT_WIDENED),
+        sparse_experts=True,
         slow_caches=("fp16",),
         windows="pages",
     ),

@@ -11,6 +11,7 @@ from qplan.backends.onnx import (
     CPU,
     CUDA,
     by_sequence,
+    experts,
     fused,
     kernels,
     providers,
@@ -49,7 +50,7 @@ def emit(
     if provider == CPU:
         kernels.check(stage.graph)
         exact = {"ReduceSum": standard.integer_sum, **sigmoid.rules(stage.graph, rules["Activation"])}
-        exact |= recurrent_state.RULES
+        exact |= recurrent_state.RULES | experts.rules(folder)
     expansion = Expansion(stage, rules | exact)
     if stage.caches:
         by_sequence.regroup(expansion, fused.last_positions(expansion))

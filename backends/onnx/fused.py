@@ -14,7 +14,7 @@ from qplan.data.stage import Cache
 
 _HEAD_MULTIPLE = 8  # GroupQueryAttention takes no other head size
 _ROPE_MULTIPLE = 16  # nor does it rotate any other
-_INT8_INPUTS = 4  # MatMulNBits' accuracy level. At the others, it widens 8-bit weights on every run
+INT8_INPUTS = 4  # MatMulNBits' accuracy level. At the others, it widens 8-bit weights on every run
 
 
 def stored_size(cache: Cache) -> int:
@@ -24,7 +24,7 @@ def stored_size(cache: Cache) -> int:
 def _linear(e: Expansion, node: ir.Node) -> ir.Value:
     x, weight, bias = operands(node, 3)
     if quantised_weights.is_integer(e, weight):
-        return _integer_matmul(e, x, weight, bias, accuracy_level=_INT8_INPUTS)
+        return _integer_matmul(e, x, weight, bias, accuracy_level=INT8_INPUTS)
     # It takes the weight as PyTorch stores it, so a tied embedding shares the file.
     y = e.op("com.microsoft.FusedMatMul", x, weight, transB=1)
     return y if bias is None else e.op("Add", y, bias)
@@ -48,7 +48,7 @@ def _integer_matmul(
     e: Expansion, x: ir.Value, weight: ir.Value, bias: ir.Value | None, half: bool = False, **more: int
 ) -> ir.Value:
     rows, columns = e.stage.quantised[weight].shape
-    quants, scales, bits = _blocks(e, weight)
+    quants, scales, bits = blocks(e, weight)
     layout = {"N": rows, "K": columns, "bits": bits, "block_size": GROUP, **more}
     scales = scales if half else quantised_weights.as_float(e, scales)
     return e.op("com.microsoft.MatMulNBits", x, quants, scales, None, None, bias, **layout)
@@ -56,29 +56,29 @@ def _integer_matmul(
 
 def _integer_rows(e: Expansion, node: ir.Node) -> ir.Value:
     table, indices = operands(node, 2)
-    blocks = quantised_weights.in_blocks(e.stage.quantised[table])
-    quants, scales, bits = _blocks(e, table, lookup=True)
+    form = quantised_weights.in_blocks(e.stage.quantised[table])
+    quants, scales, bits = blocks(e, table, lookup=True)
     layout = {"bits": bits, "block_size": GROUP, "gather_axis": 0, "quantize_axis": 1}
     rows = e.op(
         "com.microsoft.GatherBlockQuantized", quants, indices, quantised_weights.as_float(e, scales), **layout
     )
-    return quantised_weights.trimmed(e, rows, blocks)
+    return quantised_weights.trimmed(e, rows, form)
 
 
-def _blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Value, ir.Value, int]:
+def blocks(e: Expansion, weight: ir.Value, lookup: bool = False) -> tuple[ir.Value, ir.Value, int]:
     """Unsigned values, fp16 scales and bits. Both shapes have the same bytes, so a tied table is one file."""
-    blocks = quantised_weights.in_blocks(e.stage.quantised[weight])
-    assert blocks.scales is not None
-    bits, (rows, groups) = blocks.format.bits, blocks.scales.shape
+    form = quantised_weights.in_blocks(e.stage.quantised[weight])
+    assert form.scales is not None
+    bits, (rows, groups) = form.format.bits, form.scales.shape
     size = GROUP * bits // 8
     quants = quantised_weights.lazily(
-        lambda: quantised_weights.packed(blocks, 1 << bits - 1),
+        lambda: quantised_weights.packed(form, 1 << bits - 1),
         ir.DataType.UINT8,
         [rows, groups * size] if lookup else [rows, groups, size],
     )
     return (
         e.initializer(f"{weight.name}.{'table' if lookup else 'blocks'}", quants),
-        e.initializer(f"{weight.name}.block_scales", ir.Tensor(blocks.scales)),
+        e.initializer(f"{weight.name}.block_scales", ir.Tensor(form.scales)),
         bits,
     )
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qplan.backends.common.expansion import Expansion, Rule
 
-_SUMS = {"Conv", "ConvTranspose", "Linear", "MatMul", "QuantizeLinear"}
+_SUMS = {"Conv", "ConvTranspose", "Linear", "MatMul", "QuantizeLinear", "ExpertSum"}
 # These pass an error on without making it larger against their other results.
 _CARRIERS = {
     *("Mul", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"),

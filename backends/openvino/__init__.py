@@ -25,6 +25,9 @@ SPEC = BackendSpec(
         _ANY_DEVICE,
         arithmetic=("fp32",),
         formats=(*_ANY_DEVICE.formats, "bf16"),
+        sparse_experts=True,
+        sparse_experts_only_on=("x86_64",),
+        widens_experts=True,
         caches=("fp32", "fp16", "int8"),
         windows="pages",
         windows_only_on=("x86_64",),  # its paged attention needs SVE on Arm

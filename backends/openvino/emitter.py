@@ -26,7 +26,7 @@ from openvino.utils.types import as_nodes
 
 from qplan.backends.common import integers, plain_onnx, quantised_weights
 from qplan.backends.common.expansion import Expansion, Rule, operands
-from qplan.backends.openvino import floats, limits, recurrent_state
+from qplan.backends.openvino import experts, floats, limits, recurrent_state
 from qplan.data.formats import GROUP
 from qplan.data.stage import DOMAIN, Artifact, Cache, StageGraph, StandIn, dims_of
 from qplan.data.target import Device
@@ -132,6 +132,7 @@ def _convert(stage: StageGraph, sinks: list[ov.Node], scratch: Path) -> Any:
         "Attention": _attention,
         "CachedAttention": _cached_attention,
         **recurrent_state.RULES,
+        **experts.rules(),
     }
     expansion = Expansion(stage, rules)
     plain_onnx.expand(expansion)
@@ -142,6 +143,7 @@ def _convert(stage: StageGraph, sinks: list[ov.Node], scratch: Path) -> Any:
         "HeadsAttention": _convert_attention,
         "StatefulAttention": lambda node: _convert_stateful_attention(node, stage, sinks),
         **recurrent_state.CONVERSIONS,
+        **experts.CONVERSIONS,
     }.items():
         frontend.add_extension(ConversionExtension(name, DOMAIN, convert))
     plain_onnx.save(stage.graph, scratch / f"{stage.name}.onnx")

@@ -6,6 +6,7 @@ import math
 import onnx_ir as ir
 
 from qplan.backends.common.expansion import Expansion, Rule, operands
+from qplan.data.stage import EXPERTS
 
 _JUMPS = {
     "Floor",
@@ -20,7 +21,16 @@ _JUMPS = {
     "GreaterOrEqual",
 }
 _EDGES = {"Asin", "Acos"}  # the last bit decides whether 1 is in their domain
-_MATMULS = {"Linear", "MatMul", "Conv", "ConvTranspose", "Attention", "CachedAttention", "LinearAttention"}
+_MATMULS = {
+    "Linear",
+    "MatMul",
+    "Conv",
+    "ConvTranspose",
+    "Attention",
+    "CachedAttention",
+    "LinearAttention",
+    *EXPERTS,
+}
 # They pass on the sign of a zero.
 _SIGNED = {
     *("Add", "Sub", "Mul", "Div", "Neg", "Where", "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"),

@@ -46,9 +46,7 @@ def mixture(form, width, hidden):
             constant(name, EXPERTS * shape[-1], columns),
             constant(f"{name}.bias", EXPERTS * shape[-1]),
         )
-        return add(
-            f"{DOMAIN}.{op_type}", shape, inputs[0], weight, *inputs[1:], bias, experts=EXPERTS
-        )
+        return add(f"{DOMAIN}.{op_type}", shape, inputs[0], weight, *inputs[1:], bias, experts=EXPERTS)
 
     x, shares = (
         ir.val(name, ir.DataType.FLOAT, [1, "n", size]) for name, size in (("x", width), ("shares", CHOICES))
@@ -141,6 +139,15 @@ def assert_mixes(device, folder, form, tolerance, width, hidden):
 def test_tvm_gives_a_token_the_same_bits_among_any_others(arch, form, sizes, hardware, tmp_path):
     device = target_with(hardware(d={"backend": "tvm", "arch": arch})).devices["d"]
     assert_mixes(device, tmp_path, *form, *sizes)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("directml", FLOATS), ("cuda", INT4), ("igpu", INT8), ("igpu", TABLED), ("tvm_cuda", INT4)],
+)
+def test_a_device_that_cannot_skip_experts_runs_them_all(name, form, hardware, tmp_path):
+    sizes = (128, 64) if form is TABLED else (72, 40)
+    assert_mixes(target_with(hardware()).devices[name], tmp_path, *form, *sizes)
 
 
 @pytest.mark.parametrize("form", [FLOATS, HALVES, BRAIN, INT8, INT4, TABLED], ids=lambda form: form[0][0])

@@ -26,6 +26,7 @@ class EffectivePrecisions:
     wide_caches: tuple[str, ...] = ()  # the keys of those that keep 16 bits beside a default int8 cache
     widens_floats: bool = False  # the matrices that a quantised file has as floats are held in fp32
     every_expert: bool = False  # of a mixture runs for every token, and not just the chosen ones
+    widens_experts: bool = False  # their matrices of 16-bit floats are held in fp32
 
 
 def precisions_on(
@@ -61,8 +62,11 @@ def runs_every_expert(device: Device) -> str | None:
     """Why it runs all the experts of a mixture for every token, if it does."""
     if device.static_shapes:
         return "its shapes are static"
-    if not device.capabilities.sparse_experts:
-        return f"{device.backend_spec.title} cannot skip any on {device.runs_on}"
+    can, title = device.capabilities, device.backend_spec.title
+    if not can.sparse_experts:
+        return f"qplan cannot have {title} skip any on {device.runs_on}"
+    if can.sparse_experts_only_on and device.family not in can.sparse_experts_only_on:
+        return f"qplan cannot have {title} skip any on {device.family}"
     return None
 
 
