@@ -268,7 +268,7 @@ class Supervisor(Executor):
 
     def _stranded(self, cause: str) -> LostError:
         down = self._resources.down()
-        lost = [engine.stage for engine in self.engines if engine.stage.device in down]
+        lost = [stage for stage in self.stages if stage.device in down]
         cure = "start it with `run.py worker`" + (
             "" if self._policy.plans[1:] else ", or compile with survive_failures"
         )
