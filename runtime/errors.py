@@ -10,6 +10,7 @@ _PACKAGES = {
     "PIL": "pillow",
     "tvm_ffi": "apache-tvm",
     "zmq": "pyzmq",
+    "nacl": "pynacl",
     "python_multipart": "python-multipart",
     "prometheus_client": "prometheus-client",
 }

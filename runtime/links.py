@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import BundleError
+from .errors import BundleError, require
 
 
 @dataclass(frozen=True)
@@ -30,3 +30,10 @@ class Links:
 
 
 REPLICA_PORTS = 100
+DIRECT_PORTS = 50  # added to a worker's port, for its direct links
+
+
+def require_links() -> None:
+    """Raises unless the packages that a runner and its workers talk through are installed."""
+    require("zmq")
+    require("nacl.bindings")

@@ -21,7 +21,8 @@ import psutil
 
 CPU = {"kind": "cpu", "threads": 1, "peak_flops": "80 GFLOP/s", "bandwidth": "15 GB/s", "memory": "4 GiB"}
 _CLONE_NEWNET = 0x40000000
-_PORTS = itertools.count(10_000 + os.getpid() % 100 * 200)
+# Each leaves room for its direct links' port, and for both of a second replica.
+_PORTS = (port for port in itertools.count(10_000 + os.getpid() % 100 * 200) if port % 200 < 50)
 
 
 def loopback(*names):
@@ -30,12 +31,12 @@ def loopback(*names):
 
 
 def _is_free(port):
-    """With the port of a second replica."""
     try:
-        with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", port + 100)):
-            return True
+        for each in range(port, port + 200, 50):
+            socket.create_server(("127.0.0.1", each)).close()
     except OSError:
         return False
+    return True
 
 
 def write_target(path, hosts, devices, **rest):

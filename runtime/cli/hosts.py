@@ -13,7 +13,7 @@ from ..errors import BundleError, require
 from ..format.manifest import Deployment, Manifest, read_manifest
 from ..format.phases import DECODE
 from ..hosts.parts import RUNNER, part_name
-from ..links import REPLICA_PORTS, Links
+from ..links import REPLICA_PORTS, Links, require_links
 from ..loader import MOST_SLOTS
 
 
@@ -80,7 +80,7 @@ def _worker(folder: Path, arguments: argparse.Namespace) -> None:
         raise BundleError(f"--host {host}: no stage is placed there; use {' or '.join(hosts)}")
     if not 0 <= arguments.replica < 64:
         raise BundleError(f"--replica {arguments.replica}: give a number from 0 to 63")
-    require("zmq")
+    require_links()
     from ..hosts.keys import Keys
     from ..hosts.sockets import check_exposure
     from ..hosts.worker import Worker

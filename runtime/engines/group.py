@@ -41,11 +41,23 @@ SPIN_S = 0.001
 _OF_THE_INPUT = (BundleError, WrongResultError)  # errors that leave the members in step
 
 
+def _unguarded(*_: object) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def open_stage(manifest: Manifest, stage: StageEntry, folder: Path, slots: int) -> Engine:
     """The engine of a stage that runs wholly in this process, with the rest of its group if it leads one."""
     if not stage.members:
         return open_engine(stage, folder, slots, manifest.max_context)
     return GroupEngine(Group(manifest, stage, stage.members, folder, slots))
+
+
+def groups_on(
+    manifest: Manifest, here: Collection[str], folder: Path, slots: int, guard: Guard = _unguarded
+) -> list[Group]:
+    """Opens the members that are among the stages named in `here`."""
+    leaders = (each for each in manifest.stages if not each.rank and not {*each.members}.isdisjoint(here))
+    return [Group(manifest, leader, here, folder, slots, guard) for leader in leaders]
 
 
 class Group:
@@ -58,7 +70,7 @@ class Group:
         here: Collection[str],
         folder: Path,
         slots: int,
-        guard: Guard = lambda *_: contextlib.nullcontext(),
+        guard: Guard = _unguarded,
     ) -> None:
         self.members, self._guard, self._commands = manifest.members_of(leader), guard, Commands(leader)
         own = [stage for stage in self.members if stage.name in here]
@@ -96,13 +108,13 @@ class Group:
             self._linked.threads[rank] = thread
             thread.start()
 
-    def unlink(self, cause: StageError | None = None) -> None:
+    def unlink(self, cause: BundleError | None = None) -> None:
         """From any thread. A call that is under way ends with `cause`."""
         self._linked.cut(cause or StageError(f"{self.members[0].place} was unlinked from its group", []))
 
     def waiting(self) -> list[str]:
-        """The devices here that are asleep until another member sends or receives."""
-        return [self.members[rank].device for rank, each in self._linked.exchanges.items() if each.is_waiting]
+        """The stages here that are asleep until another member sends or receives."""
+        return [self.members[rank].name for rank, each in self._linked.exchanges.items() if each.is_waiting]
 
     def lead(self, command: Command, own: Callable[[], T]) -> T:
         """Has the others carry the command out, while the leader does its `own` part."""
@@ -157,20 +169,20 @@ class _Linked:
         self,
         exchanges: Mapping[int, Exchange],
         on_fault: Callable[[StageError], None] | None,
-        error: StageError | None = None,
+        error: BundleError | None = None,
     ) -> None:
         self.exchanges, self._on_fault, self.error = exchanges, on_fault, error
         self.threads: dict[int, threading.Thread] = {}
         self.process = os.getpid()
 
-    def fail(self, error: StageError) -> StageError:
+    def fail(self, error: StageError) -> BundleError:
         """Returns the first failure, of which any later one is a consequence."""
         if self.error is None:
             self.error = error
             (self._on_fault or self.cut)(error)
         return self.error
 
-    def cut(self, cause: StageError) -> None:
+    def cut(self, cause: BundleError) -> None:
         self.error = self.error or cause
         if self.process == os.getpid():  # the child of a fork shares its parent's sockets
             for exchange in self.exchanges.values():
@@ -180,28 +192,37 @@ class _Linked:
 class GroupEngine(Engine):
     """A group whose leader is in this process. The members here stop when it is dropped."""
 
-    def __init__(self, group: Group) -> None:
-        self._group, self._leader = group, group.engines[0]
+    def __init__(
+        self,
+        group: Group,
+        around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        """`around` encloses each call."""
+        self._group, self._leader, self._around = group, group.engines[0], around
         super().__init__(group.members[0], 0, 0)  # the members keep the books
         weakref.finalize(self, group.unlink)
 
     def step(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk] = ()) -> Arrays:
         self._leader._check(chunks)
-        return self._group.lead(Command(STEP, (), chunks, inputs), partial(self._leader.step, inputs, chunks))
+        return self._lead(Command(STEP, (), chunks, inputs), partial(self._leader.step, inputs, chunks))
 
     def fork(self, source: int, target: int) -> None:
         for slot in (source, target):
             self._leader._check([Chunk(slot, 0, 1)])
-        self._group.lead(Command(FORK, (source, target)), partial(self._leader.fork, source, target))
+        self._lead(Command(FORK, (source, target)), partial(self._leader.fork, source, target))
 
     def free(self, slot: int) -> None:
-        self._group.lead(Command(FREE, (slot,)), partial(self._leader.free, slot))
+        self._lead(Command(FREE, (slot,)), partial(self._leader.free, slot))
 
     def export_state(self, slot: int) -> State:
         raise self._immovable()
 
     def import_state(self, slot: int, state: Mapping[str, np.ndarray], length: int) -> None:
         raise self._immovable()
+
+    def _lead(self, command: Command, own: Callable[[], T]) -> T:
+        with self._around():
+            return self._group.lead(command, own)
 
     def _immovable(self) -> BundleError:
         return BundleError(

@@ -10,7 +10,7 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 
@@ -83,6 +83,27 @@ class Ask:
 
 
 @dataclass(frozen=True)
+class Expect:
+    """Has a worker listen for a plan's direct links. The array `secrets` has those of its own, in order."""
+
+    plan: str
+    cipher: str
+
+
+@dataclass(frozen=True)
+class Dial:
+    """Has it make them, once every end listens."""
+
+
+@dataclass(frozen=True)
+class Missed:
+    """In answer to those two: a direct link to this host cannot be made."""
+
+    host: str
+    why: str
+
+
+@dataclass(frozen=True)
 class Done:
     """Its arrays are the results: the outputs, the tokens that were drawn, or a slot's state."""
 
@@ -98,17 +119,18 @@ class Status:
     hardware: str = ""  # its fingerprint
     state_layout: int = 1
     sampling: int = 1
+    ciphers: Sequence[str] = ()  # that suit it, for direct links
 
 
 @dataclass(frozen=True)
 class Failed:
-    kind: Literal["refused", "busy", "stale", "stage", "result", "cut"]
+    kind: Literal["refused", "busy", "stale", "stage", "result", "cut", "link"]
     text: str
-    culprit: str = ""  # the device that failed, or the host that was cut off
+    culprit: str = ""  # the device that failed or whose direct link did, or the host that was cut off
 
 
-Message = Open | Pass | Call | Ask | Done | Status | Failed
-_KINDS = {kind.__name__: kind for kind in (Open, Pass, Call, Ask, Done, Status, Failed)}
+Message = Open | Pass | Call | Ask | Expect | Dial | Missed | Done | Status | Failed
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 
 @dataclass(frozen=True)
@@ -152,7 +174,7 @@ def encode(frame: Frame) -> list[bytes | memoryview]:
     return [whole[start : start + PART_BYTES] for start in range(0, size, PART_BYTES)]
 
 
-def decode(parts: Sequence[bytes]) -> Frame:
+def decode(parts: Sequence[bytes | bytearray]) -> Frame:
     """Raises `FrameError`, and nothing else, for any bytes that `encode` could not have made."""
     if not _PREFIX.size <= sum(map(len, parts)) <= MOST_BYTES:
         raise FrameError("a frame is shorter than its prefix, or longer than the limit")

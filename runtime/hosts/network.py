@@ -4,7 +4,7 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +12,9 @@ from functools import partial
 from ..engines.base import Arrays
 from ..errors import BundleError, LostError, StageError, WrongResultError
 from ..format.manifest import Deployment
-from ..links import Links
+from ..links import DIRECT_PORTS, Links
 from . import frames
-from .frames import Ask, Done, Failed, Frame, FrameError, Message, Open, Status
+from .frames import Ask, Done, Failed, Frame, FrameError, Message, Missed, Open, Status
 from .keys import Keys
 from .loop import Loop
 from .sockets import Line, check_exposure, shifted
@@ -22,6 +22,7 @@ from .sockets import Line, check_exposure, shifted
 _LONGEST_LOAD_S = 600.0
 _REDIAL_S = 0.2
 _OPENING, _ASKING = -1, -2  # in place of a job's number
+_FAULTS = ("stage", "link")  # failures that end every job
 
 
 @dataclass(eq=False)
@@ -47,12 +48,16 @@ class Network:
         addresses = {name: shifted(address, ports) for name, address in deployment.hosts.items()}
         for address in addresses.values():
             check_exposure(address, keys)
+        self.direct_addresses = {name: shifted(each, DIRECT_PORTS) for name, each in addresses.items()}
+        self.heartbeat_s = links.heartbeat_s
+        self.on_abort: Callable[[BundleError], None] | None = None
         pairs = {name: (keys, keys.of(name)) if keys else None for name in addresses}
         self._session, self._generation, self._numbers = secrets.token_hex(8), 0, itertools.count(1)
         self._loop, self._changed = Loop(), threading.Condition()
         self._jobs: dict[int, Future[Frame]] = {}
+        self._direct_jobs = 0  # that are out on direct links, and count only for the deadline
         self._used: Collection[str] = ()
-        self._fault: BundleError | None = None
+        self.fault: BundleError | None = None
         self._progress_s, self._watching = 0.0, False
         self._hosts: dict[str, _Host] = {}
         for name, address in addresses.items():
@@ -103,26 +108,64 @@ class Network:
         """Starts a new generation, with no job out. Frames of earlier ones are stale from now on."""
         with self._changed:
             self._generation, self._used = self._generation + 1, hosts
-            if isinstance(self._fault, StageError):  # any other says that it has closed
-                self._fault = None
+            if isinstance(self.fault, StageError):  # any other says that it has closed
+                self.fault = None
             for name in hosts:
                 if why := self._hosts[name].why_down:
-                    self._abort(LostError(f"{self._hosts[name]}: {why}", self._devices_on([name])))
+                    self.lose(name, why)
+        self.ask()  # which tells a worker that is left out, and may still wait for its group
+
+    def frame(self, message: Message, arrays: Arrays) -> Frame:
+        """For a new job."""
+        return Frame(self._session, self._generation, next(self._numbers), message, arrays)
 
     def request(self, host: str, message: Message, arrays: Arrays) -> "Future[Frame]":
         future: Future[Frame] = Future()
-        parts = frames.encode(
-            Frame(self._session, self._generation, job := next(self._numbers), message, arrays)
-        )
+        parts = frames.encode(frame := self.frame(message, arrays))
         with self._changed:
-            if self._fault:
-                future.set_exception(self._fault.again())
+            if self.fault:
+                future.set_exception(self.fault.again())
                 return future
-            if not self._jobs:
-                self._progress_s = time.monotonic()
-            self._jobs[job] = future
-        self._loop.post(partial(self._send, host, parts))
+            self._start_clock()
+            self._jobs[frame.job] = future
+        self._loop.post(partial(self._hosts[host].line.send, parts))
         return future
+
+    def begin_job(self) -> None:
+        """One that goes over direct links. If it misses the deadline, `on_abort` must end it."""
+        with self._changed:
+            if self.fault:
+                raise self.fault.again()
+            self._start_clock()
+            self._direct_jobs += 1
+
+    def end_job(self) -> None:
+        with self._changed:
+            self._direct_jobs -= 1
+            self._progress_s = time.monotonic()
+
+    def accept(self, host: str, reply: Frame) -> Frame:
+        """A reply that came over a direct link. Raises if it is a failure."""
+        if not isinstance(message := reply.message, Failed):
+            return reply
+        if message.kind in _FAULTS:
+            raise self._blame(self._hosts[host], message)
+        raise _refusal(self._hosts[host], message)
+
+    def lose(self, host: str, why: str) -> BundleError:
+        """As `abort`, with the blame on a host's link."""
+        return self.abort(LostError(f"{self._hosts[host]}: {why}", self._devices_on([host])))
+
+    def abort(self, error: BundleError) -> BundleError:
+        """Fails every job. Returns this generation's first fault, of which any later one is a consequence."""
+        with self._changed:
+            jobs, self._jobs = self._jobs, {}
+            fault = self.fault = self.fault or error
+            if self.on_abort:
+                self.on_abort(fault)
+        for future in jobs.values():
+            future.set_exception(fault.again())
+        return fault.again()
 
     def close(self) -> None:
         self._loop.stop()
@@ -132,11 +175,24 @@ class Network:
     def _devices_on(self, hosts: Collection[str]) -> list[str]:
         return [name for name, device in self._deployment.devices.items() if device.host in hosts]
 
-    def _abort(self, error: BundleError) -> None:
-        with self._changed:
-            jobs, self._jobs, self._fault = self._jobs, {}, self._fault or error
-        for future in jobs.values():
-            future.set_exception(error.again())
+    @property
+    def _is_waiting(self) -> bool:
+        return bool(self._jobs or self._direct_jobs)
+
+    def _start_clock(self) -> None:
+        """For a job that is about to go out."""
+        if not self._is_waiting:
+            self._progress_s = time.monotonic()
+        if not self._watching:
+            self._watching = True
+            self._loop.post(self._watch)
+
+    def _blame(self, host: _Host, message: Failed) -> BundleError:
+        """A host has told of an engine or a direct link that failed."""
+        device = self._deployment.devices.get(message.culprit)
+        if message.kind == "link" and device and device.host:
+            return self.lose(device.host, message.text)
+        return self.abort(StageError(f"{host}: {message.text}", [message.culprit] if device else []))
 
     # All below runs in the network's thread.
 
@@ -145,14 +201,10 @@ class Network:
             self._loop.run()
         finally:
             with self._changed:
-                self._fault = None
-                self._abort(BundleError("this bundle has been closed; load it again"))
+                self.fault = None
+                self.abort(BundleError("this bundle has been closed; load it again"))
+                self.on_abort = None
             self._loop.close()
-
-    def _send(self, host: str, parts: Sequence[bytes | memoryview]) -> None:
-        self._hosts[host].line.send(parts)
-        if not self._watching:
-            self._watch()
 
     def _post(self, host: _Host, job: int, message: Message) -> None:
         host.line.send(frames.encode(Frame(self._session, self._generation, job, message)))
@@ -172,7 +224,7 @@ class Network:
             lost = why_down and not host.why_down and host.name in self._used
             host.why_down, host.refused, host.loading = why_down, refused, loading
             if lost:
-                self._abort(LostError(f"{host}: {why_down}", self._devices_on([host.name])))
+                self.lose(host.name, str(why_down))
             self._changed.notify_all()
 
     def _on_down(self, name: str, why: str, refused: bool) -> None:
@@ -194,32 +246,33 @@ class Network:
                 self._set(host, None)
         elif isinstance(message, Failed) and (frame.job == _OPENING or not frame.session):
             host.line.drop(message.text, refused=message.kind != "busy")
-        elif isinstance(message, Failed) and message.kind in ("stage", "stale", "cut"):
-            if frame.generation == self._generation and (self._jobs or message.kind == "stale"):
-                self._fail(host, message)
-        elif isinstance(message, Done | Failed):
+        elif isinstance(message, Failed) and message.kind in (*_FAULTS, "stale", "cut"):
+            with self._changed:
+                if frame.generation == self._generation and (self._jobs or message.kind != "cut"):
+                    self._fail(host, message)
+        elif isinstance(message, Done | Missed | Failed):
             with self._changed:
                 future, self._progress_s = self._jobs.pop(frame.job, None), time.monotonic()
             if future and isinstance(message, Failed):
-                kind = WrongResultError if message.kind == "result" else BundleError
-                future.set_exception(kind(f"{host}: {message.text}"))
+                future.set_exception(_refusal(host, message))
             elif future:
                 future.set_result(frame)
 
     def _fail(self, host: _Host, message: Failed) -> None:
         if message.kind == "stale":
             host.line.drop(message.text)
-        elif message.kind == "stage":
-            self._abort(StageError(f"{host}: {message.text}", [message.culprit]))
+        elif message.kind in _FAULTS:
+            self._blame(host, message)
         elif (peer := self._hosts.get(message.culprit)) and peer.name in self._used:
             # A worker that dies is missed by its neighbour and by the runner within a moment of each other.
-            self._abort(LostError(f"{peer}: {message.text}", self._devices_on([peer.name])))
+            self.lose(peer.name, message.text)
 
     def _watch(self) -> None:
         """Heartbeats find a dead or frozen process. The deadline finds a live one whose engine hangs."""
-        self._watching = bool(self._jobs)
-        if not self._jobs:
-            return
+        with self._changed:
+            self._watching = self._is_waiting
+            if not self._watching:
+                return
         if (left_s := self._progress_s + self._links.deadline_s - time.monotonic()) > 0:
             self._loop.later(left_s, self._watch)
             return
@@ -229,12 +282,17 @@ class Network:
         self._loop.later(2 * self._links.heartbeat_s, partial(self._expire, self._progress_s))
 
     def _expire(self, progress_s: float) -> None:
-        if self._jobs and self._progress_s == progress_s:
+        if self._is_waiting and self._progress_s == progress_s:
             hosts = [self._hosts[name] for name in self._used]
             stuck = [host for host in hosts if host.status is None or host.status.busy]
             why = f"it missed the deadline of {self._links.deadline_s:g} s (if it is slow, raise --deadline)"
             culprits = self._devices_on([host.name for host in stuck])
-            self._abort(StageError(f"{' and '.join(map(str, stuck or hosts))}: {why}", culprits))
+            self.abort(StageError(f"{' and '.join(map(str, stuck or hosts))}: {why}", culprits))
             for host in stuck:
                 host.line.drop(why)
         self._watch()
+
+
+def _refusal(host: _Host, message: Failed) -> BundleError:
+    """A failure of one job alone."""
+    return (WrongResultError if message.kind == "result" else BundleError)(f"{host}: {message.text}")

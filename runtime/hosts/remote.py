@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,19 +18,21 @@ from ..format.manifest import StageEntry
 from ..format.state import own_state
 from ..sampling_params import ChunkSampling, SamplingParams
 from . import frames
+from .direct import DirectLinks
 from .frames import Call, Frame, Message, Pass
-from .network import Network
 from .sampling import least_version, rows_of, sent_for
 from .stages import chunk_table, still_live
 
+T = TypeVar("T")
 _log = logging.getLogger("qplan")
 
 
 class RemoteEngine(Engine):
-    def __init__(self, stage: StageEntry, network: Network, host: str) -> None:
+    def __init__(self, stage: StageEntry, links: DirectLinks, host: str) -> None:
         super().__init__(stage, 0, 0)  # the worker keeps the books
-        self.request: Callable[[Message, Arrays], Future[Frame]] = partial(network.request, host)
-        self._network, self._host = network, host
+        self.request: Callable[[Message, Arrays], Future[Frame]] = partial(links.request, host)
+        self.run_alone: Callable[[Message, Arrays], Frame] = partial(links.call, host)
+        self._network, self._host = links.network, host
 
     @property
     def shares_state_layout(self) -> bool:
@@ -66,10 +68,19 @@ class RemotePipeline(Pipeline):
         super().__init__(*arguments)
         self._tokens: list[list[int]] = [[] for _ in range(self.slots)]  # for the penalties
         self._warned = False
+        self._is_alone = False  # whether the pass that is running overlaps no other
 
     def fork(self, source: int, target: int) -> None:
         super().fork(source, target)
         self._tokens[target] = list(self._tokens[source])
+
+    def _run(self, tasks: Sequence[StageTask], result: Callable[[], T]) -> T:
+        self._drain()
+        self._is_alone = True
+        try:
+            return super()._run(tasks, result)
+        finally:
+            self._is_alone = False
 
     def _hand_over(self, slot: int, phase: str, length: int) -> None:
         """Where a worker of another release lays its state out differently, the phase reads the tokens."""
@@ -85,7 +96,7 @@ class RemotePipeline(Pipeline):
 
     def _encode_tasks(self, route: Sequence[Engine], live: Arrays, slot: int) -> list[StageTask]:
         here = partial(super()._encode_tasks, live=live, slot=slot)
-        return _across_hosts(route, live, here, partial(Pass, encodes=slot))
+        return self._across_hosts(route, live, here, partial(Pass, encodes=slot))
 
     def _stage_tasks(
         self,
@@ -96,7 +107,7 @@ class RemotePipeline(Pipeline):
     ) -> list[StageTask]:
         live.update(chunk_table(chunks))
         here = partial(super()._stage_tasks, live=live, chunks=chunks)
-        return _across_hosts(route, live, here, partial(Pass, draws=tuple(wanted) if wanted else None))
+        return self._across_hosts(route, live, here, partial(Pass, draws=tuple(wanted) if wanted else None))
 
     def _pass(
         self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], sampling: ChunkSampling
@@ -112,32 +123,38 @@ class RemotePipeline(Pipeline):
         live.update(arrays)
         return self._stage_tasks(route, live, chunks, wanted), partial(rows_of, live)
 
+    def _across_hosts(
+        self,
+        route: Sequence[Engine],
+        live: Arrays,
+        here: Callable[[Sequence[Engine]], list[StageTask]],
+        message: Callable[[tuple[str, ...]], Pass],
+    ) -> list[StageTask]:
+        """One task for each run of stages on workers, and `here`'s for the stages in this process."""
+        tasks: list[StageTask] = []
+        for index, engine in enumerate(route):
+            if not isinstance(engine, RemoteEngine):
+                tasks += here([engine])
+            elif not index or not isinstance(route[index - 1], RemoteEngine):
+                rest = [each.stage for each in route[index:]]
+                sent = message(tuple([stage.name for stage in rest]))
+                tasks.append((engine.stage.device, partial(self._send, engine, sent, live, rest)))
+        return tasks
 
-def _across_hosts(
-    route: Sequence[Engine],
-    live: Arrays,
-    here: Callable[[Sequence[Engine]], list[StageTask]],
-    message: Callable[[tuple[str, ...]], Pass],
-) -> list[StageTask]:
-    """One task for each run of stages on workers, and `here`'s for the stages in this process."""
-
-    def send(first: RemoteEngine, rest: Sequence[StageEntry]) -> Future[None]:
+    def _send(
+        self, first: RemoteEngine, message: Pass, live: Arrays, rest: Sequence[StageEntry]
+    ) -> "Future[None] | None":
+        if self._is_alone:
+            live.update(first.run_alone(message, still_live(live, rest)).arrays)
+            return None
         landed: Future[None] = Future()
-        reply = first.request(message(tuple([stage.name for stage in rest])), still_live(live, rest))
-        reply.add_done_callback(partial(take, landed))
+        first.request(message, still_live(live, rest)).add_done_callback(partial(_land, landed, live))
         return landed
 
-    def take(landed: Future[None], reply: Future[Frame]) -> None:
-        if error := reply.exception():
-            landed.set_exception(error)
-            return
-        live.update(reply.result().arrays)
-        landed.set_result(None)
 
-    tasks: list[StageTask] = []
-    for index, engine in enumerate(route):
-        if not isinstance(engine, RemoteEngine):
-            tasks += here([engine])
-        elif not index or not isinstance(route[index - 1], RemoteEngine):
-            tasks.append((engine.stage.device, partial(send, engine, [e.stage for e in route[index:]])))
-    return tasks
+def _land(landed: "Future[None]", live: Arrays, reply: "Future[Frame]") -> None:
+    if error := reply.exception():
+        landed.set_exception(error)
+        return
+    live.update(reply.result().arrays)
+    landed.set_result(None)

@@ -38,8 +38,13 @@ def shifted(address: str, ports: int) -> str:
     return f"{host}:{int(port) + ports}"
 
 
+def patience_s(heartbeat_s: float) -> float:
+    """For a connection to be made."""
+    return max(1.0, (MISSED_BEATS + 1) * heartbeat_s)
+
+
 def check_exposure(address: str, keys: Keys | None) -> None:
-    if keys is None and not ipaddress.ip_address(_resolved(address)[0]).is_loopback:
+    if keys is None and not ipaddress.ip_address(resolved(address)[0]).is_loopback:
         raise BundleError(
             f"{address} is not a loopback address, and without keys anyone could read or use the link;"
             " make some with `run.py keygen DIR`, and pass --keys DIR"
@@ -63,7 +68,7 @@ def receive(end: zmq.Socket) -> list[bytes]:
 def listening(loop: Loop, address: str, keys: Keys | None) -> Iterator[zmq.Socket]:
     """With keys, ZeroMQ turns a stranger away before any of its bytes reach Python."""
     check_exposure(address, keys)
-    host, port = _resolved(address)
+    host, port = resolved(address)
     name = address.rpartition(":")[0].strip("[]")
     if name not in (host, "localhost") and ipaddress.ip_address(host).is_loopback:  # as Debian names itself
         _log.warning(
@@ -137,7 +142,7 @@ class Line:
             if self._sockets is sockets and not self.up and not monitor.poll(0):
                 self.drop("it does not answer")
 
-        self._loop.later(max(1.0, (MISSED_BEATS + 1) * heartbeat_s), give_up)
+        self._loop.later(patience_s(heartbeat_s), give_up)
 
     def send(self, parts: Sequence[bytes | memoryview]) -> None:
         """A frame that cannot go ends the connection, and `on_down` hears of it."""
@@ -187,7 +192,7 @@ def _unique_address() -> str:
     return f"inproc://monitor-{next(_MONITORS)}"
 
 
-def _resolved(address: str) -> tuple[str, int]:
+def resolved(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     try:
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET

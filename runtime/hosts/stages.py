@@ -1,8 +1,10 @@
 """A host's loaded stages, and what a frame may ask of them."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -10,6 +12,8 @@ import numpy as np
 
 from ..engines import Chunk, Engine, open_engine
 from ..engines.base import DERIVED, Arrays
+from ..engines.commands import STEP, Command
+from ..engines.group import Group, GroupEngine, groups_on
 from ..errors import not_finite
 from ..executor import encoding
 from ..executor.base import check_ids
@@ -22,7 +26,7 @@ from ..integrity.watch import WeightsWatch
 from ..tasks import open_task
 from ..tasks.causal_lm import CausalLMRunner
 from . import sampling
-from .frames import Call, Done, FrameError, Pass
+from .frames import Call, Done, Frame, FrameError, Pass
 from .parts import files_for
 
 _CHUNKS = "pass.chunks"
@@ -40,7 +44,10 @@ class HostStages:
         self._encoders = {name for plan in plans for name in plan.phases.get(ENCODE, ())}
         self._sent = {name: self._sent_to(stage) for name, stage in self.own.items()}
         self._limits = _limits(manifest)
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, Engine] = {}  # those that a frame may name, which no follower is
+        self.groups: list[Group] = []
+        # A pass of an earlier generation may still be running, in another thread.
+        self._locks = {name: threading.Lock() for name in self.own}
         self.slots = 0
 
     def load(self, slots: int) -> None:
@@ -48,19 +55,47 @@ class HostStages:
         if slots <= self.slots:
             return
         with self.files.reading():  # if they are another bundle's by now, the loaded stages stay
-            self._engines, self.slots = {}, 0
+            self._engines, self.groups, self.slots = {}, [], 0
             self.watch.start()
             engines = {
                 name: open_engine(stage, self.files.folder, slots, self._manifest.max_context)
                 for name, stage in self.own.items()
+                if not stage.members
             }
-        self._engines, self.slots, self.hardware = engines, slots, fingerprint(list(self.own.values()))
+            groups = groups_on(self._manifest, self.own, self.files.folder, slots, self._following)
+        engines |= {group.members[0].name: GroupEngine(group) for group in groups if 0 in group.engines}
+        self._engines, self.groups, self.slots = engines, groups, slots
+        self.hardware = fingerprint(list(self.own.values()))
 
     def free(self) -> None:
         """Every slot, since a runner counts only the cache memory that it has used itself."""
-        for engine in self._engines.values():
-            for slot in range(self.slots):
-                engine.free(slot)
+        members = (engine for group in self.groups for engine in group.engines.values())
+        for engine in (*(each for each in self._engines.values() if not each.stage.members), *members):
+            with self._locks[engine.stage.name]:
+                for slot in range(self.slots):
+                    engine.free(slot)
+
+    def busy(self) -> list[str]:
+        """The devices that are in the middle of a job, and do not merely wait for their group."""
+        waiting = {name for group in self.groups for name in group.waiting()}
+        held = (name for name, lock in self._locks.items() if lock.locked() and name not in waiting)
+        return list(dict.fromkeys(self.own[name].device for name in held))
+
+    def run(self, frame: Frame) -> Frame:
+        """A pass's next stage, or a call."""
+        message = frame.message
+        assert isinstance(message, Pass | Call)
+        with self._locks[self.stage_for(message).name], self.watch:
+            if isinstance(message, Pass):
+                return frame.reply(*self.step(message, frame.arrays))
+            return frame.reply(Done(), self.call(message, frame.arrays))
+
+    def onward(self, frame: Frame) -> tuple[str | None, Frame]:
+        """The host that gets a stage's reply, or None for the runner, and what it gets."""
+        if not isinstance(frame.message, Pass):
+            return None, frame
+        host = self.host_of(frame.message.route[0])
+        return host, frame if host else frame.reply(Done(), frame.arrays)  # it goes on in the runner
 
     def host_of(self, stage: str) -> str | None:
         return self._places[self._all[stage].device].host
@@ -76,12 +111,7 @@ class HostStages:
         if message.encodes is not None:
             return self._encode(message, message.encodes, live)
         name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
-        if name in self._encoders or bool(chunks) != (DECODE in self._manifest.phases):
-            raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
-        sizes = (
-            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
-        )
-        self._check_inputs(self.own[name], self._sent[name], live, sizes)
+        self._check_pass(name, live, chunks)
         outputs = self._engines[name].step(live, chunks)
         live, spoilt = live | outputs, message.spoilt
         if chunks and not spoilt and not all(map(_finite, outputs.values())):
@@ -112,6 +142,24 @@ class HostStages:
     def _settings(self) -> GenerationSettings:
         return cast(CausalLMRunner, open_task(self._manifest, self.files)).settings
 
+    @contextlib.contextmanager
+    def _following(self, stage: StageEntry, command: Command) -> Iterator[None]:
+        """A leader is trusted no more than a runner."""
+        if command.call == STEP:
+            self._check_pass(stage.name, command.inputs, command.chunks)
+        elif not all(0 <= slot < self.slots for slot in command.slots):
+            raise FrameError(f"it has no slots {command.slots!a:.80}")
+        with self._locks[stage.name], self.watch:
+            yield
+
+    def _check_pass(self, name: str, live: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> None:
+        if name in self._encoders or bool(chunks) != (DECODE in self._manifest.phases):
+            raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
+        sizes = (
+            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
+        )
+        self._check_inputs(self.own[name], self._sent[name], live, sizes)
+
     def _sent_to(self, stage: StageEntry) -> list[Tensor]:
         """The inputs that come with a pass. A decoder's stage derives some, and has kept the encoder's."""
         others = {*DERIVED, *stage.encoder_results} if DECODE in self._manifest.phases else ()
@@ -129,7 +177,11 @@ class HostStages:
         return Pass(rest, encodes=slot) if rest else Done(), still_live(live, [self._all[n] for n in rest])
 
     def _check_inputs(
-        self, stage: StageEntry, specs: Sequence[Tensor], live: Arrays, sizes: dict[str, int]
+        self,
+        stage: StageEntry,
+        specs: Sequence[Tensor],
+        live: Mapping[str, np.ndarray],
+        sizes: dict[str, int],
     ) -> None:
         """The engines trust sizes and indices, and would read outside their buffers."""
         for spec in specs:

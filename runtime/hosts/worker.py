@@ -1,7 +1,7 @@
 """Serves one host's stages to one runner at a time, and passes activations straight to the next host."""
 
 import logging
-from collections import Counter
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -10,15 +10,17 @@ from pathlib import Path
 import zmq
 
 from ..engines.base import gist
-from ..errors import BundleError, ChangedError, StageError, WrongResultError
+from ..errors import BundleError, ChangedError, LostError, StageError, WrongResultError
 from ..executor.encoding import route_of
 from ..format.manifest import Manifest
-from . import frames
-from .frames import Ask, Call, Done, Failed, Frame, FrameError, Open, Pass, Status
+from ..links import DIRECT_PORTS
+from . import ciphers, frames
+from .frames import Ask, Call, Dial, Expect, Failed, Frame, FrameError, Open, Pass, Status
 from .keys import Keys
 from .loop import Loop
+from .relay import Relay
 from .sensors import OwnMeter, Thermometers
-from .sockets import Line, listening, receive, send, shifted
+from .sockets import Line, listening, patience_s, receive, send, shifted
 from .stages import HostStages
 
 _LEAST_BEAT_S, _MOST_BEAT_S = 0.01, 3600.0
@@ -40,6 +42,10 @@ class Worker:
         self._session, self._generation, self._heartbeat_s = "", 0, _MOST_BEAT_S
         routes = [route_of(plan.phases, phase) for plan in deployment.plans for phase in plan.phases]
         hops = {hop for route in routes for hop in pairwise(map(self._stages.host_of, route))}
+        self._relay = Relay(manifest, host, self._stages, self._run)
+        self._direct = {name: shifted(each, ports + DIRECT_PORTS) for name, each in deployment.hosts.items()}
+        # A group's own links have no heartbeat.
+        hops |= {wire.hosts for wires in self._relay.wires.values() for wire in wires if wire.dialler.stage}
         self._peers = {
             peer: Line(
                 self._loop,
@@ -55,18 +61,23 @@ class Worker:
         devices = {stage.device for stage in self.stages}
         # A thread costs two more wake-ups for each pass, and pays only where devices work side by side.
         overlap = manifest.overlap > 1 and len(devices) > 1
-        self._threads = {device: ThreadPoolExecutor(1) for device in devices if overlap}
-        self._busy: Counter[str] = Counter()
+        leaders = {stage.device for stage in self.stages if stage.members}  # the loop must end their waits
+        self._threads = {device: ThreadPoolExecutor(1) for device in (devices if overlap else leaders)}
+        self._queued = 0  # jobs, in those threads
 
     def serve(self, slots: int, bind: str | None) -> None:
         """Listens before it checks its files and loads, so that a runner can tell loading from death."""
+        self._bound = bind or self.address
         try:
-            with listening(self._loop, bind or self.address, self._keys) as self._router:
+            with listening(self._loop, self._bound, self._keys) as self._router:
                 self._stages.load(slots)
                 self._loop.watch(self._router, self._receive)
-                _log.info("%s serves %s on %s", self._host, ", ".join(self._stages.own), bind or self.address)
+                _log.info("%s serves %s on %s", self._host, ", ".join(self._stages.own), self._bound)
                 self._loop.run()
+                while self._stages.busy():
+                    time.sleep(_LEAST_BEAT_S)
         finally:
+            self._relay.cut()
             self._loop.close()
         if self._stages.watch.fault:
             raise self._stages.watch.fault
@@ -85,6 +96,8 @@ class Worker:
             elif frame.session != self._session or frame.generation < self._generation or not self._session:
                 self._send(sender, frame.reply(Failed("stale", "it has restarted, or serves another runner")))
             else:
+                if frame.generation > self._generation:
+                    self._relay.cut()
                 self._generation = frame.generation
                 self._dispatch(frame)
         except BundleError as error:
@@ -102,7 +115,9 @@ class Worker:
         if sender != frame.session.encode() or not _LEAST_BEAT_S <= message.heartbeat_s <= _MOST_BEAT_S:
             raise FrameError("a session needs its sender's own name, and a heartbeat within the limits")
         taken = frame.session != self._session and self._reply(Frame(self._session, 0, 0, Ask()))
-        if taken or self._busy.total():
+        if not taken:
+            self._relay.cut()
+        if taken or self._queued or self._stages.busy():
             why = "another runner is using it" if taken else "it is still at an earlier pass"
             self._send(sender, frame.reply(Failed("busy", why)))
             return
@@ -122,40 +137,58 @@ class Worker:
     def _dispatch(self, frame: Frame) -> None:
         if isinstance(frame.message, Ask):
             self._reply(frame.reply(self._status()))
+        elif isinstance(frame.message, Expect):
+            address = shifted(self._bound, DIRECT_PORTS)
+            self._reply(frame.reply(self._relay.expect(frame.message, frame.arrays, address)))
+        elif isinstance(frame.message, Dial):
+            self._dial(frame)
         elif not isinstance(frame.message, Pass | Call):
             raise FrameError(f"a worker takes no {type(frame.message).__name__}")
-        elif thread := self._threads.get(device := self._stages.stage_for(frame.message).device):
-            self._busy[device] += 1
-            thread.submit(lambda: self._loop.post(partial(self._finish, device, self._run(frame))))
+        elif thread := self._threads.get(self._stages.stage_for(frame.message).device):
+            self._queued += 1
+            thread.submit(lambda: self._loop.post(partial(self._finish, self._run_if_current(frame))))
         else:
             self._pass_on(self._run(frame))
 
+    def _dial(self, frame: Frame) -> None:
+        self._on_fault = partial(self._report_fault, frame)
+        self._reply(
+            frame.reply(self._relay.dial(self._direct, patience_s(self._heartbeat_s), self._on_fault))
+        )
+        for peer, line in self._peers.items():
+            if peer in self._relay.hosts:
+                line.connect(self._heartbeat_s)
+
+    def _is_current(self, frame: Frame) -> bool:
+        return (frame.session, frame.generation) == (self._session, self._generation)
+
+    def _run_if_current(self, frame: Frame) -> Frame:
+        return self._run(frame) if self._is_current(frame) else frame
+
     def _run(self, frame: Frame) -> Frame:
-        message = frame.message
-        assert isinstance(message, Pass | Call)
+        """In any thread."""
         try:
-            with self._stages.watch:
-                if isinstance(message, Pass):
-                    return frame.reply(*self._stages.step(message, frame.arrays))
-                return frame.reply(Done(), self._stages.call(message, frame.arrays))
+            return self._stages.run(frame)
         except ChangedError as error:
+            assert isinstance(frame.message, Pass | Call)
             self.stop()
-            return frame.reply(Failed("stage", str(error), self._stages.stage_for(message).device))
+            return frame.reply(Failed("stage", str(error), self._stages.stage_for(frame.message).device))
         except StageError as error:
-            _log.warning("%s", error)
-            return frame.reply(Failed("stage", str(error), *error.devices))
+            if error.devices:
+                _log.warning("%s", error)
+            return frame.reply(_failure(error))
         except WrongResultError as error:
             return frame.reply(Failed("result", str(error)))
         except Exception as error:  # whatever a frame holds, the worker goes on
             return frame.reply(Failed("refused", gist(error)))
 
-    def _finish(self, device: str, frame: Frame) -> None:
-        self._busy[device] -= 1
-        if (frame.session, frame.generation) == (self._session, self._generation):
+    def _finish(self, frame: Frame) -> None:
+        self._queued -= 1
+        if self._is_current(frame):
             self._pass_on(frame)
 
     def _pass_on(self, frame: Frame) -> None:
-        host = self._stages.host_of(frame.message.route[0]) if isinstance(frame.message, Pass) else None
+        host, frame = self._stages.onward(frame)
         try:
             if host == self._host:
                 self._dispatch(frame)
@@ -165,19 +198,29 @@ class Worker:
                 self._peers[host].send(frames.encode(frame))
             elif host:
                 raise FrameError(f"no plan leads from {self._host} to {host}")
-            else:  # it is over, or goes on in the runner's own process
-                self._reply(frame.reply(Done(), frame.arrays) if isinstance(frame.message, Pass) else frame)
+            else:
+                self._reply(frame)
         except FrameError as error:
             self._reply(frame.reply(Failed("refused", str(error))))
 
     def _report_cut(self, peer: str, why: str, _: bool) -> None:
         """The runner may still reach both ends, and would wait for a lost frame until its deadline."""
-        if frame := self._forwarded.pop(peer, None):
+        frame = self._forwarded.pop(peer, None)
+        if peer in self._relay.hosts:
+            self._on_fault(self._relay.lost(peer, why))
+        elif frame:
             self._reply(frame.reply(Failed("cut", f"{self._host} cannot reach it: {why}", peer)))
+
+    def _report_fault(self, dial: Frame, error: StageError) -> None:
+        """From any thread: a failure of the direct links that `dial` made, or of a follower on them."""
+        self._loop.post(partial(self._reply, dial.reply(_failure(error))))
+        if self._stages.watch.fault:
+            self.stop()
 
     def _status(self) -> Status:
         sensed = (*self._thermometers.read(), self._meter.read())
-        return Status(list(+self._busy), *sensed, self._stages.hardware, frames.STATE_LAYOUT, frames.SAMPLING)
+        versions = frames.STATE_LAYOUT, frames.SAMPLING
+        return Status(self._stages.busy(), *sensed, self._stages.hardware, *versions, ciphers.suited())
 
     def _reply(self, frame: Frame) -> bool:
         return bool(frame.session) and self._send(frame.session.encode(), frame)
@@ -189,3 +232,7 @@ class Worker:
         except zmq.ZMQError:
             return False
         return True
+
+
+def _failure(error: StageError) -> Failed:
+    return Failed("link" if isinstance(error, LostError) else "stage", str(error), *error.devices[:1])

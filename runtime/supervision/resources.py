@@ -8,16 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..engines import Engine
-from ..engines.group import open_stage
-from ..errors import require
+from ..engines import Engine, open_engine
+from ..engines.group import GroupEngine, groups_on
 from ..executor.pipeline import Pipeline
-from ..format.manifest import Manifest, digest
+from ..format.manifest import Manifest, PlanEntry, digest
 from ..hosts.sensors import OwnMeter, Thermometers
-from ..links import Links
+from ..links import Links, require_links
 from .power import Readings
 
 if TYPE_CHECKING:
+    from ..hosts.direct import DirectLinks
     from ..hosts.network import Network
 
 
@@ -29,27 +29,40 @@ class Resources:
         assert deployment
         self._devices = deployment.devices
         self._thermometers, self._meter = Thermometers(manifest, None), OwnMeter(folder, manifest, None)
+        here = [stage for stage in manifest.stages if self._devices[stage.device].host is None]
         engines: dict[str, Engine] = {
-            stage.name: open_stage(manifest, stage, folder, slots)
-            for stage in manifest.stages
-            if self._devices[stage.device].host is None and not stage.rank
+            stage.name: open_engine(stage, folder, slots, manifest.max_context)
+            for stage in here
+            if not stage.members
         }
+        groups = groups_on(manifest, [stage.name for stage in here], folder, slots)
+        engines |= {group.members[0].name: GroupEngine(group) for group in groups if group.is_whole}
         self.network: Network | None = None
+        self._direct: DirectLinks | None = None
         kind: type[Pipeline] = Pipeline
         if deployment.hosts:
-            require("zmq")
+            require_links()
+            from ..hosts.direct import DirectLinks
             from ..hosts.network import Network
             from ..hosts.remote import RemoteEngine, RemotePipeline
 
             self.network, kind = Network(deployment, digest(folder), slots, links, ports), RemotePipeline
             weakref.finalize(self, self.network.close)
+            spread = [group for group in groups if not group.is_whole]
+            direct = self._direct = DirectLinks(manifest, self.network, spread)
+            engines |= {g.members[0].name: GroupEngine(g, direct.leading) for g in spread if 0 in g.engines}
             for stage in manifest.stages:
-                if host := self._devices[stage.device].host:
-                    engines[stage.name] = RemoteEngine(stage, self.network, host)
+                if (host := self._devices[stage.device].host) and not stage.rank:
+                    engines[stage.name] = RemoteEngine(stage, direct, host)
         self.pipelines = {
             plan.name: kind(folder, replace(manifest, phases=plan.phases), slots, engines)
             for plan in deployment.plans
         }
+
+    def use(self, plan: PlanEntry) -> None:
+        """Starts afresh on it. Whatever the workers still do for an earlier start is stale."""
+        if self._direct:
+            self._direct.use(plan.name)
 
     def down(self) -> Mapping[str, str]:
         """By device, why it cannot be reached."""

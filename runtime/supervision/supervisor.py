@@ -261,10 +261,7 @@ class Supervisor(Executor):
         self.engines, self.routes = self._pipeline.engines, self._pipeline.routes
         for pipeline in self._pipelines.values():
             pipeline.forget()
-        if self._network:
-            self._network.use(
-                {host for name in self.devices if (host := self._deployment.devices[name].host)}
-            )
+        self._resources.use(plan)
 
     def _stranded(self, cause: str) -> LostError:
         down = self._resources.down()

@@ -152,12 +152,12 @@ class TestTheRunnersOwnTests:
             "for each in pkgutil.walk_packages(run.runtime.__path__, run.runtime.__name__ + '.'):\n"
             "    print(importlib.import_module(each.name).__name__)"
         )
-        install("pyzmq", "pillow", "soundfile", "soxr", "python-multipart")
+        install("pynacl", "pyzmq", "pillow", "soundfile", "soxr", "python-multipart")
         printed = subprocess.check_output([PYTHON, "-B", "-c", code], cwd=decoder, text=True)
         assert len(printed.split()) == len([*(decoder / "runtime").rglob("*.py")]) - 1
 
     def test_those_that_need_no_compiler_pass(self, decoder):
-        install("pytest", "hypothesis", "psutil", "nvidia-ml-py", "pyzmq")
+        install("pytest", "hypothesis", "psutil", "nvidia-ml-py", "pynacl", "pyzmq")
         folders = ("hosts", "runtime", "selection", "serving", "supervision", "telemetry")
         files = [
             f for name in folders for f in (ROOT / "tests" / name).glob("test_*.py") if needs_no_compiler(f)

@@ -157,7 +157,9 @@ def test_the_workers_meters_pace_the_runner(pair, fleet, log, monkeypatch):
     def paced():
         return [line for line in log if "pacing" in line]
 
-    monkeypatch.setattr(energy, "find_meter", lambda *_: SimpleNamespace(name="a meter", joules=joules))
+    monkeypatch.setattr(
+        energy, "find_meter", lambda *_: SimpleNamespace(name="a meter", joules=joules, lags=False)
+    )
     monkeypatch.setattr(governor, "READ_EVERY_S", 0.01)
     manifest = read_manifest(pair)
     deployment = dataclasses.replace(manifest.deployment, power_limit_w=1e4)
