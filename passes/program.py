@@ -43,11 +43,17 @@ class Program:
     activations: Mapping[Node, QuantParams] = field(default_factory=dict)  # the results that are 8 bits
     positions_in_keys: list[str] = field(default_factory=list)  # the modules whose ALiBi rides in their keys
     encoder_input: Input | None = None  # of the phase `encode`, under the name that its user knows
+    tower: Program | None = None  # of the phase `vision`; its layers are planned ahead of this one's
 
     @property
     def autoregressive(self) -> bool:
         """Whether it is `f(ids, positions, rows, ...)`, to be stepped through a cache."""
         return self.max_context > 0
+
+    @property
+    def parts(self) -> tuple[Program, ...]:
+        """Its tower, if it has one, and itself."""
+        return (self.tower, self) if self.tower else (self,)
 
     @property
     def request_inputs(self) -> tuple[Input, ...]:

@@ -41,6 +41,11 @@ def follows_an_encoder(stage: StageGraph) -> bool:
     return bool(stage.max_context) and (kept or biased)
 
 
+def looks_ahead(stage: StageGraph) -> bool:
+    """Whether an attention sees later tokens."""
+    return any(node.op_type == "CachedAttention" and any(node.inputs[6:]) for node in stage.graph)
+
+
 def of_one_item(stage: StageGraph) -> dict[str, StageGraph]:
     """A stage with no phases, for a batch of one. The engine loops over the batch."""
     inputs, outputs = (

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..errors import BundleError, StageError, WrongResultError
-from ..format.manifest import StageEntry
+from ..format.manifest import StageEntry, Tensor
 from ..format.state import RewindLimits, RowState
+from ..format.token_inputs import AHEAD, TOKEN_INPUTS, text_input
 from .chunk import Chunk
 from .recurrent import RecurrentBuffers
 from .turns import turn_of
@@ -44,6 +45,7 @@ class Engine(ABC):
         self._recurrent = RecurrentBuffers(specs, slots, reserve) if specs else None
         self._states = self._recurrent.live if self._recurrent else []  # [slots, ...]; `_run` updates them
         self._input_names = [tensor.name for tensor in stage.inputs]
+        self._optional = optional_inputs(stage)
         self._checks: Mapping[str, str] = stage.options.get("checks", NONE)
         self._halves = stage.options.get("arithmetic") == "fp16"
 
@@ -163,6 +165,8 @@ class Engine(ABC):
 
     def _run_pass(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> Arrays:
         derived = DERIVED if chunks else {}
+        if self._optional and chunks:
+            inputs = self._completed(inputs, chunks)
         given = {
             name: derived[name](chunks) if name in derived else inputs[name] for name in self._input_names
         }
@@ -189,6 +193,16 @@ class Engine(ABC):
             if self._recurrent:
                 self._recurrent.end(chunk)
         return outputs
+
+    def _completed(self, inputs: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> Arrays:
+        """With the optional inputs that it lacks, as they are for text."""
+        positions = positions_of(chunks)
+        if (ahead := inputs.get(f"in.{AHEAD}")) is not None:
+            ends = np.repeat([chunk.end for chunk in chunks], [chunk.count for chunk in chunks])
+            if ahead.min() < 0 or (ahead >= ends - positions).any():  # a kernel would read past its rows
+                raise BundleError(f"{self.stage.place}: an image's tokens must all be read in one chunk")
+        absent = (tensor for tensor in self._optional if tensor.name not in inputs)
+        return {**inputs, **{x.name: text_input(x.name[3:], positions, x.shape) for x in absent}}
 
     def _note_limits(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
@@ -220,6 +234,11 @@ class Engine(ABC):
                 )
             if chunk.end > self.max_context:
                 raise BundleError(f"{chunk.end} tokens pass the bundle's context of {self.max_context}")
+
+
+def optional_inputs(stage: StageEntry) -> list[Tensor]:
+    """Those that a decoder's pass of plain text leaves out."""
+    return [tensor for tensor in stage.inputs if tensor.name.removeprefix("in.") in TOKEN_INPUTS]
 
 
 def _taken(state: Mapping[str, np.ndarray], spec: RowState, rows: range) -> Parts:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import BundleError
 from ..executor.base import check_ids
+from ..format.image_tokens import ImageTokens
 from ..format.manifest import DecoderEntry
 from ..inputs.tokenizer import Tokenizer
 from ..sampling_params import Constrained, Sampling, SamplingParams
@@ -51,6 +52,7 @@ class Request:
     grammar: "Matcher | None" = None  # at its start
     prompt_logprobs: int | None = None  # as `logprobs`, for the prompt's tokens
     show_special: Collection[int] = ()  # special tokens whose spelling stays in the text
+    images: ImageTokens = field(default_factory=dict)
 
     @property
     def prompt_tokens(self) -> int:
