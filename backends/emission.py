@@ -36,7 +36,11 @@ def _emit(stage: StageGraph, device: Device, folder: Path, widths: Sequence[int]
     stage = every_expert.spell_out(stage) if runs_every_expert(device) else stage
     if device.static_shapes:
         parts = graphs.of_decoder(stage, widths) if stage.max_context else graphs.of_one_item(stage)
-    elif graphs.follows_an_encoder(stage) or (stage.caches and not emitter.attends(stage, device)):
+    elif (
+        graphs.follows_an_encoder(stage)
+        or (stage.caches and not emitter.attends(stage, device))
+        or (graphs.looks_ahead(stage) and not device.capabilities.looks_ahead)
+    ):
         parts = graphs.of_decoder(stage, ())
     else:
         return _on_this_machine(emitter.emit(stage, device, folder), device)

@@ -16,12 +16,18 @@ from qplan.passes.file_weights import is_quantised_file, remark
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, scope, shape, value
 from qplan.passes.quantise.matrices import find_matrices
+from qplan.runtime.format.token_inputs import AHEAD
 
 
 def effective_precisions(program: Program, device: Device, workload: Workload) -> EffectivePrecisions:
     """Raises if the device cannot take the program."""
     if program.encoder_input and (reason := _unfit_for_an_encoder(program.encoder_input, device, workload)):
         raise QplanError(f"{device.place}: {reason}")
+    if device.static_shapes and program.tower and axes_of(program.tower.inputs):
+        raise QplanError(
+            f"{device.place}: its shapes are static, and this model's tower reads an image at its own size;"
+            " use a device with dynamic shapes, or --text-only"
+        )
     if device.static_shapes and not program.autoregressive and (axis := _not_a_batch(program)):
         raise not_static(device, axis)
     soft_cap = any(arguments(node)["softcap"] for node in calls(program, ops.cached_attention))
@@ -32,8 +38,10 @@ def effective_precisions(program: Program, device: Device, workload: Workload) -
         effective = dataclasses.replace(effective, notes=(*effective.notes, note))
     if calls(program, *ops.EXPERTS):
         effective = _with_experts(device, effective)
-    if program.encoder_input:  # its attention is plain operators
+    if program.encoder_input or _looks_ahead(program):  # no ring or pages serve such attention
         effective = dataclasses.replace(effective, windows="whole")
+    if _looks_ahead(program) and not device.capabilities.looks_ahead:
+        return _with_plain_attention(device, effective, workload)
     if tries_int8_cache(program, device, workload):
         return _with_default_cache(program, device, effective)
     integer = FORMATS[effective.cache].integer
@@ -50,6 +58,7 @@ def tries_int8_cache(program: Program, device: Device, workload: Workload) -> bo
     suits = bool(calls(program, ops.cached_attention)) and not (
         program.positions_in_keys or program.encoder_input
     )
+    suits = suits and (device.capabilities.looks_ahead or not _looks_ahead(program))
     return suits and prefers_int8_cache(device, workload)
 
 
@@ -57,6 +66,21 @@ def cache_of(node: Node, effective: EffectivePrecisions) -> Precision:
     """The precision of one attention's cache."""
     wide = node.meta.get("outliers") or arguments(node).get("key") in effective.wide_caches
     return "fp16" if FORMATS[effective.cache].integer and wide else effective.cache
+
+
+def _looks_ahead(program: Program) -> bool:
+    """Whether an image's tokens attend to later ones."""
+    return program.autoregressive and any(spec.name == AHEAD for spec in program.inputs)
+
+
+def _with_plain_attention(
+    device: Device, effective: EffectivePrecisions, workload: Workload
+) -> EffectivePrecisions:
+    why = f"an image's tokens attend to each other, which takes plain operators on {device.backend}"
+    if workload.cache and FORMATS[workload.cache].integer:
+        raise QplanError(f"{device.place}: {why}, and those read no {workload.cache} cache; use fp16, or tvm")
+    note = f"{device.name}: {why}; so it decodes more slowly than predicted, and than with --text-only"
+    return dataclasses.replace(effective, notes=(*effective.notes, *[note] * (not device.static_shapes)))
 
 
 def _with_default_cache(

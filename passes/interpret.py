@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.fx.node import map_aggregate
 
 from qplan.passes import lazy, ops
 from qplan.passes.program import Program, expression, is_constant, shape
+from qplan.runtime.format.token_inputs import TOKEN_INPUTS, text_input
 
 Inputs = Mapping[str, Tensor]
 Call = Callable[[Node, list[Any], dict[str, Any]], Any]  # computes a node from its arguments
@@ -98,5 +100,20 @@ def as_inputs(program: Program, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
     """The program's inputs, from a case of its task. A decoder's `ids` has a row for each sequence."""
     if program.autoregressive:
         others = {name: torch.tensor(array) for name, array in arrays.items() if name != "ids"}
-        return decoder_inputs(arrays["ids"].tolist()) | others
+        inputs = decoder_inputs(arrays["ids"].tolist())
+        return inputs | others | _token_inputs(program, arrays, inputs["positions"].numpy())
     return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def _token_inputs(program: Program, arrays: Mapping[str, Any], positions: np.ndarray) -> dict[str, Tensor]:
+    """Those for images. A case of text has none, and one with images has those of a single sequence."""
+    count, length = arrays["ids"].shape
+    return {
+        x.name: torch.tensor(
+            np.concatenate([arrays[x.name][:, :length]] * count, 1)
+            if x.name in arrays
+            else text_input(x.name, positions, x.shape)
+        )
+        for x in program.inputs
+        if x.name in TOKEN_INPUTS
+    }

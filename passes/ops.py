@@ -19,8 +19,8 @@ _library.define(
 # The canonical forms, described in qplan.data.stage.
 _library.define(
     "cached_attention(Tensor qkv, Tensor positions, Tensor? cos, Tensor? sin, str key, int heads,"
-    " int kv_heads, float scale, int? window, float? softcap, Tensor? bias=None, Tensor? sinks=None)"
-    " -> Tensor"
+    " int kv_heads, float scale, int? window, float? softcap, Tensor? bias=None, Tensor? sinks=None,"
+    " Tensor? ahead=None) -> Tensor"
 )
 _library.define("attention(Tensor q, Tensor k, Tensor v, Tensor? bias, int heads, float scale) -> Tensor")
 # For x[1, tokens, width], the rows that lie `lags` tokens back, or zeros: [1, tokens, lags, width].
@@ -142,6 +142,7 @@ def attend_within_sequences(
     softcap: float | None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    ahead: Tensor | None = None,
     stored: Callable[[Tensor], Tensor] = lambda tensor: tensor,
 ) -> Tensor:
     """`cached_attention` with no past: a sequence begins wherever a position is 0.
@@ -156,6 +157,9 @@ def attend_within_sequences(
     results = []
     for start, stop in pairwise([*(positions[0] == 0).nonzero()[:, 0].tolist(), positions.shape[1]]):
         seen = visible(positions[0, start:stop, None], positions[0, start:stop], window or stop)
+        if ahead is not None:
+            later = positions[0, start:stop] - positions[0, start:stop, None]
+            seen = seen | ((later > 0) & (later <= ahead[0, start:stop, None]))
         queries, keys, values = (part[None, :, start:stop] for part in (q, k, v))
         if softcap or bias is not None or sinks is not None:
             scores = queries @ keys.mT * scale

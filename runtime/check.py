@@ -53,10 +53,23 @@ def save_known_answer(
     Outputs with no tolerance are not checked.
     `quantised`: PyTorch gave the answer with the weights as stored, rather than the model's own.
     """
-    arrays = {f"in.{name}": array for name, array in inputs.items()}
+    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, narrowed=quantised)
+    extend_known_answer(folder, inputs, outputs, tolerances)
+
+
+def extend_known_answer(
+    folder: Path,
+    inputs: Mapping[str, np.ndarray],
+    outputs: Mapping[str, np.ndarray],
+    tolerances: Mapping[str, float],
+) -> None:
+    """Adds the inputs and outputs of one more phase."""
+    with np.load(folder / KNOWN_ANSWER) as known:
+        arrays = dict(known)
+    arrays |= {f"in.{name}": array for name, array in inputs.items()}
     arrays |= {f"out.{name}": thinned(outputs[name]) for name in tolerances}
     arrays |= {f"tolerance.{name}": np.array(tolerance) for name, tolerance in tolerances.items()}
-    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, narrowed=quantised, **arrays)
+    np.savez(folder / KNOWN_ANSWER, allow_pickle=False, **arrays)
 
 
 def check_files_of(folder: Path, manifest: Manifest, own: Files) -> str:

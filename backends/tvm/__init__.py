@@ -27,6 +27,7 @@ SPEC = BackendSpec(
         collectives=True,
         half_sums_on=("aarch64", "aarch64-v8.2-dotprod", "aarch64-v8.2-i8mm"),
         sparse_experts=True,
+        looks_ahead=True,
         rotates=True,
         caches=("fp32", "fp16", "int8"),
         mixes_caches=True,

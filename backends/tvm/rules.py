@@ -32,8 +32,8 @@ def _attention(f: Function, node: Any) -> Any:
 def _cached_attention(f: Function, node: Any) -> Any:
     index = node.attributes.get_int("cache")
     cache = dataclasses.replace(f.stage.caches[index], key="")  # so that layers share the kernel
-    qkv, positions, cos, sin, _, sinks = optional_inputs(f, node, 6)
-    tokens = attention.Tokens(qkv, positions, cos, sin, f.slots, sinks)
+    qkv, positions, cos, sin, _, sinks, ahead = optional_inputs(f, node, 7)
+    tokens = attention.Tokens(qkv, positions, cos, sin, f.slots, sinks, ahead)
     return f.call(attention.cached_attention, f.shape_of(node.outputs[0]), tokens, f.caches[index], cache)
 
 

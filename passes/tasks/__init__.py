@@ -4,5 +4,6 @@ from qplan.passes.tasks.base import Task
 from qplan.passes.tasks.causal_lm import CausalLM
 from qplan.passes.tasks.forward import Forward
 from qplan.passes.tasks.seq2seq import Seq2Seq
+from qplan.passes.tasks.vision_lm import VisionLM
 
-__all__ = ["CausalLM", "Forward", "Seq2Seq", "Task"]
+__all__ = ["CausalLM", "Forward", "Seq2Seq", "Task", "VisionLM"]

@@ -65,6 +65,16 @@ class Task(Model, ABC):
         """Whether it is stepped through a cache, a token at a time."""
         return DECODE in self.phases
 
+    @property
+    def tower(self) -> "Task | None":
+        """The network that reads its images, which is traced by itself."""
+        return None
+
+    @property
+    def encoder_passes(self) -> int:
+        """How often its encoder or tower runs in the planned request."""
+        return 1
+
     # Tracing and planning
 
     def fit(self, target: Target) -> tuple[Self, Target]:

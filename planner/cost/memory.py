@@ -86,7 +86,7 @@ class MemoryModel:
             name for name, d in target.devices.items() if d.prefill and profile.autoregressive
         }
         # A static stage compiles a graph for each phase. They share the cache, but not the weights.
-        prefills = profile.autoregressive and not profile.encoding
+        prefills = profile.autoregressive and (not profile.encoding or profile.encoding.is_tower)
         self._two_graphs = {name for name, d in target.devices.items() if d.static_shapes and prefills}
 
     def unshared(self, routes: Sequence[Route]) -> tuple[list[Number], list[Number]] | None:

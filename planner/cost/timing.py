@@ -61,9 +61,11 @@ def load_of(layers: Sequence[Layer], passes: Passes, static: bool = False) -> Lo
 def _terms(layer: Layer, step: Step) -> tuple[float, ...]:
     whole, cached = layer.cost(step), sum((cache.at(step) for cache in layer.caches), Cost())
     activation_bytes = layer.bytes.at(replace(step, encodes=False)) - layer.bytes.fixed
-    activation_bytes += 2 * layer.scratch_bytes.fixed  # where no tokens scale them: written once, read once
+    idle = layer.bytes.once and not step.encodes  # an encoder has run
+    if not idle:
+        activation_bytes += 2 * layer.scratch_bytes.fixed  # where no tokens scale them: written and read once
     attention_flops = cached.flops + min(layer.attention_flops, whole.flops)
-    operators = 0 if layer.bytes.once and not step.encodes else layer.operators  # an encoder's have run
+    operators = 0 if idle else layer.operators
     return whole.flops, whole.bytes, attention_flops, cached.bytes, activation_bytes, operators
 
 
@@ -97,13 +99,14 @@ def static_passes(
     context = workload.max_context or 1
     if phase == "decode":
         return ((Step(1, context - 1), batch),)
-    if encoding:  # it has only the graph for one token
+    if encoding and not encoding.is_tower:  # it has only the graph for one token
         return (Step(1, context - 1, encodes=True), 1.0), (
             Step(1, context - 1),
             sum(encoding.prompt_passes) - 1,
         )
     width = min(chunk, context)
-    return ((Step(width, context - width), math.ceil(workload.prompt_tokens / width)),)
+    step, count = Step(width, context - width), math.ceil(workload.prompt_tokens / width)
+    return ((replace(step, encodes=True), 1.0), (step, count - 1)) if encoding else ((step, count),)
 
 
 def _sample(count: int) -> list[tuple[float, float]]:

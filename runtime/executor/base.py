@@ -11,6 +11,7 @@ import numpy as np
 from ..engines import Chunk, Engine
 from ..engines.base import Arrays
 from ..errors import BundleError
+from ..format.image_tokens import piece_end
 from ..format.manifest import Manifest, StageEntry
 from ..format.phases import DECODE, PREFILL
 from ..sampling_params import ChunkSampling
@@ -27,7 +28,8 @@ def phase_of(chunks: Sequence[Chunk]) -> str:
 class Executor(ABC):
     """Each phase has a call that waits, and one that returns a future. One thread may use it at a time.
 
-    `forward` keeps nothing. `encode` starts a sequence in a slot, and `step` prefills or decodes it.
+    `forward` runs a network or a vision tower, and keeps nothing.
+    `encode` starts a sequence in a slot, and `step` prefills or decodes it.
     The `submit` calls overlap with each other. Every other call waits for them first.
     """
 
@@ -154,11 +156,14 @@ class Executor(ABC):
     def _pieces(
         self, slot: int, ids: Sequence[int], position: int, every_row: bool, sampling: ChunkSampling
     ) -> list[tuple[Sequence[int], Chunk, ChunkSampling]]:
-        size, pieces = self.prefill_chunk, []
-        for start in range(0, len(ids), size):
-            part, wanted = ids[start : start + size], every_row or start + size >= len(ids)
+        start, pieces = 0, []
+        while start < len(ids):
+            stop = min(start + self.prefill_chunk, len(ids))
+            stop = piece_end(start, stop, ids[stop - 1])
+            part, wanted = ids[start:stop], every_row or stop == len(ids)
             chunk = Chunk(slot, position + start, len(part), len(part) if every_row else 1)
             pieces.append((part, chunk, sampling if wanted else [None]))
+            start = stop
         return pieces
 
 

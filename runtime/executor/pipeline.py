@@ -15,12 +15,14 @@ from ..engines.base import Arrays
 from ..engines.group import open_stage
 from ..errors import BundleError, not_finite
 from ..format.manifest import Manifest
-from ..format.phases import DECODE, ENCODE, FORWARD, PREFILL
+from ..format.phases import DECODE, ENCODE, FORWARD, PREFILL, VISION
 from ..format.state import REWIND, SNAPSHOT_POSITIONS, RewindLimits
+from ..format.vision import FEATURES
 from ..sampling_params import ChunkSampling
 from . import encoding
 from .base import Executor, check_ids, phase_of
 from .rereading import TOKENS, Rereader
+from .token_feed import TokenFeed
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -37,12 +39,12 @@ class Pipeline(Executor):
     def __init__(
         self, folder: Path, manifest: Manifest, slots: int = 1, engines: Mapping[str, Engine] | None = None
     ) -> None:
-        """`engines` are its stages by name, if they are loaded already."""
+        """`engines` are those of its stages that are loaded already, by name."""
         super().__init__(manifest, slots)
         stages = {stage.name: stage for stage in manifest.stages}
         used = dict.fromkeys(name for names in manifest.phases.values() for name in names)
         loaded = {
-            name: engines[name] if engines else open_stage(manifest, stages[name], folder, slots)
+            name: (engines or {}).get(name) or open_stage(manifest, stages[name], folder, slots)
             for name in used
         }
         self.engines = list(loaded.values())
@@ -58,6 +60,7 @@ class Pipeline(Executor):
         recurrent = any(stage.recurrent_states for stage in self.stages)
         self._rereader = Rereader(self._limits, slots) if recurrent else None
         self._awaits_encoder = [ENCODE in self.routes] * slots
+        self._feed = TokenFeed(self.stages, slots)
         self._threads: StageThreads | None = None
 
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
@@ -156,6 +159,7 @@ class Pipeline(Executor):
             self._current[PREFILL][target], self._current[DECODE][target] = 0, length
             self._awaits_encoder[target] = self._awaits_encoder[source]
             self._limits.fork(source, target)
+            self._feed.fork(source, target)
             if self._rereader:
                 self._rereader.fork(source, target)
 
@@ -177,6 +181,7 @@ class Pipeline(Executor):
     def export_state(self, slot: int) -> State:
         length = self.length(slot)
         self._drain()
+        self._feed.check_exportable(slot)
         state = _export(self.routes[DECODE if self._current[DECODE][slot] == length else PREFILL], slot)
         return state | ({TOKENS: np.array(self._rereader.tokens[slot], np.int64)} if self._rereader else {})
 
@@ -204,11 +209,13 @@ class Pipeline(Executor):
         self._current[PREFILL][slot], self._current[DECODE][slot] = 0, length
         self._awaits_encoder[slot] = False  # the state holds its results
         self._limits.restore(slot, state, length)
+        self._feed.free(slot)
 
     def _empty(self, slot: int) -> None:
         self._check_slot(slot)
         self._awaits_encoder[slot] = ENCODE in self.routes
         self._limits.free(slot)
+        self._feed.free(slot)
         if self._rereader:
             self._rereader.free(slot)
         for current in self._current.values():
@@ -228,8 +235,9 @@ class Pipeline(Executor):
         ]
 
     def _forward_job(self, inputs: Mapping[str, np.ndarray]) -> tuple[list[StageTask], Callable[[], Arrays]]:
-        live, outputs = {f"in.{name}": array for name, array in inputs.items()}, self._manifest.outputs
-        return self._stage_tasks(self.routes[FORWARD], live, ()), lambda: {
+        live = {f"in.{name}": array for name, array in inputs.items()}
+        phase, outputs = (VISION, [FEATURES]) if VISION in self.routes else (FORWARD, self._manifest.outputs)
+        return self._stage_tasks(self.routes[phase], live, ()), lambda: {
             name: live[f"out.{name}"] for name in outputs
         }
 
@@ -264,7 +272,8 @@ class Pipeline(Executor):
         for chunk in chunks:
             if chunk.position > self._current[phase][chunk.slot]:
                 self._hand_over(chunk.slot, phase, chunk.position)
-        return self._pass(self.routes[phase], {"in.ids": np.array([ids], np.int64)}, chunks, sampling)
+        live = {"in.ids": np.array([ids], np.int64), **self._feed.inputs(ids, chunks)}
+        return self._pass(self.routes[phase], live, chunks, sampling)
 
     def _note(self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str) -> None:
         current, other = self._current[phase], self._current[_OTHER[phase]]

@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal
 
 from ..errors import BundleError
 from .migration import from_version_1
-from .phases import DECODE, ENCODE, PHASES, TaskName
+from .phases import DECODE, ENCODE, PHASES, VISION, TaskName
 from .records import build, seal_of, stated_fields
 from .state import CrossState, KvCache, RecurrentState, StateSpec, StoredState
+from .vision import FEATURES, VisionEntry
 
 FORMAT = "qplan-bundle"
 VERSION = 2
@@ -295,6 +296,7 @@ class Manifest:
     embedding: EmbeddingEntry | None = None
     reranking: RerankingEntry | None = None
     task: TaskName = "forward"
+    vision: VisionEntry | None = None
     seal: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -387,6 +389,8 @@ def _conflicts(manifest: Manifest) -> Iterator[str]:
         yield "it must have an encoder if, and only if, it has both a decoder and an input"
     if (ENCODE in wanted, DECODE in wanted) != (bool(manifest.encoder), bool(decoder)):
         yield f"its encoder and decoder sections do not suit the task {manifest.task}"
+    if (VISION in wanted) != bool(manifest.vision):
+        yield f"its vision section does not suit the task {manifest.task}"
     if manifest.phases.keys() != wanted:
         yield f"its phases must be {' and '.join(sorted(wanted))}"
     groups = {stage.name: stage.members for stage in manifest.stages}
@@ -429,7 +433,8 @@ def _route_conflicts(manifest: Manifest, phases: Mapping[str, Sequence[str]]) ->
                 if not tensor.name.startswith("in.") and tensor.name not in made:
                     yield f"in phases.{phase}, nothing before {name} computes its input {tensor.name}"
             made |= {tensor.name for tensor in stages[name].outputs}
-        if phase != ENCODE and (missing := [name for name in manifest.outputs if f"out.{name}" not in made]):
+        outputs = {ENCODE: (), VISION: (FEATURES,)}.get(phase, manifest.outputs)
+        if missing := [name for name in outputs if f"out.{name}" not in made]:
             yield f"in phases.{phase}, no stage computes the output {missing[0]}"
 
 

@@ -4,10 +4,13 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..engines.base import Arrays
+from ..format.image_tokens import Tile
 from ..format.phases import DECODE, PREFILL
 from .decode_pass import DecodePass
 from .prefill import Prefill
@@ -22,6 +25,11 @@ class _InFlight:
     sequences: dict[int, TokenSequence]  # by slot
     prefill: Prefill | None = None  # that it is a part of; None if it decodes
     is_awaited: bool = False  # by the rest of that prefill
+
+
+def _take_tile(tile: Tile, outputs: Arrays) -> list[TokenSequence]:
+    tile.take(outputs)
+    return []
 
 
 class PipelinedScheduler(Scheduler):
@@ -85,6 +93,10 @@ class PipelinedScheduler(Scheduler):
         if prefill.encoder_input is not None:
             encoded, prefill.encoder_input = executor.submit_encode(prefill.slot, prefill.encoder_input), None
             self._send(_InFlight(encoded, lambda _: [], sequences, prefill, is_awaited=True))
+            return
+        if tile := prefill.next_tile():
+            seen = executor.submit_forward(tile.inputs())
+            self._send(_InFlight(seen, partial(_take_tile, tile), sequences, prefill, is_awaited=True))
             return
         sizer, count = self._sizer, executor.prefill_chunk
         if sizer and limit_s is not None:

@@ -1,11 +1,13 @@
 """Chunked prefill: a prompt is read into its slot piece by piece, once for all the samples of its request."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from ..engines import Chunk
+from ..format.image_tokens import Tile, piece_end, with_images
 from ..sampling_params import ChunkSampling
 from .sequence import Choice, Logprobs, OpenToken, TokenSequence
 
@@ -26,7 +28,7 @@ class SharedPrompt:
 
 
 class PromptPiece(NamedTuple):
-    ids: list[int]
+    ids: Sequence[int]
     chunk: Chunk
     sampling: ChunkSampling
     is_last: bool
@@ -49,13 +51,19 @@ class Prefill:
     def left(self) -> int:
         return len(self.prompt.ids) - self.position
 
+    def next_tile(self) -> Tile | None:
+        """One that the tower has yet to read. Those of a cached prefix are never needed."""
+        tiles = (token.tile for at, token in self.sequence.request.images.items() if at >= self.position)
+        return next((tile for tile in tiles if tile.features is None), None)
+
     def next_piece(self, most: int) -> PromptPiece:
-        """Of at most that many tokens."""
-        prompt, start = self.prompt, self.position
+        """Of at most that many tokens, unless more must attend to each other."""
+        prompt, start, images = self.prompt, self.position, self.sequence.request.images
         pause = prompt.open_token.position if prompt.open_token else self.snapshot
         scored = prompt.lacks_logprobs(self.sequence)
         count = min(most, _MOST_SCORED if scored else most, pause - start if pause > start else self.left)
-        self.position = end = start + count
+        self.position = end = piece_end(start, start + count, images.get(start + count - 1))
+        ids, count = with_images(prompt.ids[start:end], start, images), end - start
         sampling: ChunkSampling = [None]
         if scored or (prompt.open_token and end == pause):
             sampling = None
@@ -63,7 +71,7 @@ class Prefill:
             params = self.sequence.sampling() if prompt.samples == 1 else None
             sampling = [params] if params else None
         chunk = Chunk(self.slot, start, count, count if scored else 1)
-        return PromptPiece(prompt.ids[start:end], chunk, sampling, not self.left, scored or end == pause)
+        return PromptPiece(ids, chunk, sampling, not self.left, scored or end == pause)
 
     def take(self, piece: PromptPiece, rows: np.ndarray) -> None:
         """Notes what the prompt needs of a piece's logits."""

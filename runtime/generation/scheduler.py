@@ -182,6 +182,10 @@ class Scheduler:
         )
         if entry and self._slots.can_admit(entry[0]) and (started := self._admit(entry)):
             return [started]
+        if self._prefills and (tile := self._prefills[0].next_tile()):
+            tile.take(self._executor.forward(tile.inputs()))
+            self.work[self._prefills[0].sequence] = tile.tokens
+            return []
         if not self._prefills or (prefill := self._prefills[0]).encoder_input is None:
             return None
         self._executor.encode(prefill.slot, prefill.encoder_input)

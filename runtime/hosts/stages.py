@@ -11,14 +11,18 @@ from typing import cast
 import numpy as np
 
 from ..engines import Chunk, Engine, open_engine
+<<<<<<< HEAD
 from ..engines.base import DERIVED, Arrays
 from ..engines.commands import STEP, Command
 from ..engines.group import Group, GroupEngine, groups_on
+=======
+from ..engines.base import DERIVED, Arrays, optional_inputs
+>>>>>>> d308905 (wip)
 from ..errors import not_finite
 from ..executor import encoding
 from ..executor.base import check_ids
 from ..format.manifest import Manifest, StageEntry, Tensor
-from ..format.phases import DECODE, ENCODE
+from ..format.phases import DECODE, ENCODE, PREFILL
 from ..generation.settings import GenerationSettings
 from ..integrity.files import Files
 from ..integrity.hardware import fingerprint
@@ -42,6 +46,9 @@ class HostStages:
         self.own = {name: stage for name, stage in self._all.items() if self.host_of(name) == host}
         plans = manifest.deployment.plans
         self._encoders = {name for plan in plans for name in plan.phases.get(ENCODE, ())}
+        self._decoders = {
+            x for plan in plans for phase in (PREFILL, DECODE) for x in plan.phases.get(phase, ())
+        }
         self._sent = {name: self._sent_to(stage) for name, stage in self.own.items()}
         self._limits = _limits(manifest)
         self._engines: dict[str, Engine] = {}  # those that a frame may name, which no follower is
@@ -111,7 +118,17 @@ class HostStages:
         if message.encodes is not None:
             return self._encode(message, message.encodes, live)
         name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
+<<<<<<< HEAD
         self._check_pass(name, live, chunks)
+=======
+        if name in self._encoders or bool(chunks) != (name in self._decoders):
+            raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
+        sizes = (
+            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
+        )
+        given = [spec for spec in optional_inputs(self.own[name]) if chunks and spec.name in live]
+        self._check_inputs(self.own[name], [*self._sent[name], *given], live, sizes)
+>>>>>>> d308905 (wip)
         outputs = self._engines[name].step(live, chunks)
         live, spoilt = live | outputs, message.spoilt
         if chunks and not spoilt and not all(map(_finite, outputs.values())):
@@ -161,8 +178,9 @@ class HostStages:
         self._check_inputs(self.own[name], self._sent[name], live, sizes)
 
     def _sent_to(self, stage: StageEntry) -> list[Tensor]:
-        """The inputs that come with a pass. A decoder's stage derives some, and has kept the encoder's."""
-        others = {*DERIVED, *stage.encoder_results} if DECODE in self._manifest.phases else ()
+        """The inputs of every pass. A decoder's stage derives some, and has kept the encoder's."""
+        optional = (spec.name for spec in optional_inputs(stage))
+        others = {*DERIVED, *optional, *stage.encoder_results} if stage.name in self._decoders else ()
         return [spec for spec in stage.inputs if spec.name not in others]
 
     def _encode(self, message: Pass, slot: int, live: Arrays) -> tuple[Pass | Done, Arrays]:

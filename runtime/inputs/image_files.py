@@ -1,6 +1,7 @@
 """Finds the pictures in a folder, and opens one with Pillow."""
 
 import contextlib
+import io
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -35,9 +36,12 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
     return found
 
 
-def open_image(path: str | os.PathLike[str]) -> Any:
-    """Raises as `PIL.Image.open` does, or else a `BundleError` that names the cure."""
-    library, place = require("PIL.Image"), os.fspath(path)
+def open_image(path: str | os.PathLike[str] | bytes) -> Any:
+    """Of a file, or of its bytes. Raises as `PIL.Image.open` does, or a `BundleError` that names the cure."""
+    library = require("PIL.Image")
+    if isinstance(path, bytes):
+        return library.open(io.BytesIO(path), formats=FORMATS)
+    place = os.fspath(path)
     if Path(place).suffix.lower()[1:] in _RAW.split():
         raise BundleError(f"{place}: it is a camera's raw file; export it as JPEG or PNG")
     try:

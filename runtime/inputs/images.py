@@ -1,10 +1,11 @@
 """From an image file to a model's input, by Pillow as in training; and from its scores to labels."""
 
+import contextlib
 import json
 import os
 import struct
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from .image_files import FORMATS, open_image
 
 # What Pillow raises for a damaged file; the last two, for an EXIF or TIFF tag of the wrong type.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error)
-_MOST_PIXELS = 2**26  # before resizing, and after
+MOST_PIXELS = 2**26  # before resizing, and after
 
 
 @dataclass(frozen=True)
@@ -48,18 +49,33 @@ def as_input(manifest: Manifest, image: Any) -> dict[str, np.ndarray]:
 
 
 def prepared(form: Images, image: Any) -> np.ndarray:
-    """`image` is a path, or one of Pillow's."""
+    """`image` is as `reading` takes it."""
+    with reading(image) as (opened, place):
+        return _prepared(form, opened, place)
+
+
+@contextlib.contextmanager
+def reading(image: Any, name: str = "the image") -> Iterator[tuple[Any, str]]:
+    """Opens a path or a file's bytes, or takes one of Pillow's images. Yields that, and its place.
+
+    The block decodes it, and whatever is wrong with it then becomes a `BundleError`.
+    """
     library = require("PIL.Image")
-    if not isinstance(image, library.Image | str | os.PathLike):
+    if not isinstance(image, library.Image | str | os.PathLike | bytes):
         raise BundleError(f"a {type(image).__name__} is no image; give a path, or a PIL.Image")
-    place = "the image" if isinstance(image, library.Image) else os.fspath(image)
+    place = os.fspath(image) if isinstance(image, str | os.PathLike) else name
     try:
-        if isinstance(image, library.Image):  # one that was only opened has yet to be decoded
-            return _prepared(form, image, place)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
             warnings.simplefilter("ignore", library.DecompressionBombWarning)
-            with open_image(image) as opened:
-                return _prepared(form, opened, place)
+            warnings.simplefilter("ignore", UserWarning)  # a palette's transparency is dropped
+            opened = image if isinstance(image, library.Image) else stack.enter_context(open_image(image))
+            if not 0 < opened.width * opened.height <= MOST_PIXELS:
+                raise _too_large(place)
+            if opened.mode.startswith(("I", "F")):
+                raise BundleError(
+                    f"{place}: it has more than 8 bits a channel, which would be clipped; convert it"
+                )
+            yield opened, place
     except library.UnidentifiedImageError as error:
         raise BundleError(f"{place}: it is no image; convert it to {', '.join(FORMATS)}") from error
     except library.DecompressionBombError as error:
@@ -70,19 +86,13 @@ def prepared(form: Images, image: Any) -> np.ndarray:
 
 
 def _prepared(form: Images, image: Any, place: str) -> np.ndarray:
-    if not 0 < image.width * image.height <= _MOST_PIXELS:
-        raise _too_large(place)
-    if image.mode.startswith(("I", "F")):
-        raise BundleError(f"{place}: it has more than 8 bits a channel, which would be clipped; convert it")
     if form.exif:
         image = require("PIL.ImageOps").exif_transpose(image)
     sides = image.height, image.width
     high, wide = form.resize if form.resize[1:] else [form.resize[0] * side // min(sides) for side in sides]
-    if high * wide > _MOST_PIXELS:
+    if high * wide > MOST_PIXELS:
         raise BundleError(f"{place}: at {sides[1]}×{sides[0]} it is too narrow to resize; crop it first")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # a palette's transparency is dropped
-        image = image.convert("L" if form.channels == "gray" else "RGB")
+    image = image.convert("L" if form.channels == "gray" else "RGB")
     image = image.resize((wide, high), require("PIL.Image").Resampling[form.filter.upper()])
     top, left = (
         round(spare / 2) if form.odd_margin == "round" else spare // 2
@@ -96,7 +106,7 @@ def _prepared(form: Images, image: Any, place: str) -> np.ndarray:
 
 
 def _too_large(place: str) -> BundleError:
-    return BundleError(f"{place}: an image must have 1 to {_MOST_PIXELS} pixels; shrink it first")
+    return BundleError(f"{place}: an image must have 1 to {MOST_PIXELS} pixels; shrink it first")
 
 
 def labels_of(folder: Path, manifest: Manifest) -> Sequence[str]:

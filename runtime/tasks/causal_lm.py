@@ -12,6 +12,7 @@ from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, GrammarError, check_count
 from ..executor.base import Executor
+from ..format.image_tokens import ImageTokens
 from ..format.manifest import Manifest
 from ..generation.sequence import LogitsProcessor, OpenToken, Request, TokenSequence, check_prompt
 from ..generation.settings import GenerationSettings
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from ..generation.best_of.rules import Rules
     from ..generation.grammar.matcher import GrammarCompiler, Matcher
 
+NO_IMAGES = "this bundle reads no images; compile a vision-language model, without --text-only"
 Prompt = str | Sequence[int] | Sequence[Message] | Speech | Mapping[str, Any]
 
 
@@ -36,6 +38,7 @@ class ModelPrompt(NamedTuple):
     encoder_input: np.ndarray | None = None
     open_token: OpenToken | None = None
     processor: LogitsProcessor | None = None
+    images: ImageTokens | None = None
 
 
 class CausalLMRunner(TaskRunner):
@@ -80,6 +83,7 @@ class CausalLMRunner(TaskRunner):
         prompt: Prompt | ModelPrompt,
         samples: int = 1,
         *,
+        images: Sequence[Any] = (),
         max_new_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
@@ -98,12 +102,15 @@ class CausalLMRunner(TaskRunner):
 
         `prompt` is text, token ids, or chat messages such as `[{"role": "user", "content": "Hi"}]`.
         An encoder-decoder also takes `Speech`, or its encoder's array by name.
+        A vision-language model takes `images`: paths, the bytes of files, or `PIL.Image`s.
         `speculation` defaults to the manifest's. Without `generation_config`, the model's own is left out.
         An answer whose `finish` is "eos" fits `json_schema`, or a `grammar` in llguidance's dialect of Lark.
         With `prompt_logprobs`, `max_new_tokens` may be 0.
         """
         decoder, sampling = self.decoder, sampling or Sampling()
-        given = prompt if isinstance(prompt, ModelPrompt) else self._model_prompt(prompt)
+        if not isinstance(images, list | tuple):
+            raise BundleError("images is a list; put this one in a list")
+        given = prompt if isinstance(prompt, ModelPrompt) else self._prompt_with(prompt, images)
         check_prompt(decoder, given.ids)
         settings = self.settings if generation_config else GenerationSettings()
         count = (settings.max_new_tokens or decoder.new_tokens) if max_new_tokens is None else max_new_tokens
@@ -140,12 +147,13 @@ class CausalLMRunner(TaskRunner):
             grammar=self._matcher(json_schema, grammar),
             prompt_logprobs=prompt_logprobs,
             show_special=frozenset(show_special),
+            images=given.images or {},
         )
         return [
             TokenSequence(request, sample, decoder.max_context, self.tokenizer) for sample in range(samples)
         ]
 
-    def best_of(self, prompt: Prompt, count: int, rules: "Rules", **options: Any) -> "BestOfN":
+    def best_of(self, prompt: Prompt | ModelPrompt, count: int, rules: "Rules", **options: Any) -> "BestOfN":
         """Checks a request for the best of `count` answers. It takes the options of `sequences`."""
         from ..generation.best_of import TEMPERATURE
         from ..generation.best_of.request import BestOfN
@@ -203,6 +211,11 @@ class CausalLMRunner(TaskRunner):
     def _prompt_vocabulary(self) -> int:
         return self.decoder.vocabulary
 
+    def _prompt_with(self, prompt: Prompt, images: Sequence[Any]) -> ModelPrompt:
+        if images or _has_image_part(prompt):
+            raise BundleError(NO_IMAGES)
+        return self._model_prompt(prompt)
+
     def _model_prompt(self, prompt: Prompt) -> ModelPrompt:
         return ModelPrompt(self.encode(prompt))
 
@@ -247,3 +260,10 @@ class CausalLMRunner(TaskRunner):
                 f"the model came without a tokenizer, so it cannot take {purpose}; use token ids (--ids)"
             )
         return self.tokenizer
+
+
+def _has_image_part(prompt: object) -> bool:
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    contents = (each.get("content") for each in messages if isinstance(each, Mapping))
+    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
+    return any(isinstance(part, Mapping) and part.get("type") in ("image", "image_url") for part in parts)

@@ -37,6 +37,7 @@ class Tokens(NamedTuple):
     sin: Any
     slots: Any
     sinks: Any  # of each head
+    ahead: Any = None  # how many later tokens of the pass each sees; never with a ring
 
 
 def cached_attention(
@@ -199,7 +200,8 @@ class _Cached:
     def _visible(self, token_of: Callable[[Expr], Expr]) -> Visible:
         def visible(row: Expr) -> tuple[Expr, Expr]:
             stop, window = self.tokens.positions.load(token_of(row)) + 1, self.cache.window
-            return index(0) if window is None else tirx.max(stop - window, index(0)), stop
+            first = index(0) if window is None else tirx.max(stop - window, index(0))
+            return first, stop if self.tokens.ahead is None else stop + self.tokens.ahead.load(token_of(row))
 
         return visible
 

@@ -30,6 +30,7 @@ class Capabilities:
     sparse_experts: bool = False  # of a mixture, it runs only the chosen ones, unless its shapes are static
     sparse_experts_only_on: tuple[str, ...] = ()  # the architectures where that holds, if not all
     widens_experts: bool = False  # it then holds those of 16-bit floats in fp32
+    looks_ahead: bool = False  # its attention kernel lets a token see later ones, as an image's tokens may
 
     formats: tuple[FormatName, ...] = ("fp32",)  # of the weights that it stores; any other is refused
     # Those that it has no matmul for beside fp32 inputs, and so widens on loading; with the cure.

@@ -178,6 +178,7 @@ class Encoding:
 
     layers: int
     prompt_passes: tuple[int, ...]  # the tokens of each pass with which the decoder opens its answer
+    is_tower: bool = False  # they read an image, and the decoder then prefills its prompt as any other does
 
 
 @dataclass(frozen=True)

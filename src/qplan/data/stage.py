@@ -11,7 +11,8 @@ Attention(q[B, T, heads * D], k[B, S, heads * D], v[B, S, heads * Dv], bias[B|1,
 CachedAttention(qkv[1, tokens, (heads + 2 * kv_heads) * D], positions[1, tokens], cos[P, D/2]?, sin[P, D/2]?),
     with `cache`, an index into StageGraph.caches. It rotates q and k, appends k and v to the cache, and
     attends causally. A fifth input, bias[heads, context], is added to the scores by the tokens' distance.
-    A sixth, sinks[heads], is the score of one more key, whose value is zero.
+    A sixth, sinks[heads], is the score of one more key, whose value is zero. A seventh, ahead[1, tokens], is
+    how many later tokens of the pass each also attends to, as an image's do.
 LinearAttention(positions[1, tokens], q[1, tokens, key_heads * K], k[the same], v[1, tokens, heads * V],
     decay[1, tokens, heads or heads * K], beta[1, tokens, heads]?), with `state`, an index into
     StageGraph.recurrent, whose shape is [heads, K, V]. passes/scan.py has the recurrence.

@@ -110,6 +110,7 @@ class WorkloadSpec(_Section):
     cache: values.AnyPrecision | None = Workload.cache
     activations: _Activations = Workload.activations
     inputs: values.Inputs = ()
+    image_tokens: values.Count | None = None
 
     @model_validator(mode="after")
     def _one_way_to_size_the_weights(self) -> Self:

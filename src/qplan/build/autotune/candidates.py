@@ -73,7 +73,7 @@ class EngineCandidates:
             device,
             key,
             unusable,
-            generates=decoder and not program.encoder_input,
+            generates=decoder and not (program.encoder_input or program.tower),
             rotating=frozenset(name for name, each in effective.items() if each.rotates),
         )
 

@@ -162,7 +162,7 @@ def _calibrated_s(tuner: Autotuner, candidates: EngineCandidates) -> dict[Engine
     for choice in () if candidates.measured else candidates.choices():
         device = replace(candidates.device_for(choice), memory_bytes=2**60, pool=None)
         found[choice] = math.inf
-        if not tuner.traced.program.encoder_input and device.calibration(
+        if not any(layer.encodes for layer in tuner.traced.layers) and device.calibration(
             workload.weights, workload.activations
         ):
             alone = Target({device.name: device}, workload=workload)

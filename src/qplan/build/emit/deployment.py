@@ -10,7 +10,7 @@ from qplan.data.plan import Decision, Plan, PlannedStage, Standby
 from qplan.data.target import Device, Target
 from qplan.runtime.engines import cuda_index, on_cpu, spec_of
 from qplan.runtime.format import manifest
-from qplan.runtime.format.phases import DECODE, ENCODE, PREFILL
+from qplan.runtime.format.phases import DECODE, PHASES, PREFILL, TaskName
 from qplan.runtime.hosts import install, parts
 
 _ZMQ, _NACL, _NVML = "pyzmq>=27.3", "pynacl>=1.6.2", "nvidia-ml-py>=13.620.70"
@@ -25,12 +25,12 @@ def stage_name(stage: PlannedStage, rank: int = 0) -> str:
     return f"{name}.group-{hashlib.sha256(members.encode()).hexdigest()[:8]}"
 
 
-def phases_of(plan: Plan) -> dict[str, list[str]]:
-    """The names of each phase's stages. Those of prefill that end before decode begins are `encode`."""
+def phases_of(plan: Plan, task: TaskName) -> dict[str, list[str]]:
+    """The names of each phase's stages. Those of prefill that end before decode begins are a third phase."""
     routes = dict(plan.phases)
     if edge := routes[DECODE][0].start if DECODE in routes else 0:
         encode = tuple(stage for stage in routes[PREFILL] if stage.stop <= edge)
-        routes = {ENCODE: encode, PREFILL: routes[PREFILL][len(encode) :], DECODE: routes[DECODE]}
+        routes = {PHASES[task][0]: encode, PREFILL: routes[PREFILL][len(encode) :], DECODE: routes[DECODE]}
     return {phase: [stage_name(stage) for stage in route] for phase, route in routes.items()}
 
 
@@ -48,7 +48,7 @@ def described(contents: manifest.Manifest, decision: Decision, target: Target) -
         hosts={device.host: target.hosts[device.host] for device in used if device.host},
         devices={d.name: manifest.DeviceEntry(d.host, d.sensor, d.max_temperature_c) for d in used},
         plans=[
-            manifest.PlanEntry(name, phases_of(each.plan), each.prediction.power_w)
+            manifest.PlanEntry(name, phases_of(each.plan, contents.task), each.prediction.power_w)
             for name, each in named.items()
         ],
         idle_power_w=sum(e.idle_power_w for group in (target.devices, target.pools) for e in group.values()),

@@ -34,7 +34,7 @@ def describe(
         interface(program),
         task=task.name,
         stages=[emitted.stage for emitted in stages],
-        phases=deployment.phases_of(plan),
+        phases=deployment.phases_of(plan, task.name),
         overlap=plan.overlap,
         groups=plan.groups,
     )

@@ -9,6 +9,7 @@ from qplan.build.emit.stage import Emitted
 from qplan.build.verify.cases import Point
 from qplan.build.verify.forward import verify_forward
 from qplan.build.verify.generation import verify_generation
+from qplan.build.verify.images import ImageCase, verify_images
 from qplan.build.verify.reference import Reference, reference_for
 from qplan.build.verify.runner import Runner, Steps
 from qplan.build.verify.tables import suspect_sizes
@@ -18,9 +19,11 @@ from qplan.data.target import Target
 from qplan.passes import heap
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program
-from qplan.passes.tasks import Task
+from qplan.passes.tasks import Task, VisionLM
+from qplan.passes.vision.parts import tower_workload
 from qplan.runtime.engines.base import Arrays
 from qplan.runtime.format.manifest import Manifest
+from qplan.runtime.format.phases import FORWARD
 
 
 def verify_plans(
@@ -39,13 +42,22 @@ def verify_plans(
     """The results of the main plan and of each standby, as the bundle's own runner computes them."""
     suspects = suspect_sizes(program, [stage.device_in(target) for stage in decision.stages], target.workload)
 
+    case = ImageCase.of(task, program) if isinstance(task, VisionLM) else None
+
     def verified(plan: Plan, step: str) -> Verification:
         progress(step)
         heap.trim()
-        routed = replace(contents, phases=phases_of(plan))
+        routed = replace(contents, phases=phases_of(plan, task.name))
         with runner.running(routed, stages) as pipeline:
-            reference = reference_for(task, program, layers, plan, target)
+            seeing = tuple(x for x in plan.stages if program.tower and layers[x.start].encodes)
+            rest = {phase: tuple(x for x in run if x not in seeing) for phase, run in plan.phases.items()}
+            reference = reference_for(task, program, layers, replace(plan, phases=rest), target)
             done = verify(reference, routed, pipeline, folder, stages, own, suspects)
+            if case and task.tower and program.tower:
+                own_target = replace(target, workload=tower_workload(target.workload))
+                own_plan = replace(plan, phases={FORWARD: seeing})
+                tower = reference_for(task.tower, program.tower, layers, own_plan, own_target)
+                done = verify_images(case, tower, reference, pipeline, folder, done)
             pipeline.check()
         return done
 

@@ -228,6 +228,10 @@ class Loaded:
     def encode(self, slot: int, source: np.ndarray) -> None:
         self._runner.call("encode", slot, source)
 
+    def show(self, ids: Sequence[int], tiles: Sequence[np.ndarray], features: Sequence[np.ndarray]) -> None:
+        """From now on, slot 0 reads this prompt's image tokens as those of these tiles."""
+        self._runner.call("show", list(ids), list(tiles), list(features))
+
     def fork(self, source: int, target: int) -> None:
         self._runner.call("fork", source, target)
 

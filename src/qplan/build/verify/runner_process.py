@@ -46,6 +46,7 @@ class BundleProcess:
         self._installed = Installed()
         self._run_py: dict[str, Any] = {}
         self._bundle: Any = None
+        self._images: Mapping[int, int] = {}  # by position in slot 0
         sys.meta_path.append(self._installed)
 
     def install(self, packages: dict[str, Mapping[str, str]]) -> None:
@@ -75,7 +76,16 @@ class BundleProcess:
 
     def step(self, ids: list[int], chunks: Sequence[tuple[int, ...]], phase: str | None) -> Any:
         chunk = self._module("engines").Chunk
+        places = [(slot, position + i) for slot, position, count, _ in chunks for i in range(count)]
+        ids = [x if slot else self._images.get(at, x) for (slot, at), x in zip(places, ids, strict=True)]
         return self._bundle.pipeline.step(ids, [chunk(*each) for each in chunks], phase).copy()
+
+    def show(self, ids: list[int], tiles: list[Any], features: list[Any]) -> None:
+        self._images = tokens = self._module("inputs.pictures").image_tokens(
+            self._bundle.manifest.vision, ids, tiles
+        )
+        for tile, rows in zip(dict.fromkeys(token.tile for token in tokens.values()), features, strict=True):
+            tile.features = rows
 
     def encode(self, slot: int, source: Any) -> None:
         self._bundle.pipeline.encode(slot, source)
