@@ -11,13 +11,9 @@ from typing import cast
 import numpy as np
 
 from ..engines import Chunk, Engine, open_engine
-<<<<<<< HEAD
-from ..engines.base import DERIVED, Arrays
+from ..engines.base import DERIVED, Arrays, optional_inputs
 from ..engines.commands import STEP, Command
 from ..engines.group import Group, GroupEngine, groups_on
-=======
-from ..engines.base import DERIVED, Arrays, optional_inputs
->>>>>>> d308905 (wip)
 from ..errors import not_finite
 from ..executor import encoding
 from ..executor.base import check_ids
@@ -118,17 +114,7 @@ class HostStages:
         if message.encodes is not None:
             return self._encode(message, message.encodes, live)
         name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
-<<<<<<< HEAD
         self._check_pass(name, live, chunks)
-=======
-        if name in self._encoders or bool(chunks) != (name in self._decoders):
-            raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
-        sizes = (
-            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
-        )
-        given = [spec for spec in optional_inputs(self.own[name]) if chunks and spec.name in live]
-        self._check_inputs(self.own[name], [*self._sent[name], *given], live, sizes)
->>>>>>> d308905 (wip)
         outputs = self._engines[name].step(live, chunks)
         live, spoilt = live | outputs, message.spoilt
         if chunks and not spoilt and not all(map(_finite, outputs.values())):
@@ -170,12 +156,13 @@ class HostStages:
             yield
 
     def _check_pass(self, name: str, live: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> None:
-        if name in self._encoders or bool(chunks) != (DECODE in self._manifest.phases):
+        if name in self._encoders or bool(chunks) != (name in self._decoders):
             raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
         sizes = (
             {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
         )
-        self._check_inputs(self.own[name], self._sent[name], live, sizes)
+        given = [spec for spec in optional_inputs(self.own[name]) if chunks and spec.name in live]
+        self._check_inputs(self.own[name], [*self._sent[name], *given], live, sizes)
 
     def _sent_to(self, stage: StageEntry) -> list[Tensor]:
         """The inputs of every pass. A decoder's stage derives some, and has kept the encoder's."""
