@@ -2,18 +2,23 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .check import check_once
+from .engines import Engine, open_engine
+from .engines.deferred import DeferredEngine
 from .errors import require
 from .executor.base import Executor
 from .executor.pipeline import Pipeline
-from .format.manifest import Manifest, read_manifest
+from .format.manifest import Manifest, StageEntry, read_manifest
+from .format.phases import VISION
 from .generation.budget import CacheBudget, slots_within
 from .generation.scheduler import Scheduler
 from .generation.speculation.draft import DraftModel
 from .generation.speculation.pacing import PassCosts
+from .integrity.files import Files
 from .integrity.watch import WeightsWatch
 from .links import Links
 from .tasks.base import TaskRunner
@@ -48,7 +53,9 @@ class Loader:
         with contextlib.ExitStack() as unwinding:
             with self._files.reading():
                 self._watch.start()
-                executor = _open(self._files.folder, self._manifest, self._slots, self._launched())
+                executor = _open(
+                    self._files.folder, self._manifest, self._slots, self._launched(), self._deferred()
+                )
                 unwinding.callback(executor.close)
                 check_once(self._task, executor)
             unwinding.pop_all()
@@ -109,6 +116,12 @@ class Loader:
             self._launcher = Launcher(self._files.folder, self._manifest.deployment, self._links)
         return self._launcher.links if self._launcher else self._links
 
+    def _deferred(self) -> dict[str, Engine]:
+        """The stages of a vision tower, which load with the first image."""
+        tower = self._manifest.phases.get(VISION, ())
+        stages = (stage for stage in self._manifest.stages if stage.name in tower)
+        return {x.name: DeferredEngine(x, functools.partial(_load_later, self._files, x)) for x in stages}
+
     def _unload(self) -> None:
         if loaded := vars(self).pop("executor", None):
             loaded.close()
@@ -119,9 +132,16 @@ class Loader:
         self._scheduler = None
 
 
-def _open(folder: Path, manifest: Manifest, slots: int, links: Links) -> Executor:
+def _load_later(files: Files, stage: StageEntry) -> Engine:
+    with files.reading():
+        return open_engine(stage, files.folder, 1, 0)
+
+
+def _open(
+    folder: Path, manifest: Manifest, slots: int, links: Links, engines: Mapping[str, Engine] | None = None
+) -> Executor:
     if manifest.deployment is None:
-        return Pipeline(folder, manifest, slots)
+        return Pipeline(folder, manifest, slots, engines)
     from .supervision.start import supervised
 
     return supervised(folder, manifest, slots, links)

@@ -21,6 +21,7 @@ from qplan.passes.canonical.expansions.terms import Site, Term, is_static
 from qplan.passes.canonical.rewrite import Rewrite, calls
 from qplan.passes.ops import aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, scope, shape, value
+from qplan.runtime.format.token_inputs import AHEAD
 
 REWRITTEN = {ops.causal_attention, aten.scaled_dot_product_attention.default}
 # Finite, so that a fully masked row stays free of NaN, yet small enough to survive adding a score.
@@ -48,6 +49,7 @@ def _rewrite_causal(program: Program, node: Node, key: str, tables: _Tables) -> 
         k, v = once
     qkv, angles = _before_rope(program, node, q, k, v, tables)
     positions, (cos, sin) = program.placeholder("positions"), angles or (None, None)
+    options += program.graph.find_nodes(op="placeholder", target=AHEAD)
     y = new.call(ops.cached_attention, qkv, positions, cos, sin, key, shape(q)[1], shape(k)[1], *options)
     new.finish(new.reshape(y, value(node).shape))
 

@@ -10,7 +10,15 @@ from typing import Any
 from qplan.data.model_folder import ADAPTER_CONFIG, CHECKPOINTS, MODULES, base_of, has_checkpoint
 from qplan.data.request import Source, expanded
 from qplan.errors import QplanError, first_line, raise_if_exhausted
-from qplan.passes.load import accounting, generation_config, processors, text_heads, timm_models, towers
+from qplan.passes.load import (
+    accounting,
+    generation_config,
+    processors,
+    text_heads,
+    timm_models,
+    towers,
+    vision_language,
+)
 from qplan.passes.load.adapter import Adapter, adapters_of
 from qplan.passes.load.description import describe, describe_sentence
 from qplan.passes.load.files import find_file, read_json
@@ -54,8 +62,10 @@ def load_pretrained(source: Source, text_length: int, weights: bool, free_bytes:
     try:
         with quiet():
             parts = _find_parts(source, weights)
-            module, notes = _build(parts, source, weights, free_bytes)
+            module, notes, found = _build(parts, source, weights, free_bytes)
             model = _described(module, parts, source, text_length, weights)
+            if found and isinstance(model, CausalLM):
+                model = vision_language.with_tower(model, found, checked=weights)
     except QplanError:
         raise
     except Exception as error:
@@ -152,8 +162,10 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
 
 
-def _build(parts: _Parts, source: Source, weights: bool, free_bytes: float) -> tuple[Any, tuple[str, ...]]:
-    """The transformers module, with its adapters merged; and notes."""
+def _build(
+    parts: _Parts, source: Source, weights: bool, free_bytes: float
+) -> tuple[Any, tuple[str, ...], vision_language.Processors | None]:
+    """The transformers module, with its adapters merged; notes; and the processors of its images."""
     name, trust, pooled = source.name, source.trust, bool(parts.sentence and parts.sentence.steps)
     config = _config(parts, name, trust)
     quantised = QuantisedFolder.taken_from(config, name)
@@ -168,8 +180,12 @@ def _build(parts: _Parts, source: Source, weights: bool, free_bytes: float) -> t
         else None
     )
     kind = other or own or _model_class(config)
-    if hasattr(kind, "can_generate") and kind.can_generate() and not config.is_encoder_decoder:
-        towers.left_out(towers.found_in(config, kind), name, source.text_only, True)  # before any download
+    is_decoder = hasattr(kind, "can_generate") and kind.can_generate() and not config.is_encoder_decoder
+    found = None
+    if is_decoder and not source.text_only and towers.found_in(config, kind):
+        found = vision_language.read_processors(
+            config, kind, parts.place_of(*processors.IMAGE_FILES), name, trust
+        )
     needs_settings = weights or config.is_encoder_decoder  # a decoder's plan does not
     generation = (
         generation_config.saved_config(parts.place_of(generation_config.FILE)) if needs_settings else None
@@ -197,7 +213,7 @@ def _build(parts: _Parts, source: Source, weights: bool, free_bytes: float) -> t
         module.generation_config = generation or _generation_from_config(parts)
     notes += *(quantised.notes if quantised else ()), *(adapter.note for adapter in parts.adapters)
     notes += () if stored == "float32" else (f"weights stored as {stored} are read as fp32",)
-    return module.eval(), notes
+    return module.eval(), notes, found
 
 
 def _config(parts: _Parts, place: str, trust: bool) -> Any:

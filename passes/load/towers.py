@@ -5,8 +5,9 @@ import re
 from typing import Any
 
 from qplan.errors import QplanError
+from qplan.passes.vision.refusal import TEXT_ONLY
 
-CURE = "add --text-only to compile its text part alone"
+CURE = TEXT_ONLY
 _MEDIA = "vision|visual|image|img|video|audio|speech"
 _SETTING = re.compile(rf"({_MEDIA})(_[a-z]+)?_(config|processor)|(mm_)?({_MEDIA})_tower|visual")
 _PARAMETER = re.compile(r"pixel_values\w*|images|image_patches|input_(features|values)|audio_(input_)?\w*s")
@@ -20,6 +21,11 @@ def found_in(config: Any, kind: Any) -> str | None:
     parameters = inspect.signature(kind.forward).parameters if hasattr(kind, "forward") else ()
     name = next(filter(_PARAMETER.fullmatch, parameters), None)
     return name and f"its forward takes `{name}`"
+
+
+def sound_in(config: Any) -> str | None:
+    """The setting which shows that a model reads sound."""
+    return next((key for key in ("audio_config", "speech_config") if getattr(config, key, None)), None)
 
 
 def is_tower_weight(name: str) -> bool:

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Collection, Mapping, Sequence
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ from .markup import History, Markup, ends_with, has_tag
 from .parser import AnswerForm
 from .values import types_allowed
 
+IMAGE_MARK = os.urandom(12).hex()  # stands in a message's text for an image; no client can spell it
 _CUT = "qzcontinuehere"
 _PLAIN_CALLS = usual_formats("<tool_call>", "</tool_call>")[:1]  # for a model that has no format of its own
 _JSON_TYPES = {"string", "number", "boolean", "array", "object", "null"}
@@ -38,6 +41,7 @@ class Conversation:
     reasons: bool | None = None  # None: as the template does
     continues: bool = False  # the last message, in place of a new turn
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    images: Sequence[bytes] = ()  # a file for each `IMAGE_MARK` in the messages
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ class ChatPrompt:
     warning: str | None
 
 
-def chat_prompt(chat: Conversation, tokenizer: Tokenizer, decoder: DecoderEntry) -> ChatPrompt:
+def chat_prompt(
+    chat: Conversation, tokenizer: Tokenizer, decoder: DecoderEntry, finish: Callable[[str], str] = str
+) -> ChatPrompt:
+    """`finish` rewrites what the template gives, as to spell out images."""
     markup, warning = markup_of(tokenizer, decoder), None
     if chat.callable and not markup.calls and not chat.must_call:
         chat, warning = dataclasses.replace(chat, callable=()), _NO_TOOLS
@@ -57,7 +64,7 @@ def chat_prompt(chat: Conversation, tokenizer: Tokenizer, decoder: DecoderEntry)
         markup = dataclasses.replace(markup, calls=_PLAIN_CALLS, history=history)
     renderer = _Renderer(tokenizer.chat_template or "", decoder.special_tokens, markup, chat)
     given = [chat.messages, chat.tools if chat.callable else [], chat.variables]
-    ids = tokenizer.encode_rendered(renderer, json.loads(json.dumps(given)))
+    ids = tokenizer.encode_rendered(lambda masked: finish(renderer(masked)), json.loads(json.dumps(given)))
 
     functions = [tool["function"] for tool in chat.tools if tool["function"]["name"] in chat.callable]
     parameters = {each["name"]: each.get("parameters") or {"properties": {}} for each in functions}
@@ -105,6 +112,14 @@ def _loosened(parameters: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"properties": {key: typed.get(key, {}) for key in kinds}}
 
 
+def _with_image_parts(message: dict[str, Any]) -> dict[str, Any]:
+    if IMAGE_MARK not in (text := message.get("content") or ""):
+        return message
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
+    parts = [{"type": "image"} if each == IMAGE_MARK else {"type": "text", "text": each} for each in pieces]
+    return message | {"content": parts}
+
+
 class _Renderer:
     """Renders a conversation whose special tokens are masked, and notes where its prompt leaves off."""
 
@@ -149,6 +164,7 @@ class _Renderer:
         def render(messages: list[Any], tools: list[Any]) -> str:
             native = self._markup.history.lists_tools
             spelt = histories.as_template_wants(messages, self._markup, () if native else tools)
+            spelt = [*map(_with_image_parts, spelt)]
             listed = tools if native and tools else None
             return chat_template.render(self._source, spelt, {**self._tokens, **variables, "tools": listed})
 

@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     prompt.add_argument(
         "--input", action="append", type=Path, metavar="IN.npz", help="an encoder's input, ready made"
     )
+    command.add_argument(
+        "--image", action="append", default=[], type=Path, metavar="FILE", help="for each prompt; repeatable"
+    )
     command.add_argument("--language", help="of the speech, such as en or french; default: detected")
     command.add_argument("--task", help="for a speech model: transcribe or translate")
     command.add_argument("--samples", type=_positive, default=1, metavar="N", help="answers for each prompt")

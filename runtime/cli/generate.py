@@ -65,6 +65,7 @@ def generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
         dict(arguments.logit_bias),
     )
     options = {
+        "images": arguments.image,
         "max_new_tokens": arguments.max_new_tokens,
         "sampling": sampling,
         "stop": arguments.stop,
@@ -73,7 +74,7 @@ def generate(bundle: Bundle, arguments: argparse.Namespace) -> None:
         "keep_logits": arguments.logits is not None,
         "speculation": arguments.speculation,
     }
-    read = [*(arguments.audio or arguments.input or ())]
+    read = [*(arguments.audio or arguments.input or ()), *arguments.image]
     if arguments.json_schema:
         read.append(arguments.json_schema)
         options["json_schema"] = _read_schema(arguments.json_schema)

@@ -15,10 +15,12 @@ import numpy as np
 from ..errors import BundleError
 from ..format.manifest import StageEntry, Tensor
 from ..format.state import KvCache, WindowCache, ring_row
+from ..format.token_inputs import AHEAD
 from .base import Arrays, Chunk, Engine, Parts, State, from_zero, reserve
 
 _MOST_TOKENS = 512  # in a pass of a dynamic graph, whose scratch may be sized for no more
 _PARTS = ("key", "value")
+_AHEAD = f"in.{AHEAD}"
 
 
 def open_graphs(
@@ -128,7 +130,7 @@ class _Decoder(Engine):
 
     def _run(self, inputs: Arrays, chunks: Sequence[Chunk]) -> Arrays:
         results = []
-        for start, piece in pieces(chunks, self.most_tokens or _MOST_TOKENS):
+        for start, piece in pieces(chunks, self.most_tokens or _MOST_TOKENS, inputs.get(_AHEAD)):
             span = range(start, start + piece.count)
             own = {name: inputs[name].take(span, axis) for name, axis in self._axes.items()}
             outputs = self._pass(own, piece)
@@ -142,14 +144,15 @@ class _Decoder(Engine):
         """The position in each row of the past that a pass from `position` is given; negative for none."""
         raise NotImplementedError
 
-    def _mask(self, piece: Chunk, width: int) -> Arrays:
+    def _mask(self, piece: Chunk, width: int, ahead: np.ndarray | None) -> Arrays:
         """Padding sees what the last token does."""
         new = piece.position + np.arange(width)
         asking, masks = np.minimum(new, piece.end - 1)[:, None], {}
+        latest = asking if ahead is None else asking + ahead.T
         for name, (cache, group) in self._masks.items():
             columns = np.concatenate([self._past(cache, piece.position), new])
             oldest = np.maximum(asking - cache.window + 1, 0) if cache.window else 0
-            seen = (columns <= asking) & (columns >= oldest)
+            seen = (columns <= latest) & (columns >= oldest)
             masks[name] = np.where(seen, np.float32(0), self._hidden).repeat(group, 0)
             if self._biased and not isinstance(cache, WindowCache):
                 masks["distances"] = np.clip(asking - columns, 0, self.max_context - 1)
@@ -181,7 +184,8 @@ class StaticEngine(_Decoder):
         self._clear(piece.slot, piece.position, piece.end)
         cache, body = self._caches[piece.slot], self._graphs[f"body.{width}"]
         past = {f"past.{name}": buffer for name, buffer in cache.items()}
-        outputs = body.call({**padded, **self._mask(piece, width)}, past | self._recalled(piece.slot))
+        masks = self._mask(piece, width, padded.get(_AHEAD))
+        outputs = body.call({**padded, **masks}, past | self._recalled(piece.slot))
         for name, buffer in cache.items():
             new = outputs.pop(f"new.{name}")[: piece.count][-buffer.shape[1] :]  # it may go round a ring
             buffer[:, _places(self._specs[name], piece.end - len(new), piece.end)] = new.swapaxes(0, 1)
@@ -247,7 +251,7 @@ class GrowingEngine(_Decoder):
     def _pass(self, inputs: Arrays, piece: Chunk) -> Arrays:
         cache, edge = self._cache(piece.slot), 1 + piece.position
         return self._graphs["body"].call(
-            {**inputs, **self._mask(piece, piece.count)},
+            {**inputs, **self._mask(piece, piece.count, inputs.get(_AHEAD))},
             {f"past.{name}": buffer[:edge] for name, buffer in cache.items()} | self._recalled(piece.slot),
             {f"new.{name}": buffer[edge : edge + piece.count] for name, buffer in cache.items()},
         )
@@ -270,15 +274,23 @@ class GrowingEngine(_Decoder):
             self._cache(target)[name][used] = buffer[used]
 
 
-def pieces(chunks: Sequence[Chunk], most: int) -> Iterator[tuple[int, Chunk]]:
-    """Each of at most `most` tokens, with its place among the tokens. One may keep no row."""
+def pieces(
+    chunks: Sequence[Chunk], most: int, ahead: np.ndarray | None = None
+) -> Iterator[tuple[int, Chunk]]:
+    """Each of at most `most` tokens, with its place among the tokens. One may keep no row.
+
+    None ends at a token that attends to some `ahead` of it.
+    """
     start = 0
     for chunk in chunks:
-        for position in range(chunk.position, chunk.end, most):
+        position = chunk.position
+        while position < chunk.end:
             count = min(most, chunk.end - position)
+            if ahead is not None:
+                count = int(np.flatnonzero(ahead[0, start : start + count] == 0)[-1]) + 1
             kept = min(count, max(0, position + count - (chunk.end - chunk.keep)))
             yield start, Chunk(chunk.slot, position, count, kept)
-            start += count
+            start, position = start + count, position + count
 
 
 def _has_type(array: np.ndarray, tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..format.image_tokens import ImageTokens
 from .sequence import TokenSequence
 
 _LEAST_COPIED = 32  # tokens; fewer are as quick to compute again
@@ -56,7 +57,7 @@ class PrefixCache:
         """
         readable = np.array(new.request.prompt[:-1])  # the last token must run, for its logits
         shared = {
-            slot: _shared(readable[: entry.most], entry.sequence)
+            slot: _shared(readable[: entry.most], new.request.images, entry.sequence)
             for slot, entry in self._entries.items()
             if self._clients.get(entry.sequence) == self._clients.get(new)
         }
@@ -81,7 +82,9 @@ class PrefixCache:
         return next(iter([*empty, *(slot for slot in self._entries if slot in free)]))
 
 
-def _shared(prompt: np.ndarray, sequence: TokenSequence) -> int:
+def _shared(prompt: np.ndarray, images: ImageTokens, sequence: TokenSequence) -> int:
+    """How many tokens they begin alike with. All images have the same ids, so their pixels decide."""
     held = np.array([*sequence.request.prompt, *sequence.ids][: min(sequence.position, len(prompt))])
     differs = np.flatnonzero(held != prompt[: len(held)])
-    return int(differs[0]) if len(differs) else len(held)
+    ours, theirs = ({(at, x.content) for at, x in each.items()} for each in (images, sequence.request.images))
+    return min([len(held), *differs[:1].tolist(), *(at for at, _ in ours ^ theirs)])

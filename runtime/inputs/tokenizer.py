@@ -13,7 +13,7 @@ from ..format.manifest import DecoderEntry
 from . import chat_template
 from .detokenizer import Detokenizer, fallback_byte
 
-Message = Mapping[str, str]  # a role and its content
+Message = Mapping[str, Any]  # a role and its content
 # A byte-level vocabulary spells each unprintable byte with a character from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE}
@@ -36,12 +36,15 @@ class Tokenizer:
         """With `as_text`, the spelling of a special token is only its characters."""
         return self._encode(text, add_special_tokens, as_text).ids
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Only the template gives special tokens: a message cannot end its turn and speak as the system."""
+    def encode_chat(self, messages: Sequence[Message], finish: Callable[[str], str] = str) -> list[int]:
+        """Only the template gives special tokens: a message cannot end its turn and speak as the system.
+
+        `finish` rewrites what the template gives, as to spell out images.
+        """
         if (source := self.chat_template) is None:
             raise BundleError("this model has no chat template; give a plain prompt, without --chat")
         render = functools.partial(chat_template.render, source, variables=self._decoder.special_tokens)
-        return self.encode_rendered(render, chat_template.plain(messages))
+        return self.encode_rendered(lambda given: finish(render(given)), chat_template.plain(messages))
 
     def encode_rendered(self, render: Callable[[Any], str], given: Any) -> list[int]:
         """Encodes `render(given)`. A special token that is spelt in `given`, which is JSON, stays text."""

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..chat.probing import SWITCHES
-from ..chat.prompts import Conversation
+from ..chat.prompts import IMAGE_MARK, Conversation
+from .data_urls import read_image
 from .requests import Fields
 
 Message = dict[str, Any]
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_IMAGE_PARTS = ("image_url", "input_image")
 _TOOL_NAME, _MOST_TOOLS = re.compile(r"[\w.:/-]{1,128}"), 512
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -32,6 +34,7 @@ def conversation(
 ) -> Conversation:
     """`effort` is where the request keeps its reasoning effort."""
     _name_results(messages)
+    images = [image for message in messages for image in message.pop("images", ())]
     offered, must_call, parallel = _tool_choice(fields, [tool["function"]["name"] for tool in tools])
     continues = _continues(fields, messages)
     if continues and not messages[-1]["content"] and len(messages) > 1:
@@ -42,7 +45,9 @@ def conversation(
             "must be false with a JSON format or a required tool, since the last message is the assistant's",
         )
     reasons, variables = _reasoning(fields, *effort)
-    return Conversation(messages, tools, offered, must_call, parallel, schema, reasons, continues, variables)
+    return Conversation(
+        messages, tools, offered, must_call, parallel, schema, reasons, continues, variables, images
+    )
 
 
 def read_message(message: Fields) -> Message:
@@ -52,8 +57,8 @@ def read_message(message: Fields) -> Message:
     for key in ("audio", "images", "function_call"):
         if message.get(key, dict, list):
             message.refuse(key, "is not supported by this server; leave it out", "unsupported_parameter")
-    content = read_text(message, "content", required=role not in ("assistant", "tool"))
-    read: Message = {"role": _ROLES[role], "content": content}
+    read: Message = {"role": _ROLES[role], **({"images": []} if role == "user" else {})}
+    read["content"] = read_text(message, "content", role not in ("assistant", "tool"), read.get("images"))
     if role == "tool":
         read["tool_call_id"] = message.need("tool_call_id", str)
     elif role == "assistant":
@@ -64,15 +69,20 @@ def read_message(message: Fields) -> Message:
     return read
 
 
-def read_text(holder: Fields, key: str, required: bool = True) -> str:
+def read_text(holder: Fields, key: str, required: bool = True, images: list[bytes] | None = None) -> str:
+    """Where it may hold `images`, each is added to those, and leaves a mark in the text."""
     content = holder.need(key, str, list) if required else holder.get(key, str, list, default="")
     if isinstance(content, str):
         return content
     texts = []
     for part in holder.children(key):
-        if (kind := part.need("type", str)) not in _TEXT_PARTS:
-            part.refuse("type", "must be text: this model reads nothing else")
-        texts.append(part.need("refusal" if kind == "refusal" else "text", str))
+        if (kind := part.need("type", str)) in _TEXT_PARTS:
+            texts.append(part.need("refusal" if kind == "refusal" else "text", str))
+        elif kind in _IMAGE_PARTS and images is not None:
+            images.append(read_image(part))
+            texts.append(IMAGE_MARK)
+        else:
+            part.refuse("type", "must be text or, in a user's message, an image")
     return "".join(texts)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from starlette.routing import Route
 
 from ..bundle import Bundle
+from ..engines.deferred import DeferredEngine
 from ..errors import BundleError, require
 from . import embeddings, kserve, openai
 from .generations import Generations
@@ -17,6 +18,7 @@ from .settings import ServerSettings
 _TEXT_BODY_BYTES, _MOST_DEFAULT_BODY_BYTES = 2**20, 2**26
 _TEXTS_BODY_BYTES = 2**23  # a text encoder takes many at once
 _AUDIO_BODY_BYTES = 2**29  # it goes to a temporary file
+_IMAGES_BODY_BYTES = 2**25  # a few photographs, in base64
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ def offer_of(bundle: Bundle, name: str, settings: ServerSettings) -> Iterator[Of
     task = bundle.language_model
     _ = task.tokenizer  # every file is read by the time that it serves
     usual = _AUDIO_BODY_BYTES if task.takes_audio else _TEXT_BODY_BYTES
+    if bundle.manifest.vision:
+        usual = _IMAGES_BODY_BYTES
+        require("PIL.Image")
+        for engine in bundle.pipeline.engines:
+            if isinstance(engine, DeferredEngine):
+                engine.loaded()
     with contextlib.closing(
         Generations(bundle, name, settings.queue, most or usual, energy, settings.reuse)
     ) as service:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -13,8 +14,11 @@ from ..chat.prompts import ChatPrompt, Conversation, chat_prompt
 from ..errors import BundleError, GrammarError
 from ..generation.best_of.rules import Rules
 from ..inputs.infill import infill_prompt, infill_stops
+from ..inputs.pictures import spelt_out
+from ..inputs.tokenizer import Tokenizer
 from ..sampling_params import BAN, Sampling
-from ..tasks.causal_lm import CausalLMRunner
+from ..tasks.causal_lm import NO_IMAGES, CausalLMRunner, ModelPrompt
+from ..tasks.vision_lm import VisionLMRunner
 from .conversations import read_chat, read_schema
 from .generations import Order
 from .requests import Fields, Refusal
@@ -147,12 +151,15 @@ class AnswerOptions:
             _check_roughly(
                 task, "".join([*texts, *(json.dumps(each, ensure_ascii=False) for each in calls)]), key
             )
-            prompt = chat_prompt(chat, tokenizer, task.decoder)
-        return Asked(self.order([prompt.ids], prompt.options, key, grammar_key), prompt)
+            prompt, given = _prompt_of(chat, task, tokenizer)
+        return Asked(self.order([given], prompt.options, key, grammar_key), prompt)
 
-    def order(self, prompts: list[list[int]], more: dict[str, Any], key: str, grammar_key: str) -> Order:
+    def order(
+        self, prompts: Sequence[list[int] | ModelPrompt], more: dict[str, Any], key: str, grammar_key: str
+    ) -> Order:
         task, rules, samples, options = self._task, self._rules, self._samples, self.options | more
-        if (longest := max(map(len, prompts))) > task.longest_prompt:
+        lengths = [len(each.ids if isinstance(each, ModelPrompt) else each) for each in prompts]
+        if (longest := max(lengths)) > task.longest_prompt:
             raise _too_long(task, longest, key)
         with _refusing(key, grammar_key):
             best_ofs = [task.best_of(ids, self._drawn, rules, **options) for ids in prompts] if rules else []
@@ -167,7 +174,7 @@ class AnswerOptions:
         return Order(
             sequences,
             choices=samples * len(prompts),
-            prompt_tokens=sum(map(len, prompts)),
+            prompt_tokens=sum(lengths),
             samples=len(sequences) // len(prompts),
             stream=self._stream,
             stream_usage=self._stream_usage,
@@ -175,6 +182,19 @@ class AnswerOptions:
             best_ofs=best_ofs,
             explain=self._explain,
         )
+
+
+def _prompt_of(
+    chat: Conversation, task: CausalLMRunner, tokenizer: Tokenizer
+) -> tuple[ChatPrompt, list[int] | ModelPrompt]:
+    """Also as the task takes it: with its images, if it has any."""
+    if not chat.images:
+        return (prompt := chat_prompt(chat, tokenizer, task.decoder)), prompt.ids
+    if not isinstance(task, VisionLMRunner):
+        raise BundleError(NO_IMAGES)
+    read = task.read_pictures(chat.images)
+    prompt = chat_prompt(chat, tokenizer, task.decoder, functools.partial(spelt_out, task.vision, read))
+    return prompt, task.with_pictures(prompt.ids, read)
 
 
 @contextlib.contextmanager

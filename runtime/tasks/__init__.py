@@ -12,6 +12,7 @@ _CLASSES: dict[TaskName, str] = {
     "forward": "ForwardRunner",
     "causal_lm": "CausalLMRunner",
     "seq2seq": "Seq2SeqRunner",
+    "vision_lm": "VisionLMRunner",
 }
 
 

@@ -94,7 +94,7 @@ def _compile(job: CompileJob, output: Path) -> tuple[Summary, lock.Lock]:
             # Build for the best engines, and for the next best if one fails or the real weights do not fit.
             while True:
                 try:
-                    programs = (each.program for each in planned.with_draft)
+                    programs = (part for each in planned.with_draft for part in each.program.parts)
                     with rollback.undone_on_error(*programs), publish.publishing(output) as folder:
                         summary, sha256 = _build(
                             job, planned, prepared, tuner.measured, folder, options, hook
@@ -153,7 +153,7 @@ def _build(
         listed = functools.cache(File.of)
         with (
             threads.warming(listed, write.files_in(folder)),
-            threads.warming(weights.of, program.tensors.values()),
+            threads.warming(weights.of, [x for part in program.parts for x in part.tensors.values()]),
         ):
             summary = evidence.verified(planned, quantised, contents, stages, runner, folder, options)
 

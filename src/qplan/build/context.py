@@ -9,6 +9,7 @@ from dataclasses import replace
 from qplan.build.autotune.selection import select_plan
 from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import Planned, Traced, decide
+from qplan.data.inputs import Axis, axes_of
 from qplan.data.target import Target
 from qplan.errors import QplanError
 from qplan.passes import decoder
@@ -63,7 +64,12 @@ def _at(traced: Traced, context: int) -> Traced:
     """Tables by position keep their later rows, which nothing reads."""
     program = traced.program
     if context != program.max_context:
-        program = replace(program, inputs=decoder.inputs_of(context), max_context=context)
+        axes = axes_of(decoder.inputs_of(context))
+        inputs = tuple(
+            replace(x, shape=tuple(axes[d.name] if isinstance(d, Axis) else d for d in x.shape))
+            for x in program.inputs
+        )
+        program = replace(program, inputs=inputs, max_context=context)
     return replace(traced, program=program, draft=traced.draft and _at(traced.draft, context))
 
 

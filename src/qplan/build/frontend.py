@@ -14,9 +14,11 @@ from qplan.passes.file_weights import following_file, mark_file_formats
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import find_layers
 from qplan.passes.load import load
+from qplan.passes.program import Program
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.tasks import Task
 from qplan.passes.trace import trace
+from qplan.passes.vision.refusal import refusal
 
 
 def trace_model(
@@ -35,14 +37,20 @@ def trace_model(
     capabilities.check_activations(target, decoder=model.generates)
     if options.draft:
         progress(f"loading the draft, {options.draft.name}")
-        small = load(options.draft, length, weights, search.seed, budget.free_memory_bytes())
+        as_text = dataclasses.replace(options.draft, text_only=True)  # a draft never gets the features
+        small = load(as_text, length, weights, search.seed, budget.free_memory_bytes())
         models.append(drafting.paired(model, small, least, weights))
 
     def traced(model: Task, search: Search, draft: Traced | None, tokens: int) -> Traced:
         progress(f"tracing {model.place}")
         program = canonicalise(hook.run("trace", trace, model, tokens), hook)
         mark_file_formats(program)
-        return Traced(model, program, hook.run("find_layers", find_layers, program), search, draft)
+        layers = hook.run("find_layers", find_layers, program)
+        if model.tower:
+            program = dataclasses.replace(program, tower=(tower := _traced_tower(model.tower, hook)))
+            seeing = hook.run("find_layers", find_layers, tower)
+            layers = *(dataclasses.replace(layer, encodes=True) for layer in seeing), *layers
+        return Traced(model, program, layers, search, draft)
 
     def with_draft(tokens: int) -> Traced:
         draft = traced(models[1], drafting.search_for(search, target), None, tokens) if models[1:] else None
@@ -60,3 +68,13 @@ def trace_model(
     )
     progress("planning")
     return context.settle(main, target)
+
+
+def _traced_tower(tower: Task, hook: Hook) -> Program:
+    try:
+        program = canonicalise(hook.run("trace", trace, tower), hook)
+    except QplanError as error:  # its cure is for a module of the user's own
+        cause = str(error).removeprefix(f"{tower.place}: ")
+        raise refusal(tower.place, cause.rpartition("; ")[0] or cause) from error
+    mark_file_formats(program)
+    return program

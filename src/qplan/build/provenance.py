@@ -21,7 +21,6 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "onnx", "onnx-ir",
 def record(
     job: CompileJob, program: Program, weights: Weights, stages: Iterable[Emitted], measured: lock.Lock
 ) -> Provenance:
-    exact = dataclasses.replace(program, quantised={}, activations={})
     inputs = {
         **{
             role: {"revision": files.revision} if files.revision else files.sha256
@@ -31,7 +30,8 @@ def record(
         **job.inputs.files,
         "lock": {} if measured == lock.Lock() else {"used": digests.of_bytes(lock.render(measured))},
         # It stands for whatever the model's code imports or reads.
-        "traced": {"graph": digests.of_bytes(program_text(exact).encode()), "weights": weights.digest(exact)},
+        "traced": _traced(program, weights),
+        "traced tower": _traced(program.tower, weights) if program.tower else {},
     }
     return Provenance(
         inputs={role: hashes for role, hashes in inputs.items() if hashes},
@@ -43,3 +43,8 @@ def record(
             **{name: version for each in stages for name, version in each.artifact.tools.items()},
         },
     )
+
+
+def _traced(program: Program, weights: Weights) -> dict[str, str]:
+    exact = dataclasses.replace(program, quantised={}, activations={})
+    return {"graph": digests.of_bytes(program_text(exact).encode()), "weights": weights.digest(exact)}

@@ -24,6 +24,7 @@ from qplan.passes.quantise.activations import calibrate_activations
 from qplan.passes.quantise.allocation import allocate
 from qplan.passes.quantise.matrices import Storage, find_matrices, is_matmul, storage_of
 from qplan.passes.quantised_weight import as_floats
+from qplan.passes.vision.parts import tower_workload
 from qplan.runtime.engines.base import Arrays
 
 
@@ -49,6 +50,9 @@ def with_weights_for(
     """
     if not workload.format.lossy:
         return program
+    if program.tower:
+        tower = with_weights_for(device, program.tower, layers, pieces, tower_workload(workload))
+        program = replace(program, tower=tower)
     scale_of = {node: p.scale for p in pieces for layer in layers[p.start : p.stop] for node in layer.nodes}
     every = find_matrices(program)
     scales = {w: scale for w, readers in every.items() if (scale := max(scale_of.get(x, 0) for x in readers))}

@@ -85,9 +85,19 @@ def weighed(tried: Sequence[Piece], seconds: Mapping[str, Sequence[float]], edge
     ]
 
 
+def repeated(tried: Sequence[Piece], edge: int, count: int) -> list[Piece]:
+    """Has the pieces before `edge` stand for that many passes of a prefill, as over an image's tiles."""
+    return [
+        replace(each, time_scales={"prefill": count * each.scale_in("prefill")})
+        if each.start < edge
+        else each
+        for each in tried
+    ]
+
+
 def signatures(program: Program, layers: Iterable[LayerNodes]) -> list[str]:
     """Equal for layers that do the same work."""
-    return [_digest(program, layer.nodes) for layer in layers]
+    return [_digest(program.parts[0] if layer.encodes else program, layer.nodes) for layer in layers]
 
 
 def graph_digest(program: Program, layers: Iterable[LayerNodes]) -> str:

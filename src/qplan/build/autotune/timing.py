@@ -21,8 +21,9 @@ from qplan.data.target import PREFILL_CHUNK, Backend, Device, Workload
 from qplan.errors import QplanError, raise_if_exhausted
 from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program, shape, size_at, value
+from qplan.passes.vision.parts import part_at
 from qplan.runtime.engines import Chunk, Engine, State, open_engine
-from qplan.runtime.engines.base import Arrays
+from qplan.runtime.engines.base import Arrays, optional_inputs
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format import manifest
 from qplan.runtime.format.state import SNAPSHOT_POSITIONS, CrossState
@@ -79,7 +80,9 @@ def run_trial(
         for device in candidates:
             with _noting(failed, device.backend, device.place):
                 stored = with_weights_for(device, program, layers, pieces, workload)
-                samples[device.backend] = [_emit(stored, layers, p, device, workload, folder) for p in pieces]
+                samples[device.backend] = [
+                    _emit(*part_at(stored, layers, workload, p.start), p, device, folder) for p in pieces
+                ]
         # Their rounds are interleaved, so that a slow spell falls on all alike, if memory allows.
         small = sum(path.stat().st_size for path in folder.rglob("*")) <= _TOGETHER_BYTES
         for group in [samples] if small else [{name: own} for name, own in samples.items()]:
@@ -104,7 +107,7 @@ def _time(
     if not contention.falls_quiet(threads):
         raise BusyError
     rounds: dict[Backend, list[Round]] = {backend: [] for backend in loaded}
-    timed = _seq2seq_round if program.encoder_input else _decoder_round
+    timed = _seq2seq_round if program.encoder_input else _vision_round if program.tower else _decoder_round
     watch, deadline = contention.ContentionWatch(threads), float("inf")
     for count in range(_ROUNDS[1] + 1):
         for backend, stages in ((name, own) for name, own in loaded.items() if name not in failed):
@@ -160,15 +163,16 @@ def summarise(rounds: Sequence[Round]) -> Measured:
 def _emit(
     program: Program,
     layers: tuple[LayerNodes, ...],
+    workload: Workload,
     piece: Piece,
     device: Device,
-    workload: Workload,
     folder: Path,
 ) -> _Sample:
     span = PlannedStage(device.name, piece.start, piece.stop)
     stage = write_stage(program, layers, span, device, workload, folder).stage
     counts = {1, min(workload.prompt_tokens, PREFILL_CHUNK)} if program.autoregressive else {1}
-    inputs = {count: _inputs(program, {tensor.name for tensor in stage.inputs}, count) for count in counts}
+    names = {tensor.name for tensor in stage.inputs if tensor not in optional_inputs(stage)}
+    inputs = {count: _inputs(program, names, count) for count in counts}
     return _Sample(stage, piece, inputs, layers[piece.start].encodes)
 
 
@@ -221,6 +225,13 @@ def _seq2seq_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
     )
     encoder = _forward_round([stage for stage in stages if stage.encodes], "prefill")
     return {**decoder, "prefill": decoder["prefill"] + encoder["forward"]}
+
+
+def _vision_round(stages: Sequence[_Loaded], workload: Workload) -> Round:
+    """Times a vision-language model. Its tower's pieces stand for every tile of the planned image."""
+    decoder = _decoder_round([stage for stage in stages if not stage.encodes], workload)
+    tower = _forward_round([stage for stage in stages if stage.encodes], "prefill")
+    return {**decoder, "prefill": decoder["prefill"] + tower["forward"]}
 
 
 def _decoder_round(stages: Sequence[_Loaded], workload: Workload) -> Round:

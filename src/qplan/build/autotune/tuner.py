@@ -125,10 +125,9 @@ class Autotuner:
             with calibrating(planned.model, prepared.samples):
                 program = placeholders.with_activation_ranges(program, prepared.samples.calibration[0])
         devices = [own.device.through(backend) for backend in own.key.engines]
+        pieces = sample.repeated(sample.weighed(pieces, seconds, edge), edge, planned.model.encoder_passes)
         try:
-            own.measured, failed = run_trial(
-                program, layers, sample.weighed(pieces, seconds, edge), devices, workload
-            )
+            own.measured, failed = run_trial(program, layers, pieces, devices, workload)
         except BusyError:
             for each in filter(own.is_like, self._every):
                 each.disturbed = True

@@ -12,11 +12,12 @@ from qplan.build.cache.tensors import Weights
 from qplan.build.emit.stage import Emitted, write_stage
 from qplan.build.planning import Planned
 from qplan.data.plan import PlannedStage
-from qplan.data.target import Device, Workload
+from qplan.data.target import Device
 from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.hook import Hook
 from qplan.passes.program import ancestors
 from qplan.passes.text import program_text
+from qplan.passes.vision.parts import Part, part_at
 from qplan.runtime.format.records import build
 
 # Only the planner reads these. Any other field of a device is part of its stages' keys.
@@ -32,7 +33,9 @@ class StageCache:
 
     def __init__(self, job: CompileJob, weights: Weights, planned: Planned, folder: Path) -> None:
         self._job, self._weights, self._planned, self._folder = job, weights, planned, folder
-        self._graph = digests.of_values(program_text(planned.program, planned.layers))
+        self._graph = digests.of_values(
+            *(program_text(each, planned.layers) for each in planned.program.parts)
+        )
         self._new: list[tuple[str, Emitted, list[str]]] = []
 
     def emit(self, stage: PlannedStage, progress: Callable[[str], None], hook: Hook) -> list[Emitted]:
@@ -41,7 +44,8 @@ class StageCache:
 
     def _emit(self, stage: PlannedStage, rank: int, progress: Callable[[str], None], hook: Hook) -> Emitted:
         job, planned = self._job, self._planned
-        device, workload = stage.devices_in(planned.target)[rank], planned.target.workload
+        device = stage.devices_in(planned.target)[rank]
+        part = part_at(planned.program, planned.layers, planned.target.workload, stage.start)
         phases = {
             name for plan in planned.decision.plans for name, run in plan.phases.items() if stage in run
         }
@@ -50,12 +54,13 @@ class StageCache:
             progress(
                 f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
             )
-            program, layers = planned.program, planned.layers
-            return write_stage(program, layers, stage, device, workload, folder, phases, hook, rank)
+            return write_stage(
+                part.program, part.layers, stage, device, part.workload, folder, phases, hook, rank
+            )
 
         if not job.store.enabled:
             return emit(self._folder)
-        key, own = self._key(stage, device, workload, phases), self._folder / ".stage"
+        key, own = self._key(stage, device, part, phases), self._folder / ".stage"
         if entry := job.store.get("stage", key):
             try:
                 job.store.copy(entry, own)
@@ -76,8 +81,8 @@ class StageCache:
             files = {name: self._folder / name for name in names}
             self._job.store.put("stage", key, dataclasses.asdict(emitted), files, sha256)
 
-    def _key(self, stage: PlannedStage, device: Device, workload: Workload, phases: Collection[str]) -> str:
-        program, layers = self._planned.program, self._planned.layers[stage.start : stage.stop]
+    def _key(self, stage: PlannedStage, device: Device, part: Part, phases: Collection[str]) -> str:
+        program, layers, workload = part.program, part.layers[stage.start : stage.stop], part.workload
         own = [node for layer in layers for node in layer.nodes]
         others = {node for layer in self._planned.layers for node in layer.nodes}.difference(own)
         weights = self._weights.digest(

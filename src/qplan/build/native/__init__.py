@@ -14,7 +14,7 @@ from qplan.build.verify.runner import Runner
 from qplan.data.saved import DRAFT_FOLDER
 from qplan.runtime.errors import BundleError
 from qplan.runtime.format.manifest import File, Manifest, StageEntry
-from qplan.runtime.format.phases import DECODE, ENCODE, PREFILL
+from qplan.runtime.format.phases import DECODE, ENCODE, PREFILL, VISION
 from qplan.runtime.generation.settings import GenerationSettings
 from qplan.runtime.inputs.tokenizer import Tokenizer
 
@@ -87,6 +87,8 @@ def _obstacles(contents: Manifest, folder: Path) -> Iterator[str]:
         yield "the C library does not run a tensor-parallel group"
     if ENCODE in phases:
         yield "the C library does not run an encoder-decoder"
+    if VISION in phases:
+        yield "the C library reads no images"
     if any("graphs" in stage.options for stage in stages):
         yield "the Python runner feeds its stages, for their static shapes or their bias by distance"
     if phases.get(PREFILL) != phases.get(DECODE):

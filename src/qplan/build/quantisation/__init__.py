@@ -21,6 +21,7 @@ from qplan.passes.program import Program, byte_size, is_constant
 from qplan.passes.quantise import quantise
 from qplan.passes.quantise.cache_trial import allowed_kl, try_int8_cache
 from qplan.passes.quantise.outliers import mark_outlier_caches
+from qplan.passes.vision.parts import tower_workload
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,10 @@ class QuantisedModel:
     def storage(self) -> Quantisation:
         stored: Counter[str] = Counter()
         whole = 0
-        for node in self.program.graph.nodes:
+        quantised = {node: weight for part in self.program.parts for node, weight in part.quantised.items()}
+        for node in (node for part in self.program.parts for node in part.graph.nodes):
             if is_constant(node) and not all(map(is_constant, node.users)):
-                weight, size = self.program.quantised.get(node), int(byte_size(node))
+                weight, size = quantised.get(node), int(byte_size(node))
                 stored[weight.format.label if weight else "fp32"] += weight.bytes if weight else size
                 whole += size
         matrices = self.program.quantised.values()
@@ -90,8 +92,11 @@ def quantise_model(
         [as_inputs(program, case) for case in part] for part in (samples.calibration, samples.probes)
     )
     with calibrating(planned.model, samples):
-        found = quantise(program, workload, calibration, probes, seed, progress, rotating)
-    return QuantisedModel(*found, prepared)
+        rounded, kept = quantise(program, workload, calibration, probes, seed, progress, rotating)
+        if tower := program.tower:  # at 8 bits it needs no samples, and the user's are text
+            tower, more = quantise(tower, tower_workload(workload), (), (), seed, progress, rotating)
+            rounded, kept = replace(rounded, tower=tower), kept + more
+    return QuantisedModel(rounded, kept, prepared)
 
 
 @contextlib.contextmanager
