@@ -82,7 +82,7 @@ class Loader:
         if size > 1 and self._overlap > 1 and len(self.executor.devices) * self._links.replicas > 1:
             from .generation.overlap import PipelinedScheduler
 
-            self._scheduler = PipelinedScheduler(*parts, groups=self._manifest.groups, **options)
+            self._scheduler = PipelinedScheduler(*parts, microbatches=self._manifest.groups, **options)
         else:
             self._scheduler = Scheduler(*parts, **options)
         return self._scheduler

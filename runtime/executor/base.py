@@ -55,6 +55,14 @@ class Executor(ABC):
         return list(dict.fromkeys(stage.device for stage in self.stages))
 
     @property
+    def pipeline_chunk(self) -> int:
+        """The size of the pieces in which the current plan pipelines a prompt; 0 if it does not."""
+        plans = self._manifest.deployment.plans if self._manifest.deployment else ()
+        route = [engine.stage.name for engine in self.routes[PREFILL]]
+        own = (plan.pipeline_chunk for plan in plans if list(plan.phases[PREFILL]) == route)
+        return min(next(own, None) or 0, self.prefill_chunk)
+
+    @property
     def switches(self) -> int:
         """From one plan to another, so far."""
         return 0

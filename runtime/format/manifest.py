@@ -264,6 +264,7 @@ class PlanEntry:
     name: str
     phases: Mapping[str, Sequence[str]]
     power_w: float  # predicted
+    pipeline_chunk: Count | None = None  # the tokens of a prompt's pieces, if its hosts read them at once
 
 
 @dataclass(frozen=True)
