@@ -152,7 +152,8 @@ class Layer:
                 },
             )
             if each.has_state:
-                held = each.grain.state_parts(shares)[rank]
+                attends = any(x.heads for x in self.caches)  # a recurrence has a state for every head
+                held = each.grain.state_parts(shares)[rank] if attends else part
                 own = replace(own, caches=tuple(x.divided(part, held) for x in self.caches), state_share=held)
             if each.has_experts:
                 own = replace(own, experts=tuple(replace(x, bytes=x.bytes * part) for x in self.experts))
