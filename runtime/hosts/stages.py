@@ -42,9 +42,8 @@ class HostStages:
         self.own = {name: stage for name, stage in self._all.items() if self.host_of(name) == host}
         plans = manifest.deployment.plans
         self._encoders = {name for plan in plans for name in plan.phases.get(ENCODE, ())}
-        self._decoders = {
-            x for plan in plans for phase in (PREFILL, DECODE) for x in plan.phases.get(phase, ())
-        }
+        named = (x for plan in plans for phase in (PREFILL, DECODE) for x in plan.phases.get(phase, ()))
+        self._decoders = {member for name in named for member in self._all[name].members or [name]}
         self._sent = {name: self._sent_to(stage) for name, stage in self.own.items()}
         self._limits = _limits(manifest)
         self._engines: dict[str, Engine] = {}  # those that a frame may name, which no follower is
