@@ -3,19 +3,20 @@
 import time
 from dataclasses import replace
 
-from qplan.data.groups import Member, devices_of
+from qplan.data.groups import devices_of
 from qplan.data.plan import Alternative, Decision, Plan, PlannedStage, Prediction, Search
 from qplan.data.profile import Profile
 from qplan.data.target import Objective, Target
-from qplan.errors import NoRoomError, QplanError
-from qplan.planner import reasons
+from qplan.errors import NoRoomError
+from qplan.planner import group_notes, reasons
 from qplan.planner.constants import CONSTANTS, Constants
 from qplan.planner.cost.intervals import remarks
 from qplan.planner.cost.limits import misses, unchecked
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.staleness import check_fresh
 from qplan.planner.cost.support import misspelt
-from qplan.planner.placement import Layout, devices_in, spans
+from qplan.planner.grouping import form_groups
+from qplan.planner.placement import Layout, devices_in, shape_of, spans
 from qplan.planner.search.archive import Archive, Goal
 from qplan.planner.search.exact import check_size, exact
 from qplan.planner.search.front import Candidate
@@ -27,12 +28,11 @@ from qplan.planner.search.space import Space
 
 _FRONT_SHOWN = 36
 _REJECTED_SHOWN = 8
+UNASKED_GROUPS = False  # until they run end to end
 
 
 def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> Decision:
     """The best plan found that fits in memory, meets the limits and honours the pins, or `NoPlanError`."""
-    if any(len(each.devices) > len(each.pin) for each in search.pins.values()):
-        return _with_groups(profile, target, search)
     started = time.perf_counter()
     space, archive = pose(profile, target, search)
     if search.method == "exact":
@@ -67,7 +67,9 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
     notes = [
         *reasons.passed_over(leader, chosen, margin),
         *reasons.cautions(best.prediction, predictor),
-        *remarks(best.prediction, profile, target, len(best.plan.stages) > 1),
+        *remarks(best.prediction, profile, target, len(best.plan.stages) > 1 or len(best.plan.devices) > 1),
+        *group_notes.notes(chosen, predictor),
+        *reasons.on_prefill(best.plan, target),
         *misspelt(profile, target),
         *unchecked(best.prediction, target),
         *predictor.workflow.topology.notes,
@@ -77,7 +79,8 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
         prediction=best.prediction,
         single_device={name: _alone(predictor, name) for name in target.devices},
         scores={
-            phase: t.scores for phase, t in zip(profile.phases, predictor.workflow.tables(), strict=True)
+            phase: table.scores([stage.site for stage in best.plan.stages])
+            for phase, table in zip(profile.phases, predictor.workflow.tables(), strict=True)
         },
         notes=tuple(notes),
         memory=predictor.footprints(chosen.layout),
@@ -85,37 +88,6 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
         front=tuple(_weighed(predictor, plan.layout) for plan in _sampled_front(archive, chosen)),
         rejected=tuple(rejected[:_REJECTED_SHOWN]),
         search_s=time.perf_counter() - started,
-    )
-
-
-def _with_groups(profile: Profile, target: Target, search: Search) -> Decision:
-    """Costs each pinned group as its leader alone, and shares its layers by memory bandwidth."""
-    pins_of(search, profile, target)
-    groups = {devices_of(site)[0]: devices_of(site) for each in search.pins.values() for site, _ in each.pin}
-    for name in (name for names in groups.values() if len(names) > 1 for name in names):
-        if not target.devices[name].capabilities.collectives:
-            raise QplanError(f"{target.devices[name].place}: a group runs on TVM on CPUs; set `backend: tvm`")
-    texts = {
-        name: ",".join(devices_of(site)[0] + (f":{n}" if n else "") for site, n in each.pin)
-        for name, each in search.pins.items()
-    }
-    found = choose_plan(profile, target, Search(method=search.method, seed=search.seed, **texts))
-
-    def grouped(stage: PlannedStage) -> PlannedStage:
-        rates = {name: target.devices[name].bandwidth_bytes_s for name in groups.get(stage.device, ())}
-        members = tuple(Member(name, rate / sum(rates.values())) for name, rate in rates.items())
-        return replace(stage, members=members) if len(members) > 1 else stage
-
-    plan = replace(found.plan, phases={p: tuple(map(grouped, own)) for p, own in found.plan.phases.items()})
-    leaders = {name: stage.device for stage in plan.stages for name in stage.devices}
-    held = {name: found.prediction.memory_bytes[leader] for name, leader in leaders.items()}
-    return replace(
-        found,
-        plan=plan,
-        prediction=replace(found.prediction, memory_bytes=held),
-        memory={name: found.memory[leader] for name, leader in leaders.items()},
-        unused={name: why for name, why in found.unused.items() if name not in leaders},
-        notes=(*found.notes, "a group is costed as its first device alone"),
     )
 
 
@@ -134,9 +106,28 @@ def pose(
         if pin and sum(layers is None for _, layers in pin) > 1
         if target.objective.name not in (None, "throughput")
     ]
-    predictor = Predictor(profile, target, constants, sharing)
-    space = Space(len(profile.layers), predictor.devices, predictor.fits, pins)
+    pinned = [site for pin in pins for site, _ in pin or ()]
+    unasked = UNASKED_GROUPS and not pinned and search.method != "greedy"
+    predictor = Predictor(
+        profile, target, constants, sharing, form_groups(profile, target, constants, pinned, unasked)
+    )
+    groups = tuple(site for site in predictor.groups if pinned or _may_pay(site, predictor))
+    space = Space(len(profile.layers), predictor.devices, predictor.fits, pins, groups)
     return space, Archive(predictor, _goal(target.objective, bool(sharing)))
+
+
+def _may_pay(group: str, predictor: Predictor) -> bool:
+    """A group that is slower than each member loses to their pipeline, unless only the group has room."""
+    layers, tables = len(predictor.profile.layers), predictor.workflow.tables()
+
+    def request_s(site: str) -> float:
+        return sum(runs * t.work[site].whole_s for runs, t in zip(predictor.runs, tables, strict=False))
+
+    if request_s(group) < max(map(request_s, devices_of(group))):
+        return True
+    return not any(predictor.fits(((name, layers),)) for name in devices_of(group)) and predictor.fits(
+        ((group, layers),)
+    )
 
 
 def _goal(objective: Objective, sharing: bool) -> Goal:
@@ -147,14 +138,17 @@ def _goal(objective: Objective, sharing: bool) -> Goal:
 
 
 def _weighed(predictor: Predictor, layout: Layout) -> Alternative:
-    target, (prediction, groups) = predictor.target, predictor.predict(layout)
-    phases = {
-        phase: tuple(
-            PlannedStage(
-                name, start, stop, prefill=phase == "prefill" and target.devices[name].prefill is not None
-            )
-            for name, start, stop in spans(placement)
+    target, (prediction, microbatches) = predictor.target, predictor.predict(layout)
+
+    def stage(phase: str, site: str, start: int, stop: int) -> PlannedStage:
+        if group := predictor.groups.get(site):
+            return PlannedStage(group.members[0].device, start, stop, members=group.members)
+        return PlannedStage(
+            site, start, stop, phase == "prefill" and target.devices[site].prefill is not None
         )
+
+    phases = {
+        phase: tuple(stage(phase, *span) for span in spans(placement))
         for phase, placement in zip(predictor.profile.phases, (layout[0], layout[-1]), strict=False)
     }
     if encoding := predictor.profile.encoding:  # no stage holds both halves, and decoding runs the second
@@ -162,7 +156,8 @@ def _weighed(predictor: Predictor, layout: Layout) -> Alternative:
         decode = tuple(replace(each, start=max(each.start, edge)) for each in whole if each.stop > edge)
         encode = tuple(replace(each, stop=min(each.stop, edge)) for each in whole if each.start < edge)
         phases = {"prefill": encode + decode, "decode": decode}
-    plan = Plan(phases, groups, predictor.sequences(layout))
+    pipelined = predictor.workflow.pipelining(shape_of(layout)[0])
+    plan = Plan(phases, microbatches, predictor.sequences(layout), pipelined.chunk if pipelined else None)
     return Alternative(plan, prediction, tuple(map(str, misses(prediction, target.limits))))
 
 

@@ -44,6 +44,10 @@ class Constants:
     link_power_w: float = 1.0  # while a transfer is under way
     state_bytes_s: float = 2e9  # at which an engine exports a cache, or imports one
     turn_s: float = 300e-6  # for a stage's threads to take shared cores over; fitted to splits on two cores
+    # An exchange within a group, over a link that is not calibrated.
+    message_s: float = 25e-6  # to send one message and to receive one
+    cipher_bytes_s: float = 0.5e9  # at which a member encrypts what it sends, and decrypts as much
+    spin_s: float = 1e-3  # for which a waiting member keeps its core, before it sleeps
     # The runner's own time around a pass, which a trial leaves out.
     infer_s: float = 10e-6  # to check a forward pass's inputs
     warm_token_s: float = 60e-6  # to draw a token

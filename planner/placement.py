@@ -1,16 +1,16 @@
 """The forms in which the planner handles a plan: cheap to build, hash and change."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from qplan.data.groups import devices_of
 from qplan.planner.arithmetic import Number
 
-# Devices in the order that the model passes them, each with its number of layers.
+# Sites (a device, or a group such as "a+b") in the model's order, each with its number of layers.
 Placement = tuple[tuple[str, int], ...]
 # One placement for every phase; or, only where they differ, prefill's and then decode's.
 Layout = tuple[Placement, ...]
-# A placement as the predictor reads it: each stage's device, first layer, and the layer after its last.
+# A placement as the predictor reads it: each stage's site, first layer, and the layer after its last.
 Route = Sequence[tuple[str, Number, Number]]
 # A layout without its sizes.
 Shape = tuple[tuple[str, ...], ...]
@@ -38,7 +38,11 @@ def shape_of(layout: Layout) -> Shape:
 
 
 def devices_in(layout: Layout) -> set[str]:
-    return {device for placement in layout for device, _ in placement}
+    return {name for placement in layout for site, _ in placement for name in devices_of(site)}
+
+
+def has_group(sites: Iterable[str]) -> bool:
+    return any(len(devices_of(site)) > 1 for site in sites)
 
 
 def repeats_only_at_ends(sites: Sequence[str]) -> bool:

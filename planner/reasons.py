@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
+from qplan.data.groups import devices_of, site_of
 from qplan.data.pins import Pin
-from qplan.data.plan import Footprint, Prediction, Search, describe_grounds
+from qplan.data.plan import Footprint, Plan, Prediction, Search, describe_grounds
 from qplan.data.profile import Profile
 from qplan.data.reserve import memory_for
 from qplan.data.target import Target
@@ -16,6 +17,7 @@ from qplan.planner.cost.memory import MemoryModel
 from qplan.planner.cost.predictor import Predictor
 from qplan.planner.cost.support import calibration_of, lacking, why_unusable
 from qplan.planner.cost.topology import crowded
+from qplan.planner.grouping import why_ungroupable, why_unshareable
 from qplan.planner.placement import Layout, describe, devices_in, routes_of
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.front import Candidate
@@ -28,7 +30,11 @@ _WARM_PHI = 0.9
 def check_support(profile: Profile, target: Target, pins: Sequence[Pin | None]) -> None:
     """Refuses if a pinned device cannot run the model, or if some layer has no device that can run it."""
     why = {name: why_unusable(device, profile, target) for name, device in target.devices.items()}
-    needed = [name for pin in pins for name, _ in pin or ()] or (list(why) if all(why.values()) else [])
+    sites = [devices_of(site) for pin in pins for site, _ in pin or ()]
+    for device in (target.devices[name] for names in sites if len(names) > 1 for name in names):
+        if problem := why_ungroupable(device):
+            raise QplanError(f"{target.place(f'devices.{device.name}')}: {problem}")
+    needed = [name for names in sites for name in names] or (list(why) if all(why.values()) else [])
     for name in filter(why.get, needed):
         if name in profile.refusals:
             raise QplanError(profile.refusals[name])
@@ -36,8 +42,16 @@ def check_support(profile: Profile, target: Target, pins: Sequence[Pin | None]) 
             place = target.place(f"devices.{name}.peak_flops")
             raise NoPlanError(f"{place}: no figure for {precision}; state one, or use another device")
         raise NoPlanError(f"{target.place(f'devices.{name}')}: {why[name]}; use another device")
+    if (group := next((names for names in sites if len(names) > 1), ())) and (
+        cause := why_unshareable(profile)
+    ):
+        raise QplanError(
+            f"{site_of(group)}: no group can run this model, since {cause};"
+            f" write {','.join(group)} for a pipeline"
+        )
     for pin in pins:
-        devices = [target.devices[name] for name in dict(pin or why) if not why[name]]
+        names = [name for site in dict(pin or why) for name in devices_of(site)]
+        devices = [target.devices[name] for name in names if not why[name]]
         for layer in profile.layers:
             if all(layer.kinds & device.lacks for device in devices):
                 raise NoPlanError(
@@ -126,6 +140,11 @@ def cautions(prediction: Prediction, predictor: Predictor) -> Iterator[str]:
         )
 
 
+def on_prefill(plan: Plan, target: Target) -> Iterator[str]:
+    if plan.pipeline_chunk and plan.pipeline_chunk < target.workload.prompt_tokens and not target.overlapped:
+        yield f"prefill is pipelined: all hosts work on a prompt, in pieces of {plan.pipeline_chunk} tokens"
+
+
 def _pin_options(search: Search) -> str:
     return " or ".join(each.option for each in search.pins.values())
 
@@ -183,7 +202,8 @@ def _shortfalls(nearest: Layout, predictor: Predictor) -> Iterator[str]:
 
 
 def _unrunnable(nearest: Layout, predictor: Predictor) -> Iterator[str]:
-    for name, start, stop in dict.fromkeys(stage for route in routes_of(nearest) for stage in route):
+    stages = dict.fromkeys(stage for route in routes_of(nearest) for stage in route)
+    for name, start, stop in ((name, *span) for site, *span in stages for name in devices_of(site)):
         lacks = predictor.target.devices[name].lacks
         if layer := next((each for each in predictor.profile.layers[start:stop] if each.kinds & lacks), None):
             yield (
@@ -225,7 +245,7 @@ def _longest_context(layout: Layout, predictor: Predictor) -> int | None:
         return None
 
     def overflows(context: int) -> bool:
-        return not MemoryModel(profile, target, context).fits(routes_of(layout), sequences)
+        return not MemoryModel(profile, target, context, predictor.parts).fits(routes_of(layout), sequences)
 
     longest = bisect_left(range(1, target.workload.max_context or 1), True, key=overflows)
     return longest if longest >= 2 else None

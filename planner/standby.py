@@ -2,14 +2,17 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import groupby, islice, permutations
 
-from qplan.data.plan import Decision, Plan, PlannedStage, Search, Standby
-from qplan.data.profile import Profile
+from qplan.data.groups import site_of
+from qplan.data.plan import Decision, Footprint, Plan, PlannedStage, Search, Standby
+from qplan.data.profile import Layer, Profile
 from qplan.data.target import Limits, Target
 from qplan.data.units import format_bytes, format_seconds
 from qplan.errors import NoPlanError, NoRoomError, QplanError
 from qplan.planner.choose import choose_plan
+from qplan.planner.cost.group import MemberLayers
 from qplan.planner.cost.limits import misses
 from qplan.planner.cost.memory import MemoryModel, resident_bytes
 
@@ -20,7 +23,7 @@ HOT = 0.93  # the share of max_temperature at which the runner steps in
 
 def with_standbys(profile: Profile, target: Target, search: Search, decision: Decision) -> Decision:
     """Adds a plan for every loss that must be survived, and a cooler one for each sensor where it can."""
-    main = _devices(decision.plan)
+    main = decision.plan.devices
     sensed = [name for name in main if target.devices[name].sensor]
     if not (target.survive_failures or sensed):
         return decision
@@ -28,7 +31,7 @@ def with_standbys(profile: Profile, target: Target, search: Search, decision: De
     # A loss that hits a plan is followed through that plan's devices alone: any other changes nothing.
     losses: dict[frozenset[str], Plan] = {frozenset(): decision.plan}
     for _ in range(target.survive_failures):
-        further = dict.fromkeys(lost | {name} for lost, plan in losses.items() for name in _devices(plan))
+        further = dict.fromkeys(lost | {name} for lost, plan in losses.items() for name in plan.devices)
         losses = {lost: reserve.cover(lost) for lost in further}
     for name in sensed:
         try:
@@ -63,12 +66,13 @@ class _Reserve:
         self._profile, self._target, self._main = profile, target, main
         self._search = Search(seed=search.seed)  # pins bind the main plan alone
         self._memory = MemoryModel(profile, target, target.workload.max_context or 0)
+        self._parts, self._held = MemberLayers(profile), cache(self._held_by)
         self.standbys: list[Standby] = []
 
     def cover(self, lost: frozenset[str]) -> Plan:
         """A plan without these devices: one that is there already, or else a new one."""
         plans = [self._main, *(each.plan for each in self.standbys)]
-        if known := next((plan for plan in plans if lost.isdisjoint(_devices(plan))), None):
+        if known := next((plan for plan in plans if lost.isdisjoint(plan.devices)), None):
             return known
         without = tuple(name for name in self._target.devices if name in lost)
         problem, no_room = "no other device is left", False
@@ -98,27 +102,40 @@ class _Reserve:
         """Bytes by device, with each distinct stage loaded once."""
         resident: dict[str, int] = {}
         engines: set[tuple[str, str]] = set()
-        mapped: set[tuple[str, str]] = set()
+        mapped: set[tuple[object, ...]] = set()
         # Decode first, as for one plan, so that what a process shares counts for the same device.
         routes = (route for plan in plans for route in reversed([*plan.phases.values()]))
         for stage in dict.fromkeys(stage for route in routes for stage in route):
-            device, span = stage.device_in(self._target), (stage.device, stage.start, stage.stop)
-            parts = self._memory.footprints([[span]], self._main.overlap)[stage.device]
-            size = parts.weights + parts.cache + parts.scratch + parts.engine
-            if device.static_shapes:  # a graph for each phase
-                size += parts.second_copy
-            if (stage.device, device.backend) in engines:
-                size -= resident_bytes(device, self._profile)
-            else:
-                size -= self._memory.shared_bytes(stage.device, resident)
-            if device.backend_spec.maps_weights and device.on_cpu:
-                layers = self._profile.layers_on(stage.device, "decode")[stage.start : stage.stop]
-                own = {(stage.device, key): n for layer in layers for key, n in layer.weights.items()}
-                size -= sum(n for key, n in own.items() if key in mapped)
-                mapped |= own.keys()
-            engines.add((stage.device, device.backend))
-            resident[stage.device] = resident.get(stage.device, 0) + size
+            for name, parts, layers in self._held(stage):
+                device = replace(stage, device=name).device_in(self._target)
+                size = parts.weights + parts.cache + parts.scratch + parts.engine
+                if device.static_shapes:  # a graph for each phase
+                    size += parts.second_copy
+                if (name, device.backend) in engines:
+                    size -= resident_bytes(device, self._profile)
+                else:
+                    size -= self._memory.shared_bytes(name, resident)
+                if device.backend_spec.maps_weights and device.on_cpu:  # a member's files hold its own part
+                    own = {(name, stage.members, key): n for x in layers for key, n in x.weights.items()}
+                    size -= sum(n for key, n in own.items() if key in mapped)
+                    mapped |= own.keys()
+                engines.add((name, device.backend))
+                resident[name] = resident.get(name, 0) + size
         return resident
+
+    def _held_by(self, stage: PlannedStage) -> list[tuple[str, Footprint, Sequence[Layer]]]:
+        """Each of its devices, with what that would hold for this stage alone, and its part of the layers."""
+        profile, target, memory = self._profile, self._target, self._memory
+        layers = {stage.device: profile.layers_on(stage.device, "decode")}
+        if stage.members:
+            layers = self._parts.of(stage.members)
+            memory = MemoryModel(profile, target, target.workload.max_context or 0, [layers])
+        found = memory.footprints([[(stage.site, stage.start, stage.stop)]], self._main.overlap)
+        held = []
+        for rank, (name, own) in enumerate(layers.items()):  # with what a process shares with earlier members
+            engine = found[name].engine + memory.shared_bytes(name, stage.devices[:rank])
+            held.append((name, found[name]._replace(engine=engine), own[stage.start : stage.stop]))
+        return held
 
     def _attempts(self, lost: Collection[str], plans: Sequence[Plan]) -> Iterator[tuple[Target, Search]]:
         """The best plan; one that keeps the main plan's other stages; the best in the room that is left.
@@ -135,7 +152,7 @@ class _Reserve:
             yield target.less(resident, "the other plans' stages"), self._search
 
     def _substitutes(self, lost: Collection[str]) -> Iterator[Search]:
-        used = _devices(self._main)
+        used = self._main.devices
         spare = [name for name in self._target.devices if name not in lost and name not in used]
         gone = [name for name in used if name in lost]
         for chosen in islice(permutations(spare, len(gone)), _MOST_SUBSTITUTES):
@@ -154,19 +171,15 @@ class _Reserve:
         return None
 
 
-def _devices(plan: Plan) -> list[str]:
-    return list(dict.fromkeys(stage.device for stage in plan.stages))
-
-
 def _pin(route: Sequence[PlannedStage], instead: dict[str, str]) -> str:
     """Neighbours on one device, as at an encoder's end, are one run of layers."""
-    runs = groupby(route, lambda stage: instead.get(stage.device, stage.device))
+    runs = groupby(route, lambda stage: site_of(instead.get(name, name) for name in stage.devices))
     return ",".join(f"{name}:{sum(stage.stop - stage.start for stage in run)}" for name, run in runs)
 
 
 def _note(standby: Standby) -> str:
     missed = f", but {' and '.join(standby.missed)}" if standby.missed else ""
     return (
-        f"standby {standby.name}: on {', '.join(_devices(standby.plan))}, with a predicted latency of"
+        f"standby {standby.name}: on {', '.join(standby.plan.devices)}, with a predicted latency of"
         f" ~{format_seconds(standby.prediction.latency_s)}{missed}"
     )

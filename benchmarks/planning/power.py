@@ -36,7 +36,7 @@ def shares(row: Mapping[str, str], base: Profile, *constants: np.ndarray) -> lis
     for each in constants:
         tried = replace(CONSTANTS, **dict(zip(_FITTED, each, strict=True)))
         work = phase_table(*given, tried, float(row["avg_batch"])).work[gpu.name]
-        found.append(work.nominal_j[-1] / work.seconds[-1] / gpu.tdp_w)
+        found.append(work.draws[0].nominal_j[-1] / work.seconds[-1] / gpu.tdp_w)
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from qplan.data.groups import devices_of
 from qplan.data.plan import Basis, Ground
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
@@ -26,7 +27,7 @@ def grounds(routes: Sequence[Route], profile: Profile, target: Target) -> dict[s
     """For each device of a plan, the weaker of its phases'."""
     found: dict[str, list[Ground]] = {}
     for index, phase in enumerate(profile.phases):
-        for name, _, _ in routes[-index]:
+        for name in (name for site, _, _ in routes[-index] for name in devices_of(site)):
             found.setdefault(name, []).append(ground_of(target.devices[name], profile, phase, target))
     return {name: min(own, key=_WEAKEST_FIRST.index) for name, own in found.items()}
 

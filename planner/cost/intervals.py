@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from qplan.data.groups import devices_of
 from qplan.data.plan import Prediction
 from qplan.data.profile import Profile
 from qplan.data.target import Device, Target
@@ -32,7 +33,7 @@ class Intervals:
         if not any(self._stretches):
             return {}
         factors = [
-            max(own.get(stage[0], 1.0) for stage in routes[-i]) ** sign
+            max(own.get(name, 1.0) for stage in routes[-i] for name in devices_of(stage[0])) ** sign
             for i, own in enumerate(self._stretches)
         ]
         first, later = factors[0], factors[-1]
@@ -48,7 +49,7 @@ class Intervals:
 
 
 def remarks(prediction: Prediction, profile: Profile, target: Target, crosses: bool) -> Iterator[str]:
-    """What a plan's calibration does not cover. `crosses`: it has more than one stage."""
+    """What a plan's calibration does not cover. `crosses`: it uses more than one device, or stage."""
     used = [target.devices[name] for name in prediction.temperature_c]
     if not any(device.calibrations or device.condition for device in target.devices.values()):
         return

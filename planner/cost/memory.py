@@ -1,11 +1,13 @@
 """How much memory a plan needs, and the capacities that it must stay within."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
+from qplan.data.groups import devices_of, site_of
 from qplan.data.plan import Footprint
 from qplan.data.profile import Layer, Profile
 from qplan.data.target import PREFILL_CHUNK, Device, Target
@@ -13,6 +15,8 @@ from qplan.planner.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.constants import PROCESS_BYTES, SERVER_BYTES, TOKENIZER_BYTES, memory_of
 from qplan.planner.cost.resident import Resident, held_by
 from qplan.planner.placement import Route
+
+Parts = Mapping[str, tuple[Layer, ...]]  # of a group: each member's part of the layers, in rank order
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,23 +58,27 @@ class _Tables:
 
 
 class MemoryModel:
-    def __init__(self, profile: Profile, target: Target, context: int) -> None:
+    def __init__(self, profile: Profile, target: Target, context: int, groups: Iterable[Parts] = ()) -> None:
         self.budgets = _budgets(target)
         known: dict[tuple[int, int, int], _Tables] = {}
 
-        def tables(device: Device, phase: str) -> _Tables:
-            layers = profile.layers_on(device.name, phase)
+        parts = {site_of(each): each for each in groups}
+
+        def tables(device: Device, layers: Sequence[Layer], phase: str) -> _Tables:
             chunk = device.chunk if device.static_shapes else PREFILL_CHUNK
             if (key := (id(layers), chunk, id(memory := memory_of(device.in_phase(phase))))) not in known:
                 held = held_by(memory, layers, target.workload.weights, context, chunk)
                 known[key] = _Tables(layers, held, context)
             return known[key]
 
-        # Prefill's and then decode's. A model with no phases has only the second.
-        self._tables = [
-            {name: tables(device, phase) for name, device in target.devices.items()}
-            for phase in ("prefill", "decode")
-        ]
+        @cache
+        def tables_at(site: str, index: int) -> dict[str, _Tables]:
+            """By device: prefill's or else decode's. A model with no phases has only the second."""
+            phase = ("prefill", "decode")[index]
+            own = parts.get(site) or {site: profile.layers_on(site, phase)}
+            return {name: tables(target.devices[name], layers, phase) for name, layers in own.items()}
+
+        self._tables = tables_at
         self._engine_bytes = [
             {name: resident_bytes(d.in_phase(phase), profile) for name, d in target.devices.items()}
             for phase in ("prefill", "decode")
@@ -112,21 +120,23 @@ class MemoryModel:
     ) -> dict[str, Number]:
         """Bytes by device. `own` says which of prefill's stages are unshared."""
         held: dict[str, Number] = self._engines(routes, bool(own or self._two_graphs))
-        for device, fixed, cache in self._stages(routes[-1], 1, None, ops):
-            held[device] = held[device] + fixed + sequences * cache
+        for _, device, fixed, state in self._stages(routes[-1], 1, None, ops):
+            held[device] = held[device] + fixed + sequences * state
         if own or self._two_graphs:
             own = own or [False] * len(routes[0])
             loaded = [
                 stage[0] in self._two_graphs or alone for stage, alone in zip(routes[0], own, strict=True)
             ]
-            for i, (device, fixed, cache) in enumerate(self._stages(routes[0], 0, loaded, ops)):
-                held[device] = held[device] + loaded[i] * fixed + own[i] * sequences * cache
+            for i, device, fixed, state in self._stages(routes[0], 0, loaded, ops):
+                held[device] = held[device] + loaded[i] * fixed + own[i] * sequences * state
         return held
 
     def _engines(self, routes: Sequence[Route], prefill_apart: bool) -> dict[str, int]:
         """Bytes by device, of the engines with no model. What a process shares counts for its first."""
-        loaded = dict.fromkeys((1, device) for device, _, _ in routes[-1])
-        for device, _, _ in routes[0] if prefill_apart else ():
+        loaded = dict.fromkeys((1, device) for site, _, _ in routes[-1] for device in devices_of(site))
+        for device in (
+            [name for site, _, _ in routes[0] for name in devices_of(site)] if prefill_apart else ()
+        ):
             if (1, device) not in loaded or device in self._two_engines:
                 loaded[0, device] = None
         found: dict[str, int] = {}
@@ -142,22 +152,22 @@ class MemoryModel:
 
     def _stages(
         self, route: Route, phase: int, loaded: Sequence[Number] | None, ops: Arithmetic
-    ) -> list[tuple[str, Number, Number]]:
-        """Each one's device, weights with scratch, and cache of one sequence. Two ends share tied weights."""
-        at, tables = ops.at, self._tables[phase]
-        stages = [
-            (
-                device,
-                at((table := tables[device]).fixed, (start, stop)),
-                at(table.cache, stop) - at(table.cache, start),
-            )
-            for device, start, stop in route
-        ]
-        if len(route) > 2 and route[0][0] == route[-1][0]:
-            device, fixed, cache = stages[-1]
-            twice = at(tables[device].at_both_ends, (route[0][2], route[-1][1]))
-            stages[-1] = device, fixed - twice * (loaded[0] if loaded else 1), cache
-        return stages
+    ) -> list[tuple[int, str, Number, Number]]:
+        """For each device of each stage: the stage's index, weights with scratch, and one sequence's cache.
+
+        Two ends share tied weights.
+        """
+        at, found = ops.at, []
+        wraps = len(route) > 2 and route[0][0] == route[-1][0]
+        for index, (site, start, stop) in enumerate(route):
+            for device, table in self._tables(site, phase).items():
+                fixed = at(table.fixed, (start, stop))
+                if wraps and index == len(route) - 1:
+                    fixed = fixed - at(table.at_both_ends, (route[0][2], start)) * (
+                        loaded[0] if loaded else 1
+                    )
+                found.append((index, device, fixed, at(table.cache, stop) - at(table.cache, start)))
+        return found
 
     def usage(self, held: dict[str, Number]) -> dict[Budget, Number]:
         used: dict[Budget, Number] = {}
@@ -184,8 +194,8 @@ class MemoryModel:
             copied: dict[str, int] = {}
             caches: dict[int, float] = {}
             scratch = 0.0
-            for phase, _, start, stop in (stage for stage in reversed(stages) if stage[1] == device):
-                table = self._tables[phase][device]
+            for phase, site, start, stop in (x for x in reversed(stages) if device in devices_of(x[1])):
+                table = self._tables(site, phase)[device]
                 scratch += table.scratch.item(start, stop)
                 for i in range(start, stop):
                     weights |= table.layers[i].weights
@@ -195,6 +205,18 @@ class MemoryModel:
             once = sum(weights.values()), round(sum(caches.values())), round(scratch), engine
             parts[device] = Footprint(*once, round(total) - sum(once))
         return parts
+
+
+def whole_bytes(
+    device: Device, layers: Sequence[Layer], profile: Profile, target: Target, sequences: int
+) -> int:
+    """What a device holds to run these layers as its only stage."""
+    context = target.workload.max_context or 1
+    held = held_by(memory_of(device), layers, target.workload.weights, context, PREFILL_CHUNK)
+    weights = {key: size for each in held for key, size in each.weights.items()}
+    state = sequences * sum(layer.state_bytes(context) for layer in layers)
+    scratch = max(each.scratch_bytes for each in held)
+    return resident_bytes(device, profile) + sum(weights.values()) + state + scratch
 
 
 def resident_bytes(device: Device, profile: Profile) -> int:

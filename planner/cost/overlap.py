@@ -17,7 +17,7 @@ def in_flight(target: Target, devices: int, decoder: bool) -> int:
     return devices + (not decoder) if concurrency == 1 and target.overlapped else concurrency
 
 
-def groupings(target: Target, devices: int) -> list[int]:
+def microbatch_counts(target: Target, devices: int) -> list[int]:
     """Into how many batches a decoder's requests may be parted. Each reads the weights for itself."""
     if target.workload.concurrency == 1:
         return [devices]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from qplan.data.groups import devices_of
 from qplan.data.plan import Footprint, Prediction
 from qplan.data.profile import Profile
 from qplan.data.target import Target
@@ -11,11 +12,16 @@ from qplan.planner.arithmetic import ONE, Arithmetic, Number, prefix_sums
 from qplan.planner.constants import CONSTANTS, Constants
 from qplan.planner.cost import basis, limits, overlap, support
 from qplan.planner.cost.energy import cpq_penalty
+from qplan.planner.cost.group import Group
 from qplan.planner.cost.intervals import Intervals
-from qplan.planner.cost.memory import MemoryModel
-from qplan.planner.cost.steady_state import SteadyState, SteadyTiming
+from qplan.planner.cost.memory import MemoryModel, Parts
+from qplan.planner.cost.pipelining import Pipelining
+from qplan.planner.cost.steady_state import Bound, SteadyState, SteadyTiming
 from qplan.planner.cost.workflow import Workflow
 from qplan.planner.placement import Layout, Placement, Route, routes_of, spans
+
+# The overflow; and for each number of micro-batches, the timing and the temperatures that move.
+_Outcomes = tuple[Number, list[tuple[SteadyTiming, Mapping[str, Number]]]]
 
 
 class Estimate(NamedTuple):
@@ -39,27 +45,39 @@ class Predictor:
         target: Target,
         constants: Constants = CONSTANTS,
         sharing: Sequence[Sequence[int]] = (),
+        groups: Sequence[Group] = (),
     ) -> None:
         usable = [d for d in target.devices.values() if not support.why_unusable(d, profile, target)]
         self.profile, self.target, self.constants = profile, target, constants
         self.devices = tuple(device.name for device in usable)
-        self.memory = MemoryModel(profile, target, target.workload.max_context or 1)
-        self.workflow = Workflow(profile, target, usable, constants)
+        self.groups = {group.site: group for group in groups}
+        self.memory = MemoryModel(profile, target, target.workload.max_context or 1, self.parts)
+        self.workflow = Workflow(profile, target, usable, constants, groups)
         self._steady = SteadyState(profile, target, usable, self.workflow, constants, sharing)
         self.idle_w, self.runs = self._steady.idle_w, self._steady.runs
-        self._unrunnable = {
-            d.name: prefix_sums([bool(layer.kinds & d.lacks) for layer in profile.layers])
-            / len(profile.layers)
-            for d in usable
-            if support.lacking(d, profile)
-        }
+        self._unrunnable = {}
+        for site in (*self.devices, *self.groups):
+            lacks = {
+                kind for name in devices_of(site) for kind in support.lacking(target.devices[name], profile)
+            }
+            if lacks:
+                unrun = [bool(layer.kinds & lacks) for layer in profile.layers]
+                self._unrunnable[site] = prefix_sums(unrun) / len(profile.layers)
         self._limits = limits.stated(target.limits, profile.autoregressive)
         self._intervals = Intervals(profile, target)
         self._overlapped = target.overlapped
         self._by_rate = target.objective.name == "throughput"
 
+    @property
+    def parts(self) -> list[Parts]:
+        return [group.layers for group in self.groups.values()]
+
+    def pipelining(self, sites: tuple[str, ...]) -> Pipelining | None:
+        """Of prefill's stages, as far as a prediction counts it. Overlapping requests leave no stage idle."""
+        return None if self._overlapped else self.workflow.pipelining(sites)
+
     def estimate(self, routes: Sequence[Route], ops: Arithmetic = ONE) -> Estimate:
-        overflow, outcomes = self._outcomes(routes, self._width(routes), ops, warm=True)
+        overflow, outcomes = self._whole_outcomes(routes, ops)
         timing = outcomes[0][0]
         for other, _ in outcomes[1:]:
             better = other.period_s < timing.period_s
@@ -72,19 +90,21 @@ class Predictor:
         time_s = timing.period_s if self._by_rate else timing.latency_s
         return Estimate(timing.energy_j, time_s, timing.underutilization, overflow, excess)
 
-    def least(self, routes: Sequence[Route], width: int, ops: Arithmetic) -> tuple[Number, Number, Number]:
+    def least(
+        self, routes: Sequence[Route], width: int, pipelined: Pipelining | None, bound: Bound, ops: Arithmetic
+    ) -> tuple[Number, Number, Number]:
         """Energy, time and overflow below which no plan goes that has these stages among others.
 
-        `width` is the number of devices in that plan's last phase.
+        `width` is the number of sites in that plan's last phase, and `pipelined` is how it reads a prompt.
         """
-        overflow, outcomes = self._outcomes(routes, width, ops, warm=False)
+        overflow, outcomes = self._outcomes(routes, width, pipelined, ops, bound)
         times_s = (timing.period_s if self._by_rate else timing.latency_s for timing, _ in outcomes)
         return reduce(ops.min, (t.energy_j for t, _ in outcomes)), reduce(ops.min, times_s), overflow
 
     def predict(self, layout: Layout) -> tuple[Prediction, int]:
-        """With the number of groups in which the requests are decoded."""
+        """With the number of micro-batches in which the requests are decoded."""
         routes, decoder = routes_of(layout), self.profile.autoregressive
-        _, outcomes = self._outcomes(routes, self._width(routes), ONE, warm=True)
+        _, outcomes = self._whole_outcomes(routes, ONE)
         timing, warmed_c = min(outcomes, key=lambda outcome: outcome[0].period_s)
         footprints = self.footprints(layout)
         lower, upper = (self._intervals.ends(routes, timing, sign) for sign in (-1, 1))
@@ -106,7 +126,7 @@ class Predictor:
                 device: warmed_c.get(device, self._steady.rest_c(device)) for device in footprints
             },
         )
-        return prediction, timing.groups
+        return prediction, timing.microbatches
 
     def footprints(self, layout: Layout) -> dict[str, Footprint]:
         return self.memory.footprints(routes_of(layout), self.sequences(layout))
@@ -126,18 +146,26 @@ class Predictor:
         return sum(
             ops.at(sums, stop) - ops.at(sums, start)
             for route in routes
-            for device, start, stop in route
-            if (sums := self._unrunnable.get(device)) is not None
+            for site, start, stop in route
+            if (sums := self._unrunnable.get(site)) is not None
         )
 
+    def _whole_outcomes(self, routes: Sequence[Route], ops: Arithmetic) -> _Outcomes:
+        pipelined = self.pipelining(tuple([stage[0] for stage in routes[0]]))
+        return self._outcomes(routes, self._width(routes), pipelined, ops, None)
+
     def _outcomes(
-        self, routes: Sequence[Route], width: int, ops: Arithmetic, warm: bool
-    ) -> tuple[Number, list[tuple[SteadyTiming, Mapping[str, Number]]]]:
-        """The overflow; and for each way to group the requests, the timing and the temperatures that move."""
-        memory, requests, groupings = self.memory, 1, [1]
+        self,
+        routes: Sequence[Route],
+        width: int,
+        pipelined: Pipelining | None,
+        ops: Arithmetic,
+        bound: Bound | None,
+    ) -> _Outcomes:
+        memory, requests, counts = self.memory, 1, [1]
         if self._overlapped:
             requests = overlap.in_flight(self.target, width, self.profile.autoregressive)
-            groupings = overlap.groupings(self.target, width) if self.profile.autoregressive else [1]
+            counts = overlap.microbatch_counts(self.target, width) if self.profile.autoregressive else [1]
         own = memory.unshared(routes)
         held = memory.held(routes, own and own[0], requests, ops)
         overflow, penalties = self._unrun(routes, ops) if self._unrunnable else 0.0, {}
@@ -148,9 +176,9 @@ class Predictor:
             penalties[budget] = cpq_penalty(ops.min(1.0, fill), self.constants, ops)
         penalty = {d: reduce(ops.max, [penalties[budget] for budget in memory.budgets[d]]) for d in held}
         outcomes = []
-        for groups in groupings:
+        for count in counts:
             demand = self.workflow.demand(
-                routes, own, requests / groups if self.profile.autoregressive else 1, ops
+                routes, own, requests / count if self.profile.autoregressive else 1, pipelined, ops
             )
-            outcomes.append(self._steady.settle(routes, demand, penalty, requests, groups, ops, warm))
+            outcomes.append(self._steady.settle(routes, demand, penalty, requests, count, ops, bound))
         return overflow, outcomes

@@ -34,13 +34,24 @@ def layer_seconds(load: Load, rates: Rates, peak_flops: float, bandwidth_bytes_s
     bytes_s = rates.bytes_s(bandwidth_bytes_s)
     flops = load.flops + (rates.attention_cost - 1) * load.attention_flops
     compute_s = flops / (peak_flops * rates.compute_efficiency)
-    memory_s = (load.moved_bytes + (rates.cache_cost - 1) * load.cache_bytes) / bytes_s
+    memory_s = memory_seconds(load, rates, bandwidth_bytes_s)
     return (
         np.maximum(compute_s, memory_s)
         + rates.unhidden * np.minimum(compute_s, memory_s)
         + rates.activation_cost * load.activation_bytes / bytes_s
         + load.operators * rates.operator_s
     )
+
+
+def memory_seconds(load: Load, rates: Rates, bandwidth_bytes_s: float) -> Array:
+    return (load.moved_bytes + (rates.cache_cost - 1) * load.cache_bytes) / rates.bytes_s(bandwidth_bytes_s)
+
+
+def with_extra_passes(load: Load, count: int) -> Load:
+    """The same tokens in more passes. Each reads the weights again, and no arithmetic is taken to hide it."""
+    weights, none = (load.moved_bytes - load.cache_bytes - load.activation_bytes)[0], 0 * load.flops[0]
+    extra = Load(np.array(count), none, np.maximum(weights, 0), none, none, none, load.operators[0])
+    return Load(*(np.concatenate([rows, row[None]]) for rows, row in zip(load, extra, strict=True)))
 
 
 def load_of(layers: Sequence[Layer], passes: Passes, static: bool = False) -> Load:

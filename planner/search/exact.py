@@ -1,15 +1,16 @@
 """Branch and bound over the whole space. What a bound cannot rule out, the predictor costs in batches."""
 
 from collections.abc import Iterator
-from functools import cache
-from itertools import permutations
+from functools import cache, lru_cache
 
 import numpy as np
 
+from qplan.data.groups import devices_of
 from qplan.data.pins import Pin
 from qplan.errors import QplanError
 from qplan.planner.arithmetic import MANY, Array, Number
-from qplan.planner.placement import Route, Shape
+from qplan.planner.cost.pipelining import Pipelining
+from qplan.planner.placement import Route, Shape, has_group
 from qplan.planner.search.archive import Archive
 from qplan.planner.search.batch import Rows, offer, routes_in, take
 from qplan.planner.search.front import SAME, Staircase, is_new
@@ -20,7 +21,9 @@ MOST_LAYERS = 256
 MOST_PLANS = 10_000_000  # whole or partial, that no bound rules out
 _BATCH_ROWS = 8192  # that stay in the processor's cache
 _BATCH_COST = 1000  # a batch takes as long as this many plans, however few it has
+_MOST_TABLES = 128  # of a site's cost for every run of layers, that are kept
 _NEVER = 1e30  # the cost of a stage that does not fit; infinity times a weight of 0 is no number
+_BOTH = -1  # in place of the index of a phase, where all are placed alike
 _CURE = "use --search pgsam, or narrow the search with --split, --prefill or --decode"
 
 Order = tuple[str, ...]
@@ -72,23 +75,26 @@ class _Tree:
         scale = archive.ideal if archive.front else (1.0, 1.0)
         self._mixes = np.stack([shares / scale[0], (1 - shares) / scale[1]])  # [energy or time, mix]
         self._corners = corners.T @ self._mixes  # [corner, mix]
-        self._alone, self._ahead = cache(self._cost_alone), cache(self._cost_ahead)
+        self._alone, self._ahead = lru_cache(_MOST_TABLES)(self._cost_alone), cache(self._cost_ahead)
 
     def leaves(self) -> Iterator[tuple[Shape, np.ndarray]]:
-        start = np.zeros((1, 0), np.intp)
-        if len(self._space.pins) == 1:
-            for order in self._orders(0):
-                yield from (((order,), _packed(rows)) for rows in self._grow(0, order, (), start, 0.0))
+        start, space = np.zeros((1, 0), np.intp), self._space
+        if len(space.pins) == 1 or (space.groups and not any(space.pins)):
+            for order in self._orders(_BOTH):
+                if len(space.pins) == 1 or has_group(order):  # the others are among the pairs below
+                    yield from (
+                        ((order,), _packed(rows)) for rows in self._grow(_BOTH, order, (), start, 0.0)
+                    )
+        if len(space.pins) == 1:
             return
-        prompts = [(order, self._ahead(0, order)[0]) for order in self._orders(0)]
+        prompts = [(order, self._ahead(0, self._pipelining(0, order), order)[0]) for order in self._orders(0)]
         least = np.min([cost for _, cost in prompts], axis=0)
         for last in self._orders(1):
             if not (found := list(self._grow(1, last, (), start, least))):
                 continue
             placed = np.concatenate(found)
-            cost = self._mixed(
-                *self._predictor.least([(), *routes_in((last,), placed)], len(set(last)), MANY)
-            )
+            routes = [(), *routes_in((last,), placed)]
+            cost = self._mixed(*self._predictor.least(routes, len(set(last)), None, "additive", MANY))
             for first, ahead in prompts:
                 if len(hopeful := placed[self._may_be_new(cost + ahead)]):
                     for rows in self._grow(0, first, last, hopeful, 0.0):
@@ -96,22 +102,28 @@ class _Tree:
 
     def _orders(self, phase: int) -> list[Order]:
         if pin := self._space.pins[phase]:
-            return [tuple(device for device, _ in pin)]
-        devices = self._space.devices
-        orders = [order for count in range(len(devices)) for order in permutations(devices, count + 1)]
+            return [tuple(site for site, _ in pin)]
+        sites = (*self._space.devices, *(self._space.groups if phase == _BOTH else ()))
+        orders: list[Order] = [(site,) for site in sites]
+        for order in orders:  # which grows as it is read
+            used = {name for site in order for name in devices_of(site)}
+            orders += [(*order, site) for site in sites if used.isdisjoint(devices_of(site))]
         orders += [(*order, order[0]) for order in orders if len(order) > 1]
         return [order for order in orders if len(order) <= self._space.layer_count]
+
+    def _pipelining(self, phase: int, order: Order) -> Pipelining | None:
+        return None if phase == 1 else self._predictor.pipelining(order)
 
     def _grow(
         self, phase: int, order: Order, decode: Order, rows: Rows, later: Array | float
     ) -> Iterator[Rows]:
         """`rows` hold the stops of `decode`, if it is placed, and then of the first stages of `order`."""
-        done = rows.shape[1] - len(decode)
-        if not done and not decode and not self._may_be_new(self._ahead(phase, order)[:1] + later).any():
+        done, piped = rows.shape[1] - len(decode), self._pipelining(phase, order)
+        if not (done or decode or self._may_be_new(self._ahead(phase, piped, order)[:1] + later).any()):
             return
         here = rows[:, -1] if done else np.zeros(len(rows), np.intp)
-        ahead = self._ahead(phase, order[done + 1 :], order[done]) + later
-        open_stops = (self._alone(phase, order[done], done)[:, :, 0] < _NEVER) & (ahead[:, 0] < _NEVER)
+        ahead = self._ahead(phase, piped, order[done + 1 :], order[done]) + later
+        open_stops = (self._alone(phase, piped, order[done], done)[:, :, 0] < _NEVER) & (ahead[:, 0] < _NEVER)
         parents = max(1, _BATCH_ROWS // max(1, open_stops.sum(axis=1)[here].max()))
         for first in range(0, len(rows), parents):
             parent, stop = np.nonzero(open_stops[here[first : first + parents]])
@@ -120,53 +132,60 @@ class _Tree:
             grown = np.column_stack([rows[first + parent], stop])
             self._spend(len(grown) + _BATCH_COST)
             placed, partial = routes_in((decode, order[: done + 1]), grown)
-            routes: list[Route] = [partial, placed] if decode else self._routes(phase, partial)
-            energy_j, time_s, overflow = self._predictor.least(routes, len(set(decode or order)), MANY)
+            routes: list[Route] = [partial, placed] if decode else _routes(phase, partial)
+            given = routes, len(set(decode or order)), piped
+            energy_j, time_s, overflow = self._predictor.least(*given, "tight", MANY)
             hopeful = (overflow == 0) & is_new(self._staircase, energy_j, time_s)
+            if piped:
+                energy_j, time_s, _ = self._predictor.least(*given, "additive", MANY)
             cost = self._mixed(energy_j[hopeful], time_s[hopeful], 0.0) + ahead[stop[hopeful]]
             if len(grown := grown[hopeful][self._may_be_new(cost)]):
                 yield from (
                     [grown] if done + 1 == len(order) else self._grow(phase, order, decode, grown, later)
                 )
 
-    def _cost_alone(self, phase: int, device: str, index: int) -> Array:
+    def _cost_alone(self, phase: int, piped: Pipelining | None, site: str, index: int) -> Array:
         """By start, stop and mix, as stage `index` of its phase."""
         pin: Pin | None = self._space.pins[phase]
         if index and not pin:
-            return self._alone(phase, device, 0)
+            return self._alone(phase, piped, site, 0)
         start, stop = np.triu_indices(len(self._edges), 1)
         if pin and pin[index][1]:
             start, stop = (each[stop - start == pin[index][1]] for each in (start, stop))
-        energy_j, time_s, overflow = self._predictor.least(
-            self._routes(phase, [(device, start, stop)]), 1, MANY
-        )
+        routes = _routes(phase, [(site, start, stop)])
+        energy_j, time_s, overflow = self._predictor.least(routes, 1, piped, "additive", MANY)
         adds = not self._predictor.target.overlapped  # the times of stages that overlap do not add
         cost = np.full((len(self._edges), len(self._edges), self._mixes.shape[1]), _NEVER)
         cost[start, stop] = self._mixed(energy_j * adds, time_s * adds, overflow)
         return cost
 
-    def _cost_ahead(self, phase: int, order: Order, before: str | None = None) -> Array:
+    def _cost_ahead(
+        self, phase: int, piped: Pipelining | None, order: Order, before: str | None = None
+    ) -> Array:
         """By start and mix: the least that the layers from there on can cost on `order`, after `before`."""
         if not order:
             return np.where(self._edges == self._space.layer_count, 0.0, _NEVER)[:, None] + 0 * self._mixes[0]
         if before:
-            return self._ahead(phase, order) + self._crossing(phase, before, order[0])
+            return self._ahead(phase, piped, order) + self._crossing(phase, piped, before, order[0])
         index = len(pin) - len(order) if (pin := self._space.pins[phase]) else 0
-        return (self._alone(phase, order[0], index) + self._ahead(phase, order[1:], order[0])).min(axis=1)
+        rest = self._ahead(phase, piped, order[1:], order[0])
+        return (self._alone(phase, piped, order[0], index) + rest).min(axis=1)
 
-    def _crossing(self, phase: int, a: str, b: str) -> Array | float:
-        predictor, tied = self._predictor, len(self._space.pins) == 1
+    def _crossing(self, phase: int, piped: Pipelining | None, a: str, b: str) -> Array | float:
+        predictor, leaders = self._predictor, (devices_of(a)[0], devices_of(b)[0])
         if predictor.target.overlapped:
             return 0.0
-        seconds = sum(
-            predictor.runs[part] * predictor.workflow.crossing_s(table, a, b, self._edges, MANY)
-            for part, table in enumerate(predictor.workflow.tables())
-            if tied or part == phase
+        linked_s = time_s = 0.0
+        for part, table in enumerate(predictor.workflow.tables(1, piped)):
+            if phase in (_BOTH, part):
+                seconds = predictor.runs[part] * predictor.workflow.crossing_s(
+                    table, *leaders, self._edges, MANY
+                )
+                linked_s += seconds
+                time_s += piped.least_s(seconds, ()) if piped and not part else seconds
+        return self._mixed(
+            time_s * predictor.idle_w + linked_s * predictor.constants.link_power_w, time_s, 0.0
         )
-        return self._mixed(seconds * (predictor.idle_w + predictor.constants.link_power_w), seconds, 0.0)
-
-    def _routes(self, phase: int, route: Route) -> list[Route]:
-        return [route] if len(self._space.pins) == 1 else [(), route] if phase else [route, ()]
 
     def _mixed(self, energy_j: Number, time_s: Number, overflow: Number) -> Array:
         cost = np.column_stack([energy_j, time_s]) @ self._mixes
@@ -183,6 +202,10 @@ class _Tree:
         self._spent += plans
         if self._spent > self._most:
             raise QplanError(f"--search exact: over {self._most:,} plans are too close to rule out; {_CURE}")
+
+
+def _routes(phase: int, route: Route) -> list[Route]:
+    return [route] if phase == _BOTH else [(), route] if phase else [route, ()]
 
 
 def _packed(rows: Rows) -> np.ndarray:

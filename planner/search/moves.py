@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, pairwise, permutations
 
+from qplan.data.groups import devices_of
 from qplan.data.pins import Pin
-from qplan.planner.placement import Placement
+from qplan.planner.placement import Placement, devices_in
 
 Move = Callable[[Placement], Iterable[Placement]]
 
@@ -13,6 +15,7 @@ Move = Callable[[Placement], Iterable[Placement]]
 @dataclass(frozen=True)
 class Moves:
     devices: tuple[str, ...]
+    groups: tuple[str, ...]
     pin: Pin | None
 
     @property
@@ -22,7 +25,8 @@ class Moves:
 
     @property
     def reshaping(self) -> list[tuple[Move, float]]:
-        return [] if self.pin else [(_reorder, 3), (self._replace, 2), (self._add, 3), (_empty, 2)]
+        moves: list[tuple[Move, float]] = [(_reorder, 3), (self._replace, 2), (self._add, 3), (_empty, 2)]
+        return [] if self.pin else moves + [(self._regroup, 3)] * bool(self.groups)
 
     def open(self, stages: int) -> list[int]:
         """The stages whose size may change."""
@@ -44,7 +48,7 @@ class Moves:
             yield from (_shift(placement, i, j, n) for n in (placement[i][1] // 2, placement[i][1] // 4) if n)
 
     def _replace(self, placement: Placement) -> Iterator[Placement]:
-        """An unused device takes over from a used one, or the model's two ends are joined or parted."""
+        """An unused site takes over from a used one, or the model's two ends are joined or parted."""
         (first, head), (last, tail), unused = placement[0], placement[-1], self._unused(placement)
         yield from (((new, head), *placement[1:]) for new in (last, *unused))
         yield from ((*placement[:-1], (new, tail)) for new in (first, *unused))
@@ -53,7 +57,7 @@ class Moves:
                 yield tuple((new if device == old else device, layers) for device, layers in placement)
 
     def _add(self, placement: Placement) -> Iterator[Placement]:
-        """A new stage from either side of an old one: on an unused device, or joining the two ends."""
+        """A new stage from either side of an old one: on an unused site, or joining the two ends."""
         unused, last = self._unused(placement), len(placement) - 1
         for i, (device, layers) in enumerate(placement):
             before, after = placement[:i], placement[i + 1 :]
@@ -75,9 +79,44 @@ class Moves:
             for new in unused:
                 yield _shift(_shift(((new, 0), *placement, (new, 0)), 1, 0, 1), last + 1, last + 2, 1)
 
+    def _regroup(self, placement: Placement) -> Iterator[Placement]:
+        """A site takes devices from the others, or from among the unused; or it gives some up.
+
+        Those that it gives up are left unused, or take the second half of its layers.
+        """
+        for old in dict(placement):
+            had = frozenset(devices_of(old))
+            for wanted, new in self._sites.items():
+                if wanted == had or wanted.isdisjoint(had):
+                    continue
+                left = [
+                    (self._less(site, wanted) if site != old else new, layers) for site, layers in placement
+                ]
+                if all(
+                    site is not None for site, _ in left
+                ):  # one that has no device left hands its layers on
+                    at = next(i for i, (site, _) in enumerate(placement) if site == old)
+                    gained = sum(layers for site, layers in left if not site)
+                    stages = [
+                        (site, layers + gained * (i == at)) for i, (site, layers) in enumerate(left) if site
+                    ]
+                    yield tuple(stages)
+                if wanted < had and (rest := self._less(old, wanted)):
+                    at, layers = next((i, n) for i, (site, n) in enumerate(placement) if site == old)
+                    halves = (new, layers - layers // 2), (rest, layers // 2)
+                    yield (*placement[:at], *halves, *placement[at + 1 :])
+
+    def _less(self, site: str, devices: frozenset[str]) -> str | None:
+        """The site of its other devices: "" if it has none, and None if they form no group."""
+        return self._sites.get(rest) if (rest := frozenset(devices_of(site)) - devices) else ""
+
+    @cached_property
+    def _sites(self) -> dict[frozenset[str], str]:
+        return {frozenset(devices_of(site)): site for site in (*self.devices, *self.groups)}
+
     def _unused(self, placement: Placement) -> list[str]:
-        used = dict(placement)
-        return [device for device in self.devices if device not in used]
+        used = devices_in((placement,))
+        return [site for devices, site in self._sites.items() if used.isdisjoint(devices)]
 
 
 def _reorder(placement: Placement) -> Iterator[Placement]:

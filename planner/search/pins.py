@@ -9,7 +9,7 @@ from qplan.data.plan import Search
 from qplan.data.profile import Profile
 from qplan.data.target import Target
 from qplan.errors import QplanError
-from qplan.planner.placement import Placement, repeats_only_at_ends
+from qplan.planner.placement import Placement, has_group, repeats_only_at_ends
 
 
 def pins_of(search: Search, profile: Profile, target: Target) -> tuple[Pin | None, ...]:
@@ -27,7 +27,14 @@ def pins_of(search: Search, profile: Profile, target: Target) -> tuple[Pin | Non
     if not profile.autoregressive:
         option = "--prefill" if prefill else "--decode"
         raise QplanError(f"{option}: this model generates no tokens, so it has one phase; use --split")
-    return prefill or both, decode or both
+    pins = prefill or both, decode or both
+    if not has_group(site for pin in pins for site, _ in pin or ()):
+        return pins
+    if all(pins) and pins[0] != pins[1]:
+        raise QplanError(
+            "--prefill and --decode: a plan with a group runs both phases alike; use --split alone"
+        )
+    return (pins[0] or pins[1],)
 
 
 def _of_halves(search: Search, target: Target, edge: int, count: int) -> Pin | None:
@@ -67,7 +74,7 @@ def checked(given: PinOption, devices: Collection[str], layer_count: int) -> Pin
             cure = f"did you mean {close[0]}?" if close else f"use {', '.join(devices)}"
             raise refuse(f"the target has no device {name}; {cure}")
     if not repeats_only_at_ends([site for site, _ in pin]):
-        raise refuse("a device appears twice; only the two ends may share one, as in a,b,a")
+        raise refuse("a device appears twice; only the two ends may share one, as in a,b,a or a+b,c,a+b")
     least = sum(layers or 1 for _, layers in pin)
     if least > layer_count:
         raise refuse(f"needs {least} layers and the model has {layer_count}; ask for fewer")

@@ -8,8 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, permutations, product
 
+from qplan.data.groups import devices_of
 from qplan.data.pins import Pin
-from qplan.planner.placement import Layout, Placement, devices_in, joined, repeats_only_at_ends, spans
+from qplan.planner.placement import (
+    Layout,
+    Placement,
+    devices_in,
+    has_group,
+    joined,
+    repeats_only_at_ends,
+    spans,
+)
 from qplan.planner.search.moves import Moves
 from qplan.planner.search.pins import honours
 
@@ -19,16 +28,20 @@ _RETIE = 0.1  # the share of proposals that tie the phases, or move one of two t
 
 @dataclass(frozen=True)
 class Space:
-    """In each phase, a run of layers for each device in use; one device may hold both ends."""
+    """In each phase, a run of layers for each site in use; one site may hold both ends.
+
+    No cache moves into a group or out of it, so a plan that has one places both phases alike.
+    """
 
     layer_count: int
     devices: tuple[str, ...]
     fits: Callable[[Placement], bool]  # also of a placement that covers only the first layers
     pins: tuple[Pin | None, ...] = (None,)  # one if the phases are tied; else prefill's and decode's
+    groups: tuple[str, ...] = ()  # the sites that it may use beside single devices
 
     @cached_property
     def moves(self) -> list[Moves]:
-        return [Moves(self.devices, pin) for pin in self.pins]
+        return [Moves(self.devices, self.groups, pin) for pin in self.pins]
 
     def moves_of(self, layout: Layout) -> list[Moves]:
         """For each of its placements. Tied phases move as the pinned one may."""
@@ -40,10 +53,15 @@ class Space:
         last = _tidy(moved[1]) if len(moved) > 1 else first
         if not first or not last or not (honours(first, self.pins[0]) and honours(last, self.pins[-1])):
             return None
+        if first != last and self.groups and has_group(site for site, _ in (*first, *last)):
+            return None
         return joined(first, last)
 
     def seeds(self, rng: random.Random) -> Iterator[Layout]:
-        """Every single device and pair of them, an even split, and for tight memories each filled in turn."""
+        """Every single device and pair of them, an even split, and for tight memories each filled in turn.
+
+        Also every group, and pipelines of groups.
+        """
         if any(self.pins):
             found: Iterable[Layout] = product(*(self._seeds(pin, rng) for pin in self.pins))
         else:
@@ -113,6 +131,23 @@ class Space:
             yield packed
             if len(packed) > 1:  # tied weights are held once if one device has both ends
                 yield self._wrapped(order)
+        for group in self.groups:
+            yield ((group, self.layer_count),)
+            for sites in self._beside(group):
+                yield from (self._even(pin := tuple((site, None) for site in sites)), self.packed(pin))
+
+    def _beside(self, group: str) -> Iterator[list[str]]:
+        """It, and then as many more groups of its size as there are; and those with the other devices."""
+        sites = [group]
+        for others in (
+            [each for each in self.groups if len(devices_of(each)) == len(devices_of(group))],
+            self.devices,
+        ):
+            for site in others:
+                if all(set(devices_of(site)).isdisjoint(devices_of(each)) for each in sites):
+                    sites = [*sites, site]
+            if 1 < len(sites) <= self.layer_count:
+                yield sites
 
     def _even(self, pin: Pin) -> Placement:
         spare = self.layer_count - sum(layers or 0 for _, layers in pin)

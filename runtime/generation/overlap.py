@@ -13,6 +13,7 @@ from ..engines.base import Arrays
 from ..format.image_tokens import Tile
 from ..format.phases import DECODE, PREFILL
 from .decode_pass import DecodePass
+from .pipelined_prefill import piece_tokens
 from .prefill import Prefill
 from .scheduler import Scheduler
 from .sequence import TokenSequence
@@ -33,42 +34,40 @@ def _take_tile(tile: Tile, outputs: Arrays) -> list[TokenSequence]:
 
 
 class PipelinedScheduler(Scheduler):
-    """Prompts enter as slots come free, beside up to `groups` decode passes. Work goes on between steps."""
+    """Prompts enter as slots come free, beside up to `microbatches` decode passes.
+
+    A step starts all that can start, and waits for one pass. Work goes on between steps.
+    """
 
     _LOOKAHEAD = sys.maxsize  # a sequence in flight cannot be preempted, so each has room to its end
 
-    def __init__(self, *arguments: Any, groups: int, **options: Any) -> None:
+    def __init__(self, *arguments: Any, microbatches: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._groups = groups
+        self._microbatches = microbatches
         self._in_flight: list[_InFlight] = []
-        self._returned_s = 0.0
 
     def close(self) -> None:
         wait([each.result for each in self._in_flight])
         self._in_flight = []
         super().close()
 
-    def step(self) -> list[TokenSequence]:
-        """Starts all that can start, and waits for one pass. Returns the sequences that grew."""
-        if self._in_flight:
-            self._busy_s += self._clock() - self._returned_s
-        grown = super().step()
-        self._returned_s = self._clock()
-        return grown
+    @property
+    def _is_working(self) -> bool:
+        return bool(self._in_flight) or super()._is_working
 
     def _advance(self) -> list[TokenSequence]:
         lone = len(self) <= 1 and not self._in_flight
-        if lone and not self._prefills:  # nothing to overlap, and it may speculate
+        if self._pipelined or (lone and not self._prefills):  # nothing to overlap, and it may speculate
             return super()._advance()
         if self._sizer:  # ahead of the chunks, in each device's queue
-            self._send_groups()
+            self._send_microbatches()
         while (entry := self._first_waiting()) and self._slots.can_admit(entry[0]):
             if any(each.prompt is entry[1] for each in self._prefills):
                 break
             if started := self._admit(entry):
                 return [started]
         self._send_prompts()
-        self._send_groups()
+        self._send_microbatches()
         done, _ = wait([each.result for each in self._in_flight], return_when=FIRST_COMPLETED)
         return self._land(next(each for each in self._in_flight if each.result in done))
 
@@ -98,7 +97,8 @@ class PipelinedScheduler(Scheduler):
             seen = executor.submit_forward(tile.inputs())
             self._send(_InFlight(seen, partial(_take_tile, tile), sequences, prefill, is_awaited=True))
             return
-        sizer, count = self._sizer, executor.prefill_chunk
+        sizer = self._sizer
+        count = piece_tokens(prefill, executor) if len(self) == 1 else executor.prefill_chunk
         if sizer and limit_s is not None:
             count = sizer.tokens(limit_s, prefill.position)
         piece = prefill.next_piece(count)
@@ -116,16 +116,16 @@ class PipelinedScheduler(Scheduler):
             result = executor.submit(piece.ids, [chunk], PREFILL, piece.sampling)
         self._send(_InFlight(result, take, sequences, prefill, piece.is_awaited))
 
-    def _send_groups(self) -> None:
+    def _send_microbatches(self) -> None:
         running = self._decoding()
         ready = sorted(item for item in running.items() if item[0] not in self._slots.in_flight)
-        size = -(-len(self._slots.running) // self._groups)
-        while ready and sum(each.prefill is None for each in self._in_flight) < self._groups:
-            group, ready = dict(ready[:size]), ready[size:]
-            self._send_group(group)
+        size = -(-len(self._slots.running) // self._microbatches)
+        while ready and sum(each.prefill is None for each in self._in_flight) < self._microbatches:
+            batch, ready = dict(ready[:size]), ready[size:]
+            self._send_microbatch(batch)
 
-    def _send_group(self, group: dict[int, TokenSequence]) -> None:
-        each, start = DecodePass(group), self._clock()
+    def _send_microbatch(self, batch: dict[int, TokenSequence]) -> None:
+        each, start = DecodePass(batch), self._clock()
         usual = not any(other.prefill for other in self._in_flight)
 
         def take(rows: np.ndarray) -> list[TokenSequence]:
@@ -134,7 +134,7 @@ class PipelinedScheduler(Scheduler):
             return self._take_tokens(each, rows)
 
         self._send(
-            _InFlight(self._executor.submit(each.ids, each.chunks, DECODE, each.sampling), take, group)
+            _InFlight(self._executor.submit(each.ids, each.chunks, DECODE, each.sampling), take, batch)
         )
 
     def _send(self, work: _InFlight) -> None:

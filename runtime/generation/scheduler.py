@@ -14,6 +14,7 @@ from ..format.phases import DECODE, PREFILL
 from .budget import CacheBudget
 from .chunk_size import ChunkSizer
 from .decode_pass import DecodePass
+from .pipelined_prefill import PipelinedPrefill
 from .prefill import Prefill, PromptPiece, SharedPrompt
 from .prefix_cache import PrefixCache
 from .sequence import Choice, TokenSequence
@@ -52,9 +53,11 @@ class Scheduler:
         self._slots = SlotAllocator(executor, budget, self._prefixes, self._LOOKAHEAD)
         self._waiting: deque[_Waiting] = deque()
         self._prefills: list[Prefill] = []  # the first is read next; each has its slot already
+        self._pipelined: PipelinedPrefill | None = None  # that one's pieces, while any are in flight
         self._sizer: ChunkSizer | None = None
         self._joined_s: dict[TokenSequence, float] = {}
         self._busy_s = 0.0  # time between steps is the caller's, not the model's
+        self._returned_s = 0.0  # from the last step, if that left work in flight
         self._held_up_s = 0.0  # since the running sequences last grew
         self._speculator: Speculator | None = None
         self._closed = False
@@ -94,13 +97,17 @@ class Scheduler:
     def remove(self, sequence: TokenSequence) -> None:
         """Gives up on a sequence, even amid its prefill. One that ends leaves by itself."""
         self._joined_s.pop(sequence, None)
+        if self._pipelined and self._pipelined.prefill.sequence is sequence:
+            self._end_pipelined(self._pipelined)
         self._end_prefill(sequence)
         if not self._slots.vacate(sequence):
             self._waiting = deque(entry for entry in self._waiting if entry[0] is not sequence)
 
     def close(self) -> None:
         """For when something else takes the slots: its sequences must not go on from another's cache."""
-        self._closed, self._speculator = True, None
+        if self._pipelined:
+            self._pipelined.drain()
+        self._closed, self._speculator, self._pipelined = True, None, None
         self._slots.close()
         vars(self).pop("_executor", None)
 
@@ -108,11 +115,12 @@ class Scheduler:
         """Reads a chunk of a prompt, advances the running sequences, or both. Returns those that grew."""
         if self._closed:
             raise BundleError("a later request has taken over this one's cache; finish each before the next")
-        start = self._clock()
+        start = self._returned_s if self._is_working else self._clock()
         self.work.clear()
         with self._watch:
             grown = self._advance()
-        self._busy_s += self._clock() - start
+        self._returned_s = self._clock()
+        self._busy_s += self._returned_s - start
         for sequence in grown:
             sequence.last_token_s = self._busy_s - self._joined_s[sequence]
             if len(sequence.ids) <= 1:
@@ -121,12 +129,22 @@ class Scheduler:
                 self.remove(sequence)
         return grown
 
+    @property
+    def _is_working(self) -> bool:
+        """Whether passes go on between steps."""
+        return self._pipelined is not None
+
     def _advance(self) -> list[TokenSequence]:
+        if self._pipelined:
+            return self._read_pipelined(self._pipelined)
         if self._sizer and self._decoding():
             return self._advance_fairly(self._sizer)
         self._held_up_s = 0.0
         if (started := self._prepare()) is not None:
             return started
+        if self._prefills and 0 < self._executor.pipeline_chunk < self._prefills[0].left:
+            self._pipelined = PipelinedPrefill(self._prefills[0])
+            return self._read_pipelined(self._pipelined)
         if self._prefills:
             return self._read(self._prefills[0].next_piece(self._executor.prefill_chunk), {})
         self._preempt()
@@ -228,6 +246,30 @@ class Scheduler:
         sampling = [*both.sampling, *piece.sampling] if both.sampling and piece.sampling else None
         rows = executor.step([*both.ids, *piece.ids], [*both.chunks, piece.chunk], DECODE, sampling)
         return self._take_tokens(both, rows) + self._take_piece(prefill, piece, rows[both.rows :])
+
+    def _read_pipelined(self, pipelined: PipelinedPrefill) -> list[TokenSequence]:
+        """Takes one piece's result. Nothing else starts beside them, so they run out for a short prompt."""
+        overtaken = any(self._overtakes(entry) and self._slots.can_admit(entry[0]) for entry in self._waiting)
+        try:
+            if pipelined.is_empty or not overtaken:
+                pipelined.fill(self._executor)
+            piece, rows = pipelined.take()
+        except Exception:  # the slot holds half a pass, on which the later pieces have built
+            self.remove(pipelined.prefill.sequence)
+            if self._prefixes:
+                self._prefixes.forget(pipelined.prefill.slot)
+            raise
+        if pipelined.is_empty:
+            self._pipelined = None
+        return self._take_piece(pipelined.prefill, piece, rows)
+
+    def _end_pipelined(self, pipelined: PipelinedPrefill) -> None:
+        """For a prompt that is given up. Prefix caching keeps what was in flight, if it arrives."""
+        prefill, self._pipelined = pipelined.prefill, None
+        if pipelined.drain():
+            self._slots.note_read(prefill.slot, prefill.position, snapshot=False)
+        elif self._prefixes:
+            self._prefixes.forget(prefill.slot)
 
     def _take_piece(self, prefill: Prefill, piece: PromptPiece, rows: np.ndarray) -> list[TokenSequence]:
         if prefill not in self._prefills:  # it was removed meanwhile

@@ -7,10 +7,11 @@ from typing import get_args
 
 from qplan.backends import BACKENDS
 from qplan.data.formats import Precision
-from qplan.data.profile import CacheCost, Layer, Profile, Scaled
+from qplan.data.grain import Grain
+from qplan.data.profile import CacheCost, Division, Layer, Profile, Scaled
 from qplan.data.target import Device, Link, Pool, Target, Workload
 from qplan.planner.cost.predictor import Predictor
-from qplan.planner.placement import joined
+from qplan.planner.placement import joined, repeats_only_at_ends
 from qplan.runtime.format.state import FullCache
 
 MIB, GIB = 2**20, 2**30
@@ -50,6 +51,54 @@ def decoder(blocks, *, width=1024, vocabulary=32_000, tied=True):
     head = dense("head", table, key="table" if tied else None, width=width)
     layers.append(replace(head, flops=Scaled(per_sequence=table / 2)))
     return Profile(tuple(layers), autoregressive=True, input_bytes=Scaled(per_token=8))
+
+
+def divisible(profile, heads=8):
+    """A decoder whose layers a group can share: attention by its heads, and the rest in fine units."""
+    layers = []
+    for layer in profile.layers:
+        grain = Grain(heads, 1, 1) if layer.caches else Grain(256, 1, 1)
+        division = Division(grain, layer.flops, Scaled(layer.bytes.fixed), layer.weights, bool(layer.caches))
+        sent = (
+            {"gathered": Scaled(per_sequence=2**17)}
+            if layer.name == "head"
+            else {"exchanges": (layer.cut_bytes,)}
+        )
+        layers.append(replace(layer, divisions=(division,), **sent))
+    return replace(profile, layers=tuple(layers))
+
+
+def board(name, **figures):
+    """A CPU that can be in a group, on a host of its own."""
+    return device(name, **{"host": f"{name}-host"} | figures).through(BACKENDS["tvm"])
+
+
+def cluster(*boards, latency=50e-6, bandwidth=125e6, **rest):
+    links = tuple(Link((a.name, b.name), bandwidth, latency) for a, b in combinations(boards, 2))
+    return target(*boards, **{"links": links} | rest)
+
+
+def random_cluster(rng, profile, count):
+    """Unlike boards, of which some are short of memory, on a link from a fast cable to Wi-Fi."""
+    workload = Workload(rng.choice([64, 512, 896]), rng.choice([1, 8, 128]), 1024)
+    size = sum(
+        Predictor(profile, target(board("x"), workload=workload)).footprints(
+            ((("x", len(profile.layers)),),)
+        )["x"]
+    )
+    boards = [
+        board(
+            name,
+            flops=10 ** rng.uniform(11, 11.6),
+            bandwidth=10 ** rng.uniform(10, 10.5),
+            memory=size * rng.choice([rng.uniform(0.5, 0.9), rng.uniform(1, 3)]),
+            tdp=10 ** rng.uniform(0.7, 1.3),
+            idle=rng.choice([0.0, 2.0]),
+        )
+        for name in "abcdefghijklmnop"[:count]
+    ]
+    link = {"latency": 10 ** rng.uniform(-5, -2.5), "bandwidth": 10 ** rng.uniform(7.5, 9.5)}
+    return cluster(*boards, workload=workload, **link)
 
 
 def flops_of(layer, step, rates):
@@ -115,14 +164,17 @@ def small_problem(seed):
 def brute_force(space, archive):
     """Visits every plan, one at a time."""
     count = space.layer_count
-    orders = [order for n in range(len(space.devices)) for order in permutations(space.devices, n + 1)]
+    sites = (*space.devices, *space.groups)
+    orders = [order for n in range(len(space.devices)) for order in permutations(sites, n + 1)]
+    orders = [order for order in orders if repeats_only_at_ends(order)]
     orders += [(*order, order[0]) for order in orders if len(order) > 1]
     placements = [
         tuple(zip(order, (stop - start for start, stop in pairwise((0, *cuts, count))), strict=True))
         for order in orders
         for cuts in combinations(range(1, count), len(order) - 1)
     ]
-    for each in product(placements, repeat=len(space.pins)):
+    plain = [each for each in placements if set(dict(each)) <= set(space.devices)]
+    for each in (*product(plain, repeat=len(space.pins)), *zip(placements)):
         if space.legal(layout := joined(*each)):
             archive.visit(layout)
 

@@ -67,8 +67,8 @@ def test_requests_are_decoded_in_groups_only_where_that_is_faster():
         return choose_plan(decoder(4), target(*devices, workload=busy, objective=RATE), Search("a:6,b"))
 
     compute_bound, memory_bound = planned(flops=10e9), planned(flops=10e12)
-    assert (compute_bound.plan.groups, compute_bound.plan.overlap) == (2, 8)
-    assert memory_bound.plan.groups == 1  # a second group would read the weights again
+    assert (compute_bound.plan.microbatches, compute_bound.plan.overlap) == (2, 8)
+    assert memory_bound.plan.microbatches == 1  # a second one would read the weights again
     predicted = compute_bound.prediction
     assert predicted.first_token_s + 255 * predicted.per_token_s == approx(8 / predicted.requests_per_s)
 

@@ -28,7 +28,7 @@ MACHINES = {
 
 
 class Machine:
-    slots, vocabulary, rewind, prefill_chunk = 8, 4, None, 512
+    slots, vocabulary, rewind, prefill_chunk, pipeline_chunk = 8, 4, None, 512, 0
 
     def __init__(self, costs, width=1):
         stage = types.SimpleNamespace(backend="tvm", caches=(), options={"graphs": [f"body.{width}"]})

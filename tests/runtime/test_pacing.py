@@ -24,7 +24,7 @@ ENGINES = {
 class Scripted:
     """A pipeline whose model follows `text`, whatever it is fed. `right` is the share that it gets right."""
 
-    slots, vocabulary, rewind, prefill_chunk = 1, VOCABULARY, None, CONTEXT
+    slots, vocabulary, rewind, prefill_chunk, pipeline_chunk = 1, VOCABULARY, None, CONTEXT, 0
 
     def __init__(self, clock, text, cost, right=1.0):
         self.routes, self.clock, self.text, self.cost, self.widths = {"decode": []}, clock, text, cost, []

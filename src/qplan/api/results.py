@@ -43,7 +43,7 @@ class PlanResult:
         return as_saved(self._summary)
 
     def __repr__(self) -> str:
-        devices = dict.fromkeys(stage.device for stages in self.plan.values() for stage in stages)
+        devices = dict.fromkeys(stage.site for stages in self.plan.values() for stage in stages)
         return f"<{type(self).__name__}: {self._summary.model} on {', '.join(devices)}>"
 
 

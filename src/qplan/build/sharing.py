@@ -18,8 +18,9 @@ def unrotated_shares(decision: Decision, target: Target) -> Shares:
     """The share of a device's time in such layers, if its engine prefers rotation."""
     unrotated, found = unrotated_layers(decision.plan, target), {}
     for phase, stages in decision.plan.phases.items():
-        for name in {stage.device for stage in stages if stage.device_in(target).capabilities.rotates}:
-            own = (range(stage.start, stage.stop) for stage in stages if stage.device == name)
+        rotating = [stage for stage in stages if stage.device_in(target).capabilities.rotates]
+        for name in {name for stage in rotating for name in stage.devices}:
+            own = (range(stage.start, stage.stop) for stage in rotating if name in stage.devices)
             seconds = {index: decision.scores[phase][index].seconds[name] for span in own for index in span}
             if shared_s := sum(seconds[index] for index in sorted(unrotated & seconds.keys())):
                 found[name, phase] = shared_s / sum(seconds.values())

@@ -164,7 +164,7 @@ def _bench_model(profile: Profile, target: Target, decision: Decision, busy: boo
                 calibration_of(device, phase, workload),
                 cost_model_of(device, profile, phase, workload),
             )
-            if found and fitted and device.host is None:
+            if found and fitted and device.host is None and not stage.members:
                 gates.append(
                     {
                         "phase": phase,
@@ -180,7 +180,11 @@ def _bench_model(profile: Profile, target: Target, decision: Decision, busy: boo
                     }
                 )
     device, entry = plan.stages[0].device_in(target), None
-    if len(plan.stages) == 1 and device.host is None and (names := cost_model_names(profile)):
+    if (
+        len(plan.stages) == len(plan.devices) == 1
+        and device.host is None
+        and (names := cost_model_names(profile))
+    ):
         entry = {
             **identity(device, workload),
             "heads": names,

@@ -56,7 +56,7 @@ def _placement(summary: Summary) -> Iterator[str]:
             span = f"layer {start}" if start == last else f"layers {start} to {last}"
             span = "the whole model" if len(stage.layers) == len(summary.layers) else span
             label = f"{'' if index else phase:<9}" if phase else ""
-            yield f"  {label}{stage.device} ({stage.backend}): {span}, {names}"
+            yield f"  {label}{stage.site} ({stage.backend}): {span}, {names}"
 
 
 def _prediction(summary: Summary) -> Iterator[str]:

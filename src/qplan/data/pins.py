@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qplan.data.groups import devices_of, site_of
 from qplan.errors import QplanError
 
-# Sites (devices, or groups of them) in order, each with its number of layers, or None where the search decides.
+# Devices or groups in order, each with its number of layers, or None where the search decides.
 Pin = tuple[tuple[str, int | None], ...]
 
 _PART = re.compile(r"\s*([^\s:+]+(?:\s*\+\s*[^\s:+]+)*)\s*(?::\s*([0-9]{1,9})\s*)?")

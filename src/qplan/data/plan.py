@@ -81,8 +81,9 @@ class PlannedStage:
 @dataclass(frozen=True)
 class Plan:
     phases: Mapping[str, tuple[PlannedStage, ...]]
-    groups: int = 1  # the batches that concurrent requests decode in, each at another stage
+    microbatches: int = 1  # the batches that concurrent requests decode in, each at another stage
     overlap: int = 1  # the requests in flight at once
+    pipeline_chunk: int | None = None  # the tokens of a prompt's pieces, if its hosts read them at once
 
     @property
     def stages(self) -> tuple[PlannedStage, ...]:

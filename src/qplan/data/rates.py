@@ -73,6 +73,9 @@ class MeasuredLink:
     hosts: tuple[str | None, ...]  # None is the runner
     bandwidth_bytes_s: float
     latency_s: float
+    # Of a group's exchange, which takes no frames. None if that was not timed.
+    exchange_bytes_s: float | None = None
+    exchange_latency_s: float | None = None
 
 
 @dataclass(frozen=True)

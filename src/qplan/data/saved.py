@@ -56,7 +56,12 @@ def _check_plan(summary: Summary) -> None:
 def _check_devices(summary: Summary) -> None:
     draft, verification = summary.draft, summary.verification
     plans = [summary.plan, *([draft.plan] if draft else [])]
-    named = {stage.device for plan in plans for stages in plan.values() for stage in stages}
+    others = (each.plan for each in (*summary.front, *summary.rejected, *summary.standby))
+    for stage in (stage for plan in (*plans, *others) for stages in plan.values() for stage in stages):
+        sizes = len(stage.devices or ()), len(stage.shares or ())
+        if sizes[0] != sizes[1] or sizes[0] == 1 or stage.members[0] != stage.device:
+            raise ValueError(f"the stage on {stage.device!r:.40} has devices and shares that do not agree")
+    named = {name for plan in plans for stages in plan.values() for stage in stages for name in stage.members}
     named.update(summary.single_device, summary.memory, summary.unused, summary.trials)
     named.update(summary.prediction.temperature_c, draft.prediction.memory_bytes if draft else ())
     named.update(stage.device for stage in (verification.stages if verification else ()))

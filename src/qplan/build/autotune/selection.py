@@ -12,9 +12,13 @@ from qplan.build.autotune.tuner import Autotuner
 from qplan.build.planning import Planned, decide
 from qplan.build.sharing import unrotated_shares
 from qplan.build.summary import EngineReasons
+from qplan.data.groups import devices_of
 from qplan.data.plan import Search
 from qplan.data.target import Limits, Target
 from qplan.errors import EngineError, NoPlanError, QplanError, TraceError
+from qplan.planner.grouping import why_ungroupable
+from qplan.planner.placement import has_group
+from qplan.planner.search.margin import MODEL_ERROR
 
 _WHEN_QUIET = "compile with --remeasure when it is quiet"
 _MOST_SECOND_COPY_BYTES = 2**30  # nobody would ship a large model twice to gain a few percent
@@ -87,18 +91,51 @@ def _select(tuner: Autotuner, limits: Limits) -> Planned:
         name: sorted(seconds, key=seconds.__getitem__) or tuner.candidates[name].choices()
         for name, seconds in calibrated_s.items()
     }
-    choices, planned = _first_to_pass(tuner, ranking, limits)
+    in_groups = {name: [c for c in own if _can_group(tuner, name, c)] for name, own in ranking.items()}
+    sites = (site for option in tuner.traced.search.pins.values() for site, _ in option.pin)
+    pinned = {name for site in sites if has_group([site]) for name in devices_of(site)}
+    allowed = {
+        name: in_groups[name] if name in pinned and in_groups[name] else own for name, own in ranking.items()
+    }
+    choices, planned = _first_to_pass(tuner, allowed, limits)
+    choices, planned = _with_a_group(tuner, choices, in_groups, planned, limits) or (choices, planned)
+    members = {member.device for stage in planned.decision.stages for member in stage.members}
     for name in tuner.used_by(planned):
-        for pair in (choice for choice in ranking[name] if choice.prefill):
+        for pair in (choice for choice in ranking[name] if choice.prefill and name not in members):
             with contextlib.suppress(NoPlanError):
                 if _is_affordable(paired := _plan_on(tuner, {**choices, name: pair}, limits), planned):
                     choices[name], planned = pair, paired
                     break
     reasons = {
-        name: _reasons(each, choices[name], ranking[name][0], calibrated_s[name])
+        name: _reasons(each, choices[name], ranking[name][0], calibrated_s[name], name in members)
         for name, each in tuner.candidates.items()
     }
     return replace(planned, engines=reasons)
+
+
+def _can_group(tuner: Autotuner, name: str, choice: EngineChoice) -> bool:
+    return not why_ungroupable(tuner.candidates[name].device_for(choice))
+
+
+def _with_a_group(
+    tuner: Autotuner,
+    choices: Choices,
+    in_groups: Mapping[str, list[EngineChoice]],
+    best: Planned,
+    limits: Limits,
+) -> tuple[Choices, Planned] | None:
+    """Devices give up their fastest engines, if those that can form a group are clearly faster together."""
+    other, target = choices | {name: own[0] for name, own in in_groups.items() if own}, tuner.target
+    several_hosts = len({device.host for device in target.devices.values()}) > 1
+    if other == choices or tuner.traced.search.pins or not (several_hosts and target.objective.latency):
+        return None
+    with contextlib.suppress(NoPlanError):
+        found = _plan_on(tuner, other, limits).decision
+        members = {member.device for stage in found.plan.stages for member in stage.members}
+        if members and found.prediction.period_s < (1 - MODEL_ERROR) * best.decision.prediction.period_s:
+            kept = choices | {name: other[name] for name in members & other.keys()}
+            return kept, _plan_on(tuner, kept, limits)
+    return None
 
 
 def _plan_on(tuner: Autotuner, choices: Choices, limits: Limits) -> Planned:
@@ -123,8 +160,8 @@ def _plan_on(tuner: Autotuner, choices: Choices, limits: Limits) -> Planned:
 def _engines(tuner: Autotuner, planned: Planned) -> frozenset[tuple[str, str]]:
     """Each `auto` device that it uses, with each of its engines."""
     used = tuner.used_by(planned)
-    stages = (stage for stage in planned.decision.plan.stages if stage.device in used)
-    return frozenset((stage.device, stage.device_in(planned.target).backend) for stage in stages)
+    devices = (each for stage in planned.decision.plan.stages for each in stage.devices_in(planned.target))
+    return frozenset((device.name, device.backend) for device in devices if device.name in used)
 
 
 def _first_to_pass(
@@ -177,10 +214,12 @@ def _reasons(
     chosen: EngineChoice,
     best: EngineChoice,
     calibrated_s: Mapping[EngineChoice, float],
+    in_group: bool,
 ) -> EngineReasons:
     place = f"devices.{candidates.device.name}"
+    for_group = [f"is {chosen.name}, which can run in a group"] if in_group and chosen != best else []
     notes = [
-        *_why(candidates, chosen, best, calibrated_s),
+        *(for_group or _why(candidates, chosen, best, calibrated_s)),
         *(f"skipped {engine}: {reason}" for engine, reason in candidates.unusable.items()),
         *(f"passed over {engine}: {reason}" for engine, reason in candidates.failed.items()),
     ]

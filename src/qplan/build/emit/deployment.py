@@ -48,7 +48,9 @@ def described(contents: manifest.Manifest, decision: Decision, target: Target) -
         hosts={device.host: target.hosts[device.host] for device in used if device.host},
         devices={d.name: manifest.DeviceEntry(d.host, d.sensor, d.max_temperature_c) for d in used},
         plans=[
-            manifest.PlanEntry(name, phases_of(each.plan, contents.task), each.prediction.power_w)
+            manifest.PlanEntry(
+                name, phases_of(each.plan, contents.task), each.prediction.power_w, each.plan.pipeline_chunk
+            )
             for name, each in named.items()
         ],
         idle_power_w=sum(e.idle_power_w for group in (target.devices, target.pools) for e in group.values()),

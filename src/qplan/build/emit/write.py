@@ -36,7 +36,7 @@ def describe(
         stages=[emitted.stage for emitted in stages],
         phases=deployment.phases_of(plan, task.name),
         overlap=plan.overlap,
-        groups=plan.groups,
+        groups=plan.microbatches,
     )
     contents = task.describe(contents, program, target.workload, folder)
     if entry := contents.decoder:

@@ -120,7 +120,7 @@ def _judged(change: Change, thresholds: Mapping[str, Threshold]) -> Change:
 def _homes(summary: Summary, phase: Phase) -> dict[int, str]:
     """By index, where each layer runs. An encoder's layers are in no decode stage."""
     return {
-        index: f"{stage.device} ({stage.backend})" for stage in summary.plan[phase] for index in stage.layers
+        index: f"{stage.site} ({stage.backend})" for stage in summary.plan[phase] for index in stage.layers
     }
 
 
@@ -193,6 +193,12 @@ def _settings(summary: Summary) -> dict[str, object]:
     return {
         "model": summary.model,
         "layers": len(summary.layers),
+        **{
+            f"shares of {stage.site}": [f"{share:.0%}" for share in stage.shares]
+            for stages in summary.plan.values()
+            for stage in stages
+            if stage.shares
+        },
         "draft": summary.draft and summary.draft.model,
         **dict(_flat("workload", formats)),
         **dict(_flat("", target)),

@@ -15,22 +15,22 @@ _LISTED = 3
 
 
 @dataclass(frozen=True)
-class Group:
+class AlikeLayers:
     name: str
     indices: Sequence[int]
-    device: str
+    site: str
     score: LayerScore
 
 
-def groups(summary: Summary, phase: Phase) -> list[Group]:
-    """Layers on one device with the same costs, whose names differ only in their numbers."""
+def alike_layers(summary: Summary, phase: Phase) -> list[AlikeLayers]:
+    """Layers on one site with the same costs, whose names differ only in their numbers."""
     alike: defaultdict[tuple[str, str, float, float], list[int]] = defaultdict(list)
     for index, layer in list(enumerate(summary.layers))[summary.first_layer(phase) :]:
-        score, device = layer.score(phase), summary.stage_of(phase, index).device
-        alike[re.sub(r"(?<![^\W_])\d+", "*", layer.name), device, score.flops, score.bytes].append(index)
+        score, site = layer.score(phase), summary.stage_of(phase, index).site
+        alike[re.sub(r"(?<![^\W_])\d+", "*", layer.name), site, score.flops, score.bytes].append(index)
     return [
-        Group(pattern if indices[1:] else first.name, indices, device, first.score(phase))
-        for (pattern, device, _, _), indices in alike.items()
+        AlikeLayers(pattern if indices[1:] else first.name, indices, site, first.score(phase))
+        for (pattern, site, _, _), indices in alike.items()
         for first in [summary.layers[indices[0]]]
     ]
 
@@ -41,13 +41,13 @@ def layers(summary: Summary) -> Section:
             [
                 "Each row is for one layer, on its device. DASI is the share of that device's arithmetic"
                 " that its memory can keep busy. Bytes are at the precision asked for, and times leave out"
-                " transfers and throttling."
+                " throttling and the transfers between stages."
             ],
             "aside",
         )
     ]
     for phase in summary.plan:
-        rows = [_row(summary, group) for group in groups(summary, phase)]
+        rows = [_row(summary, each) for each in alike_layers(summary, phase)]
         title = "Decode, for each token" if phase == "decode" else phase.capitalize()
         blocks.append(Table(["layer", "index", "device", "FLOPs", "moves", "DASI", "time"], rows, title))
     every: list[list[Text]] = [
@@ -55,11 +55,9 @@ def layers(summary: Summary) -> Section:
             [layer.name],
             [str(index)],
             *(
-                [
-                    words.device(summary, summary.stage_of(p, index).device)
-                    if index >= summary.first_layer(p)
-                    else "none"
-                ]
+                words.site(summary, summary.stage_of(p, index).site)
+                if index >= summary.first_layer(p)
+                else ["none"]
                 for p in summary.plan
             ),
         ]
@@ -69,13 +67,13 @@ def layers(summary: Summary) -> Section:
     return Section("Layers", blocks, "predicted")
 
 
-def _row(summary: Summary, group: Group) -> list[Text]:
-    indices, score = [str(index) for index in group.indices], group.score
-    dasi, seconds = score.dasi.get(group.device), score.seconds.get(group.device)
+def _row(summary: Summary, alike: AlikeLayers) -> list[Text]:
+    indices, score = [str(index) for index in alike.indices], alike.score
+    dasi, seconds = score.dasi.get(alike.site), score.seconds.get(alike.site)
     return [
-        [group.name + (f" ×{len(indices)}" if indices[1:] else "")],
+        [alike.name + (f" ×{len(indices)}" if indices[1:] else "")],
         [", ".join(indices) if len(indices) <= _LISTED else f"{indices[0]}, {indices[1]} … {indices[-1]}"],
-        [words.device(summary, group.device)],
+        words.site(summary, alike.site),
         [words.decimal(score.flops)],
         [predicted(format_bytes(score.bytes))],
         [] if dasi is None else [predicted(f"{dasi:.3f}")],

@@ -56,7 +56,8 @@ def notes(summary: Summary) -> Section | None:
 def _decision(summary: Summary) -> list[Piece]:
     first, *others = (words.devices(summary, stages) for stages in summary.plan.values())
     if not others or others[0] == first:
-        return ["The model runs on ", *first, "."]
+        grouped = any(stage.devices for stages in summary.plan.values() for stage in stages)
+        return ["The model runs on ", *first, ".", *[" Devices joined by + share each layer."] * grouped]
     return ["Prefill runs on ", *first, "; decode on ", *others[0], "."]
 
 
@@ -65,7 +66,7 @@ def _against_one_device(summary: Summary) -> list[Piece]:
     if not alone:
         return [" No device can run it alone."]
     name, ours = min(alone, key=lambda each: alone[each].latency_s), summary.prediction
-    if {stage.device for stages in summary.plan.values() for stage in stages} == {name}:
+    if {stage.site for stages in summary.plan.values() for stage in stages} == {name}:
         return [" No other device is predicted to be faster alone."] if len(alone) > 1 else []
     changes = [
         words.change(ours.energy_j, alone[name].energy_j, "energy"),

@@ -31,7 +31,11 @@ def placement(summary: Summary) -> Section:
     def lanes(phase: Phase, request: str, seconds: float | None) -> Lanes:
         count = len(summary.layers)
         return Lanes(
-            [_lane(summary, stage) for stage in summary.plan[phase]],
+            [
+                _lane(summary, stage, *member)
+                for stage in summary.plan[phase]
+                for member in zip(stage.members, stage.shares or (1.0,), strict=True)
+            ],
             phase.capitalize(),
             [request, predicted(format_seconds(seconds or 0))],
             cells=count if count <= _RULED else 1,
@@ -67,15 +71,18 @@ def draft(summary: Summary) -> Section | None:
     return Section("Draft model", [Paragraph(text)])
 
 
-def _lane(summary: Summary, stage: Stage) -> Lane:
+def _lane(summary: Summary, stage: Stage, device: str, share: float) -> Lane:
+    """Each member of a group has one, along the same layers."""
     start, stop, count = stage.layers.start, stage.layers.stop, len(summary.layers)
     static = ", static shapes" if summary.devices[stage.device].static_shapes else ""
+    span = "the whole model" if stop - start == count else words.span(start, stop)
+    group = f", in the group {stage.site}" if stage.devices else ""
     ends = " → ".join(summary.layers[index].name for index in sorted({start, stop - 1}))
     return Lane(
-        [words.device(summary, stage.device)],
-        [LaneSegment(start / count, (stop - start) / count, words.paint(summary, stage.device))],
-        ["the whole model" if stop - start == count else words.span(start, stop)],
-        [f"{stage.backend}{static} · {ends}"],
+        [words.device(summary, device)],
+        [LaneSegment(start / count, (stop - start) / count, words.paint(summary, device))],
+        [f"{words.percent(share)} of {span}" if stage.devices else span],
+        [f"{stage.backend}{static}{group} · {ends}"],
     )
 
 

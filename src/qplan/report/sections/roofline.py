@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from qplan.data.groups import devices_of
 from qplan.data.summary import Phase, Summary
 from qplan.report.document import (
     Block,
@@ -19,12 +20,12 @@ from qplan.report.document import (
     predicted,
 )
 from qplan.report.sections import words
-from qplan.report.sections.layers import Group, groups
+from qplan.report.sections.layers import AlikeLayers, alike_layers
 
 _SHAPES: Mapping[Phase, Shape] = {"prefill": "dot", "forward": "dot", "decode": "diamond"}
 _PAST_RIDGE = 4  # the roof shows at least this many times either side of its ridge
 
-_Groups = Mapping[Phase, Sequence[Group]]
+_Rows = Mapping[Phase, Sequence[AlikeLayers]]
 
 
 def rooflines(summary: Summary) -> Section | None:
@@ -35,8 +36,8 @@ def rooflines(summary: Summary) -> Section | None:
     }
     if not roofs:
         return None
-    grouped = {phase: groups(summary, phase) for phase in summary.plan}
-    points = {name: list(_points(summary, grouped, name, *roof)) for name, roof in roofs.items()}
+    rows = {phase: alike_layers(summary, phase) for phase in summary.plan}
+    points = {name: list(_points(summary, rows, name, *roof)) for name, roof in roofs.items()}
 
     # One pair of axes serves every device, so that they compare at a glance.
     every = [point for each in points.values() for point in each]
@@ -62,14 +63,14 @@ def rooflines(summary: Summary) -> Section | None:
                 lines[name],
                 sorted(points[name], key=lambda point: not point.key.hollow),
                 f"The roofline of {name}: {roof}.",
-                [[device.preset or device.kind], [roof], *_bounds(grouped, name)],
+                [[device.preset or device.kind], [roof], *_bounds(rows, name)],
                 words.paint(summary, name),
             )
         )
     keys: list[Text] = [[Keyed(phase, "ink", _SHAPES[phase])] for phase in summary.plan]
     keys += [[Keyed("runs elsewhere", "ink", "dot", hollow=True)]] * any(point.key.hollow for point in every)
     advice = "Under the slope a layer waits for memory; under the flat, for arithmetic. Shares are of time."
-    if any(not group.score.flops for each in grouped.values() for group in each):
+    if any(not row.score.flops for each in rows.values() for row in each):
         advice += " Layers with no arithmetic are not drawn."
     blocks: list[Block] = [Paragraph(joined(keys, "  "), "aside"), Row(plots), Paragraph([advice], "aside")]
     if roofless := [[words.device(summary, name)] for name in summary.devices if name not in roofs]:
@@ -79,32 +80,34 @@ def rooflines(summary: Summary) -> Section | None:
     return Section("Rooflines", blocks, "predicted")
 
 
-def _points(summary: Summary, grouped: _Groups, name: str, peak: float, rate: float) -> Iterator[Point]:
+def _points(summary: Summary, rows: _Rows, name: str, peak: float, rate: float) -> Iterator[Point]:
     drawn = set()
-    for phase, each in grouped.items():
-        for group in sorted(each, key=lambda group: group.device != name):
+    for phase, each in rows.items():
+        for row in sorted(each, key=lambda row: name not in devices_of(row.site)):
             flops, dasi, seconds = (
-                group.score.flops,
-                group.score.dasi.get(name),
-                group.score.seconds.get(name),
+                row.score.flops,
+                row.score.dasi.get(name),
+                row.score.seconds.get(name),
             )
             if not (flops and dasi and seconds) or (phase, flops, dasi, seconds) in drawn:
                 continue
             drawn.add((phase, flops, dasi, seconds))
             # DASI counts the bytes that this device holds, but says nothing past the ridge.
-            intensity = (
-                dasi * peak / rate if dasi < 1 else max(peak / rate, flops / max(1, group.score.bytes))
+            intensity = dasi * peak / rate if dasi < 1 else max(peak / rate, flops / max(1, row.score.bytes))
+            tip = f"{row.name}, {phase}: ~{words.decimal(flops / seconds, 'FLOP/s')}"
+            key = Keyed(
+                tip, words.paint(summary, name), _SHAPES[phase], hollow=name not in devices_of(row.site)
             )
-            tip = f"{group.name}, {phase}: ~{words.decimal(flops / seconds, 'FLOP/s')}"
-            key = Keyed(tip, words.paint(summary, name), _SHAPES[phase], hollow=group.device != name)
             yield Point(intensity, flops / seconds, key)
 
 
-def _bounds(grouped: _Groups, name: str) -> Iterator[Text]:
+def _bounds(rows: _Rows, name: str) -> Iterator[Text]:
     """For each phase that runs here, the share of its time in layers under the slope."""
-    for phase, each in grouped.items():
-        here = [group for group in each if group.device == name]
-        times = [(g.score.dasi.get(name, 0), g.score.seconds.get(name, 0) * len(g.indices)) for g in here]
+    for phase, each in rows.items():
+        here = [row for row in each if name in devices_of(row.site)]
+        times = [
+            (row.score.dasi.get(name, 0), row.score.seconds.get(name, 0) * len(row.indices)) for row in here
+        ]
         if total := sum(seconds for _, seconds in times):
             waiting = sum(seconds for dasi, seconds in times if dasi < 1) / total
             bound = "memory" if waiting >= 0.5 else "compute"

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
+from qplan.data.groups import devices_of
 from qplan.data.summary import Stage, StagesByPhase, Summary
 from qplan.data.text import counted
 from qplan.report.document import Code, Figure, Keyed, Piece, joined, predicted
@@ -22,8 +23,13 @@ def device(summary: Summary, name: str) -> Keyed:
     return Keyed(name, paint(summary, name))
 
 
+def site(summary: Summary, name: str) -> list[Piece]:
+    """A device, or the members of a group."""
+    return joined(([device(summary, member)] for member in devices_of(name)), " + ")
+
+
 def devices(summary: Summary, stages: Sequence[Stage]) -> list[Piece]:
-    *others, last = ([device(summary, name)] for name in dict.fromkeys(stage.device for stage in stages))
+    *others, last = (site(summary, name) for name in dict.fromkeys(stage.site for stage in stages))
     return [*joined(others), " and ", *last] if others else [*last]
 
 
@@ -42,8 +48,8 @@ def pins(plan: StagesByPhase) -> list[str]:
     """The options that ask for this plan."""
 
     def split(stages: Sequence[Stage]) -> str:
-        counts = [f"{stage.device}:{len(stage.layers)}" for stage in stages]
-        return shlex.quote(stages[0].device if len(stages) == 1 else ",".join(counts))
+        counts = [f"{stage.site}:{len(stage.layers)}" for stage in stages]
+        return shlex.quote(stages[0].site if len(stages) == 1 else ",".join(counts))
 
     if plan.get("decode") and plan["decode"][0].layers.start:  # an encoder's stages, and then its decoder's
         plan = {**plan, "prefill": plan["prefill"][: -len(plan["decode"])]}
