@@ -41,9 +41,9 @@ def main() -> None:
     if given.prepare:
         return
     with contextlib.ExitStack() as stack:
-        models = {}
+        models, labs = {}, {}
         for delayed in (False, True):
-            lab = stack.enter_context(Lab(*_HOSTS))
+            lab = labs[delayed] = stack.enter_context(Lab(*_HOSTS))
             for host in _HOSTS * delayed:
                 lab.delay(host, _DELAY_MS / 2)  # a packet crosses two cables
             stack.enter_context(Fleet(far, "--keys", keys, command=partial(_command, lab, prefix)))
@@ -57,9 +57,10 @@ def main() -> None:
         for number in range(given.rounds):
             seconds = {}
             for delayed in random.Random(number).sample(list(models), 2):
-                start = time.perf_counter()
-                found = models[delayed].generate(ids, max_new_tokens=_TOKENS, **GREEDY).ids
-                seconds[delayed] = time.perf_counter() - start
+                with labs[delayed].inside(_HOSTS[0]):  # this thread dials the direct links
+                    start = time.perf_counter()
+                    found = models[delayed].generate(ids, max_new_tokens=_TOKENS, **GREEDY).ids
+                    seconds[delayed] = time.perf_counter() - start
                 if found != expected:
                     sys.exit(f"the tokens differ from one device's: {found}, {expected}")
             costs.append(seconds[True] - seconds[False])

@@ -16,23 +16,30 @@ from qplan.runtime import Bundle
 GREEDY = {"ignore_eos": True, "speculation": False}
 
 
+def parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    made.add_argument("--weights", default="fp32")
+    made.add_argument("--backend", default="tvm")
+    made.add_argument("--threads", type=int, help="of each device; default: every core")
+    made.add_argument("--rounds", type=int, default=rounds)
+    made.add_argument("--work", type=Path, default=Path("benchmarks/work"), help="keeps the bundles")
+    made.add_argument("--prepare", action="store_true", help="only compile")
+    return made
+
+
 def options(description: str | None, rounds: int, **flags: str) -> argparse.Namespace:
     """`flags` are a benchmark's own, each with its help."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--weights", default="fp32")
-    parser.add_argument("--backend", default="tvm")
-    parser.add_argument("--threads", type=int, help="of each device; default: every core")
-    parser.add_argument("--rounds", type=int, default=rounds)
-    parser.add_argument("--work", type=Path, default=Path("benchmarks/work"), help="keeps the bundles")
-    parser.add_argument("--prepare", action="store_true", help="only compile")
+    made = parser(description, rounds)
     for name, text in flags.items():
-        parser.add_argument(f"--{name}", action="store_true", help=text)
-    return parser.parse_args()
+        made.add_argument(f"--{name}", action="store_true", help=text)
+    return made.parse_args()
 
 
-def compiled(given: argparse.Namespace, name: str, hosts: dict[str, str], **rest: Any) -> Path:
-    """With a device on each host, in their order, or with one in the runner."""
+def compiled(
+    given: argparse.Namespace, name: str, hosts: dict[str, str], joint: str = ",", **rest: Any
+) -> Path:
+    """With a device on each host, in their order, or with one in the runner. "+" joins them as a group."""
     home = given.work.resolve() / f"deployment/{Path(given.model).name}-{given.backend}-{given.weights}"
     name += f"-{given.threads}-threads" if given.threads else ""
     if not (folder := home / name).exists():
@@ -42,7 +49,7 @@ def compiled(given: argparse.Namespace, name: str, hosts: dict[str, str], **rest
             for h in hosts or [None]
         }
         target = write_target(home / f"{name}.yaml", hosts, devices, **rest)
-        pins = ["--split", ",".join(devices), "--weights", given.weights, "--no-build-cache"]
+        pins = ["--split", joint.join(devices), "--weights", given.weights]
         command = [sys.executable, "-m", "qplan", "compile", given.model, "--target", target, *pins]
         subprocess.run([*command, "-o", folder], check=True, stdout=subprocess.DEVNULL)
     return folder
