@@ -5,6 +5,7 @@ Passes that overlap go through ZeroMQ, whose threads move one while the stages c
 
 import contextlib
 import logging
+import os
 import secrets
 import select
 import threading
@@ -36,7 +37,9 @@ class DirectLinks:
         assert manifest.deployment
         self.network, self._groups = network, groups
         self._wires = {plan.name: wires_of(manifest, plan) for plan in manifest.deployment.plans}
-        self._making, self._warned = threading.Lock(), False
+        self._making, self._process = threading.Lock(), os.getpid()
+        # By host, whether its port for them has ever been reached. A try at a closed one may take seconds.
+        self._reached: dict[str, bool] = {}
         self._circuit: Circuit | None = None
         self._wiring: Wiring | None = None
         self._plan, self._is_settled, self._has_groups = "", True, False
@@ -44,6 +47,7 @@ class DirectLinks:
 
     def use(self, plan: str) -> None:
         """Starts a new generation, with no job out."""
+        self._check_process()
         if self._circuit:
             self._circuit.cut()
         if self._wiring:
@@ -90,7 +94,16 @@ class DirectLinks:
         finally:
             self.network.end_job()
 
+    def _check_process(self) -> None:
+        """The child of a fork has its parent's keys and counts, and so would repeat its nonces."""
+        if os.getpid() != self._process:
+            raise BundleError(
+                "this bundle reached its workers before a fork, and their links are the parent's;"
+                " load it in the process that uses it"
+            )
+
     def _settle(self) -> None:
+        self._check_process()
         if self._is_settled:
             return
         with self._making:
@@ -103,6 +116,8 @@ class DirectLinks:
 
     def _make(self, wires: Sequence[Wire]) -> None:
         hosts, statuses = _hosts_in(wires), self.network.statuses()
+        if not self._has_groups and not all(self._reached.get(host, True) for host in hosts):
+            return
         # A worker of an earlier release offers none, and has no groups.
         if not (name := ciphers.best_of(statuses[host].ciphers for host in hosts if host in statuses)):
             return
@@ -125,15 +140,15 @@ class DirectLinks:
             self._ready.register(channel.socket, select.POLLIN)
             self._senders[channel.socket.fileno()] = str(host)
         _raise_first(replies)
+        self._reached |= dict.fromkeys(hosts, True)
 
     def _do_without(self, error: WiringError) -> None:
         """A plan without groups needs only the port of ZeroMQ, which may be all that is forwarded."""
         cure = "if a firewall is in the way, open that port"
         if self._has_groups:
             raise self.network.lose(error.host, f"{error}, and a group needs it; {cure}")
-        if not self._warned:
-            _log.warning("host %s: %s, so each token takes longer; %s", error.host, error, cure)
-        self._warned = True
+        _log.warning("host %s: %s, so each token takes longer; %s", error.host, error, cure)
+        self._reached.setdefault(error.host, False)
         self.use(self._plan)  # the links that were made end with their generation
 
     def _cut(self, cause: BundleError) -> None:

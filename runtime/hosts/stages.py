@@ -4,7 +4,8 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -14,7 +15,7 @@ from ..engines import Chunk, Engine, open_engine
 from ..engines.base import DERIVED, Arrays, optional_inputs
 from ..engines.commands import STEP, Command
 from ..engines.group import Group, GroupEngine, groups_on
-from ..errors import not_finite
+from ..errors import LostError, StageError, not_finite
 from ..executor import encoding
 from ..executor.base import check_ids
 from ..format.manifest import Manifest, StageEntry, Tensor
@@ -30,6 +31,7 @@ from .frames import Call, Done, Frame, FrameError, Pass
 from .parts import files_for
 
 _CHUNKS = "pass.chunks"
+_POLL_S = 0.01
 
 
 class HostStages:
@@ -50,7 +52,7 @@ class HostStages:
         self.groups: list[Group] = []
         # A pass of an earlier generation may still be running, in another thread.
         self._locks = {name: threading.Lock() for name in self.own}
-        self.slots = 0
+        self.slots, self._is_stopping = 0, False
 
     def load(self, slots: int) -> None:
         """Standby stages too, so that a change of plan loads nothing."""
@@ -83,11 +85,20 @@ class HostStages:
         held = (name for name, lock in self._locks.items() if lock.locked() and name not in waiting)
         return list(dict.fromkeys(self.own[name].device for name in held))
 
-    def run(self, frame: Frame) -> Frame:
-        """A pass's next stage, or a call."""
+    def finish(self) -> None:
+        """Waits for the jobs in hand, and refuses any later one."""
+        self._is_stopping = True
+        while self.busy():
+            time.sleep(_POLL_S)
+
+    def run(self, frame: Frame, is_current: Callable[[Frame], bool]) -> Frame:
+        """A pass's next stage, or a call. The plan may change while it waits for its stage."""
         message = frame.message
         assert isinstance(message, Pass | Call)
-        with self._locks[self.stage_for(message).name], self.watch:
+        with self._locks[(stage := self.stage_for(message)).name], self.watch:
+            self._check_running(stage)
+            if not is_current(frame):
+                raise StageError(f"{stage.place} dropped a job of an earlier plan", [])
             if isinstance(message, Pass):
                 return frame.reply(*self.step(message, frame.arrays))
             return frame.reply(Done(), self.call(message, frame.arrays))
@@ -152,7 +163,12 @@ class HostStages:
         elif not all(0 <= slot < self.slots for slot in command.slots):
             raise FrameError(f"it has no slots {command.slots!a:.80}")
         with self._locks[stage.name], self.watch:
+            self._check_running(stage)
             yield
+
+    def _check_running(self, stage: StageEntry) -> None:
+        if self._is_stopping:
+            raise LostError("its worker is stopping", [stage.device])
 
     def _check_pass(self, name: str, live: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> None:
         if name in self._encoders or bool(chunks) != (name in self._decoders):

@@ -25,6 +25,7 @@ from .sockets import resolved
 _TICKET_BYTES = 32
 SECRET_BYTES = _TICKET_BYTES + 2 * KEY_BYTES
 _MOST_CALLERS = 256  # that have yet to show a ticket
+_KEEPALIVE_S = 15  # a firewall or NAT forgets a connection that stays idle, and then drops its packets
 
 
 class End(NamedTuple):
@@ -128,6 +129,9 @@ class Wiring:
     def _link(self, wire: Wire, end: socket.socket, secret: bytes) -> Link:
         end.setblocking(True)
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        if hasattr(socket, "TCP_KEEPIDLE"):  # macOS lacks it
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_S)
         keys = secret[_TICKET_BYTES:-KEY_BYTES], secret[-KEY_BYTES:]
         send_key, receive_key = keys if wire.dialler.host == self._host else keys[::-1]
         encrypt, decrypt = self._cipher.addresses

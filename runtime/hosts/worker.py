@@ -1,7 +1,6 @@
 """Serves one host's stages to one runner at a time, and passes activations straight to the next host."""
 
 import logging
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -74,8 +73,7 @@ class Worker:
                 self._loop.watch(self._router, self._receive)
                 _log.info("%s serves %s on %s", self._host, ", ".join(self._stages.own), self._bound)
                 self._loop.run()
-                while self._stages.busy():
-                    time.sleep(_LEAST_BEAT_S)
+                self._stages.finish()
         finally:
             self._relay.cut()
             self._loop.close()
@@ -146,7 +144,7 @@ class Worker:
             raise FrameError(f"a worker takes no {type(frame.message).__name__}")
         elif thread := self._threads.get(self._stages.stage_for(frame.message).device):
             self._queued += 1
-            thread.submit(lambda: self._loop.post(partial(self._finish, self._run_if_current(frame))))
+            thread.submit(lambda: self._loop.post(partial(self._finish, self._run(frame))))
         else:
             self._pass_on(self._run(frame))
 
@@ -162,19 +160,16 @@ class Worker:
     def _is_current(self, frame: Frame) -> bool:
         return (frame.session, frame.generation) == (self._session, self._generation)
 
-    def _run_if_current(self, frame: Frame) -> Frame:
-        return self._run(frame) if self._is_current(frame) else frame
-
     def _run(self, frame: Frame) -> Frame:
         """In any thread."""
         try:
-            return self._stages.run(frame)
+            return self._stages.run(frame, self._is_current)
         except ChangedError as error:
             assert isinstance(frame.message, Pass | Call)
             self.stop()
             return frame.reply(Failed("stage", str(error), self._stages.stage_for(frame.message).device))
         except StageError as error:
-            if error.devices:
+            if error.devices and not isinstance(error, LostError):
                 _log.warning("%s", error)
             return frame.reply(_failure(error))
         except WrongResultError as error:

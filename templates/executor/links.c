@@ -96,8 +96,8 @@ static bool push(qplan_group *group, int32_t rank, purpose why, const transfer *
 static bool pull(qplan_group *group, int32_t rank, uint64_t header) {
     peer *from = &group->peers[rank];
     stream *in = &from->in;
-    unsigned char *record = in->text - HEADER_BYTES;
     if (in->moved == in->bytes) return false;
+    unsigned char *record = in->text - HEADER_BYTES;
     if (!advance(group, rank, in,
                  recv(from->link.socket, record + in->moved, in->bytes - in->moved, MSG_DONTWAIT)))
         return false;
@@ -140,9 +140,8 @@ int32_t exchange(qplan_group *group, purpose why, const transfer *transfers, lan
     for (int32_t rank = 0; rank < group->size; rank++) group->peers[rank].sealed = 0;
     while (!group->fault) {
         bool moved = false, sent = true, arrived = true;
-        for (int32_t step = 1; step < group->size;
-             step++) { /* so that they do not all send to one at first */
-            int32_t rank = (group->rank + step) % group->size;
+        for (int32_t step = 1; step < group->size; step++) {
+            int32_t rank = (group->rank + step) % group->size; /* so that not all send to one at first */
             const peer *each = &group->peers[rank];
             moved |= push(group, rank, why, &transfers[rank]);
             sent &= each->sealed == transfers[rank].send_bytes && each->out.moved == each->out.bytes;
