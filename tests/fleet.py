@@ -71,10 +71,12 @@ def serving(worker):
 
 
 class Fleet(contextlib.AbstractContextManager):
-    """`command` gives the start of a host's command line, up to `run.py`."""
+    """`command` gives the start of a host's command line, up to `run.py`. `parts` is a folder from `pack`."""
 
-    def __init__(self, bundle, *options, command=None):
-        self._command = command or (lambda host: [sys.executable, bundle / "run.py"])
+    def __init__(self, bundle, *options, command=None, parts=None):
+        self._command = command or (
+            lambda host: [sys.executable, (parts / f"host-{host}" if parts else bundle) / "run.py"]
+        )
         self._options, self._logs, self.workers = options, tempfile.TemporaryDirectory(), {}
         self.hosts = list(json.loads((bundle / "manifest.json").read_text())["deployment"]["hosts"])
 

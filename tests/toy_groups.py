@@ -1,10 +1,12 @@
 """A group whose stage is written by hand, so that the collectives can be given any sizes and any bits."""
 
+import functools
 import platform
 
 import numpy as np
 
 from qplan.backends.tvm.linking import link_stage
+from qplan.runtime.engines.group import Group
 from qplan.runtime.format.manifest import Manifest, StageEntry, Tensor
 
 # Its weights are its rank, and then each member's width. It sums its own row of `parts`, and gathers the
@@ -29,14 +31,23 @@ int32_t run_stage(pass *p, const qplan_array *inputs, void *const *resident, int
 """
 
 
-def build(folder):
-    """Returns the library's name."""
+@functools.cache
+def _built(folder):
+    folder.mkdir()
     for rank in range(8):
         np.int64(rank).tofile(folder / f"{rank}.bin")
-    return link_stage(_SOURCE, None, platform.machine(), folder, "toy", in_group=True)
+    return folder, link_stage(_SOURCE, None, platform.machine(), folder, "toy", in_group=True)
 
 
-def manifest_of(library, size):
+def group_of(tmp_path_factory, size, ranks=None, **options):
+    """With the members of these ranks in this process, or with all."""
+    folder, library = _built(tmp_path_factory.getbasetemp() / "toy-group")
+    manifest = _manifest(library, size)
+    here = [manifest.stages[rank].name for rank in ranks or range(size)]
+    return Group(manifest, manifest.stages[0], here, folder, 1, **options)
+
+
+def _manifest(library, size):
     names = [f"s{rank}" for rank in range(size)]
     inputs = [Tensor("in.parts", "float32", ["m", "n"]), Tensor("in.widths", "int64", ["k"])]
     outputs = [Tensor("out.sum", "float32", ["n"]), Tensor("out.whole", "float32", ["r", "w"])]

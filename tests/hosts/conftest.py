@@ -15,6 +15,18 @@ def pair(decoder_folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def trio(decoder_folder, tmp_path_factory):
+    """A group on three workers, any of which may be lost. A device's sensor is a file beside the bundle."""
+    home, hosts = tmp_path_factory.mktemp("trio"), loopback("left", "middle", "right")
+    devices = {}
+    for name, host in zip("abc", hosts, strict=True):
+        (home / name).write_text("40000")
+        devices[name] = {"host": host, "backend": "tvm", "max_temperature": 100, "sensor": str(home / name)}
+    target = write_target(home / "edge.yaml", hosts, devices, survive_failures=1)
+    return compile_to(home / "bundle", decoder_folder("llama"), "a+b+c", target=target)
+
+
+@pytest.fixture(scope="session")
 def alone(decoder_bundle):
     """The same decoder in one process."""
     return Bundle(decoder_bundle("llama", "ort"))

@@ -13,27 +13,16 @@ from types import SimpleNamespace
 import chaos
 import pytest
 from fleet import Fleet, serving, until
+from hosted import OPTIONS, PROMPT, QUICK, interrupted, taken_direct_port
 
-from qplan.runtime import Bundle, BundleError, Links, Sampling
+from qplan.runtime import Bundle, BundleError
+from qplan.runtime.errors import StageError
 from qplan.runtime.format.manifest import read_manifest
 from qplan.runtime.hosts import stages
+from qplan.runtime.hosts.frames import Call, Done, Frame
 from qplan.runtime.hosts.worker import Worker
 from qplan.runtime.supervision import governor
 from qplan.runtime.telemetry import energy
-
-QUICK = Links(heartbeat_s=0.25)
-PROMPT, OPTIONS = [5, 6, 7], {"max_new_tokens": 16, "ignore_eos": True, "sampling": Sampling(1.0, seed=1)}
-
-
-def interrupted(model, fault):
-    """The answer, with a fault after its third token."""
-    (answer,), batch = model.answers(PROMPT, speculation=False, **OPTIONS), model.batch(1)
-    batch.add([answer])
-    while batch:
-        batch.step()
-        if len(answer.ids) == 3:
-            fault()
-    return answer.ids
 
 
 @pytest.mark.parametrize(("host", "left"), [("left", "b"), ("right", "a")])
@@ -195,3 +184,24 @@ def test_the_runner_ends_cleanly_on_sigterm(pair, fleet):
         runner.stderr.readline()
         runner.terminate()
         assert (runner.wait(60), "Traceback" in runner.stderr.read()) == (143, False)
+
+
+def test_a_pipeline_does_without_a_direct_port_and_says_so_once(pair, fleet, alone, log):
+    with taken_direct_port(pair, "right") as port, Bundle(pair, links=QUICK) as model:
+        assert "PyTorch's answer" in list(model.check())[-1]
+        found = model.generate(PROMPT, **OPTIONS)
+    assert (found.ids, found.devices) == (alone.generate(PROMPT, **OPTIONS).ids, ["a", "b"])
+    (line,) = log
+    assert f"host right: it cannot listen on 127.0.0.1:{port}" in line and "each token takes longer" in line
+
+
+def test_a_pass_that_has_waited_for_its_stage_is_dropped_if_it_is_stale_or_the_worker_stops(pair):
+    own = stages.HostStages(pair, read_manifest(pair), "left")
+    own.load(1)
+    frame = Frame("", 0, 0, Call("free", next(iter(own.own)), 0))
+    assert own.run(frame, lambda _: True).message == Done()
+    with pytest.raises(StageError, match="earlier plan"):
+        own.run(frame, lambda _: False)
+    own.finish()
+    with pytest.raises(StageError, match="is stopping"):
+        own.run(frame, lambda _: True)

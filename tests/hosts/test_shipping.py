@@ -1,5 +1,6 @@
 """Parts, their installer, and hosts that share nothing but a network."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -10,6 +11,7 @@ import sys
 import pytest
 from fleet import Fleet, Lab, loopback, until, write_target
 from harness import compile_to, refusal, run_py
+from hosted import rehomed
 
 from qplan.runtime import BundleError
 from qplan.runtime.format.manifest import File
@@ -154,8 +156,12 @@ class TestInNamespaces:
             found = json.loads(subprocess.check_output([*generate, "--keys", keys]))
         assert (found["ids"], found["devices"]) == (alone.generate([3]).ids, ["head", "board"])
 
-    def test_ray_places_ships_restarts_and_replicates(self, lab, bundle, alone, tmp_path):
-        environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "XDG_CACHE_HOME": str(tmp_path)}
+    @pytest.fixture(scope="class")
+    @classmethod
+    def cluster(cls, lab, tmp_path_factory):
+        """Its address, its environment, and the folder that gets the parts."""
+        cache = tmp_path_factory.mktemp("ray")
+        environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "XDG_CACHE_HOME": str(cache)}
         environment["RAY_AUTH_TOKEN"] = secrets.token_hex()
         address = f"{lab.addresses['head']}:6379"
         for name, role in (
@@ -165,6 +171,39 @@ class TestInNamespaces:
             start = [sys.executable, "-m", "ray.scripts.scripts", "start", *role, "--num-cpus=0"]
             start += ["--node-ip-address", lab.addresses[name], "--object-store-memory=100000000"]
             subprocess.run([*lab.on(name), *start], env=environment, check=True, stdout=subprocess.DEVNULL)
+        return address, environment, cache
+
+    def test_ray_places_ships_restarts_and_replicates(self, lab, bundle, cluster, alone):
+        cache = cluster[-1]
+        with self.runner(lab, bundle, cluster, alone) as plans:
+            assert plans() == "['main', 'main']"
+            assert {path.name for path in cache.glob("qplan/parts/board/7101/part/hosts/*")} == {"board"}
+            for pattern in (f"{cache}.* worker --host board", "^ray::Keeper"):
+                self.kill(lab, pattern)
+                assert "without board" in plans()
+                until(lambda: plans() == "['main', 'main']")
+
+    def test_ray_runs_replicas_of_a_group_and_restarts_a_follower(self, lab, trio, cluster, alone, tmp_path):
+        head, board = lab.addresses.values()
+        addresses = {"left": f"{head}:7301", "middle": f"{board}:7302", "right": f"{board}:7303"}
+        with self.runner(lab, rehomed(trio, tmp_path / "bundle", addresses), cluster, alone) as plans:
+            assert plans() == "['main', 'main']"
+            self.kill(lab, "worker --host right .* --replica 1")
+            until(lambda: "without" in plans())
+            until(lambda: plans() == "['main', 'main']")
+
+    @staticmethod
+    def kill(lab, pattern):
+        victims = lab.processes("board", pattern)
+        assert victims
+        for victim in victims:
+            victim.kill()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def runner(lab, bundle, cluster, alone):
+        """Gives a function that checks two replicas' answers, and returns their plans."""
+        address, environment, _ = cluster
         script = (
             "import run, sys\n"
             f"with run.load(ray={address!r}, replicas=2) as model:\n"
@@ -184,14 +223,6 @@ class TestInNamespaces:
                 assert line.startswith(tokens)
                 return line.removeprefix(tokens).strip()
 
-            assert plans() == "['main', 'main']"
-            assert {path.name for path in tmp_path.glob("qplan/parts/board/7101/part/hosts/*")} == {"board"}
-            for pattern in (f"{tmp_path}.* worker --host board", "^ray::Keeper"):
-                victims = lab.processes("board", pattern)
-                assert victims
-                for victim in victims:
-                    victim.kill()
-                assert "without board" in plans()
-                until(lambda: plans() == "['main', 'main']")
+            yield plans
         assert runner.returncode == 0
         until(lambda: not lab.processes("board", "run.py worker"))

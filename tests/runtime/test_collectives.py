@@ -2,28 +2,18 @@
 
 import contextlib
 import gc
+import shutil
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
-import toy_groups
 from fleet import until
-from toy_groups import assert_same, request
+from toy_groups import assert_same, group_of, request
 
-from qplan.runtime.engines import open_engine
-from qplan.runtime.engines.group import Group, GroupEngine
+from qplan.backends.common.toolchain import EXECUTOR
+from qplan.runtime.engines.group import GroupEngine
 from qplan.runtime.errors import StageError
-
-
-@pytest.fixture(scope="module")
-def toy(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
-    return folder, toy_groups.build(folder)
-
-
-def group_of(toy, size, ranks=None, **options):
-    manifest = toy_groups.manifest_of(toy[1], size)
-    here = [manifest.stages[rank].name for rank in ranks or range(size)]
-    return Group(manifest, manifest.stages[0], here, toy[0], 1, **options)
 
 
 def followers():
@@ -31,9 +21,9 @@ def followers():
 
 
 @pytest.mark.parametrize("size", [2, 3, 5])
-def test_every_member_gets_the_same_sum_at_any_length(toy, size, monkeypatch):
+def test_every_member_gets_the_same_sum_at_any_length(tmp_path_factory, size, monkeypatch):
     """The longest is many times what a socket holds, and the others lie around the records' edges."""
-    group, sums = group_of(toy, size), []
+    group, sums = group_of(tmp_path_factory, size), []
     for engine in group.engines.values():
 
         def step(*arguments, step=engine.step):
@@ -50,8 +40,8 @@ def test_every_member_gets_the_same_sum_at_any_length(toy, size, monkeypatch):
 
 
 @pytest.mark.parametrize("failing", [0, 2])
-def test_a_failed_member_is_named_and_the_next_pass_is_right(toy, failing):
-    engine = GroupEngine(group_of(toy, 3))
+def test_a_failed_member_is_named_and_the_next_pass_is_right(tmp_path_factory, failing):
+    engine = GroupEngine(group_of(tmp_path_factory, 3))
     with pytest.raises(StageError, match=f"stage s{failing} .* failed: the wish") as caught:
         engine.step(request(3, 50_000, failing=failing)[0])
     assert caught.value.devices == [f"d{failing}"]
@@ -59,23 +49,33 @@ def test_a_failed_member_is_named_and_the_next_pass_is_right(toy, failing):
     assert_same(engine.step(inputs), expected)
 
 
-def test_a_member_that_fails_after_its_last_exchange_still_fails_the_pass(toy):
+def test_a_member_that_fails_after_its_last_exchange_still_fails_the_pass(tmp_path_factory):
     @contextlib.contextmanager
     def guard(*_):
         yield
         raise OSError("its weights have changed")
 
     with pytest.raises(StageError, match=r"stage s1 .* its weights have changed"):
-        GroupEngine(group_of(toy, 2, guard=guard)).step(request(2, 8)[0])
+        GroupEngine(group_of(tmp_path_factory, 2, guard=guard)).step(request(2, 8)[0])
 
 
-def test_a_member_cannot_run_alone_and_its_threads_end_with_the_group(toy):
+def test_a_member_cannot_run_alone_and_its_threads_end_with_the_group(tmp_path_factory):
     inputs, _ = request(2, 8)
     with pytest.raises(StageError, match="cannot run alone"):
-        open_engine(toy_groups.manifest_of(toy[1], 2).stages[0], toy[0], 1, 0).step(inputs)
+        group_of(tmp_path_factory, 2).engines[0].step(inputs)
     gc.collect()
     until(lambda: not followers())
-    (engine := GroupEngine(group_of(toy, 2))).step(inputs)
+    (engine := GroupEngine(group_of(tmp_path_factory, 2))).step(inputs)
     assert followers()
     del engine
     until(lambda: not followers())
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="the sanitisers need the system's C compiler")
+def test_fuzzed_records_are_refused_and_stay_within_their_buffers(tmp_path):
+    flags = ["-O1", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wall"]
+    flags += ["-U_FORTIFY_SOURCE", "-Wl,--wrap=send,--wrap=recv,--wrap=poll", f"-I{EXECUTOR}"]
+    sources, program = [Path(__file__).with_name("links_fuzz.c"), *EXECUTOR.glob("*.c")], tmp_path / "fuzz"
+    subprocess.run(["cc", *flags, *sources, "-o", program], check=True)
+    done = subprocess.run([program], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
