@@ -94,12 +94,21 @@ def _time_links(_: Path, kit: Kit, arguments: argparse.Namespace) -> int:
     addresses, keys = {name: _address(kit, name) for name in (*here, *others)}, _keys(arguments)
     if not others:
         raise BundleError("there is no other host to time a link to; give the target's devices a `host`")
-    from .links import time_link
+    from ..hosts.wires import WiringError
+    from .links import time_exchanges, time_frames
 
-    links = [
-        {"hosts": {n: addresses[n] for n in (*here, name)}, "trips": time_link(name, addresses[name], keys)}
-        for name in others
-    ]
+    links: list[dict[str, object]] = []
+    for name in others:
+        ends = {each: addresses[each] for each in (*here, name)}
+        links.append({"hosts": ends, "trips": time_frames(name, addresses[name], keys)})
+        try:
+            links[-1]["exchanges"] = time_exchanges(name, addresses[name], keys)
+        except WiringError as error:
+            print(
+                f"warning: {name}: {error}, so a group's exchange is not timed, and no group can run there;"
+                " if a firewall is in the way, open that port",
+                file=sys.stderr,
+            )
     print(json.dumps(results("kit", links=links)))
     return 0
 
@@ -112,6 +121,7 @@ def _address(kit: Kit, host: str) -> str:
 
 def _keys(arguments: argparse.Namespace) -> "Keys | None":
     require("zmq")
+    require("nacl")
     from ..hosts.keys import Keys
 
     return Keys.read(arguments.keys, arguments.host) if arguments.keys else None

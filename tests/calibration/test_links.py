@@ -8,11 +8,14 @@ import numpy
 import pytest
 import torch
 from calibrations import FIGURES, feed
+from fleet import loopback
 from harness import qplan, refusal, run_py
 from pytest import approx
 
+from qplan.planner.constants import CONSTANTS
 from qplan.planner.cost.topology import Topology
 from qplan.runtime.calibration.kit import other_releases
+from qplan.runtime.links import DIRECT_PORTS
 from qplan.target import load_target
 
 
@@ -29,8 +32,7 @@ def echo(kit, *options):
 
 @pytest.fixture
 def linked(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = loopback("far")["far"]
     (path := tmp_path / "t.yaml").write_text(
         f"hosts: {{far: {{address: '{address}'}}}}\n"
         f"devices: {{a: {{{FIGURES}}}, b: {{host: far, {FIGURES}}}}}\n"
@@ -48,9 +50,16 @@ def test_a_timed_link_replaces_the_stated_one_until_its_host_moves(linked, tmp_p
         assert "keys" in refusal(run_py(kit, "links"))
     (link,) = found["links"]
     assert len(link["trips"]) >= 2 and all(seconds > 0 for _, seconds in link["trips"])
+    assert len(link["exchanges"]) >= 2 and all(seconds > 0 for _, seconds in link["exchanges"])
     link["trips"] = [(size, 0.005 + size / 12.5e6) for size, _ in link["trips"]]
-    assert "from the runner to far: 100 Mbit/s, 5 ms" in feed(linked, found).stdout
-    assert Topology(load_target(linked)).routes["a", "b"] == approx((12.5e6, 0.005))
+    exchanges = [(size, 0.004 + size / 25e6) for size, _ in link.pop("exchanges")]
+    assert "from the runner to far: 100 Mbit/s, 5 ms" in feed(linked, found).stdout  # as the first release's
+    topology = Topology(load_target(linked))
+    assert topology.routes["a", "b"] == approx((12.5e6, 0.005))
+    assert topology.exchange("ab", CONSTANTS) == approx((12.5e6, 0.005), rel=0.05)
+    link["exchanges"] = exchanges
+    assert "for a group's exchange, 200 Mbit/s, 4 ms" in feed(linked, found).stdout
+    assert Topology(load_target(linked)).exchange("ab", CONSTANTS) == approx((25e6, 0.004))
 
     linked.write_text(linked.read_text().replace("address: '127.0.0.1", "address: '127.0.0.2"))
     moved = load_target(linked)
@@ -63,6 +72,14 @@ def test_a_timed_link_replaces_the_stated_one_until_its_host_moves(linked, tmp_p
     linked.write_text(f"{linked.read_text()}limits: {{latency: 60 s}}")
     command = ["plan", model, "--input", "input=float32[1,8]", "--target", linked, "--split"]
     assert "time the link again" in refusal(qplan(*command, "b"), 3) and qplan(*command, "a").exit_code == 0
+
+
+def test_a_link_whose_direct_port_is_taken_is_timed_without_the_exchange(linked, tmp_path):
+    port = int(load_target(linked).hosts["far"].rpartition(":")[2]) + DIRECT_PORTS
+    with socket.create_server(("127.0.0.1", port)), echo(tmp_path / "kit"):
+        done = run_py(tmp_path / "kit", "links")
+    assert f"cannot listen on 127.0.0.1:{port}" in done.stderr
+    assert [[*link] for link in json.loads(done.stdout)["links"]] == [["hosts", "trips"]]
 
 
 def test_a_kit_of_links_says_what_it_cannot_do(linked, tmp_path):

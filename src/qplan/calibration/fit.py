@@ -9,7 +9,7 @@ import numpy as np
 
 from qplan.backends import BACKENDS
 from qplan.calibration.entries import MOST_STOLEN, calibrated
-from qplan.calibration.results import ResultEntry, Results, TimedLink
+from qplan.calibration.results import ResultEntry, Results, TimedLink, Trips
 from qplan.data.formats import FORMATS, FormatName
 from qplan.data.rates import Calibration
 from qplan.data.target import Device, Target
@@ -143,20 +143,23 @@ def _notes(entry: ResultEntry, results: Results, new: Calibration, old: Calibrat
 
 
 def _link(link: TimedLink, target: Target, place: str) -> dict[str, Any]:
-    """The line `latency + bytes / bandwidth`, with each size's relative error weighing alike."""
     if any(target.hosts.get(name) != address for name, address in link.hosts.items()):
         raise QplanError(f"{place}: its hosts are not as {target.source} now states them; make a new kit")
-    sizes, seconds = np.array(link.trips).T
-    latency_s, per_byte_s = np.linalg.lstsq(np.stack([1 / seconds, sizes / seconds], 1), np.ones(len(sizes)))[
-        0
-    ]
+    return {
+        "hosts": [*link.hosts],
+        "addresses": [*link.hosts.values()],
+        **_line(link.trips, place),
+        **({"exchange": _line(link.exchanges, place)} if link.exchanges else {}),
+    }
+
+
+def _line(trips: Trips, place: str) -> dict[str, str]:
+    """Fits `latency + bytes / bandwidth`, with each size's relative error weighing alike."""
+    sizes, seconds = np.array(trips).T
+    terms = np.stack([1 / seconds, sizes / seconds], 1)
+    latency_s, per_byte_s = np.linalg.lstsq(terms, np.ones(len(sizes)))[0]
     if latency_s < 1e-9 or per_byte_s < 1e-15:
         raise QplanError(
             f"{place}: a link's times do not rise with its frames' sizes; time it again when it is quiet"
         )
-    return {
-        "hosts": [*link.hosts],
-        "addresses": [*link.hosts.values()],
-        "bandwidth": f"{8e-6 / per_byte_s:.4g} Mbit/s",
-        "latency": f"{latency_s * 1e3:.3g} ms",
-    }
+    return {"bandwidth": f"{8e-6 / per_byte_s:.4g} Mbit/s", "latency": f"{latency_s * 1e3:.3g} ms"}

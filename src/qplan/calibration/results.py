@@ -134,9 +134,13 @@ class ResultEntry(BaseModel):
         return f"{self.device} ({self.backend}, {self.weights})"
 
 
+Trips = Annotated[list[tuple[_Amount, _Seconds]], Field(min_length=2, max_length=64)]
+
+
 class TimedLink(BaseModel):
     hosts: dict[str, str] = Field(min_length=1, max_length=2)  # addresses. One alone is timed from the runner
-    trips: list[tuple[_Amount, _Seconds]] = Field(min_length=2, max_length=64)  # bytes, and seconds one way
+    trips: Trips  # of frames: bytes, and seconds one way
+    exchanges: Trips | None = None  # of a group: the bytes that each end sends, and the seconds of a round
 
 
 class Results(BaseModel):

@@ -93,14 +93,14 @@ def export_kit(target: Target, job: CalibrationJob, kit: Path, progress: Progres
 def _write_kit(target: Target, job: CalibrationJob, folder: Path, progress: Progress) -> list[str]:
     """Returns a note on whatever is left out."""
     from qplan import templates
-    from qplan.build.emit import write
+    from qplan.build.emit import deployment, write
     from qplan.calibration.kit import write_models
     from qplan.templates.requirements import installable
 
     entries, requirements, notes = (
         write_models(target, job, folder, progress) if job.families else ([], set(), [])
     )
-    requirements |= {"numpy>=2.2", *["pyzmq>=27.3"] * bool(target.hosts)}
+    requirements |= {"numpy>=2.2", *deployment.FOR_HOSTS * bool(target.hosts)}
     if "nvml" in job.meter or any(device.capabilities.nvidia for device in job.devices if job.families):
         requirements.add("nvidia-ml-py>=13.620.70")
     write.copy_runtime(folder)

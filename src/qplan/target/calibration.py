@@ -89,7 +89,8 @@ def measured_links(spec: TargetSpec) -> tuple[tuple[MeasuredLink, ...], list[Sta
         if [
             spec.hosts[name].address if name in spec.hosts else None for name in link.hosts
         ] == link.addresses:
-            kept.append(MeasuredLink((*link.hosts, None)[:2], link.bandwidth, link.latency))
+            exchange = (link.exchange.bandwidth, link.exchange.latency) if link.exchange else (None, None)
+            kept.append(MeasuredLink((*link.hosts, None)[:2], link.bandwidth, link.latency, *exchange))
         else:
             why = "its hosts have other addresses now", "time the link again with `qplan calibrate --links`"
             stale.append(Stale(f"calibration.links[{index}]", *why, hosts=tuple(link.hosts)))

@@ -209,11 +209,17 @@ class CalibratedSpec(_Section):
         return self
 
 
+class ExchangeSpec(_Section):
+    bandwidth: values.LinkRate
+    latency: values.Seconds
+
+
 class MeasuredLinkSpec(_Section):
     hosts: Annotated[list[values.Name], Field(min_length=1, max_length=2)]  # one alone: from the runner
     addresses: Annotated[list[values.Address], Field(max_length=2)]
     bandwidth: values.LinkRate
     latency: values.Seconds
+    exchange: ExchangeSpec | None = None  # one round between two members of a group
 
 
 class CalibrationSpec(_Section):

@@ -13,7 +13,8 @@ from qplan.runtime.format import manifest
 from qplan.runtime.format.phases import DECODE, PHASES, PREFILL, TaskName
 from qplan.runtime.hosts import install, parts
 
-_ZMQ, _NACL, _NVML = "pyzmq>=27.3", "pynacl>=1.6.2", "nvidia-ml-py>=13.620.70"
+FOR_HOSTS = ("pyzmq>=27.3", "pynacl>=1.6.2")
+_NVML = "nvidia-ml-py>=13.620.70"
 
 
 def stage_name(stage: PlannedStage, rank: int = 0) -> str:
@@ -67,8 +68,7 @@ def requirements(contents: manifest.Manifest, host: str | None) -> set[str]:
         cuda_index(stage) is not None and not (devices and devices[stage.device].host)
         for stage in contents.stages
     )
-    needed = {_ZMQ: hosts, _NACL: hosts, _NVML: sensed or metered}
-    return {name for name, wanted in needed.items() if wanted}
+    return {*FOR_HOSTS * bool(hosts), *[_NVML] * (sensed or metered)}
 
 
 def write_parts(contents: manifest.Manifest, needs: Mapping[str | None, Sequence[str]], folder: Path) -> None:

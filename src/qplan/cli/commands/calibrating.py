@@ -149,4 +149,8 @@ def _entries(entries: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 def _link(link: Mapping[str, Any]) -> str:
     ends = " to ".join(["the runner", *link["hosts"]][-2:])
-    return f"measured the link from {ends}: {link['bandwidth']}, {link['latency']}"
+    text, each = (
+        f"measured the link from {ends}: {link['bandwidth']}, {link['latency']}",
+        link.get("exchange"),
+    )
+    return f"{text}; for a group's exchange, {each['bandwidth']}, {each['latency']}" if each else text
