@@ -28,7 +28,6 @@ from qplan.planner.search.space import Space
 
 _FRONT_SHOWN = 36
 _REJECTED_SHOWN = 8
-UNASKED_GROUPS = False  # until they run end to end
 
 
 def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> Decision:
@@ -107,7 +106,7 @@ def pose(
         if target.objective.name not in (None, "throughput")
     ]
     pinned = [site for pin in pins for site, _ in pin or ()]
-    unasked = UNASKED_GROUPS and not pinned and search.method != "greedy"
+    unasked = not pinned and search.method != "greedy"
     predictor = Predictor(
         profile, target, constants, sharing, form_groups(profile, target, constants, pinned, unasked)
     )

@@ -19,6 +19,7 @@ def notes(chosen: Candidate, predictor: Predictor) -> Iterator[str]:
         for site, start, stop in spans(chosen.layout[0]):
             if site in predictor.groups:
                 yield from _on_chosen(site, start, stop, predictor)
+                yield from _on_untimed(site, len(chosen.layout[0]) == 1, predictor)
     elif not predictor.target.overlapped and (advice := _on_links(chosen, predictor)):
         yield advice
 
@@ -40,6 +41,27 @@ def _on_chosen(site: str, start: int, stop: int, predictor: Predictor) -> Iterat
             yield f"{sharers} are on one host and state no `threads`, so they take turns"
         elif bus.bytes_s:
             yield f"{sharers} share one memory, whose bandwidth bounds their decoding"
+
+
+def _on_untimed(site: str, is_whole: bool, predictor: Predictor) -> Iterator[str]:
+    """Latency counts many times over in a group, so a guess at it can turn the gain into a loss."""
+    names, layers = devices_of(site), len(predictor.profile.layers)
+    if not predictor.workflow.topology.has_untimed_exchange(names):
+        return
+    alone_s = {
+        name: predictor.predict((((name, layers),),))[0].latency_s
+        for name in names
+        if is_whole and predictor.fits(((name, layers),))
+    }
+    risk = ""
+    if alone_s:
+        best = min(alone_s, key=alone_s.__getitem__)
+        need = _Need(site, alone_s[best], predictor)
+        if need.request_s < alone_s[best]:
+            risk = (
+                f", and past ~{format_seconds(need.latency_s(need.bits_s))} one way, {best} alone is faster"
+            )
+    yield f"group {site}: its exchange is not timed{risk}; time it with `qplan calibrate --links`"
 
 
 def _on_links(chosen: Candidate, predictor: Predictor) -> str | None:

@@ -35,6 +35,11 @@ class Topology:
             frozenset(link.hosts): Route(link.bandwidth_bytes_s, link.latency_s)
             for link in target.measured_links
         }
+        self._exchanges = {
+            frozenset(link.hosts): Route(link.exchange_bytes_s, link.exchange_latency_s)
+            for link in target.measured_links
+            if link.exchange_bytes_s and link.exchange_latency_s is not None
+        }
         self.notes += [
             f"links: took the measured {route.bytes_s * 8e-6:.4g} Mbit/s and {route.latency_s * 1e3:.3g} ms"
             f" between {' and '.join(sorted(host or 'the runner' for host in hosts))}"
@@ -55,18 +60,20 @@ class Topology:
 
     def exchange(self, members: Sequence[str], constants: Constants) -> Route:
         """Of one round of an exchange among these devices, which waits for the slowest pair."""
-        timed = {
-            frozenset(link.hosts): Route(link.exchange_bytes_s, link.exchange_latency_s)
-            for link in self._target.measured_links
-            if link.exchange_bytes_s and link.exchange_latency_s is not None
-        }
         routes = [
-            timed.get(frozenset(self._target.devices[name].host for name in pair))
-            or exchange_over(self.routes[pair], constants)
+            self._exchanges.get(self._hosts(pair)) or exchange_over(self.routes[pair], constants)
             for pair in combinations(members, 2)
         ]
         latency_s = max(route.latency_s for route in routes) + (len(members) - 2) * constants.message_s
         return Route(min(route.bytes_s for route in routes), latency_s)
+
+    def has_untimed_exchange(self, members: Sequence[str]) -> bool:
+        """Whether some two of them are on hosts between which no exchange is calibrated."""
+        pairs = map(self._hosts, combinations(members, 2))
+        return any(len(hosts) > 1 and hosts not in self._exchanges for hosts in pairs)
+
+    def _hosts(self, devices: Iterable[str]) -> frozenset[str | None]:
+        return frozenset(self._target.devices[name].host for name in devices)
 
 
 def exchange_over(link: Route, constants: Constants) -> Route:
