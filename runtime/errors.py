@@ -32,6 +32,10 @@ class GrammarError(BundleError):
     """A JSON schema or a grammar that cannot be enforced."""
 
 
+class ContextError(BundleError):
+    """A prompt's images alone take more tokens than the context holds."""
+
+
 class ChangedError(BundleError):
     """The bundle's files have changed since it was opened."""
 

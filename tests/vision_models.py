@@ -1,11 +1,14 @@
 """Tiny random vision-language models, saved as they are published, and transformers' answers for them."""
 
 import functools
+import io
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import transformers as hf
 import zoo
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from qplan.runtime.inputs.pictures import made_up
@@ -27,7 +30,7 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "n
 _PATCHES = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4}
 _PATCHES |= {"out_hidden_size": 32, "num_position_embeddings": 25}
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_interleaved": True}
-_IMAGE = 4  # the id of the first of a family's own special tokens
+IMAGE = 4  # the id of the first of a family's own special tokens
 
 
 def _tokenizer(names, **roles):
@@ -60,7 +63,7 @@ def _template(image, opening="{{ bos_token }}"):
 def _smolvlm():
     tower = _TOWER | {"image_size": 16, "patch_size": 4}
     text = _TEXT | {"model_type": "llama"}
-    config = hf.Idefics3Config(text_config=text, vision_config=tower, image_token_id=_IMAGE, pad_token_id=2)
+    config = hf.Idefics3Config(text_config=text, vision_config=tower, image_token_id=IMAGE, pad_token_id=2)
     cells = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
     names = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *cells]
     images = hf.Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": 16})
@@ -73,9 +76,9 @@ def _gemma3():
         text_config=text,
         vision_config=_TOWER | {"image_size": 32, "patch_size": 4, "vision_use_head": False},
         mm_tokens_per_image=16,
-        image_token_index=_IMAGE,
-        boi_token_index=_IMAGE + 1,
-        eoi_token_index=_IMAGE + 2,
+        image_token_index=IMAGE,
+        boi_token_index=IMAGE + 1,
+        eoi_token_index=IMAGE + 2,
     )
     roles = {"image_token": "<soft>", "boi_token": "<image>", "eoi_token": "</image>"}
     images = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
@@ -86,7 +89,7 @@ def _llava():
     config = hf.LlavaConfig(
         text_config=hf.LlamaConfig(**_TEXT),
         vision_config=hf.CLIPVisionConfig(**_TOWER, image_size=12, patch_size=4),
-        image_token_index=_IMAGE,
+        image_token_index=IMAGE,
         image_seq_length=9,
     )
     images = hf.CLIPImageProcessorPil(size={"shortest_edge": 12}, crop_size={"height": 12, "width": 12})
@@ -102,7 +105,7 @@ def _llava():
 def _qwen(kind, processor, text, tower):
     names = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
     ids = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
-    config = kind(text_config=_TEXT | text, vision_config=tower, **{x: _IMAGE + i for i, x in enumerate(ids)})
+    config = kind(text_config=_TEXT | text, vision_config=tower, **{x: IMAGE + i for i, x in enumerate(ids)})
     size = {"shortest_edge": 16 * 16, "longest_edge": 96 * 96}
     images = hf.Qwen2VLImageProcessorPil(size=size, patch_size=4)
     # Its part for video needs torchvision.
@@ -145,15 +148,15 @@ FAMILIES = {
     "qwen3_vl": _qwen3_vl,
     "qwen3_5": _qwen3_5,
     "qwen2_vl": _qwen2_vl,
+    "qwen2_5_vl": _qwen2_5_vl,
     "llava": _llava,
 }
-_ALL = FAMILIES | {"qwen2_5_vl": _qwen2_5_vl}
 
 
 @functools.cache
 def built(family):
     """The model and its processor."""
-    config, processor = _ALL[family]()
+    config, processor = FAMILIES[family]()
     torch.manual_seed(0)
     model = hf.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     return zoo.randomised(model), processor
@@ -165,35 +168,46 @@ def saved(family, folder):
     return folder
 
 
+def picture(height, width, seed=0):
+    """The bytes of a PNG file."""
+    made_up(height, width, seed).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 def chat(*parts):
-    """One turn of the user. A part is text, a path, or one of Pillow's images."""
+    """One turn of the user. A part is text, or the bytes of an image's file."""
     content = [
         {"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": x} for x in parts
     ]
     return [{"role": "user", "content": content}]
 
 
-def picture(height, width, seed=0):
-    return made_up(height, width, seed)
+class Answer(NamedTuple):
+    prompt: list[int]
+    ids: list[int]
+    logits: np.ndarray
 
 
-def answer(family, messages, count):
-    """transformers' ids of the prompt, its greedy tokens, and their logits."""
+def answer(family, messages, count, **settings):
+    """transformers' own, by its processor and greedy `generate`. The `settings` are the processor's."""
     model, processor = built(family)
     spelt = [
-        {**each, "content": [_with_text_path(part) for part in each["content"]]}
-        if isinstance(each["content"], list)
-        else each
+        {**each, "content": [*map(_opened, each["content"])]} if isinstance(each["content"], list) else each
         for each in messages
     ]
     given = processor.apply_chat_template(
-        spelt, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        spelt,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=settings,
     )
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": []}
     done = model.generate(**given, max_new_tokens=count, pad_token_id=2, **options)
     prompt = given["input_ids"][0].tolist()
-    return prompt, done.sequences[0, len(prompt) :].tolist(), np.concatenate(done.logits)
+    return Answer(prompt, done.sequences[0, len(prompt) :].tolist(), np.concatenate(done.logits))
 
 
-def _with_text_path(part):
-    return {**part, "image": str(part["image"])} if hasattr(part.get("image"), "parent") else part
+def _opened(part):
+    return {**part, "image": Image.open(io.BytesIO(part["image"]))} if "image" in part else part

@@ -83,7 +83,9 @@ def with_tower(text: CausalLM, found: Processors, checked: bool) -> VisionLM:
             if text.chat_template:
                 processor.check_chat(vision, found.whole, _runners_tokenizer(text).encode_chat, place)
     fields = {field.name: getattr(text, field.name) for field in dataclasses.fields(text)}
-    return VisionLM(**fields | {"towers": None}, vision=vision, image_processor=found.images)
+    return VisionLM(
+        **fields | {"towers": None}, vision=vision, image_processor=found.images, whole_processor=found.whole
+    )
 
 
 def _features_shape(model: Any, tiling: processor.Tiling, place: str) -> tuple[int, ...]:

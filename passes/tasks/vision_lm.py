@@ -30,7 +30,7 @@ from qplan.passes.vision import costs, decoder, processor, tower
 from qplan.passes.vision.refusal import TEXT_ONLY, refusal
 from qplan.runtime.format.manifest import AxisEntry, Manifest
 from qplan.runtime.format.phases import TaskName
-from qplan.runtime.format.vision import FEATURES, PatchedImage, VisionEntry
+from qplan.runtime.format.vision import FEATURES, PatchedImage, TiledImage, VisionEntry
 from qplan.runtime.inputs import pictures, tiles
 
 _IMAGE_TOKENS = 2048  # the most of one image where its size decides, unless the workload says: 2 megapixels
@@ -59,6 +59,7 @@ class VisionLM(CausalLM):
 
     vision: VisionEntry
     image_processor: Any  # transformers' own
+    whole_processor: Any  # the one that also spells an image out; None without a tokenizer
 
     @property
     def tower(self) -> Tower:
@@ -101,6 +102,10 @@ class VisionLM(CausalLM):
     def profile(self, program: Program, layers: tuple[LayerNodes, ...], target: Target) -> Profile:
         return costs.profile_on(program, layers, target, self.encoder_passes)
 
+    def request(self, program: Program, workload: Workload) -> dict[str, Any]:
+        planned = {"image_tokens": self._planned.tokens, "image_tiles": self._planned.tiles}
+        return super().request(program, workload) | planned
+
     def describe(self, contents: Manifest, program: Program, workload: Workload, folder: Path) -> Manifest:
         axes = {name: AxisEntry(x.low, x.high, x.typical) for name, x in axes_of(self.tower.inputs).items()}
         return replace(super().describe(contents, program, workload, folder), vision=self.vision, axes=axes)
@@ -139,11 +144,7 @@ class VisionLM(CausalLM):
     def _within(self, stated: int | None) -> Self:
         """With a limit on an image's tokens, where those follow its size. A stated one scales images down."""
         if not isinstance(tiling := self.vision.tiling, PatchedImage):
-            if stated:
-                raise QplanError(
-                    f"{self.place}: its tiles have one size, so workload.image_tokens does nothing; remove it"
-                )
-            return self
+            return self._with_fewer_tiles(stated) if stated else self
         cell = (tiling.patch * tiling.merge) ** 2
         most = min(tiling.most_pixels, (stated or _IMAGE_TOKENS) * cell)
         if stated:
@@ -153,6 +154,22 @@ class VisionLM(CausalLM):
         return replace(
             self, vision=replace(self.vision, tiling=tiling, tile_tokens=max(most // cell, *rounded))
         )
+
+    def _with_fewer_tiles(self, most_tokens: int) -> Self:
+        """As if the processor had been given the largest `longest_edge` at which a square image fits."""
+        vision, tiling = self.vision, self.vision.tiling
+        if most_tokens < vision.tile_tokens:
+            raise QplanError(
+                f"{self.place}: an image takes at least {vision.tile_tokens} tokens, and"
+                f" workload.image_tokens is {most_tokens}; raise it"
+            )
+        if not isinstance(tiling, TiledImage) or tiles.grid_of(vision, 1, 1).tokens <= most_tokens:
+            return self
+        along = max(1, math.isqrt(most_tokens // vision.tile_tokens - 1))  # one more tile shows the whole
+        vision = replace(vision, tiling=replace(tiling, longest=along * tiling.side))
+        if vision.layouts:
+            vision = processor.with_spelling(vision, self.whole_processor, self.place)
+        return replace(self, vision=vision)
 
     def _with_whole_tiles(self, target: Target) -> Target:
         """Tokens that attend to each other must share a pass, so a static graph must be as wide as a tile."""

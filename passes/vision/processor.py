@@ -61,13 +61,13 @@ def _tiling(images: Any) -> Tiling | None:
 def with_spelling(vision: VisionEntry, processor: Any, place: str) -> VisionEntry:
     """With the text that the processor puts in the place of an image, for each grid that one can have."""
     mark, token = str(processor.image_token), processor.tokenizer.convert_ids_to_tokens(vision.token_id)
-    layouts = {}
+    tiling, layouts = vision.tiling, {}
+    options = {"size": {"longest_edge": tiling.longest}} if isinstance(tiling, TiledImage) else {}
     for size in _one_of_each_grid(vision):
         grid = tiles.grid_of(vision, *size)
         with quiet():
-            made = processor(
-                text=mark, images=[Image.new("RGB", size[::-1])], return_text_replacement_offsets=True
-            )
+            blank = Image.new("RGB", size[::-1])
+            made = processor(text=mark, images=[blank], return_text_replacement_offsets=True, **options)
         text = made["text_replacement_offsets"][0][0]["replacement"]
         layouts[grid.name] = parts = text.split(token * grid.tile_tokens)
         if len(parts) != grid.tiles + 1 or text.count(token) != grid.tokens:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import BundleError, require
+from ..errors import BundleError, ContextError, require
 from ..format.image_tokens import ImageTokens, Tile, placed
 from ..format.vision import VisionEntry
 from . import tiles
@@ -32,9 +32,10 @@ def read_pictures(vision: VisionEntry, images: Iterable[Any], max_context: int) 
         with reading(image, f"image {number}") as (opened, place):
             grid = _checked_grid(vision, opened, place)
             if (tokens := tokens + grid.tokens) > max_context:
-                raise BundleError(
+                raise ContextError(
                     f"{place}: with it the images take {tokens} tokens, and this bundle's context holds"
-                    f" {max_context}; give fewer, or compile with a larger workload.max_context"
+                    f" {max_context}; give fewer, or compile with a larger workload.max_context or a smaller"
+                    " workload.image_tokens"
                 )
             rgb = _on_white(opened) if opened is image else _upright(opened)
             grid = _checked_grid(vision, rgb, place)

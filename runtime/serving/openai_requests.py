@@ -11,7 +11,7 @@ from typing import Any
 
 from ..chat.grammar import ToolSchemaError
 from ..chat.prompts import ChatPrompt, Conversation, chat_prompt
-from ..errors import BundleError, GrammarError
+from ..errors import BundleError, ContextError, GrammarError
 from ..generation.best_of.rules import Rules
 from ..inputs.infill import infill_prompt, infill_stops
 from ..inputs.pictures import spelt_out
@@ -204,6 +204,8 @@ def _refusing(key: str, grammar_key: str | None = None) -> Iterator[None]:
         yield
     except RecursionError:
         raise Refusal(400, "the request is nested too deeply; flatten it", "invalid_value", key) from None
+    except ContextError as error:
+        raise Refusal(400, str(error), "context_length_exceeded", key) from None
     except BundleError as error:
         cause = "tools" if isinstance(error, ToolSchemaError) else grammar_key
         raise Refusal(

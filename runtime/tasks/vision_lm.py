@@ -1,6 +1,7 @@
 """A decoder that also reads images: from a prompt and its pictures to tokens that carry their tiles."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,9 +29,11 @@ class VisionLMRunner(CausalLMRunner):
         super().__init__(manifest, files)
         assert manifest.vision
         self.vision = manifest.vision
+        self._decoding = threading.Lock()  # a small file may unpack to hundreds of megabytes
 
     def read_pictures(self, images: Sequence[Any]) -> list[Picture]:
-        return pictures.read_pictures(self.vision, images, self.decoder.max_context)
+        with self._decoding:
+            return pictures.read_pictures(self.vision, images, self.decoder.max_context)
 
     def with_pictures(self, ids: list[int], read: Sequence[Picture]) -> ModelPrompt:
         """For ids in which the pictures are spelt out."""

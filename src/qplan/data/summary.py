@@ -51,6 +51,9 @@ class WorkloadSummary:
     new_tokens: Count | None = field(default=None, metadata=_OPTIONAL)
     max_context: Count | None = field(default=None, metadata=_OPTIONAL)
     concurrency: Count | None = field(default=None, metadata=_OPTIONAL)
+    # Of the prompt's tokens, those of its one image; and how often the vision tower runs for that.
+    image_tokens: Count | None = field(default=None, metadata=_OPTIONAL)
+    image_tiles: Count | None = field(default=None, metadata=_OPTIONAL)
     inputs: tuple[str, ...] | None = field(default=None, metadata=_OPTIONAL)  # as `--input` takes them
     cache: str | None = field(default=None, metadata=_OPTIONAL)
     weights: str
@@ -311,8 +314,20 @@ class Summary:
         return *self.notes, *(self.assumptions or ())
 
     def first_layer(self, phase: Phase) -> int:
-        """An encoder-decoder's decode begins behind its encoder."""
+        """Decoding begins behind an encoder or a vision tower."""
         return self.plan[phase][0].layers.start if phase == "decode" and self.plan[phase] else 0
+
+    @property
+    def shown_plan(self) -> Mapping[str, tuple[Stage, ...]]:
+        """The plan with a vision tower as the phase that it is in the bundle. In `plan` it opens prefill."""
+        if not self.workload.image_tiles:
+            return {str(phase): stages for phase, stages in self.plan.items()}
+        edge, prefill = self.first_layer("decode"), self.plan["prefill"]
+        return {
+            "vision": tuple(stage for stage in prefill if stage.layers.start < edge),
+            "prefill": tuple(stage for stage in prefill if stage.layers.start >= edge),
+            "decode": self.plan["decode"],
+        }
 
     def stage_of(self, phase: Phase, layer: int) -> Stage:
         return next(stage for stage in self.plan[phase] if layer < stage.layers.stop)

@@ -129,7 +129,7 @@ class Workload:
     bits: float | None = None  # the mean for a weight, scales included. `weights` then only sets the rates
     file_weights: FormatName | None = None  # the default for `weights`, where the model's file is quantised
     file_spare_bits: float = 0.0  # that each of its values which is rounded again may then gain
-    image_tokens: int | None = None  # larger images are scaled down, where their size decides their tokens
+    image_tokens: int | None = None  # the most that one image takes; a larger one is scaled down
 
     def with_weights(self, weights: FormatName) -> Self:
         """In that format, in place of any mean number of bits."""
