@@ -3,4 +3,5 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))  # they share the tests' fleets and faults
+# They share the tests' fleets and faults, and the other benchmarks' peers.
+sys.path += [str(Path(__file__).resolve().parents[2] / name) for name in ("tests", "benchmarks")]

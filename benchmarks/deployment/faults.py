@@ -1,4 +1,4 @@
-"""Seeded faults on three hosts in namespaces, under eight requests; then memory over 10,000 requests.
+"""Seeded faults on three hosts in namespaces, under eight requests; then memory over many requests.
 
 The model is tiny, so that faults meet every step of a request. Needs root, iproute2 and nftables.
 """
@@ -9,21 +9,26 @@ import sys
 import chaos
 import psutil
 import zoo
-from benchmarks.deployment.setting import compiled, keys_for, options
+from benchmarks.deployment.setting import compiled, keys_for, parser
 from fleet import Fleet, Lab
 
 from qplan.runtime import Bundle, Links
 
-_HOSTS, _HEARTBEAT_S, _REQUESTS = ("one", "two", "three"), 0.25, 10_000
+_HOSTS, _HEARTBEAT_S = ("one", "two", "three"), 0.25
 
 
 def main() -> None:
-    given = options(__doc__, rounds=200)
+    arguments = parser(__doc__, rounds=200)
+    arguments.add_argument("--group", action="store_true", help="the hosts are a tensor-parallel group")
+    arguments.add_argument("--requests", type=int, default=10_000)
+    given = arguments.parse_args()
     given.model = given.work / "tiny-llama"
     zoo.decoder("llama").save_pretrained(given.model)
     lab = Lab("runner", *_HOSTS)
     hosts = {name: f"{lab.addresses[name]}:7101" for name in _HOSTS}
-    folder, whole = compiled(given, "faults", hosts, survive_failures=1), Bundle(compiled(given, "whole", {}))
+    name, joint = ("group-faults", "+") if given.group else ("faults", ",")
+    folder = compiled(given, name, hosts, joint, survive_failures=1)
+    whole = Bundle(compiled(given, "whole", {}))
     if given.prepare:
         return
     keys, prompts = keys_for(folder), [list(range(2, 3 + 5 * n)) for n in range(7)]
@@ -47,7 +52,7 @@ def main() -> None:
                 "runner": psutil.Process(),
                 **{h: psutil.Process(w.pid) for h, w in fleet.workers.items()},
             }
-            for done in range(1000, _REQUESTS + 1, 1000):
+            for done in range(1000, given.requests + 1, 1000):
                 model.generate_batch([prompts[n % 7] for n in range(1000)], max_new_tokens=3)
                 sizes = ", ".join(
                     f"{name} {each.memory_info().rss / 2**20:.1f}" for name, each in processes.items()

@@ -13,7 +13,7 @@ from qplan.runtime import Bundle, Links
 
 
 def main() -> None:
-    given = options(__doc__, rounds=80)
+    given = options(__doc__, rounds=40)
     whole, split = compiled(given, "whole", {}), compiled(given, "two", loopback("left", "right"))
     if given.prepare:
         return

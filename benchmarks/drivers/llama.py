@@ -1,8 +1,10 @@
 """llama.cpp through its C API: one foreign call and one argmax for each step."""
 
+import ctypes
 import itertools
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import llama_cpp as api
 import numpy as np
@@ -26,9 +28,15 @@ class Llama(Decoder):
         sequences: int = 1,
         unified: bool = False,
         repack: bool = True,
+        servers: Sequence[str] = (),
+        split: str = "LAYER",
     ) -> None:
+        """With the addresses of RPC `servers`, every layer runs on those, and `split` says how."""
         api.llama_backend_init()
         loading = api.llama_model_default_params()
+        if servers:
+            _register(servers)
+            loading.n_gpu_layers, loading.split_mode = -1, getattr(api, f"LLAMA_SPLIT_MODE_{split}")
         loading.use_extra_bufts = repack
         model = api.llama_model_load_from_file(path.encode(), loading)
         options = api.llama_context_default_params()
@@ -95,3 +103,12 @@ class Llama(Decoder):
         if rows := sum(entry[3] for entry in entries):
             return np.ctypeslib.as_array(api.llama_get_logits(self._context), (rows, self._vocabulary))
         return None
+
+
+def _register(servers: Sequence[str]) -> None:
+    ggml = ctypes.CDLL(f"{os.environ['LLAMA_CPP_LIB_PATH']}/libggml.so")
+    ggml.ggml_backend_rpc_add_server.restype = ctypes.c_void_p
+    for address in servers:
+        if not (found := ggml.ggml_backend_rpc_add_server(address.encode())):
+            raise RuntimeError(f"no RPC server answers at {address}")
+        ggml.ggml_backend_register(ctypes.c_void_p(found))
