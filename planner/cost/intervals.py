@@ -54,7 +54,7 @@ def remarks(prediction: Prediction, profile: Profile, target: Target, crosses: b
     if not any(device.calibrations or device.condition for device in target.devices.values()):
         return
     if not cost_model_names(profile):
-        yield "calibration and conditions: not used, as no encoder-decoder or recurrent model is timed"
+        yield "calibration and conditions: not used, as no encoder-decoder, tower or recurrence is timed"
         return
     for device in used:
         yield f"devices.{device.name}: {_basis(device, profile, target)}"

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from qplan.data.pins import Pin, PinOption
 from qplan.data.plan import Search
-from qplan.data.profile import Profile
+from qplan.data.profile import Encoding, Profile
 from qplan.data.target import Target
 from qplan.errors import QplanError
 from qplan.planner.placement import Placement, has_group, repeats_only_at_ends
@@ -15,7 +15,7 @@ from qplan.planner.placement import Placement, has_group, repeats_only_at_ends
 def pins_of(search: Search, profile: Profile, target: Target) -> tuple[Pin | None, ...]:
     """One for all phases if they are to be placed alike; else prefill's and decode's."""
     if profile.encoding:
-        return (_of_halves(search, target, profile.encoding.layers, len(profile.layers)),)
+        return (_of_halves(search, target, profile.encoding, len(profile.layers)),)
     given = {name: checked(each, target.devices, len(profile.layers)) for name, each in search.pins.items()}
     both, prefill, decode = map(given.get, ("split", "prefill", "decode"))
     if not (prefill or decode):  # a request of one token is never decoded
@@ -37,14 +37,14 @@ def pins_of(search: Search, profile: Profile, target: Target) -> tuple[Pin | Non
     return (pins[0] or pins[1],)
 
 
-def _of_halves(search: Search, target: Target, edge: int, count: int) -> Pin | None:
-    """Of an encoder-decoder, `--prefill` places the encoder and `--decode` the decoder, in even shares."""
-    given = search.pins
+def _of_halves(search: Search, target: Target, encoding: Encoding, count: int) -> Pin | None:
+    """`--prefill` places an encoder or a vision tower, and `--decode` the decoder, in even shares."""
+    given, edge, first = search.pins, encoding.layers, "vision tower" if encoding.is_tower else "encoder"
     if given.keys() <= {"split"}:
         return checked(given["split"], target.devices, count) if given else None
     if given.keys() != {"prefill", "decode"}:
         raise QplanError(
-            f"--prefill places this model's encoder ({edge} layers) and --decode its decoder"
+            f"--prefill places this model's {first} ({edge} layers) and --decode its decoder"
             f" ({count - edge}); give both and no --split, or --split alone"
         )
     sizes: list[tuple[str, int]] = []

@@ -49,7 +49,7 @@ def _next(summary: Summary, bundle: Path) -> str:
 def _placement(summary: Summary) -> Iterator[str]:
     first, *others = summary.plan.values()
     alike = all(stages == first for stages in others)
-    for phase, stages in [("", first)] if alike else summary.plan.items():
+    for phase, stages in [("", first)] if alike else summary.shown_plan.items():
         for index, stage in enumerate(stages):
             start, last = stage.layers[0], stage.layers[-1]
             names = " .. ".join(dict.fromkeys(summary.layers[end].name for end in (start, last)))
@@ -65,6 +65,7 @@ def _prediction(summary: Summary) -> Iterator[str]:
     if summary.generates:
         prompt = f"{workload.prompt_tokens} prompt" if workload.reads_text else request
         request = f"{prompt} and {workload.new_tokens} new tokens"
+        request += f" ({workload.image_tokens} are an image's)" if workload.image_tokens else ""
     yield f"predicted, not measured ({prediction.basis}), for {request}:"
     times = {
         "latency": "latency_s",

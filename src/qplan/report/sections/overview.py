@@ -54,7 +54,9 @@ def notes(summary: Summary) -> Section | None:
 
 
 def _decision(summary: Summary) -> list[Piece]:
-    first, *others = (words.devices(summary, stages) for stages in summary.plan.values())
+    first, *others = (words.devices(summary, stages) for stages in summary.shown_plan.values())
+    if summary.workload.image_tiles and others[0] != first:
+        return ["The vision tower runs on ", *first, "; the decoder on ", *others[0], "."]
     if not others or others[0] == first:
         grouped = any(stage.devices for stages in summary.plan.values() for stage in stages)
         return ["The model runs on ", *first, ".", *[" Devices joined by + share each layer."] * grouped]

@@ -3,7 +3,8 @@
 from itertools import groupby
 
 from qplan.data.saved import DRAFT_FOLDER
-from qplan.data.summary import Phase, Stage, Summary
+from qplan.data.summary import Stage, Summary
+from qplan.data.text import counted
 from qplan.data.units import format_bytes, format_seconds
 from qplan.report.document import (
     Block,
@@ -28,12 +29,12 @@ _MOVES = 4  # named in the hand-over
 def placement(summary: Summary) -> Section:
     prediction = summary.prediction
 
-    def lanes(phase: Phase, request: str, seconds: float | None) -> Lanes:
+    def lanes(phase: str, request: str, seconds: float | None) -> Lanes:
         count = len(summary.layers)
         return Lanes(
             [
                 _lane(summary, stage, *member)
-                for stage in summary.plan[phase]
+                for stage in summary.shown_plan[phase]
                 for member in zip(stage.members, stage.shares or (1.0,), strict=True)
             ],
             phase.capitalize(),
@@ -42,7 +43,14 @@ def placement(summary: Summary) -> Section:
         )
 
     blocks: list[Block]
-    if summary.generates:
+    if tiles := summary.workload.image_tiles:
+        blocks = [
+            lanes("vision", f"an image of {counted(tiles, 'tile')} in ", _tower_s(summary)),
+            Paragraph(["The tower runs once for each tile, and not at all for a prompt of text."], "aside"),
+            lanes("prefill", f"{words.prompt(summary)}; with the image, ", prediction.first_token_s),
+            lanes("decode", "each new token in ", prediction.per_token_s),
+        ]
+    elif summary.generates:
         blocks = [
             lanes("prefill", f"{words.prompt(summary)} in ", prediction.first_token_s),
             _handover(summary),
@@ -69,6 +77,15 @@ def draft(summary: Summary) -> Section | None:
     if summary.verification:  # only a bundle has one
         text += [" It has ", Hyperlink("its own report", f"./{DRAFT_FOLDER}/report.html"), "."]
     return Section("Draft model", [Paragraph(text)])
+
+
+def _tower_s(summary: Summary) -> float:
+    """Of its layers alone, without transfers."""
+    return sum(
+        summary.layers[index].score("prefill").seconds.get(stage.device, 0)
+        for stage in summary.shown_plan["vision"]
+        for index in stage.layers
+    )
 
 
 def _lane(summary: Summary, stage: Stage, device: str, share: float) -> Lane:
