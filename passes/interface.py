@@ -25,7 +25,7 @@ def interface(program: Program) -> manifest.Manifest:
             name: manifest.AxisEntry(axis.low, axis.high, axis.typical, axis.step)
             for name, axis in axes_of(inputs).items()
         },
-        outputs=program.output_names,
+        outputs=program.output_names[: 1 if program.autoregressive else None],  # not the hidden states
         decoder=None,
         stages=[],
         phases={},

@@ -106,11 +106,11 @@ def as_inputs(program: Program, arrays: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _token_inputs(program: Program, arrays: Mapping[str, Any], positions: np.ndarray) -> dict[str, Tensor]:
-    """Those for images. A case of text has none, and one with images has those of a single sequence."""
+    """Those beside the ids. A case of plain text has none. One sequence's serve each of a batch."""
     count, length = arrays["ids"].shape
     return {
         x.name: torch.tensor(
-            np.concatenate([arrays[x.name][:, :length]] * count, 1)
+            np.concatenate(np.resize(own := arrays[x.name][:, :length], (count, *own.shape[1:])))[None]
             if x.name in arrays
             else text_input(x.name, positions, x.shape)
         )

@@ -14,9 +14,11 @@ from .executor.base import Executor
 from .executor.pipeline import Pipeline
 from .format.manifest import Manifest, StageEntry, read_manifest
 from .format.phases import VISION
+from .format.token_inputs import HIDDEN
 from .generation.budget import CacheBudget, slots_within
 from .generation.scheduler import Scheduler
 from .generation.speculation.draft import DraftModel
+from .generation.speculation.head import MtpDraft
 from .generation.speculation.pacing import PassCosts
 from .integrity.files import Files
 from .integrity.watch import WeightsWatch
@@ -101,7 +103,10 @@ class Loader:
         with self._files.reading():  # its files are among this bundle's, and it cannot change a token
             manifest = read_manifest(folder := self._files.folder / decoder.draft)
             assert manifest.decoder
-            return DraftModel(_open(folder, manifest, 1, Links()), manifest.decoder)
+            is_head = any(x.name == f"in.{HIDDEN}" for stage in manifest.stages for x in stage.inputs)
+            return (MtpDraft if is_head else DraftModel)(
+                _open(folder, manifest, 1, Links()), manifest.decoder
+            )
 
     @functools.cached_property
     def _most_slots(self) -> int:

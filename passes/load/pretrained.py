@@ -1,5 +1,6 @@
 """Builds a transformers module: with lazy weights, with weights in memory, or with none."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -40,6 +41,7 @@ def with_weights(
             loaded = type(hollow).from_pretrained(None, state_dict=state, **options)
         else:
             loaded = kind.from_pretrained(source, trust_remote_code=trust, **options)
+    loaded[0].config.name_or_path = source  # where transformers looks for an MTP head
     return loaded
 
 
@@ -73,6 +75,14 @@ def check_memory(weights: Iterable[torch.Tensor], free_bytes: float, place: str,
 
 
 def without_weights(kind: Any, config: Any, trust: bool) -> Any:
+    """The model of that config, as `hollow_module` builds it."""
+    build = getattr(kind, "_from_config", None) or functools.partial(
+        kind.from_config, trust_remote_code=trust
+    )
+    return hollow_module(lambda: build(config, dtype=torch.float32), config)
+
+
+def hollow_module(build: Callable[[], Any], config: Any) -> Any:
     """Every parameter is one number, broadcast.
 
     A matrix's number needs all the digits of the checkpoint's type, so it is planned at that type's size.
@@ -84,10 +94,7 @@ def without_weights(kind: Any, config: Any, trust: bool) -> Any:
         return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(hollow):
-        build = getattr(kind, "_from_config", None) or (
-            lambda c, **k: kind.from_config(c, trust_remote_code=trust, **k)
-        )
-        module = build(config, dtype=torch.float32)
+        module = build()
     stand_ins: dict[torch.Tensor, torch.nn.Parameter] = {}
     for path, parameter in list(module.named_parameters(remove_duplicate=False)):
         owner, _, name = path.rpartition(".")

@@ -19,6 +19,8 @@ from ..sampling_params import ChunkSampling
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from .hidden_states import HiddenRows
+
 
 def phase_of(chunks: Sequence[Chunk]) -> str:
     """Single tokens that continue their slots are decoded, and all else is prefilled."""
@@ -127,6 +129,10 @@ class Executor(ABC):
     def resume_point(self, slot: int, position: int) -> int:
         """The most of the slot's first `position` tokens that need not be read again."""
         return position if self.can_resume(slot, position) else 0
+
+    def hidden_rows(self, slot: int) -> HiddenRows | None:
+        """The slot's hidden states, if the model has a multi-token prediction head to read them."""
+        return None
 
     @abstractmethod
     def fork(self, source: int, target: int) -> None: ...

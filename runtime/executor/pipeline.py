@@ -21,6 +21,7 @@ from ..format.vision import FEATURES
 from ..sampling_params import ChunkSampling
 from . import encoding
 from .base import Executor, check_ids, phase_of
+from .hidden_states import OUTPUT, HiddenRows, HiddenStates
 from .rereading import TOKENS, Rereader
 from .token_feed import TokenFeed
 
@@ -61,6 +62,8 @@ class Pipeline(Executor):
         self._rereader = Rereader(self._limits, slots) if recurrent else None
         self._awaits_encoder = [ENCODE in self.routes] * slots
         self._feed = TokenFeed(self.stages, slots)
+        self._hidden = HiddenStates()
+        self._returns_hidden = any(x.name == OUTPUT for stage in self.stages for x in stage.outputs)
         self._threads: StageThreads | None = None
 
     def forward(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
@@ -146,6 +149,9 @@ class Pipeline(Executor):
             return self._rereader.resume_point(slot, position)
         return super().resume_point(slot, position)
 
+    def hidden_rows(self, slot: int) -> HiddenRows | None:
+        return self._hidden.rows.get(slot)
+
     def fork(self, source: int, target: int) -> None:
         """Copies the slot on the decode stages, so that a prompt is handed over once for all its samples."""
         length = self.length(source)
@@ -160,6 +166,7 @@ class Pipeline(Executor):
             self._awaits_encoder[target] = self._awaits_encoder[source]
             self._limits.fork(source, target)
             self._feed.fork(source, target)
+            self._hidden.fork(source, target)
             if self._rereader:
                 self._rereader.fork(source, target)
 
@@ -210,12 +217,14 @@ class Pipeline(Executor):
         self._awaits_encoder[slot] = False  # the state holds its results
         self._limits.restore(slot, state, length)
         self._feed.free(slot)
+        self._hidden.free(slot)
 
     def _empty(self, slot: int) -> None:
         self._check_slot(slot)
         self._awaits_encoder[slot] = ENCODE in self.routes
         self._limits.free(slot)
         self._feed.free(slot)
+        self._hidden.free(slot)
         if self._rereader:
             self._rereader.free(slot)
         for current in self._current.values():
@@ -273,7 +282,13 @@ class Pipeline(Executor):
             if chunk.position > self._current[phase][chunk.slot]:
                 self._hand_over(chunk.slot, phase, chunk.position)
         live = {"in.ids": np.array([ids], np.int64), **self._feed.inputs(ids, chunks)}
-        return self._pass(self.routes[phase], live, chunks, sampling)
+        tasks, logits = self._pass(self.routes[phase], live, chunks, sampling)
+
+        def keeping_hidden() -> np.ndarray:
+            self._hidden.note(chunks, live)
+            return logits()
+
+        return tasks, keeping_hidden if self._returns_hidden else logits
 
     def _note(self, ids: Sequence[int], chunks: Sequence[Chunk], phase: str) -> None:
         current, other = self._current[phase], self._current[_OTHER[phase]]

@@ -14,7 +14,10 @@ IMAGE_FEATURES = "image_features"  # zeros for text
 IS_TEXT = "is_text"  # the factor of a token's own embedding
 ROPE_POSITIONS = "rope_positions"  # in time, height and width; only with multimodal rope
 AHEAD = "ahead"  # how many later tokens it attends to; only where an image's attention is bidirectional
-TOKEN_INPUTS = (IMAGE_FEATURES, IS_TEXT, ROPE_POSITIONS, AHEAD)
+# For a multi-token prediction (MTP) head, the hidden state that predicted the token. Such a head and its
+# decoder also return one of this name for each token.
+HIDDEN = "mtp_hidden"
+TOKEN_INPUTS = (IMAGE_FEATURES, IS_TEXT, ROPE_POSITIONS, AHEAD, HIDDEN)
 
 Shapes = Mapping[str, Sequence[Any]]  # of some of those, by name
 
@@ -33,6 +36,8 @@ def text_input(name: str, positions: np.ndarray, shape: Sequence[Any]) -> np.nda
         return np.zeros(positions.shape, np.int64)
     if name == ROPE_POSITIONS:
         return positions[..., None].repeat(3, 2)
+    if name == HIDDEN:  # a fixed wave, so that a head is verified and timed like any other decoder
+        return np.sin((positions[..., None] + 1) * np.arange(1, shape[2] + 1)).astype(np.float32)
     return np.full((*positions.shape, shape[2]), name == IS_TEXT, np.float32)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ...engines import Chunk
 from ...executor.base import Executor
+from ...executor.hidden_states import HiddenRows
 from ...format.manifest import DecoderEntry
 from ...format.phases import DECODE
 from ..sampling import Sampler
@@ -38,6 +39,9 @@ class DraftModel:
         self._read = 0  # how much of the text it has seen
         self._skipped = 0  # how much of that is missing from its cache
 
+    def follow(self, rows: HiddenRows | None) -> None:
+        """Before each offer, with the model's hidden states. A model of its own has no use for them."""
+
     def offer(self, text: Sequence[int], most: int) -> DraftOffer:
         if self._last_used and len(text) - self._last_used > self._rest and self._chance.value < _PRIOR:
             self._chance, self._rest = Chance(_PRIOR), 2 * self._rest
@@ -48,13 +52,7 @@ class DraftModel:
 
     def propose(self, text: Sequence[int], count: int, sampler: Sampler, index: int) -> list[int]:
         """Draws as the model will for its tokens from `index` on, so the two agree as often as they can."""
-        ids, position = text[self._read :], self._read - self._skipped
-        overflows = position + len(ids) + count - 1 > self._decoder.max_context
-        if len(ids) > self._window or overflows or not self._executor.can_resume(0, position):
-            self._skipped = max(len(text) - self._window, 0)
-            ids, position = [*text[:_HEAD], *text[_HEAD + self._skipped :]], 0
-        # Models that share a tokenizer may still pad their tables differently.
-        ids = [min(token, self._decoder.vocabulary - 1) for token in ids]
+        ids, position = self._unread(text, count)
         drafted: list[int] = []
         for ahead in range(count):
             start = self._clock()
@@ -62,7 +60,8 @@ class DraftModel:
             drafted.append(sampler.choose(logits, index + ahead))
             if len(ids) == 1:  # capped, so that one stall does not bar the draft for good
                 self._token_s += (min(self._clock() - start, 2 * self._token_s) - self._token_s) / 8
-            ids, position = drafted[-1:], position + len(ids)
+            position += len(ids)
+            ids = [self._drafted(drafted[-1], position)]
         self._read = self._last_used = len(text)
         return drafted
 
@@ -70,6 +69,20 @@ class DraftModel:
         self._read += min(accepted, drafted - 1)  # it has not read its own last token
         for index in range(min(accepted + 1, drafted)):
             self._chance.note(index < accepted)
+
+    def _unread(self, text: Sequence[int], count: int) -> tuple[Sequence[int], int]:
+        """The tokens to read before drafting `count`, and the position of the first."""
+        ids, position = text[self._read :], self._read - self._skipped
+        overflows = position + len(ids) + count - 1 > self._decoder.max_context
+        if len(ids) > self._window or overflows or not self._executor.can_resume(0, position):
+            self._skipped = max(len(text) - self._window, 0)
+            ids, position = [*text[:_HEAD], *text[_HEAD + self._skipped :]], 0
+        # Models that share a tokenizer may still pad their tables differently.
+        return [min(token, self._decoder.vocabulary - 1) for token in ids], position
+
+    def _drafted(self, token: int, position: int) -> int:
+        """Its own token, as it reads that at `position`."""
+        return token
 
     def _time(self, tokens: int) -> float:
         start = self._clock()

@@ -43,6 +43,8 @@ class Speculator:
         sequence, start = self.sequence, self._clock()
         for token in sequence.ids[self._known :]:  # forced ones, and those of shared passes
             self._lookup.push(token)
+        if self._draft:
+            self._draft.follow(self._executor.hidden_rows(slot))
         source, drafted = self._propose()
         drafted = sequence.allowed(drafted)
         ids, proposed = [sequence.ids[-1], *drafted], self._clock()

@@ -25,13 +25,14 @@ def arguments(
         None if get("adapter") is None else os.fspath(given["adapter"]),
         get("text_only", False),
     )
+    draft = None if get("draft") is None else os.fspath(given["draft"])
+    mtp = draft == "mtp" and not Path(draft).exists()
     options = Options(
         samples=path_or_none(get("samples")),
         preprocess=get("preprocess"),
         labels=path_or_none(get("labels")),
-        draft=None
-        if get("draft") is None
-        else Source(os.fspath(given["draft"]), trust=trust, text_only=text_only),
+        draft=None if draft is None or mtp else Source(draft, trust=trust, text_only=text_only),
+        mtp=mtp,
         lock=path_or_none(get("lock", "qplan.lock")),
         remeasure=get("remeasure", False),
         build_cache=get("build_cache", True),

@@ -14,9 +14,11 @@ from qplan.passes.file_weights import following_file, mark_file_formats
 from qplan.passes.hook import NO_DUMP, Hook
 from qplan.passes.layers import find_layers
 from qplan.passes.load import load
+from qplan.passes.load.mtp import has_head, load_head
 from qplan.passes.program import Program
 from qplan.passes.quantise.matrices import find_matrices
 from qplan.passes.tasks import Task
+from qplan.passes.tasks.mtp_head import returning_hidden, with_hidden_output
 from qplan.passes.trace import trace
 from qplan.passes.vision.refusal import refusal
 
@@ -40,10 +42,18 @@ def trace_model(
         as_text = dataclasses.replace(options.draft, text_only=True)  # a draft never gets the features
         small = load(as_text, length, weights, search.seed, budget.free_memory_bytes())
         models.append(drafting.paired(model, small, least, weights))
+    elif options.mtp:
+        progress("loading its multi-token prediction head")
+        models.append(load_head(model, weights))
+        model = returning_hidden(model)
+    elif has_head(model):
+        note = "its config names a multi-token prediction head, which is left out; --draft mtp drafts with it"
+        model = dataclasses.replace(model, notes=(*model.notes, note))
 
     def traced(model: Task, search: Search, draft: Traced | None, tokens: int) -> Traced:
         progress(f"tracing {model.place}")
         program = canonicalise(hook.run("trace", trace, model, tokens), hook)
+        program = with_hidden_output(program, model.place) if options.mtp else program
         mark_file_formats(program)
         layers = hook.run("find_layers", find_layers, program)
         if model.tower:
@@ -57,7 +67,7 @@ def trace_model(
         return traced(model, search, draft, tokens)
 
     try:
-        main = with_draft(longest := context.longest(models, stated, least))
+        main = with_draft(longest := context.longest(models[:1] if options.mtp else models, stated, least))
     except QplanError as error:
         if longest == least or "workload.max_context" not in str(error):  # that is then its cure
             raise

@@ -145,7 +145,8 @@ _PLANNING_OPTIONS = [
         "--draft",
         metavar="MODEL",
         shell_complete=_files,
-        help="A smaller decoder to include, for speculative decoding.",
+        help="For speculative decoding: a smaller decoder, or `mtp` for the checkpoint's own"
+        " multi-token prediction head.",
     ),
     objective_option,
     condition_option,

@@ -44,6 +44,7 @@ class Options:
     preprocess: str | None = None
     labels: Path | None = None
     draft: Source | None = None
+    mtp: bool = False  # whether the draft is the model's own multi-token prediction head
     lock: Path | None = None
     remeasure: bool = False
     build_cache: bool = False
