@@ -233,8 +233,10 @@ def _evenness(
     shares: Sequence[float],
     ops: Arithmetic,
 ) -> Number:
-    total = 0.0
-    for parts in sharing:
+    """Where a prompt is pipelined, its shares alone count: they set its time, and decoding's set nothing."""
+    total, pipelined = 0.0, demand.pipelining and demand.pipelining.pieces > 1
+    for phases in sharing:
+        parts = (FIRST,) if pipelined and FIRST in phases else phases
         busy_s: dict[str, Number] = {}
         for (part, site, _, _), seconds in zip(demand.jobs, spent, strict=True):
             if part in parts:

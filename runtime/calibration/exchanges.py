@@ -32,7 +32,6 @@ class Exchanger:
 
     def trip(self, size: int) -> None:
         """Two rounds. One alone may take no time at all, if the other end is ahead."""
-        size = max(size, _SIZE.size)
         for _ in range(2 + (size != self._size)):
             self._round(size)
             self._size = size

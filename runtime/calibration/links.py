@@ -25,6 +25,7 @@ Trips = list[tuple[int, float]]  # for a few sizes in bytes, the median seconds 
 _HEARTBEAT_S, _DEADLINE_S = 2.0, 60.0
 _TRIPS, _FEWEST_TRIPS, _ENOUGH_S = 40, 3, 0.5  # for each size
 _SIZES = (0, 2**14, 2**18, 2**21)  # a token's activations lie between the first two, and a prompt's past them
+_EXCHANGED = (2**12, *_SIZES[1:])  # the line must be right where a group's messages are, and none is empty
 _LONG_TRIP_S = 0.25  # no larger size follows
 _ECHO = "echo"
 _WIRE = Wire(End(None), End(_ECHO))
@@ -53,7 +54,7 @@ def echoing(address: str, keys: Keys | None) -> Iterator[Loop]:
 def time_frames(host: str, address: str, keys: Keys | None) -> Trips:
     found: Trips = []
     noise = np.random.default_rng(0).integers(0, 256, _SIZES[-1], np.uint8)
-    frames = (Frame(_ECHO, 0, 0, Ask(), {"bytes": noise[:size]}) for size in _trips(found))
+    frames = (Frame(_ECHO, 0, 0, Ask(), {"bytes": noise[:size]}) for size in _trips(_SIZES, found))
     _converse(host, address, keys, frames, _check_echo)
     return found
 
@@ -73,7 +74,7 @@ def time_exchanges(host: str, address: str, keys: Keys | None) -> Trips:
     with link.socket:
         exchanger = Exchanger(link, cipher)
         try:
-            for size in _trips(found):
+            for size in _trips(_EXCHANGED, found):
                 exchanger.trip(size)
         except ChannelError as error:
             raise WiringError(host, f"its direct link {error}") from error
@@ -133,14 +134,14 @@ def _converse(
         raise BundleError(f"{host} at {address}: {faults[0]}; there, start `run.py echo --host {host}`")
 
 
-def _trips(found: Trips) -> Iterator[int]:
+def _trips(sizes: Iterable[int], found: Trips) -> Iterator[int]:
     """Yields a size, and is resumed when a message of that size has gone there and back."""
-    for size in _SIZES:
+    for size in sizes:
         seconds: list[float] = []
         while len(seconds) < _FEWEST_TRIPS or (len(seconds) < _TRIPS and sum(seconds) < _ENOUGH_S):
             start = time.perf_counter()
             yield size
             seconds.append(time.perf_counter() - start)
         found.append((size, statistics.median(seconds) / 2))
-        if size and statistics.median(seconds) > _LONG_TRIP_S + 2 * found[0][1]:
+        if found[1:] and statistics.median(seconds) > _LONG_TRIP_S + 2 * found[0][1]:
             return

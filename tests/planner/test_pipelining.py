@@ -31,6 +31,12 @@ def test_each_host_adds_speed_even_on_a_slow_link_and_a_search_finds_that():
     assert any("prefill is pipelined" in note for note in planned().notes)
 
 
+def test_a_pinned_pipeline_shares_the_prompt_evenly_however_long_the_answer():
+    heavy = cluster(board("a"), board("b"), workload=Workload(256, 700, 1024))
+    first, _ = choose_plan(decoder(12, vocabulary=150_000), heavy, Search("a,b")).plan.stages
+    assert 13 <= first.stop <= 15  # of 26. Decoding would give it all but the head
+
+
 def test_a_narrow_link_sets_the_pace():
     sent_s = 1024 * 4 * 1024 / 1e5
     assert planned(bandwidth=1e5).prediction.first_token_s == pytest.approx(sent_s, rel=0.05)
