@@ -15,6 +15,7 @@ from qplan.passes.load.files import find_file, read_weights, weight_files
 _AS_SAFETENSORS = (
     "give it as safetensors files of one of transformers' own classes, which are read a layer at a time"
 )
+_MOST_STACK_BYTES = 256 << 20  # a smaller one may be a buffer
 Reader = Callable[[list[str]], dict[str, torch.Tensor]]  # from a checkpoint's files to its state dict
 Report = Mapping[str, Any]  # transformers' missing_keys, mismatched_keys and unexpected_keys
 
@@ -74,6 +75,17 @@ def check_memory(weights: Iterable[torch.Tensor], free_bytes: float, place: str,
         )
 
 
+class _NoLargeStacks(torch.overrides.TorchFunctionMode):
+    """Gives no memory to a large stack of matrices. One layer's experts can take tens of gigabytes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros):
+            hollow = func(*args, **{**(kwargs or {}), "device": "meta"})
+            if hollow.ndim == 3 and hollow.nbytes > _MOST_STACK_BYTES:
+                return hollow
+        return func(*args, **(kwargs or {}))
+
+
 def without_weights(kind: Any, config: Any, trust: bool) -> Any:
     """The model of that config, as `hollow_module` builds it."""
     build = getattr(kind, "_from_config", None) or functools.partial(
@@ -93,7 +105,7 @@ def hollow_module(build: Callable[[], Any], config: Any) -> Any:
     def hollow(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> Any:
         return None if parameter is None or parameter.is_meta else torch.nn.Parameter(parameter.to("meta"))
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(hollow):
+    with torch.nn.modules.module.register_module_parameter_registration_hook(hollow), _NoLargeStacks():
         module = build()
     stand_ins: dict[torch.Tensor, torch.nn.Parameter] = {}
     for path, parameter in list(module.named_parameters(remove_duplicate=False)):
