@@ -30,10 +30,12 @@ _FRONT_SHOWN = 36
 _REJECTED_SHOWN = 8
 
 
-def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> Decision:
+def choose_plan(
+    profile: Profile, target: Target, search: Search = Search(), *, unasked_groups: bool = True
+) -> Decision:
     """The best plan found that fits in memory, meets the limits and honours the pins, or `NoPlanError`."""
     started = time.perf_counter()
-    space, archive = pose(profile, target, search)
+    space, archive = pose(profile, target, search, unasked_groups=unasked_groups)
     if search.method == "exact":
         check_size(space)
     if search.method == "greedy":
@@ -91,7 +93,12 @@ def choose_plan(profile: Profile, target: Target, search: Search = Search()) -> 
 
 
 def pose(
-    profile: Profile, target: Target, search: Search = Search(), constants: Constants = CONSTANTS
+    profile: Profile,
+    target: Target,
+    search: Search = Search(),
+    constants: Constants = CONSTANTS,
+    *,
+    unasked_groups: bool = True,
 ) -> tuple[Space, Archive]:
     """The problem as every search takes it: where to look, and an empty archive that costs what it finds."""
     if profile.autoregressive and target.workload.max_context is None:
@@ -106,7 +113,7 @@ def pose(
         if target.objective.name not in (None, "throughput")
     ]
     pinned = [site for pin in pins for site, _ in pin or ()]
-    unasked = not pinned and search.method != "greedy"
+    unasked = unasked_groups and not pinned and search.method != "greedy"
     predictor = Predictor(
         profile, target, constants, sharing, form_groups(profile, target, constants, pinned, unasked)
     )

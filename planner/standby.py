@@ -1,5 +1,6 @@
 """Plans for when devices are lost or too hot. All are loaded at once, so they must fit in memory together."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -18,16 +19,31 @@ from qplan.planner.cost.memory import MemoryModel, resident_bytes
 
 MOST_PLANS = 64
 _MOST_SUBSTITUTES = 12
+_NO_GROUPS = "groups: the search formed none, as they left no room for the plans that survive a failure"
 HOT = 0.93  # the share of max_temperature at which the runner steps in
 
 
 def with_standbys(profile: Profile, target: Target, search: Search, decision: Decision) -> Decision:
     """Adds a plan for every loss that must be survived, and a cooler one for each sensor where it can."""
-    main = decision.plan.devices
-    sensed = [name for name in main if target.devices[name].sensor]
-    if not (target.survive_failures or sensed):
+    if not (target.survive_failures or any(target.devices[name].sensor for name in decision.plan.devices)):
         return decision
-    reserve, notes = _Reserve(profile, target, search, decision.plan), list(decision.notes)
+    reserve = _Reserve(profile, target, search, decision.plan, groups=True)
+    try:
+        return _covered(decision, target, reserve)
+    except NoRoomError as refusal:
+        plans = decision.plan, *(each.plan for each in reserve.standbys)
+        if not any(stage.members for plan in plans for stage in plan.stages):
+            raise
+        with contextlib.suppress(NoPlanError):  # a member's weights serve no other plan, as a stage's may
+            plain = choose_plan(profile, target, search, unasked_groups=False)
+            plain = replace(plain, notes=(*plain.notes, _NO_GROUPS))
+            return _covered(plain, target, _Reserve(profile, target, search, plain.plan, groups=False))
+        raise refusal from None
+
+
+def _covered(decision: Decision, target: Target, reserve: "_Reserve") -> Decision:
+    sensed = [name for name in decision.plan.devices if target.devices[name].sensor]
+    notes = list(decision.notes)
     # A loss that hits a plan is followed through that plan's devices alone: any other changes nothing.
     losses: dict[frozenset[str], Plan] = {frozenset(): decision.plan}
     for _ in range(target.survive_failures):
@@ -62,7 +78,8 @@ def with_standbys(profile: Profile, target: Target, search: Search, decision: De
 
 
 class _Reserve:
-    def __init__(self, profile: Profile, target: Target, search: Search, main: Plan) -> None:
+    def __init__(self, profile: Profile, target: Target, search: Search, main: Plan, groups: bool) -> None:
+        self._groups = groups
         self._profile, self._target, self._main = profile, target, main
         self._search = Search(seed=search.seed)  # pins bind the main plan alone
         self._memory = MemoryModel(profile, target, target.workload.max_context or 0)
@@ -80,7 +97,7 @@ class _Reserve:
             problem = f"a bundle holds at most {MOST_PLANS} plans"
         for target, search in self._attempts(lost, plans) if len(plans) < MOST_PLANS else ():
             try:
-                found = choose_plan(self._profile, target, search)
+                found = choose_plan(self._profile, target, search, unasked_groups=self._groups)
             except QplanError as error:
                 problem, no_room = str(error), isinstance(error, NoRoomError)
                 continue

@@ -269,6 +269,18 @@ def test_a_standby_covers_the_loss_of_each_member_and_all_fit_together():
     assert all(weights * 4 / 3 < size <= 3 * GIB for size in decision.prediction.memory_bytes.values())
 
 
+def test_a_group_gives_way_if_it_leaves_no_room_for_the_standbys():
+    whole = choose_plan(MODEL, cluster(board("a"))).prediction.memory_bytes["a"]
+    hardware = cluster(*(board(n, memory=1.2 * whole) for n in "ab"), objective=LATENCY, survive_failures=1)
+    grouped = choose_plan(MODEL, hardware)
+    assert sites(grouped) == ["a+b"]
+    decision = with_standbys(MODEL, hardware, Search(), grouped)
+    assert "+" not in "".join(sites(decision)) and decision.standbys
+    assert any("left no room" in note for note in decision.notes)
+    with pytest.raises(NoPlanError, match="cannot be survived"):
+        with_standbys(MODEL, hardware, pinned := Search("a+b"), choose_plan(MODEL, hardware, pinned))
+
+
 @pytest.mark.parametrize(
     ("search", "other", "message"),
     [
