@@ -16,7 +16,7 @@ from ..engines.base import DERIVED, Arrays, optional_inputs
 from ..engines.commands import STEP, Command
 from ..engines.group import Group, GroupEngine, groups_on
 from ..errors import LostError, StageError, not_finite
-from ..executor import encoding
+from ..executor import encoding, hidden_states
 from ..executor.base import check_ids
 from ..format.manifest import Manifest, StageEntry, Tensor
 from ..format.phases import DECODE, ENCODE, PREFILL
@@ -135,7 +135,8 @@ class HostStages:
             raise not_finite(spoilt)
         if message.draws is None or not chunks:
             return Done(), still_live(live, [])
-        return Done(), sampling.choose(live, chunks, message.draws, lambda: self._settings)
+        hidden = {name: live[name] for name in live.keys() & {hidden_states.OUTPUT}}
+        return Done(), hidden | sampling.choose(live, chunks, message.draws, lambda: self._settings)
 
     def call(self, message: Call, arrays: Arrays) -> Arrays:
         engine = self._engines[message.stage]

@@ -19,6 +19,7 @@ from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, StageError
 from ..executor.base import Executor, phase_of
+from ..executor.hidden_states import HiddenRows
 from ..format.manifest import Manifest
 from ..sampling_params import ChunkSampling
 from .in_flight import InFlightSteps
@@ -114,6 +115,11 @@ class Replicas(Executor):
         with self._lock:
             copy, own = self._places[slot]
             return copy.resume_point(own, position)
+
+    def hidden_rows(self, slot: int) -> HiddenRows | None:
+        with self._lock:
+            copy, own = self._places[slot]
+            return copy.hidden_rows(own)
 
     def fork(self, source: int, target: int) -> None:
         """Between two replicas, the target replays the inputs."""

@@ -19,6 +19,7 @@ from ..engines import Chunk
 from ..engines.base import Arrays
 from ..errors import BundleError, LostError, StageError
 from ..executor.base import Executor
+from ..executor.hidden_states import HiddenRows
 from ..executor.pipeline import Pipeline
 from ..executor.replay import SlotInputs
 from ..format.manifest import Manifest, PlanEntry
@@ -151,6 +152,9 @@ class Supervisor(Executor):
 
     def resume_point(self, slot: int, position: int) -> int:
         return self._pipeline.resume_point(slot, position)
+
+    def hidden_rows(self, slot: int) -> HiddenRows | None:
+        return self._pipeline.hidden_rows(slot)
 
     def fork(self, source: int, target: int) -> None:
         self._check_slot(target)
