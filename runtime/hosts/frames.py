@@ -9,7 +9,7 @@ import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
@@ -66,6 +66,18 @@ class Pass:
     spoilt: str | None = None  # the first stage that gave NaN or infinity
     encodes: int | None = None  # in an encode pass, the slot that it is for
 
+    @functools.cached_property
+    def onward(self) -> "Pass":
+        """What is left after its first stage. It is one object for every token, and so is found at once."""
+        return replace(self, route=self.route[1:])
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.route, self.draws, self.spoilt, self.encodes))
+
+    def __hash__(self) -> int:
+        return self._hash
+
 
 @dataclass(frozen=True)
 class Call:
@@ -108,6 +120,9 @@ class Done:
     """Its arrays are the results: the outputs, the tokens that were drawn, or a slot's state."""
 
 
+DONE = Done()
+
+
 @dataclass(frozen=True)
 class Status:
     """Also the answer to `Open`."""
@@ -133,7 +148,7 @@ Message = Open | Pass | Call | Ask | Expect | Dial | Missed | Done | Status | Fa
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Frame:
     session: str  # also the runner's address on each worker's socket
     generation: int  # rises at each change of plan; a frame of an earlier one is stale
@@ -153,32 +168,36 @@ class _Header:
     arrays: Mapping[str, Sequence[Any]]  # the type, and then the shape
 
 
-_Spec = tuple[str, np.dtype, tuple[int, ...]]  # of an array: its name, type and shape
+Spec = tuple[str, np.dtype, tuple[int, ...]]  # of an array: its name, type and shape
+
+
+def specs_of(arrays: Mapping[str, np.ndarray]) -> tuple[Spec, ...]:
+    return tuple([(name, array.dtype, array.shape) for name, array in arrays.items()])
 
 
 def encode(frame: Frame) -> list[bytes | memoryview]:
-    specs = tuple([(name, array.dtype, array.shape) for name, array in frame.arrays.items()])
-    write = _remembered_text if isinstance(frame.message, Pass | Done) else _text
-    text = write(frame.session, frame.message, specs)
-    pieces = [_PREFIX.pack(_MAGIC, PROTOCOL, len(text)), _COUNTERS.pack(frame.generation, frame.job), text]
-    size = _HEADER_START + len(text)
-    for array in frame.arrays.values():
-        pieces += [bytes(-size % _ALIGNMENT), array.tobytes()]
-        size += -size % _ALIGNMENT + array.nbytes
+    write = _remembered_header if type(frame.message) in (Pass, Done) else _header
+    prefix, text, paddings, size = write(frame.session, frame.message, specs_of(frame.arrays))
     if size > MOST_BYTES or len(text) > _MOST_HEADER_BYTES:
         raise FrameError(
             f"{size} bytes would cross a link at once, and a frame holds {MOST_BYTES};"
             " use a smaller batch or a shorter prompt, or compile with these stages on one host"
         )
-    whole = memoryview(b"".join(pieces))
-    return [whole[start : start + PART_BYTES] for start in range(0, size, PART_BYTES)]
+    pieces = [prefix, _COUNTERS.pack(frame.generation, frame.job), text]
+    for name, padding in paddings:
+        pieces += (padding, frame.arrays[name].tobytes())
+    whole = b"".join(pieces)
+    if size <= PART_BYTES:
+        return [whole]
+    return [memoryview(whole)[start : start + PART_BYTES] for start in range(0, size, PART_BYTES)]
 
 
 def decode(parts: Sequence[bytes | bytearray]) -> Frame:
     """Raises `FrameError`, and nothing else, for any bytes that `encode` could not have made."""
-    if not _PREFIX.size <= sum(map(len, parts)) <= MOST_BYTES:
+    is_whole = len(parts) == 1 and type(parts[0]) is bytearray
+    if not _PREFIX.size <= (len(parts[0]) if is_whole else sum(map(len, parts))) <= MOST_BYTES:
         raise FrameError("a frame is shorter than its prefix, or longer than the limit")
-    data = bytearray().join(parts)  # writable, as some engines want their inputs
+    data = parts[0] if is_whole else bytearray().join(parts)  # writable, as some engines want their inputs
     magic, protocol, length = _PREFIX.unpack_from(data)
     if magic != _MAGIC:
         raise FrameError("the other end does not speak qplan's protocol; check the address")
@@ -187,7 +206,7 @@ def decode(parts: Sequence[bytes | bytearray]) -> Frame:
             f"the other end speaks protocol {protocol}, and this one {PROTOCOL}; ship both from one compile"
         )
     try:
-        if length > min(_MOST_HEADER_BYTES, len(data) - _HEADER_START):
+        if length > _MOST_HEADER_BYTES or length > len(data) - _HEADER_START:
             raise ValueError(f"its header claims {length} bytes")
         session, message, places, size = _read(bytes(data[_HEADER_START : _HEADER_START + length]))
         if size != len(data):
@@ -199,16 +218,24 @@ def decode(parts: Sequence[bytes | bytearray]) -> Frame:
     return Frame(session, generation, job, message, arrays)
 
 
-def _text(session: str, message: Message, specs: tuple[_Spec, ...]) -> bytes:
+def _header(
+    session: str, message: Message, specs: tuple[Spec, ...]
+) -> tuple[bytes, bytes, list[tuple[str, bytes]], int]:
+    """The prefix, the JSON, the padding before each array, and the bytes of the whole frame."""
     arrays = {name: [_NAMES.get(dtype), *shape] for name, dtype, shape in specs}
-    return _ENCODER.encode(_Header(session, type(message).__name__, message, arrays)).encode()
+    text = _ENCODER.encode(_Header(session, type(message).__name__, message, arrays)).encode()
+    paddings, size = [], _HEADER_START + len(text)
+    for name, dtype, shape in specs:
+        paddings.append((name, bytes(-size % _ALIGNMENT)))
+        size += -size % _ALIGNMENT + math.prod(shape) * dtype.itemsize
+    return _PREFIX.pack(_MAGIC, PROTOCOL, len(text)), text, paddings, size
 
 
-_remembered_text = functools.lru_cache(_REMEMBERED)(_text)
+_remembered_header = functools.lru_cache(_REMEMBERED)(_header)
 
 
 @functools.lru_cache(_REMEMBERED)
-def _read(text: bytes) -> tuple[str, Message, list[tuple[_Spec, int]], int]:
+def _read(text: bytes) -> tuple[str, Message, list[tuple[Spec, int]], int]:
     """The session, the message, each array with its offset, and the bytes of the whole frame."""
     header = build(_Header, json.loads(text.decode()))
     if len(header.session) > _LONGEST_SESSION:  # a reply repeats it, and must fit a frame too
@@ -227,8 +254,10 @@ def _read(text: bytes) -> tuple[str, Message, list[tuple[_Spec, int]], int]:
     return header.session, build(_KINDS[header.kind], header.message, header.kind), places, end
 
 
-def _plain(value: object) -> object:
-    return value.item() if isinstance(value, np.generic) else vars(value)
+def _plain(value: Any) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    return {each.name: getattr(value, each.name) for each in fields(value)}
 
 
 _ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"), check_circular=False)

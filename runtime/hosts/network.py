@@ -101,8 +101,12 @@ class Network:
 
     def statuses(self) -> dict[str, Status]:
         """The latest of each host that is up."""
-        hosts = self._hosts.values()
-        return {host.name: status for host in hosts if (status := host.status) and not host.why_down}
+        return {name: status for name in self._hosts if (status := self.status_of(name))}
+
+    def status_of(self, name: str) -> Status | None:
+        """Its latest, if it is up."""
+        host = self._hosts[name]
+        return None if host.why_down else host.status
 
     def use(self, hosts: Collection[str]) -> None:
         """Starts a new generation, with no job out. Frames of earlier ones are stale from now on."""

@@ -15,6 +15,7 @@ from .stages import HostStages
 from .wires import SECRET_BYTES, Wiring, WiringError, wires_of
 
 OnFault = Callable[[StageError], None]
+_UNREAD = Frame("", 0, 0, Done())  # what a refusal answers, if the frame cannot be read
 
 
 class Relay:
@@ -95,7 +96,7 @@ class Relay:
 
     def _carry(self, circuit: Circuit, parts: list[bytearray]) -> tuple[str | None, list[bytes | memoryview]]:
         """Runs the stages that are here. Returns the host that is next, and what it gets."""
-        frame = Frame("", 0, 0, Done())
+        frame = _UNREAD
         try:
             frame = frames.decode(parts)
             if not isinstance(frame.message, Pass):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from . import frames
 from .direct import DirectLinks
 from .frames import Call, Frame, Message, Pass
 from .sampling import least_version, rows_of, sent_for
-from .stages import chunk_table, still_live
+from .stages import chunk_table, read_by, still_live
 
 T = TypeVar("T")
 _log = logging.getLogger("qplan")
@@ -36,12 +36,12 @@ class RemoteEngine(Engine):
 
     @property
     def shares_state_layout(self) -> bool:
-        status = self._network.statuses().get(self._host)
+        status = self._network.status_of(self._host)
         return status is None or status.state_layout == frames.STATE_LAYOUT
 
     @property
     def sampling_version(self) -> int:
-        status = self._network.statuses().get(self._host)
+        status = self._network.status_of(self._host)
         return status.sampling if status else 1
 
     def fork(self, source: int, target: int) -> None:
@@ -69,6 +69,8 @@ class RemotePipeline(Pipeline):
         self._tokens: list[list[int]] = [[] for _ in range(self.slots)]  # for the penalties
         self._warned = False
         self._is_alone = False  # whether the pass that is running overlaps no other
+        self._legs = cache(_legs)
+        self._sent: dict[tuple[str, ...], Pass] = {}  # the latest, by its route
 
     def fork(self, source: int, target: int) -> None:
         super().fork(source, target)
@@ -96,7 +98,7 @@ class RemotePipeline(Pipeline):
 
     def _encode_tasks(self, route: Sequence[Engine], live: Arrays, slot: int) -> list[StageTask]:
         here = partial(super()._encode_tasks, live=live, slot=slot)
-        return self._across_hosts(route, live, here, partial(Pass, encodes=slot))
+        return self._across_hosts(route, live, here, None, slot)
 
     def _stage_tasks(
         self,
@@ -107,7 +109,7 @@ class RemotePipeline(Pipeline):
     ) -> list[StageTask]:
         live.update(chunk_table(chunks))
         here = partial(super()._stage_tasks, live=live, chunks=chunks)
-        return self._across_hosts(route, live, here, partial(Pass, draws=tuple(wanted) if wanted else None))
+        return self._across_hosts(route, live, here, tuple(wanted) if wanted else None)
 
     def _pass(
         self, route: Sequence[Engine], live: Arrays, chunks: Sequence[Chunk], sampling: ChunkSampling
@@ -128,28 +130,40 @@ class RemotePipeline(Pipeline):
         route: Sequence[Engine],
         live: Arrays,
         here: Callable[[Sequence[Engine]], list[StageTask]],
-        message: Callable[[tuple[str, ...]], Pass],
+        draws: tuple[SamplingParams | None, ...] | None,
+        encodes: int | None = None,
     ) -> list[StageTask]:
         """One task for each run of stages on workers, and `here`'s for the stages in this process."""
         tasks: list[StageTask] = []
-        for index, engine in enumerate(route):
-            if not isinstance(engine, RemoteEngine):
+        for engine, names, read in self._legs(tuple(route)):
+            if isinstance(engine, RemoteEngine):
+                sent = self._sent.get(names)  # it is much the same for each token, and takes long to hash
+                if sent is None or sent.draws != draws or sent.encodes != encodes:
+                    sent = self._sent[names] = Pass(names, draws, None, encodes)
+                tasks.append((engine.stage.device, partial(self._send, engine, sent, live, read)))
+            else:
                 tasks += here([engine])
-            elif not index or not isinstance(route[index - 1], RemoteEngine):
-                rest = [each.stage for each in route[index:]]
-                sent = message(tuple([stage.name for stage in rest]))
-                tasks.append((engine.stage.device, partial(self._send, engine, sent, live, rest)))
         return tasks
 
     def _send(
-        self, first: RemoteEngine, message: Pass, live: Arrays, rest: Sequence[StageEntry]
+        self, first: RemoteEngine, message: Pass, live: Arrays, read: frozenset[str]
     ) -> "Future[None] | None":
         if self._is_alone:
-            live.update(first.run_alone(message, still_live(live, rest)).arrays)
+            live.update(first.run_alone(message, still_live(live, read)).arrays)
             return None
         landed: Future[None] = Future()
-        first.request(message, still_live(live, rest)).add_done_callback(partial(_land, landed, live))
+        first.request(message, still_live(live, read)).add_done_callback(partial(_land, landed, live))
         return landed
+
+
+def _legs(route: Sequence[Engine]) -> list[tuple[Engine, tuple[str, ...], frozenset[str]]]:
+    """The engines that the runner starts, each with the stages from there on, and what they read."""
+    remote, stages = [isinstance(each, RemoteEngine) for each in route], [each.stage for each in route]
+    return [
+        (engine, tuple(stage.name for stage in stages[at:]), read_by(stages[at:]))
+        for at, engine in enumerate(route)
+        if not (at and remote[at] and remote[at - 1])
+    ]
 
 
 def _land(landed: "Future[None]", live: Arrays, reply: "Future[Frame]") -> None:

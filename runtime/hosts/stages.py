@@ -5,7 +5,8 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -27,11 +28,11 @@ from ..integrity.watch import WeightsWatch
 from ..tasks import open_task
 from ..tasks.causal_lm import CausalLMRunner
 from . import sampling
-from .frames import Call, Done, Frame, FrameError, Pass
+from .frames import DONE, Call, Done, Frame, FrameError, Pass, Spec, specs_of
 from .parts import files_for
 
 _CHUNKS = "pass.chunks"
-_POLL_S = 0.01
+_POLL_S, _REMEMBERED = 0.01, 32
 
 
 class HostStages:
@@ -48,6 +49,11 @@ class HostStages:
         self._decoders = {member for name in named for member in self._all[name].members or [name]}
         self._sent = {name: self._sent_to(stage) for name, stage in self.own.items()}
         self._limits = _limits(manifest)
+        # Token after token asks the same, and on cold caches every step of Python takes microseconds.
+        self._check_shapes = functools.lru_cache(_REMEMBERED)(self._check_shapes_afresh)
+        self._read_on = functools.lru_cache(_REMEMBERED)(
+            lambda route: read_by(map(self._all.__getitem__, route))
+        )
         self._engines: dict[str, Engine] = {}  # those that a frame may name, which no follower is
         self.groups: list[Group] = []
         # A pass of an earlier generation may still be running, in another thread.
@@ -101,14 +107,14 @@ class HostStages:
                 raise StageError(f"{stage.place} dropped a job of an earlier plan", [])
             if isinstance(message, Pass):
                 return frame.reply(*self.step(message, frame.arrays))
-            return frame.reply(Done(), self.call(message, frame.arrays))
+            return frame.reply(DONE, self.call(message, frame.arrays))
 
     def onward(self, frame: Frame) -> tuple[str | None, Frame]:
         """The host that gets a stage's reply, or None for the runner, and what it gets."""
         if not isinstance(frame.message, Pass):
             return None, frame
         host = self.host_of(frame.message.route[0])
-        return host, frame if host else frame.reply(Done(), frame.arrays)  # it goes on in the runner
+        return host, frame if host else frame.reply(DONE, frame.arrays)  # it goes on in the runner
 
     def host_of(self, stage: str) -> str | None:
         return self._places[self._all[stage].device].host
@@ -123,20 +129,22 @@ class HostStages:
         """Runs the route's first stage. Returns what is left of the pass, and the tensors that it needs."""
         if message.encodes is not None:
             return self._encode(message, message.encodes, live)
-        name, rest, chunks = message.route[0], message.route[1:], _chunks_in(live)
+        name, rest, chunks = message.route[0], message.onward, _chunks_in(live)
         self._check_pass(name, live, chunks)
         outputs = self._engines[name].step(live, chunks)
-        live, spoilt = live | outputs, message.spoilt
-        if chunks and not spoilt and not all(map(_finite, outputs.values())):
-            spoilt = self.own[name].place
-        if rest:
-            return Pass(rest, message.draws, spoilt), still_live(live, [self._all[later] for later in rest])
-        if chunks and spoilt and not _finite(live["out.logits"]):
-            raise not_finite(spoilt)
+        live = live | outputs
+        if chunks and not rest.spoilt and not _finite(outputs.values()):
+            rest = replace(rest, spoilt=self.own[name].place)
+        if rest.route:
+            return rest, still_live(live, self._read_on(rest.route))
+        if chunks and rest.spoilt and not _finite([live["out.logits"]]):
+            raise not_finite(rest.spoilt)
         if message.draws is None or not chunks:
-            return Done(), still_live(live, [])
-        hidden = {name: live[name] for name in live.keys() & {hidden_states.OUTPUT}}
-        return Done(), hidden | sampling.choose(live, chunks, message.draws, lambda: self._settings)
+            return DONE, _results(live)
+        chosen = sampling.choose(live, chunks, message.draws, lambda: self._settings)
+        if hidden_states.OUTPUT in live:
+            chosen[hidden_states.OUTPUT] = live[hidden_states.OUTPUT]
+        return DONE, chosen
 
     def call(self, message: Call, arrays: Arrays) -> Arrays:
         engine = self._engines[message.stage]
@@ -172,13 +180,20 @@ class HostStages:
             raise LostError("its worker is stopping", [stage.device])
 
     def _check_pass(self, name: str, live: Mapping[str, np.ndarray], chunks: Sequence[Chunk]) -> None:
-        if name in self._encoders or bool(chunks) != (name in self._decoders):
+        tokens = rows = 0
+        for chunk in chunks:
+            tokens, rows = tokens + chunk.count, rows + chunk.keep
+        self._check_ids(live, self._check_shapes(name, specs_of(live), (tokens, rows) if chunks else None))
+
+    def _check_shapes_afresh(
+        self, name: str, given: tuple[Spec, ...], counts: tuple[int, int] | None
+    ) -> list[tuple[str, int]]:
+        """`counts` are a decoder's tokens and rows. Returns as `_check_inputs`."""
+        if name in self._encoders or bool(counts) != (name in self._decoders):
             raise FrameError("a decoder's pass needs chunks, an encoder's a slot, and no other has either")
-        sizes = (
-            {"tokens": sum(c.count for c in chunks), "rows": sum(c.keep for c in chunks)} if chunks else {}
-        )
-        given = [spec for spec in optional_inputs(self.own[name]) if chunks and spec.name in live]
-        self._check_inputs(self.own[name], [*self._sent[name], *given], live, sizes)
+        names, sizes = [each for each, *_ in given], dict(zip(("tokens", "rows"), counts or (), strict=False))
+        optional = [spec for spec in optional_inputs(self.own[name]) if counts and spec.name in names]
+        return self._check_inputs(self.own[name], [*self._sent[name], *optional], given, sizes)
 
     def _sent_to(self, stage: StageEntry) -> list[Tensor]:
         """The inputs of every pass. A decoder's stage derives some, and has kept the encoder's."""
@@ -191,40 +206,53 @@ class HostStages:
         if not self._encoders or not 0 <= slot < self.slots:
             raise FrameError(f"there is no encoder, or no slot {slot}")
         is_encoder = stage.name in self._encoders
-        self._check_inputs(
-            stage, [t for t in stage.inputs if is_encoder or t.name in stage.encoder_results], live, {}
-        )
+        wanted = [t for t in stage.inputs if is_encoder or t.name in stage.encoder_results]
+        self._check_ids(live, self._check_inputs(stage, wanted, specs_of(live), {}))
         encoding.visit(self._engines[stage.name], slot, live, is_encoder)
-        return Pass(rest, encodes=slot) if rest else Done(), still_live(live, [self._all[n] for n in rest])
+        if rest:
+            return Pass(rest, encodes=slot), still_live(live, self._read_on(rest))
+        return DONE, _results(live)
 
     def _check_inputs(
-        self,
-        stage: StageEntry,
-        specs: Sequence[Tensor],
-        live: Mapping[str, np.ndarray],
-        sizes: dict[str, int],
-    ) -> None:
-        """The engines trust sizes and indices, and would read outside their buffers."""
-        for spec in specs:
-            array = live.get(spec.name)
-            if array is None or array.dtype != spec.dtype or not self._fits(array, spec.shape, sizes):
+        self, stage: StageEntry, wanted: Sequence[Tensor], given: Sequence[Spec], sizes: dict[str, int]
+    ) -> list[tuple[str, int]]:
+        """The engines trust sizes. Returns the inputs that index a table, each with that table's rows."""
+        found = {name: (dtype, shape) for name, dtype, shape in given}
+        for spec in wanted:
+            own = found.get(spec.name)
+            if own is None or own[0] != spec.dtype or not self._fits(own[1], spec.shape, sizes):
                 raise FrameError(f"{stage.place} needs {spec.name}={spec.dtype}{list(spec.shape)}")
-            if (limit := self._limits.get(spec.name)) and array.size:
+        return [(spec.name, limit) for spec in wanted if (limit := self._limits.get(spec.name))]
+
+    @staticmethod
+    def _check_ids(live: Mapping[str, np.ndarray], limits: Sequence[tuple[str, int]]) -> None:
+        """The engines trust indices, and would read outside their buffers."""
+        for name, limit in limits:
+            if (array := live[name]).size == 1:
+                check_ids([array.item()], limit)
+            elif array.size:
                 check_ids([array.item(array.argmin()), array.item(array.argmax())], limit)
 
-    def _fits(self, array: np.ndarray, shape: Sequence[int | str], sizes: dict[str, int]) -> bool:
+    def _fits(self, found: Sequence[int], shape: Sequence[int | str], sizes: dict[str, int]) -> bool:
         axes = self._manifest.axes
-        return array.ndim == len(shape) and all(
+        return len(found) == len(shape) and all(
             size == (dim if isinstance(dim, int) else sizes.setdefault(dim, size))
             and (dim not in axes or axes[str(dim)].low <= size <= axes[str(dim)].high)
-            for dim, size in zip(shape, array.shape, strict=True)
+            for dim, size in zip(shape, found, strict=True)
         )
 
 
-def still_live(live: Arrays, later: Sequence[StageEntry]) -> Arrays:
-    read = {tensor.name for stage in later for tensor in stage.inputs}
-    kept = ("out.", "pass.") if later else "out."
-    return {name: array for name, array in live.items() if name in read or name.startswith(kept)}
+def read_by(stages: Iterable[StageEntry]) -> frozenset[str]:
+    return frozenset(tensor.name for stage in stages for tensor in stage.inputs)
+
+
+def still_live(live: Arrays, read: frozenset[str]) -> Arrays:
+    """What goes on to the stages that `read` these."""
+    return {name: array for name, array in live.items() if name in read or name.startswith(("out.", "pass."))}
+
+
+def _results(live: Arrays) -> Arrays:
+    return {name: array for name, array in live.items() if name.startswith("out.")}
 
 
 def chunk_table(chunks: Sequence[Chunk]) -> Arrays:
@@ -248,6 +276,9 @@ def _chunks_in(live: Arrays) -> list[Chunk]:
     return [Chunk(*row) for row in table.tolist()]
 
 
-def _finite(array: np.ndarray) -> bool:
+def _finite(arrays: Iterable[np.ndarray]) -> bool:
     """-inf is left to masks. `argmax` stops at a NaN, and runs far less code than `max`."""
-    return array.dtype.kind != "f" or not array.size or array.item(array.argmax()) < math.inf
+    for array in arrays:
+        if array.dtype.kind == "f" and array.size and not array.item(array.argmax()) < math.inf:
+            return False
+    return True
