@@ -115,7 +115,7 @@ def _native_library(
         symbol: announce_lengths(module[each]).with_attr("global_symbol", symbol)
         for each, symbol in program.kernels.items()
     }
-    with _kernel_options(check_arguments=False):
+    with kernel_options(check_arguments=False):
         built = tvm.tirx.build(tvm.IRModule(kernels), target) if kernels else None
     file = linking.link_stage(source.write(program), built, isa.machine, folder, name, in_group)
     return _described(file, isa) | {"abi": ABI}, program
@@ -128,7 +128,7 @@ def _machine_twin(module: Any, isa: Isa) -> Any:
         finalize = relax.backend.cpu_generic.pipeline.finalize_passes(target)
         module = tvm.transform.Sequential([*finalize, order_sizes()])(_lower_for_cpu(module, isa))
     externals.check(module)
-    with _kernel_options(check_arguments=True):
+    with kernel_options(check_arguments=True):
         return relax.build(linking.with_code(module, target), target, relax_pipeline=None)
 
 
@@ -175,7 +175,7 @@ def _naming_the_operator() -> Iterator[None]:
         ) from error
 
 
-def _kernel_options(check_arguments: bool) -> Any:
+def kernel_options(check_arguments: bool) -> Any:
     """Merging buffers would push the register tiles into memory, and LLVM finds common subexpressions itself.
 
     The kernels size their own buffers, so compacting them changes nothing, at a third of the time.

@@ -7,23 +7,29 @@ import torch
 from harness import assert_close, target_with
 
 from qplan.backends import emission
+from qplan.data.precisions import runs_every_expert
 from qplan.data.stage import DOMAIN, StageGraph, dtype_of
 from qplan.passes.quantise.rounding import quantise_matrix
 from qplan.runtime.engines import open_engine
 from qplan.runtime.format import manifest
 
-EXPERTS, CHOICES, TOKENS = 5, 3, 400
+EXPERTS, CHOICES, TOKENS, UNCHOSEN = 5, 3, 400, 3
 # What a stage's matrices may be, as (precision, rotated), with the error that rounding their inputs causes.
 FLOATS, HALVES, BRAIN = (("fp32", False), 1e-5), (("fp16", False), 2e-3), (("bf16", False), 2e-3)
 INT8, INT4, TABLED = (("int8", False), 2e-2), (("int4", False), 2e-2), (("lut4", True), 2e-2)
 
 
-def mixture(form, width, hidden):
-    """A gated block with biases and a residual sum, and a function that computes it in NumPy."""
+def mixture(form, width, hidden, poisoned=None):
+    """A gated block with biases and a residual sum, and a function that computes it in NumPy.
+
+    The weights of the `poisoned` expert are NaN.
+    """
     random, nodes, quantised, values = np.random.default_rng(0), [], {}, {}
 
     def constant(name, *shape):
         array = (random.standard_normal(shape) / shape[-1] ** 0.5).astype(np.float32)
+        if poisoned is not None:
+            array.reshape(EXPERTS, -1)[poisoned] = np.nan
         stored = (
             array.ndim == 2
             and form[0] != "fp32"
@@ -70,7 +76,7 @@ def mixture(form, width, hidden):
                 "btjk,enk->btjen", rows, values[name].reshape(EXPERTS, -1, rows.shape[-1]), optimize=True
             )
             every += values[f"{name}.bias"].reshape(EXPERTS, -1)
-            return np.take_along_axis(every, ids[..., None, None], 3)[:, :, :, 0] * held
+            return np.where(held, np.take_along_axis(every, ids[..., None, None], 3)[:, :, :, 0], 0)
 
         gate, up = (by(name, x[:, :, None]) for name in ("gate", "up"))
         gated = gate / (1 + np.exp(-gate)) * up
@@ -110,10 +116,13 @@ def routed(width):
 
 
 def assert_mixes(device, folder, form, tolerance, width, hidden):
-    stage, expected = mixture(form, width, hidden)
+    """An engine that claims to skip experts gets NaN, in floats, for the one that no token chooses."""
+    skips = form[0] == "fp32" and not runs_every_expert(device)
+    stage, expected = mixture(form, width, hidden, UNCHOSEN if skips else None)
     engine, given = opened(stage, device, folder), routed(width)
     whole = [array.copy() for array in engine.step(given).values()]
     for found, due in zip(whole, expected(**given), strict=True):
+        assert np.isfinite(due).all()
         assert_close(found, due, tolerance)
     for part in (slice(1), slice(1, 2), slice(2, 4), slice(4, 11), slice(11, 70)):
         found = engine.step({name: np.ascontiguousarray(array[:, part]) for name, array in given.items()})

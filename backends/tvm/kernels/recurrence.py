@@ -1,8 +1,8 @@
 """Linear attention and its causal convolution, which update their state in place.
 
 A task takes one tile of the state through all of a pass's tokens, so the tile is read from memory once and
-then stays in the L1 cache. That needs fewer multiplications than solving a chunk of tokens at once would, and
-gives a token the same bits in a prefill as alone.
+then stays in the L1 cache. That gives a token the same bits in a prefill as alone, which solving a chunk of
+tokens at once would not. benchmarks/scan.py races the two.
 """
 
 import math
@@ -17,6 +17,7 @@ from qplan.backends.tvm.kernels.functions import ACTIVATIONS, across_lanes, exp,
 _TILE_VECTORS = 4  # of a row; with their sums and updates they fill the registers
 _CONVOLVED_VECTORS = 32  # of a task, so that it reads long runs of each token
 _CHANNELS = 64  # heads of one value in a task
+_TOKENS_AHEAD = 2  # whose operands are fetched. They lie pages apart, so the hardware sees no stream in them
 _NOTHING_LEFT = -40.0  # a decay below it gives zero, and not subnormal numbers, which are slow
 
 
@@ -54,6 +55,9 @@ def linear_attention(k: Kernel, sequences: Sequences, x: Operands, state: Buffer
             k.let(head * size * width + first),
             width,
             lambda token: _scan_token(k, x, tile, heads, token, head, first, out),
+            ahead=k.let(
+                size * width + task * size * columns
+            ),  # its tiles share the fetching of the next head
         )
 
 
@@ -107,24 +111,33 @@ def _over_tokens(
     origin: Expr,
     stride: int,
     body: Callable[[Expr], None],
+    ahead: Expr | None = None,
 ) -> None:
-    """Runs `body` for each token, with the tile holding its sequence's rows from `origin`, `stride` apart."""
+    """Runs `body` for each token, with the tile holding its sequence's rows from `origin`, `stride` apart.
+
+    While the tile is copied in and out, as much of the sequence's state from `ahead` on is fetched.
+    """
     slots, count = sequences.slots, sequences.slots.shape[1]
     zero = _spread(tirx.const(0.0, "float32"), tile.lanes)
     with k.loop(0, count) as token:
         slot = k.let(slots.load(token))
         start = k.let(slot * math.prod(state.shape[1:]) + origin)
 
-        def each(move: Callable[[Expr, Expr], None]) -> Callable[[], None]:
+        def each(move: Callable[[Expr, Expr], None], half: int = 0) -> Callable[[], None]:
             def run() -> None:
-                with k.loops([tile.rows, tile.columns // tile.lanes]) as (row, vector):
-                    move(row * tile.columns + vector * tile.lanes, start + row * stride + vector * tile.lanes)
+                with k.loop(0, tile.rows) as row:
+                    if ahead is not None:
+                        done = (half * tile.rows + row) * tile.columns // 2
+                        state.fetch(start - origin + ahead + done, tile.columns // 2)
+                    with k.loop(0, tile.columns // tile.lanes) as vector:
+                        column = vector * tile.lanes
+                        move(row * tile.columns + column, start + row * stride + column)
 
             return run
 
         clear = each(lambda own, _: tile.values.store(own, zero))
         read = each(lambda own, held: tile.values.store(own, state.load(held, tile.lanes)))
-        write = each(lambda own, held: state.store(held, tile.values.load(own, tile.lanes)))
+        write = each(lambda own, held: state.store(held, tile.values.load(own, tile.lanes)), half=1)
         begins = tirx.any(token == 0, slot != slots.load(tirx.max(token - 1, index(0))))
         k.branch(sequences.positions.load(token) == 0, clear, lambda: k.branch(begins, read))
         body(token)
@@ -138,6 +151,13 @@ def _scan_token(
     offsets, by_row = range(0, columns, lanes), x.decay.shape[2] > heads
     key = _key_of(k, x, heads, size, token, head)
     place = k.let((token * heads + head) * (out.shape[2] // heads) + first)
+    for tensor, start, count in (
+        (x.q, key, size),
+        (x.k, key, size),
+        (x.v, place, columns),
+        (out, place, columns),
+    ):
+        tensor.fetch(start + _TOKENS_AHEAD * tensor.shape[2], count)
     if by_row:
         factors, decays = k.local(size), k.let((token * heads + head) * size)
         k.spans(size, lambda row, span: factors.store(row, _factor(k, x.decay.load(decays + row, span))))
