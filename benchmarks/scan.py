@@ -1,7 +1,7 @@
 """Races TVM's scan of a gated delta net against the chunked form, on one core, as a Markdown table.
 
-The layer has Qwen3.5-0.8B's shape. The chunked kernel is built from the same register tile as the matmuls, and
-follows passes/scan.py. It takes one sequence of whole chunks, so it pays nothing for being general.
+The layer has Qwen3.5-0.8B's shape. The chunked kernel is built from the same register tile as the matmuls,
+and follows passes/scan.py. It takes one sequence of whole chunks, so it pays nothing for being general.
 """
 
 import argparse
@@ -37,7 +37,12 @@ def by_chunk(length: int, k: Kernel, _positions: Buffer, _slots: Buffer, *tensor
     vectors = range(0, width, lanes)
 
     def product(
-        rows: int, depth: Expr, a: Callable[..., Expr], b: Buffer, start: Expr, then: Callable[..., None]
+        rows: int,
+        depth: int | Callable[[Expr], Expr],
+        a: Callable[..., Expr],
+        b: Buffer,
+        start: Expr,
+        then: Callable[..., None],
     ) -> None:
         """Calls `then(row, column, vector)` for `a(row, step)` by the panel [depth, width] at `start`."""
         with k.loop(0, rows // _ROWS) as tile:
