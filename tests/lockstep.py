@@ -11,8 +11,9 @@ from qplan.passes.interpret import call, interpret
 from qplan.passes.shard import shard
 
 
-def members_of(program, layers, shares, start=0, stop=None):
-    return [shard(program, layers, start, stop or len(layers), shares, rank) for rank in range(len(shares))]
+def members_of(program, layers, shares, start=0, stop=None, alike=True):
+    stop = stop or len(layers)
+    return [shard(program, layers, start, stop, shares, rank, alike) for rank in range(len(shares))]
 
 
 def exchanges(member):

@@ -26,15 +26,22 @@ class Shard(NamedTuple):
 
     program: Program
     layers: tuple[LayerNodes, ...]
-    reads: tuple[
-        Node, ...
-    ]  # the stage's inputs. Every member takes all of them, whether it needs them or not
+    reads: tuple[Node, ...]  # the stage's inputs, which every member takes, whether it needs them or not
 
 
 def shard(
-    program: Program, layers: Sequence[LayerNodes], start: int, stop: int, shares: Sequence[float], rank: int
+    program: Program,
+    layers: Sequence[LayerNodes],
+    start: int,
+    stop: int,
+    shares: Sequence[float],
+    rank: int,
+    alike: bool = True,
 ) -> Shard:
-    """The members' programs have the same exchanges in the same order, and together compute what it does."""
+    """The members' programs have the same exchanges in the same order, and together compute what it does.
+
+    `alike`: all members get the same bits from the work that they repeat.
+    """
     program, layers = _copied(program, layers)
     own = [node for layer in layers[start:stop] for node in layer.nodes]
     results = layers[stop - 1].live_after if stop == len(layers) else ()
@@ -42,9 +49,8 @@ def shard(
     inside = {*own, *derived}
     outside = {*(x for node in inside for x in node.all_input_nodes), *results} - inside
 
-    rewriter = MemberRewriter(
-        program, partition(program, layers[start:stop], shares, scale_groups(program)), rank
-    )
+    partitioning = partition(program, layers[start:stop], shares, scale_groups(program))
+    rewriter = MemberRewriter(program, partitioning, rank, alike)
     home = {node: index for index, layer in enumerate(layers) for node in layer.nodes}
     for node in own:
         before = node.prev
@@ -66,12 +72,12 @@ def shard(
     kept = {node for node in home if is_call(node, *COLLECTIVES, *([] if rank else [checked]))}
     _drop_unread(program.graph, kept)
 
-    alive = [node for node in program.graph.nodes if not is_constant(node)]
+    alive = dict.fromkeys(program.graph.nodes)
     layers = tuple(
         dataclasses.replace(
             layer,
-            nodes=tuple(node for node in alive if home.get(node) == index),
-            live_after=tuple(replaced.get(node, node) for node in layer.live_after),
+            nodes=tuple(node for node in alive if home.get(node) == index and not is_constant(node)),
+            live_after=tuple(x for node in layer.live_after if (x := replaced.get(node, node)) in alive),
         )
         for index, layer in enumerate(layers)
     )

@@ -26,10 +26,14 @@ _Measure = Callable[[Node], Dim]
 _HALVES = (0.5, 0.5)  # the same things are divided for any shares
 
 
-def obstacle(layers: Sequence[LayerNodes], workload: Workload) -> str | None:
+def obstacle(program: Program, workload: Workload) -> str | None:
     """Why no group can run this model."""
-    if any(layer.encodes for layer in layers):
+    if program.tower:
+        return "it reads images, unless you add --text-only"
+    if program.encoder_input:
         return "it has an encoder ahead of its decoder"
+    if not program.autoregressive:
+        return "it is not a decoder"
     return (
         "its activations are integers, which partial sums are not" if workload.integer_activations else None
     )
@@ -63,6 +67,9 @@ def with_divisions(
     def exchanged(node: Node) -> Dim:
         return byte_size(node) / shape(node)[-1] if node in found.norms else byte_size(node)
 
+    def is_divided(node: Node) -> bool:
+        return node in found.calls and found.calls[node].result is not None
+
     result = []
     for layer, whole in zip(layers, costs, strict=True):
         by_grain = defaultdict(list)
@@ -74,6 +81,8 @@ def with_divisions(
                 whole,
                 divisions=tuple(division(grain, nodes, whole) for grain, nodes in by_grain.items()),
                 exchanges=tuple(scaled([exchanged(node)]) for node in sums),
+                agreements=tuple(scaled([byte_size(node)]) for node in layer.nodes if node in found.deciding),
+                ends_divided=layer is not layers[-1] and any(map(is_divided, layer.live_after)),
                 gathered=scaled(byte_size(node) for node in layer.nodes if node in found.collected),
             )
         )

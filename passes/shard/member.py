@@ -20,8 +20,9 @@ from qplan.passes.shard.weights import part_of
 class MemberRewriter:
     """Takes a stage's nodes in order. What it replaces stays in the graph, for the caller to drop."""
 
-    def __init__(self, program: Program, partitioning: Partitioning, rank: int) -> None:
+    def __init__(self, program: Program, partitioning: Partitioning, rank: int, alike: bool) -> None:
         self._program, self._plan, self._rank = program, partitioning, rank
+        self._agreed = set() if alike else partitioning.deciding
         self.quantised = dict(program.quantised)
         self.completed: dict[Node, Node] = {}  # the exchange that gives each of these its whole value
         self._own: dict[Node, Node | None] = {}  # its part or term of a node, if it has one
@@ -37,6 +38,8 @@ class MemberRewriter:
             self._own[node] = self._term(new, node)
         if node in plan.reduced:
             self.completed[node] = self._sum(new, self._own[node], [*value(node).shape])
+        if node in self._agreed:
+            self.completed[node] = self._leaders(new, node)
         if columns := plan.collected.get(node):
             widths = [int(count) for count in columns.held.sum(1)]
             self.completed[node] = new.call(
@@ -85,6 +88,11 @@ class MemberRewriter:
 
     def _sum(self, new: Rewrite, term: Node | None, sizes: list[Any]) -> Node:
         return new.call(all_reduce, term or _zeros(new, sizes))
+
+    def _leaders(self, new: Rewrite, node: Node) -> Node:
+        """The leader's bits of a replicated node, as a sum to which the others add zeros."""
+        own = None if self._rank else new.call(node.target, *node.args, result=value(node), **node.kwargs)
+        return self._sum(new, own, [*value(node).shape])
 
     def _filled(self, new: Rewrite, arguments: Any) -> Any:
         def fill(item: Any) -> Any:

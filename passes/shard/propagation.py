@@ -14,12 +14,13 @@ from torch.fx import Node
 
 from qplan.passes.layers import LayerNodes
 from qplan.passes.ops import aten
-from qplan.passes.program import Program, is_call, shape, value
+from qplan.passes.program import Program, ancestors, is_call, shape, value
 from qplan.passes.shard import rules, seeds
 from qplan.passes.shard.seeds import ScaleGroup, Seed
-from qplan.passes.shard.sharding import ShardedCall, Sharding, union
+from qplan.passes.shard.sharding import Renumbered, ShardedCall, Sharding, union
 
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+_BOTTLENECK = 4  # times narrower than the model, from which a branch has too little work for an exchange
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Partitioning:
     collected: dict[Node, Sharding] = field(default_factory=dict)  # the logits, which go to the leader
     partial: set[Node] = field(default_factory=set)  # each member has a term of these
     reduced: set[Node] = field(default_factory=set)  # those of them that an all-reduce completes
+    # The floats that decide whose expert or row is used. Members that round unalike must take the leader's.
+    deciding: set[Node] = field(default_factory=set)
 
 
 def partition(
@@ -51,8 +54,9 @@ def partition(
     while True:
         found = Partitioning(collected={x: own for x, own in columns.items() if x not in barred})
         _propagate(found, nodes, dict.fromkeys(whole) | found.collected, barred, seed_at)
-        if not (futile := _futile(found, nodes)):
+        if not (futile := _futile(found, nodes) or _bottlenecks(found, layers)):
             _place_sums(found, nodes, whole)
+            found.deciding = _deciding(found).intersection(nodes) - found.reduced
             return found
         barred |= futile
 
@@ -94,6 +98,31 @@ def _futile(found: Partitioning, nodes: Sequence[Node]) -> set[Node]:
         if (exchanges and not follows) or (node in found.collected and node not in divided):
             futile.add(node)
     return futile
+
+
+def _bottlenecks(found: Partitioning, layers: Sequence[LayerNodes]) -> set[Node]:
+    """The matmuls that end a narrow branch with no state, and have no other sum to share an exchange with."""
+
+    def is_narrow(node: Node) -> bool:
+        heavy = {x.target for x in found.seeds[node].reached if is_call(x, *rules.WORTH_DIVIDING)}
+        narrow = _BOTTLENECK * found.seeds[node].grain.length <= shape(node)[-1]
+        return heavy == {aten.linear.default} and bool(narrow)
+
+    by_layer = ([node for node in layer.nodes if node in found.seeds] for layer in layers)
+    return {node for sums in by_layer if all(map(is_narrow, sums)) for node in sums}
+
+
+def _deciding(found: Partitioning) -> set[Node]:
+    """The last floats ahead of the ids by which members tell their own work from another's.
+
+    If a near tie fell differently on two members, an expert would count twice or not at all.
+    """
+
+    def is_float(node: Node) -> bool:
+        return isinstance(value(node), torch.Tensor) and value(node).is_floating_point()
+
+    ids = [x.ids for call in found.calls.values() for x in call.args if isinstance(x, Renumbered)]
+    return {x for node in ancestors(ids, stop=is_float) for x in node.all_input_nodes if is_float(x)}
 
 
 def _place_sums(found: Partitioning, nodes: Sequence[Node], whole: set[Node]) -> None:

@@ -181,15 +181,6 @@ def _cached_attention(node: Any, wanted: Sharding) -> ShardedCall:
     return ShardedCall(node.target, (*(given | changed).values(),), result, kv_heads=given["kv_heads"])
 
 
-def _attention(node: Any, wanted: Sharding) -> ShardedCall:
-    *parts, bias, heads, scale = arguments(node).values()
-    own, _, result = _whole_heads(wanted, heads, heads)
-    bias = _portion(bias, 1, own) if bias is not None and shape(bias)[1] != 1 else bias
-    return ShardedCall(
-        node.target, (*(_portion(x, 2, own) for x in parts), bias, _counted(own), scale), result
-    )
-
-
 def _linear_attention(node: Any, wanted: Sharding) -> ShardedCall:
     given = arguments(node)
     own, groups, result = _whole_heads(wanted, given["heads"], given["key_heads"])
@@ -225,7 +216,6 @@ _BY_AXIS: dict[object, _Rule] = {
 _BY_CHANNEL: dict[object, _Rule] = {
     aten.linear.default: _linear,
     ops.cached_attention: _cached_attention,
-    ops.attention: _attention,
     ops.linear_attention: _linear_attention,
     ops.causal_conv: _causal_conv,
     ops.conv_state: lambda node, wanted: _with_first(node, wanted.on(2), wanted),

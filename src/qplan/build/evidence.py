@@ -6,7 +6,6 @@ from pathlib import Path
 
 from qplan.backends import emitter_for
 from qplan.build import capabilities, quantisation
-from qplan.build.emit import group
 from qplan.build.emit.stage import Emitted
 from qplan.build.planning import Planned
 from qplan.build.verify import items
@@ -20,7 +19,6 @@ from qplan.runtime.format.manifest import Manifest
 def check_devices(planned: Planned) -> None:
     """Raises, before any slow work, if this machine cannot build or verify the plan or its draft's."""
     for each in planned.with_draft:
-        group.check(each.program, each.layers, each.decision, each.target)
         devices = [device for stage in each.decision.stages for device in stage.devices_in(each.target)]
         for device in devices:
             capabilities.check_device(device, dynamic=bool(each.program.axis_names))

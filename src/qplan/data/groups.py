@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from qplan.data.target import Device
+
 _JOINER = "+"  # which no device's name may hold
 
 
@@ -24,6 +26,11 @@ def site_of(devices: Iterable[str]) -> str:
 def devices_of(site: str) -> tuple[str, ...]:
     """In rank order. The first leads the group: a pass enters and leaves the stage there."""
     return tuple(site.split(_JOINER))
+
+
+def round_alike(devices: Sequence[Device]) -> bool:
+    """Whether they get the same bits from the same work, which takes one known instruction set."""
+    return len({device.arch for device in devices}) == 1 and not any(device.any_level for device in devices)
 
 
 def apportion(units: int, shares: Sequence[float]) -> list[int]:

@@ -135,6 +135,8 @@ class Layer:
     # In a group. Every member computes whatever no division covers.
     divisions: tuple[Division, ...] = ()
     exchanges: tuple[Scaled, ...] = ()  # the bytes of each all-reduce's tensor
+    agreements: tuple[Scaled, ...] = ()  # further ones, if members round unalike: a router's scores
+    ends_divided: bool = False  # the cut behind it carries a tensor of which each member has only a part
     gathered: Scaled = Scaled()  # the bytes of the logits, whose parts go to the leader
     state_share: float = 1.0  # of `states`, that a member holds
 

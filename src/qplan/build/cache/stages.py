@@ -11,6 +11,7 @@ from qplan.build.cache.store import CacheMiss
 from qplan.build.cache.tensors import Weights
 from qplan.build.emit.stage import Emitted, write_stage
 from qplan.build.planning import Planned
+from qplan.data.groups import round_alike
 from qplan.data.plan import PlannedStage
 from qplan.data.target import Device
 from qplan.passes.effective_precision import effective_precisions
@@ -40,11 +41,14 @@ class StageCache:
 
     def emit(self, stage: PlannedStage, progress: Callable[[str], None], hook: Hook) -> list[Emitted]:
         """One for each of its devices."""
-        return [self._emit(stage, rank, progress, hook) for rank in range(len(stage.devices))]
+        devices = stage.devices_in(self._planned.target)
+        alike = not stage.members or round_alike(devices)
+        return [self._emit(stage, device, alike, progress, hook) for device in devices]
 
-    def _emit(self, stage: PlannedStage, rank: int, progress: Callable[[str], None], hook: Hook) -> Emitted:
+    def _emit(
+        self, stage: PlannedStage, device: Device, alike: bool, progress: Callable[[str], None], hook: Hook
+    ) -> Emitted:
         job, planned = self._job, self._planned
-        device = stage.devices_in(planned.target)[rank]
         part = part_at(planned.program, planned.layers, planned.target.workload, stage.start)
         phases = {
             name for plan in planned.decision.plans for name, run in plan.phases.items() if stage in run
@@ -55,12 +59,12 @@ class StageCache:
                 f"emitting layers {stage.start} to {stage.stop - 1} for {device.name} ({device.backend})"
             )
             return write_stage(
-                part.program, part.layers, stage, device, part.workload, folder, phases, hook, rank
+                part.program, part.layers, stage, device, part.workload, folder, phases, hook, alike
             )
 
         if not job.store.enabled:
             return emit(self._folder)
-        key, own = self._key(stage, device, part, phases), self._folder / ".stage"
+        key, own = self._key(stage, device, alike, part, phases), self._folder / ".stage"
         if entry := job.store.get("stage", key):
             try:
                 job.store.copy(entry, own)
@@ -81,7 +85,9 @@ class StageCache:
             files = {name: self._folder / name for name in names}
             self._job.store.put("stage", key, dataclasses.asdict(emitted), files, sha256)
 
-    def _key(self, stage: PlannedStage, device: Device, part: Part, phases: Collection[str]) -> str:
+    def _key(
+        self, stage: PlannedStage, device: Device, alike: bool, part: Part, phases: Collection[str]
+    ) -> str:
         program, layers, workload = part.program, part.layers[stage.start : stage.stop], part.workload
         own = [node for layer in layers for node in layer.nodes]
         others = {node for layer in self._planned.layers for node in layer.nodes}.difference(own)
@@ -91,7 +97,7 @@ class StageCache:
         engine = {name: item for name, item in vars(device).items() if name not in _FIGURES}
         effective = dataclasses.replace(effective_precisions(program, device, workload), notes=())
         forms = effective, program.max_context, sorted(phases) if device.static_shapes else None
-        return digests.of_values(self._job.environment, self._graph, weights, stage, engine, forms)
+        return digests.of_values(self._job.environment, self._graph, weights, stage, alike, engine, forms)
 
     def _merge(self, own: Path) -> list[str]:
         names = sorted(path.relative_to(own).as_posix() for path in own.rglob("*") if path.is_file())

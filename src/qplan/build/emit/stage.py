@@ -61,16 +61,17 @@ def write_stage(
     folder: Path,
     phases: Collection[str] = ("prefill", "decode"),
     hook: Hook = NO_DUMP,
-    rank: int = 0,
+    alike: bool = True,
 ) -> Emitted:
     """`phases` are those that run it: with static shapes, each needs a graph of its own.
 
-    Of a group, this is the part of the member `rank`, whose device `device` is.
+    Of a group, this is the part of the member `device`. `alike`: all its members round alike.
     """
     effective = effective_precisions(program, device, workload)
+    rank = stage.devices.index(device.name) if stage.members else 0
     name = deployment.stage_name(stage, rank)
     if stage.members:
-        graph = hook.run(f"lower.{name}", group.lower_member, program, layers, stage, rank, effective)
+        graph = hook.run(f"lower.{name}", group.lower_member, program, layers, stage, rank, alike, effective)
     else:
         bounds = stage.start, stage.stop
         graph = hook.run(f"lower.{name}", lower_stage, program, layers, *bounds, name, effective)
