@@ -9,6 +9,7 @@ from qplan.planner.cost.topology import buses, crowded
 from qplan.planner.placement import has_group, spans
 from qplan.planner.search.front import Candidate
 from qplan.planner.search.margin import MODEL_ERROR
+from qplan.planner.undivided import on_undivided
 
 _FASTER_BITS_S = (1e9, 2.5e9, 10e9, 25e9)  # of the usual kinds of Ethernet
 _LEAST_LATENCY_S = 5e-6  # that any cable with a socket at each end could reach
@@ -20,6 +21,7 @@ def notes(chosen: Candidate, predictor: Predictor) -> Iterator[str]:
             if site in predictor.groups:
                 yield from _on_chosen(site, start, stop, predictor)
                 yield from _on_untimed(site, len(chosen.layout[0]) == 1, predictor)
+                yield from on_undivided(predictor.groups[site], start, stop, predictor.profile)
     elif not predictor.target.overlapped and (advice := _on_links(chosen, predictor)):
         yield advice
 

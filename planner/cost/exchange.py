@@ -23,19 +23,22 @@ class Traffic(NamedTuple):
     sent_bytes: Array  # it receives as many meanwhile
 
 
-def traffic(layers: Sequence[Layer], passes: Passes, members: int) -> Traffic:
+def traffic(layers: Sequence[Layer], passes: Passes, members: int, alike: bool) -> Traffic:
+    """`alike`: the members round alike, and so need no exchange to agree on a router's choice."""
+
     def of_layer(layer: Layer) -> list[tuple[float, float]]:
         found = []
         for step, _ in passes:
-            each = [_all_reduce(size.at(step), members) for size in layer.exchanges]
+            sums = layer.exchanges if alike else layer.agreements + layer.exchanges
+            each = [_all_reduce(size.at(step), members) for size in sums]
             # The logits' gather travels with the end of the pass.
             gathered = layer.gathered.at(step) * (members - 1) / members
             found.append((sum(rounds for rounds, _ in each), sum(sent for _, sent in each) + gathered))
         return found
 
-    distinct = {(layer.exchanges, layer.gathered): layer for layer in layers}  # blocks repeat
-    known = {key: of_layer(layer) for key, layer in distinct.items()}
-    return Traffic(*np.array([known[layer.exchanges, layer.gathered] for layer in layers], np.float64).T)
+    keys = [(layer.exchanges, layer.agreements, layer.gathered) for layer in layers]  # blocks repeat
+    known = {key: of_layer(layer) for key, layer in dict(zip(keys, layers, strict=True)).items()}
+    return Traffic(*np.array([known[key] for key in keys], np.float64).T)
 
 
 def _all_reduce(size: float, members: int) -> tuple[int, float]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qplan.data.groups import round_alike
 from qplan.data.plan import LayerScore
 from qplan.data.precisions import computing_rate
 from qplan.data.profile import Layer, Profile, Scaled, Step
@@ -218,7 +219,8 @@ class _PhaseRun:
         leader = group.members[0].device
         counts, layers = efforts[leader].counts, self._profile.layers_on(leader)
         passes = (*self.passes, (Step(0, 0, 0), self._extra)) if self._extra else self.passes
-        rounds, sent_bytes = traffic(layers, passes, len(efforts))
+        alike = round_alike([own.device for own in efforts.values()])
+        rounds, sent_bytes = traffic(layers, passes, len(efforts), alike)
         exchange_s = rounds * group.link.latency_s + sent_bytes / group.link.bytes_s
         slowest_s = reduce(np.maximum, (own.busy_s for own in efforts.values()))
         slowest_s = slowest_s * expert_imbalance(layers, passes, len(efforts))

@@ -81,9 +81,9 @@ def test_each_round_of_an_exchange_takes_one_latency_and_a_timed_exchange_counts
 
 def test_a_large_tensor_among_many_takes_two_rounds_and_fewer_bytes():
     layers = [dense("x", 1, exchanges=(Scaled(per_token=1024),))]
-    found = traffic(layers, ((Step(1), 1), (Step(100), 1)), 4)
+    found = traffic(layers, ((Step(1), 1), (Step(100), 1)), 4, alike=True)
     assert (found.rounds.tolist(), found.sent_bytes.tolist()) == ([[1], [2]], [[3072], [153600]])
-    assert traffic(layers, ((Step(100), 1),), 2).rounds == 1
+    assert traffic(layers, ((Step(100), 1),), 2, alike=True).rounds == 1
 
 
 def test_a_layer_waits_for_the_member_with_the_odd_head():
