@@ -82,6 +82,7 @@ def _gemma3():
     )
     roles = {"image_token": "<soft>", "boi_token": "<image>", "eoi_token": "</image>"}
     images = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    images.do_convert_rgb = False
     return config, hf.Gemma3Processor(images, _tokenizer(roles.values(), **roles), _template("<image>"), 16)
 
 
@@ -139,7 +140,7 @@ def _qwen2_vl():
 def _qwen2_5_vl():
     text = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
     tower = {key: size for key, size in _PATCHES.items() if key != "num_position_embeddings"}
-    return _qwen(hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, text, tower | {"window_size": 16})
+    return _qwen(hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, text, tower | {"window_size": 16, "fullatt_block_indexes": [1]})
 
 
 FAMILIES = {

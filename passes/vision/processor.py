@@ -90,7 +90,7 @@ def check_pixels(vision: VisionEntry, images: Any, place: str) -> None:
     """Raises unless the runner makes the processor's pixels, of images of several sizes and kinds."""
     unbounded = dataclasses.replace(vision, tile_tokens=2**30) if _is_patched(vision) else vision
     with tempfile.TemporaryDirectory() as folder:
-        for what, image in _probes(Path(folder)):
+        for what, image in _probes(Path(folder), bool(images.do_convert_rgb)):
             with quiet():
                 expected = images(images.fetch_images(image), return_tensors="np")
             (picture,) = pictures.read_pictures(unbounded, [image], 2**30)
@@ -106,11 +106,13 @@ def check_pixels(vision: VisionEntry, images: Any, place: str) -> None:
                     )
 
 
-def _probes(folder: Path) -> Iterator[tuple[str, Any]]:
+def _probes(folder: Path, converts: bool) -> Iterator[tuple[str, Any]]:
+    """A processor that `converts` nothing to RGB takes transparency only in a file, whose reader drops it."""
     wide, tall, square = (pictures.made_up(*size) for size in _SIZES)
     yield "a square image", square
-    wide.putalpha(wide.getchannel("G"))
-    yield "a wide image with transparency", wide
+    if converts:
+        wide.putalpha(wide.getchannel("G"))
+    yield "a wide image" + " with transparency" * converts, wide
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     tall.putalpha(tall.getchannel("R"))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -75,10 +75,15 @@ class _PatchTower(_Tower):
 
     def forward(self, places: Tensor, fractions: Tensor, pixels: Tensor) -> Tensor:  # type: ignore[override]
         encoder, patches = self.whole.get_encoder("image"), pixels.flatten(0, 1)
-        known = {"position_ids": places.flatten(0, 1), "cu_seqlens": _OneImage(patches.shape[0])}
+        places, count = places.flatten(0, 1), patches.shape[0]
+        known: dict[str, Any] = {"position_ids": places, "cu_seqlens": _OneImage(count)}
         if side := getattr(encoder, "num_grid_per_side", None):
             known |= _bilinear(fractions.flatten(0, 1), side)
-        with _fused_attention(self.whole), mock.patch.object(F, "conv3d", _conv_of_one_patch):
+        with ExitStack() as stack:
+            stack.enter_context(_fused_attention(self.whole))
+            stack.enter_context(mock.patch.object(F, "conv3d", _conv_of_one_patch))
+            if getattr(encoder, "window_size", None):
+                known |= stack.enter_context(_masked_windows(encoder, places))
             return features_in(encoder(patches, grid_thw=_NoGrid(), return_dict=True, **known))
 
 
@@ -97,15 +102,44 @@ class _OneImage:
     def tolist(self) -> list[int]:
         return [self._patches]
 
+    def __getattr__(self, _: str) -> Any:
+        raise AttributeError("it computes more from its images' bounds than their lengths")
+
 
 class _NoGrid:
     """Stands in for the grid, so that a tower which needs more of it fails loudly."""
 
     def _refuse(self, *_: object) -> Any:
-        raise TypeError("it computes more from an image's grid than its patches' positions, such as windows")
+        raise TypeError("it computes more from an image's grid than its patches' positions and windows")
 
     __getitem__ = __iter__ = __len__ = tolist = _refuse
     device = shape = property(_refuse)
+
+
+@contextmanager
+def _masked_windows(encoder: Any, places: Tensor) -> Iterator[Mapping[str, Any]]:
+    """Has a tower mask its windows, where it would sort its patches by window and loop over those.
+
+    Yields the arguments that stand in for that order, and for the windows' bounds.
+    """
+    merge, bounds = encoder.spatial_merge_size, _OneImage(places.shape[0])
+    rows, columns = (places // (encoder.window_size // merge // encoder.patch_size * merge)).unbind(1)
+    within = (rows[:, None] == rows) & (columns[:, None] == columns)
+    masks: list[Tensor | None] = [within]
+    attend = F.scaled_dot_product_attention
+
+    def choose(_: object, __: object, given: Mapping[str, Any]) -> None:
+        masks[0] = within if given["cu_seqlens"] is bounds else None
+
+    def masked(*operands: Tensor, **options: Any) -> Tensor:
+        return attend(*operands, **options | {"attn_mask": masks[0]})
+
+    with ExitStack() as stack:
+        for block in encoder.blocks:
+            stack.enter_context(block.register_forward_pre_hook(choose, with_kwargs=True))
+        stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", masked))
+        stack.enter_context(mock.patch.object(torch, "argsort", lambda order: order))
+        yield {"window_index": slice(None), "cu_window_seqlens": bounds}
 
 
 def _bilinear(fractions: Tensor, side: int) -> Mapping[str, Tensor]:

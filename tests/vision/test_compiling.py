@@ -9,7 +9,7 @@ import pytest
 import transformers as hf
 import vision_models
 from fleet import write_target
-from harness import compile_to, plant, qplan, refusal, source, target_with
+from harness import compile_to, plant, qplan, source, target_with
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -104,9 +104,21 @@ def test_limits_that_no_image_fits_are_refused(task):
         task("gemma3", max_context=17, prompt_tokens=4, new_tokens=4)
 
 
-def test_a_tower_with_windows_is_refused_by_its_module(saved, target):
-    words = refusal(qplan("plan", saved("qwen2_5_vl"), "--target", target()))
-    assert all(x in words for x in ("Qwen2_5_VisionTransformerPretrainedModel", "windows", "--text-only"))
+@pytest.mark.parametrize(
+    ("name", "images", "cause"),
+    [
+        ("LlavaNext", "LlavaNext", "LlavaNextImageProcessor gives its tower `image_sizes`"),
+        ("Glm4v", "Glm4v", "Glm4vVisionModel cannot be run on one tile .it computes more from its images'"),
+        ("PaliGemma", "Siglip", "GemmaModel attends to later tokens, and not just to an image's own"),
+        ("Gemma3n", "Siglip", "it reads sound too"),
+    ],
+)
+def test_a_refusal_names_the_module_and_what_it_does(name, images, cause, tmp_path):
+    getattr(hf, f"{name}Config")(architectures=[f"{name}ForConditionalGeneration"]).save_pretrained(tmp_path)
+    settings = {"image_processor_type": f"{images}ImageProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    with pytest.raises(QplanError, match=f"{cause}.*; add --text-only"):
+        load(source(tmp_path), 8, weights=False)
 
 
 def test_a_processor_that_does_more_than_the_runner_is_refused(saved, tmp_path):

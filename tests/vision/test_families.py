@@ -31,7 +31,7 @@ if os.environ.get("QPLAN_EVERY_WAY"):  # several minutes
     _SPLITS = ("ort", "ort"), ("ov", "ov"), ("tvm", "tvm"), ("ort,ov,tvm", "tvm,ov,ort")
     WAYS += [(name, *way) for name, way in itertools.product(("smolvlm", "gemma3", "qwen3_vl"), _SPLITS)]
     WAYS += [("gemma3", "npu", "npu"), ("qwen3_5", "tvm", "tvm,ov"), ("qwen2_vl", "ort", "ort")]
-    WAYS += [("llava", "ort", "ort")]
+    WAYS += [("qwen2_5_vl", "ort,ov,tvm", "ort"), ("llava", "ort", "ort")]
 
 
 def assert_follows_pytorch(family, chats, results):
