@@ -12,6 +12,7 @@ import soundfile
 import text_models
 import torch
 import transformers
+import vision_models
 import zoo
 from calibrations import tiny_models
 from harness import ROOT
@@ -52,6 +53,7 @@ GROUPS = {
     "models": ["models"],
     "embeddings": ["embeddings"],
     "speech": ["speech"],
+    "vision": ["vision"],
 }
 
 
@@ -153,6 +155,13 @@ def test_embeddings(follow, capsys):
     assert np.shape(json.loads(output("run.py embed"))["embeddings"]) == (2, 24)
     assert "text 2: A dog runs" in output("run.py rerank")
     assert "24 24\n" in capsys.readouterr().out
+
+
+def test_vision(follow):
+    vision_models.saved("llava", "HuggingFaceTB/SmolVLM-256M-Instruct")
+    Path("photo.jpg").write_bytes(vision_models.picture(30, 40))
+    output = follow("vision")
+    assert "  vision   cpu" in output("qplan compile") and output("--image").strip()
 
 
 def test_speech(follow):
