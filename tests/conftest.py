@@ -64,7 +64,7 @@ def compile_once(tmp_path_factory):
 
     programs, trace, canonicalise = {}, frontend.trace, frontend.canonicalise
 
-    def traced(model, max_context):
+    def traced(model, max_context=0):
         if (key := (model.place, model.inputs, max_context)) not in programs:
             programs[key] = canonicalise(trace(model, max_context))
         return programs[key]

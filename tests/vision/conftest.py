@@ -3,7 +3,6 @@ import functools
 import pytest
 import vision_models
 from fleet import loopback, write_target
-from harness import compile_to
 
 from qplan.data.plan import Search
 
@@ -34,21 +33,21 @@ def target(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def built(saved, target, tmp_path_factory):
+def built(saved, target, compile_once):
     """By family and the splits of its tower and its decoder, a bundle. Tests must not change it."""
 
     @functools.cache
     def build(family, tower, decoder, **workload):
-        folder, search = tmp_path_factory.mktemp("bundle"), Search(prefill=tower, decode=decoder)
-        return compile_to(folder, saved(family), search, target=target(**workload), kl=10.0)
+        search = Search(prefill=tower, decode=decoder)
+        return compile_once(saved(family), search, target=target(**workload), kl=10.0)
 
     return build
 
 
 @pytest.fixture(scope="session")
-def on_workers(saved, tmp_path_factory):
+def on_workers(saved, compile_once, tmp_path_factory):
     """Qwen3-VL with its tower and its decoder each cut over two workers. Either may be lost."""
     home, hosts = tmp_path_factory.mktemp("workers"), loopback("left", "right")
     devices = {host[0]: {"host": host, "backend": "onnx"} for host in hosts}
     path = write_target(home / "edge.yaml", hosts, devices, survive_failures=1, workload=_WORKLOAD)
-    return compile_to(home / "bundle", saved("qwen3_vl"), Search(prefill="l,r", decode="r,l"), target=path)
+    return compile_once(saved("qwen3_vl"), Search(prefill="l,r", decode="r,l"), target=path)
