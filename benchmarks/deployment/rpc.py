@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import exports
 import peers
 import psutil
 from benchmarks.deployment import pinned
 from fleet import Lab, until
 from models import Model
 from race import EngineVariant, Worker
-from shell import run
+from shell import HERE, run
 
-_CONTEXT = 2048
+_CONTEXT, _TOOLS = 2048, HERE / "jobs/llama_tools.py"
 
 
 @dataclass(frozen=True)
@@ -38,25 +37,28 @@ class Client:
         pinned.swap_cores(self.cores, self.processes)
 
 
-def prepared(model: Model) -> tuple[Path, Path]:
-    """The server, and the model at Q4_0. An importance matrix would not change its speed."""
+def prepared(model: Model) -> Path:
+    """The model at Q4_0. An importance matrix would not change its speed."""
 
     def make(path: Path) -> None:
-        run(peers.llama_tool(model.work, "llama-quantize"), exports.gguf(model, "F32"), path, "Q4_0")
+        half, source = path.with_suffix(".f16"), peers.llama_source(model.work) / "vendor/llama.cpp"
+        converter = [peers.python(model.work), source / "convert_hf_to_gguf.py"]
+        run(*converter, model.source, "--outtype", "f16", "--outfile", half)
+        run(*peers.llama_launcher(model.work), _TOOLS, "quantise", half, path)
+        half.unlink()
 
-    return peers.llama_tool(model.work, "ggml-rpc-server"), model.made("Q4_0-plain.gguf", make)
+    return model.made("Q4_0-plain.gguf", make)
 
 
 @contextlib.contextmanager
 def on_servers(model: Model, hosts: Sequence[str], split: str, delay_ms: float) -> Iterator[Client]:
     """`split` is its mode, LAYER or TENSOR. The client shares the first host and its core."""
-    (program, weights), processes = prepared(model), {}
+    weights, python, processes = prepared(model), peers.llama_launcher(model.work), {}
     with Lab(*pinned.NAMES) as lab, contextlib.ExitStack() as stack:
         if delay_ms:
             lab.delay(pinned.NAMES[1], delay_ms)
         for host in hosts:
-            address, _, port = pinned.HOSTS[host].partition(":")
-            words = [*pinned.on(lab, host), program, "--host", address, "--port", port, "--threads", 1]
+            words = [*pinned.on(lab, host), *python, _TOOLS, "serve", pinned.HOSTS[host]]
             server = subprocess.Popen(
                 [*map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             )
@@ -67,7 +69,7 @@ def on_servers(model: Model, hosts: Sequence[str], split: str, delay_ms: float) 
             processes[server.pid] = host
         settings = {"path": weights, "threads": 1, "context": _CONTEXT, "flash": True, "split": split}
         settings["servers"] = [pinned.HOSTS[host] for host in hosts]
-        launcher = [*pinned.on(lab, pinned.NAMES[0]), *peers.llama_launcher(model.work)]
+        launcher = [*pinned.on(lab, pinned.NAMES[0]), *python]
         others = set(psutil.Process().children())
         worker = Worker(EngineVariant("llama.cpp", launcher, "llama.Llama", settings))
         stack.callback(worker.close)
