@@ -10,6 +10,7 @@ from harness import engines_of, executor_of, source, target_with
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from qplan.build import quantisation
+from qplan.build.verify.logits import Expected, LogitsRow
 from qplan.build.verify.plans import verify
 from qplan.build.verify.reference import WIDEST_TOLERANCE, Reference
 from qplan.compiler import compile_model, plan_model
@@ -135,6 +136,20 @@ def test_only_a_row_that_rounding_moves_as_far_may_be_far_off(
     else:
         with pytest.raises(MismatchError, match=r"logits of token 0 \(a prefill\)"):
             verify(touchy, *stepping(bundle, first_row_off), tmp_path)
+
+
+@pytest.mark.parametrize(("noise", "cure"), [(0.8, "10 of 100 tokens .* more bits$"), (0.01, "back end$")])
+def test_a_refusal_blames_the_model_only_if_simulated_rounding_fails_too(noise, cure):
+    due, touchy = np.ones((1, 100, 4), np.float32), (np.arange(100) % 10 == 5)[:, None]
+    reference = SimpleNamespace(
+        model=SimpleNamespace(place="model"),
+        name="PyTorch",
+        stored=lambda *_: {"logits": due},
+        rounded=lambda *_: {"logits": due + noise * touchy},
+    )
+    rows = [LogitsRow(0, position, "a prefill", row) for position, row in enumerate(due[0] - 0.8 * touchy)]
+    with pytest.raises(MismatchError, match=cure):
+        Expected(reference, [{}], "random tokens").judge(rows)
 
 
 def test_a_routers_near_ties_neither_refuse_a_sound_bundle_nor_hide_a_fault(tmp_path):

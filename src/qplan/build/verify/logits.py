@@ -23,6 +23,7 @@ _MOST_ILL_CONDITIONED = 0.02  # of the rows, or else one of each sequence
 _DRAWS = 6  # of the rounding, for a row that is over the common limit
 _LEAST_FOR_MEDIAN = 5
 _LEAST_UNTIED = 16  # rows. In a deep model, other routes are part of every row's noise
+_CURE = "try another back end"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Expected:
             if peak[index] > own:
                 others = f" and {len(over) - 1} more" if over[1:] else ""
                 where = f"token {row.position}{others} ({row.step})"
-                raise self._mismatch(where, "by", peak[index], max(own, limit))
+                raise self._mismatch(where, "by", peak[index], max(own, limit), _cure(noise, limit, most))
             own_limits[row.case, row.position] = float(own)
 
         if (ordinary := ordinary & (peak <= limit)).sum() * rows[0].logits.size >= ENOUGH_FOR_RMS:
@@ -126,12 +127,22 @@ class Expected:
         errors = np.abs(found[finite] - due[finite], dtype=np.float64) / self.scale
         return float(errors.max(initial=0)), float(np.sqrt(np.square(errors).sum() / due.size))
 
-    def _mismatch(self, where: str, how: str, error: float, limit: float) -> MismatchError:
+    def _mismatch(self, where: str, how: str, error: float, limit: float, cure: str = _CURE) -> MismatchError:
         return MismatchError(
             f"{self._reference.model.place}: on {self._what}, the compiled stages differ from"
             f" {self._reference.name} in the logits of {where} {how} {error:.1e} of the largest value,"
-            f" over the limit of {limit:.1e}, so no bundle was written; try another back end"
+            f" over the limit of {limit:.1e}, so no bundle was written; {cure}"
         )
+
+
+def _cure(noise: np.ndarray, limit: float, most: int) -> str:
+    """No engine is to blame if the simulation itself has more than the `most` rows past the limit."""
+    if (count := int((noise > limit).sum())) <= most:
+        return _CURE
+    return (
+        f"simulated rounding also moves {count} of {len(noise)} tokens past it, so the model is"
+        " ill-conditioned at this precision; give --cache or --weights more bits"
+    )
 
 
 def _rerouted(rows: Sequence[LogitsRow], errors: np.ndarray, tied: np.ndarray, limit: float) -> np.ndarray:
