@@ -17,9 +17,16 @@ def gguf(model: Model, kind: str) -> Path:
     def make(path: Path) -> None:
         if kind == "F32":
             converter = peers.llama_source(model.work) / "vendor/llama.cpp/convert_hf_to_gguf.py"
-            run(peers.python(model.work), converter, model.source, "--outtype", "f32", "--outfile", path)
+            options = ["--outtype", "f32", "--outfile", path]
+            # For this family, the converter otherwise insists on a multi-token prediction head.
+            options += ["--no-mtp"] * model.config["model_type"].startswith("qwen3_5")
+            run(peers.python(model.work), converter, model.source, *options)
         else:
-            matrix = [] if kind in ("F16", "Q8_0") or not model.trained else ["--imatrix", importance_matrix(model)]
+            matrix = (
+                []
+                if kind in ("F16", "Q8_0") or not model.trained
+                else ["--imatrix", importance_matrix(model)]
+            )
             run(
                 peers.llama_tool(model.work, "llama-quantize"),
                 *matrix,

@@ -1,12 +1,13 @@
 """Races a mixture of experts and a recurrent hybrid against llama.cpp at int4, as Markdown tables.
 
 The models have random weights of real shapes, since speed does not depend on training. The mixture also races
-a dense model of its active size. Each is compiled with default options, unless the work folder holds its bundle.
+a dense model of its active size. Each is compiled with default options, unless the work folder has it.
 """
 
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import variants
@@ -20,8 +21,8 @@ from shell import HERE, BenchmarkError, run
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ("Q4_0", "Q4_K_M")
 _CONTEXT = 1024
-# OLMoE-1B-7B's proportions at half its width. A head of its own keeps greedy decoding from repeating one
-# token, which would read the same experts in every pass.
+# OLMoE-1B-7B's proportions at half its width. A token reads more than an L3 cache holds, so it gains little
+# when greedy decoding repeats it, and with it its experts.
 _TRUNK = {
     "vocab_size": 49152,
     "hidden_size": 1024,
@@ -85,10 +86,10 @@ def ours(model: Model) -> EngineVariant:
     return Bundle(f"qplan {model.label}", path).contestant()
 
 
-def theirs(model: Model, measure: str) -> list[EngineVariant]:
+def theirs(model: Model, kinds: Sequence[str], measure: str) -> list[EngineVariant]:
     """llama.cpp with each file, at the settings that are fastest for it."""
     found = []
-    for kind in FILES:
+    for kind in kinds:
         tried = {each.name: each for each in variants.llama(model, kind, _CONTEXT) if "Q8_0" not in each.name}
 
         def trial(path: Path, tried: dict[str, EngineVariant] = tried) -> None:
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="+", choices=("mixture", "hybrid"))
     parser.add_argument("--work", type=Path, required=True, help="keeps the peer, the models and their files")
     parser.add_argument("--measures", nargs="*", choices=("short", "prefill"), default=("short", "prefill"))
+    parser.add_argument("--files", nargs="+", default=FILES, metavar="TYPE", help="of GGUF, such as Q4_K_M")
     parser.add_argument("--rounds", type=int, default=8)
     given = parser.parse_args()
     work = given.work.resolve()
@@ -111,7 +113,7 @@ def main() -> None:
         model = random_model(shape, work)
         own = [ours(model), *([ours(random_model("dense", work))] if shape == "mixture" else [])]
         for measure in given.measures:
-            field = [*own, *theirs(model, measure)]
+            field = [*own, *theirs(model, given.files, measure)]
             rates = rates_of(model, field, measure, given.rounds)
             print(results_table(f"{shape}, int4: {MEASURES[measure][0]}", field, rates), flush=True)
 
