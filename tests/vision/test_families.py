@@ -28,7 +28,7 @@ CHATS = [
 GEMMA, QWEN, RECURRENT = ("gemma3", "tvm", "tvm,ov"), ("qwen3_vl", "ov", "ov,tvm"), ("qwen3_5", "ort", "ort")
 WAYS = [("smolvlm", "npu", "ort"), GEMMA, QWEN, RECURRENT]
 if os.environ.get("QPLAN_EVERY_WAY"):  # several minutes
-    _SPLITS = ("ort", "ort"), ("ov", "ov"), ("tvm", "tvm"), ("ort,ov,tvm", "tvm,ov,ort")
+    _SPLITS = ("ort", "ort"), ("ov", "ov"), ("tvm", "tvm"), ("ort,ov", "tvm,ort")
     WAYS += [(name, *way) for name, way in itertools.product(("smolvlm", "gemma3", "qwen3_vl"), _SPLITS)]
     WAYS += [("gemma3", "npu", "npu"), ("qwen3_5", "tvm", "tvm,ov"), ("qwen2_vl", "ort", "ort")]
     WAYS += [("qwen2_5_vl", "ort,ov,tvm", "ort"), ("llava", "ort", "ort")]
