@@ -40,7 +40,7 @@ class Commands:
         self._inputs = [(t.name, np.dtype(t.dtype)) for t in stage.inputs if t.name not in DERIVED]
 
     def send(self, exchange: Exchange, command: Command) -> None:
-        numbers, arrays = [len(command.slots), *command.slots, len(command.chunks)], []
+        numbers, arrays = [len(command.slots), *command.slots, len(command.chunks)], list[bytes]()
         for chunk in command.chunks:
             numbers += (chunk.slot, chunk.position, chunk.count, chunk.keep)
         for name, dtype in self._inputs:

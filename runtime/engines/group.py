@@ -83,7 +83,7 @@ class Group:
         self._spin_s = SPIN_S if len(own) == 1 or sum(stage.threads or 0 for stage in own) <= cpus else 0
         self._linked = _Linked({}, None, StageError(f"{leader.place} is not linked yet", []))
 
-    def link(self, links: Links, on_fault: Callable[[StageError], None] | None) -> None:
+    def link(self, links: Links, on_fault: Callable[[StageError], object] | None) -> None:
         """Starts afresh, with these links to the members elsewhere.
 
         `on_fault` hears of the first failure. The links then stay open until `unlink`, since a member that
@@ -168,7 +168,7 @@ class _Linked:
     def __init__(
         self,
         exchanges: Mapping[int, Exchange],
-        on_fault: Callable[[StageError], None] | None,
+        on_fault: Callable[[StageError], object] | None,
         error: BundleError | None = None,
     ) -> None:
         self.exchanges, self._on_fault, self.error = exchanges, on_fault, error

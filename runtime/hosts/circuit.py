@@ -19,7 +19,7 @@ class Circuit:
         links: Mapping[Wire, Link],
         cipher: Cipher,
         groups: Iterable[Group],
-        on_fault: Callable[[StageError], None],
+        on_fault: Callable[[StageError], object],
     ) -> None:
         ends = {wire.ends_from(host): link for wire, link in links.items()}
         self.hosts = {far.host for _, far in ends}

@@ -162,8 +162,12 @@ def _callers(
         ready.unregister(caller)
         return shown.pop(caller)
 
+    def hang_up() -> None:
+        for caller in shown:
+            caller.close()
+
     with selectors.DefaultSelector() as ready, contextlib.ExitStack() as stack:
-        stack.callback(lambda: [caller.close() for caller in shown])
+        stack.callback(hang_up)
         ready.register(listener, selectors.EVENT_READ)
         while (left_s := deadline_s - time.monotonic()) > 0:
             heard = [key.fileobj for key, _ in ready.select(left_s)]

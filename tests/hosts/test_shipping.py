@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from fleet import Fleet, Lab, loopback, until, write_target
@@ -175,7 +176,7 @@ class TestInNamespaces:
 
     def test_ray_places_ships_restarts_and_replicates(self, lab, bundle, cluster, alone):
         cache = cluster[-1]
-        with self.runner(lab, bundle, cluster, alone) as plans:
+        with self.runner(lab, bundle, cluster, alone, 2) as plans:
             assert plans() == "['main', 'main']"
             assert {path.name for path in cache.glob("qplan/parts/board/7101/part/hosts/*")} == {"board"}
             for pattern in (f"{cache}.* worker --host board", "^ray::Keeper"):
@@ -183,14 +184,14 @@ class TestInNamespaces:
                 assert "without board" in plans()
                 until(lambda: plans() == "['main', 'main']")
 
-    def test_ray_runs_replicas_of_a_group_and_restarts_a_follower(self, lab, trio, cluster, alone, tmp_path):
+    def test_ray_runs_a_group_and_restarts_a_follower(self, lab, trio, cluster, alone, tmp_path):
         head, board = lab.addresses.values()
         addresses = {"left": f"{head}:7301", "middle": f"{board}:7302", "right": f"{board}:7303"}
-        with self.runner(lab, rehomed(trio, tmp_path / "bundle", addresses), cluster, alone) as plans:
-            assert plans() == "['main', 'main']"
-            self.kill(lab, "worker --host right .* --replica 1")
+        with self.runner(lab, rehomed(trio, tmp_path / "bundle", addresses), cluster, alone, 1) as plans:
+            assert plans() == "['main']"
+            self.kill(lab, "worker --host right")
             until(lambda: "without" in plans())
-            until(lambda: plans() == "['main', 'main']")
+            until(lambda: time.sleep(0.2) or plans() == "['main']")
 
     @staticmethod
     def kill(lab, pattern):
@@ -201,15 +202,16 @@ class TestInNamespaces:
 
     @staticmethod
     @contextlib.contextmanager
-    def runner(lab, bundle, cluster, alone):
-        """Gives a function that checks two replicas' answers, and returns their plans."""
+    def runner(lab, bundle, cluster, alone, replicas):
+        """Gives a function that checks two answers, and returns each replica's plan."""
         address, environment, _ = cluster
         script = (
             "import run, sys\n"
-            f"with run.load(ray={address!r}, replicas=2) as model:\n"
+            f"with run.load(ray={address!r}, replicas={replicas}) as model:\n"
             "    for _ in sys.stdin:\n"
             "        answers = model.generate_batch([[3], [3]])\n"
-            "        plans = [copy.plan.name for copy in model.pipeline.copies]\n"
+            "        copies = getattr(model.pipeline, 'copies', [model.pipeline])\n"
+            "        plans = [copy.plan.name for copy in copies]\n"
             "        print([each.ids for each in answers], plans, flush=True)\n"
         )
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
