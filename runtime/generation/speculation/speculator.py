@@ -5,12 +5,16 @@ equals the choice only means that the next row of logits is there already. So a 
 distribution, nor what a seed gives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
+
+import numpy as np
 
 from ...engines import Chunk
 from ...executor.base import Executor
 from ...format.phases import DECODE
 from ..sequence import Acceptance, TokenSequence
+from . import ahead
 from .draft import DraftModel
 from .lookup import Lookup
 from .pacing import LONGEST_DRAFT, DraftOffer, Pacer, PassCosts
@@ -48,17 +52,15 @@ class Speculator:
         source, drafted = self._propose()
         drafted = sequence.allowed(drafted)
         ids, proposed = [sequence.ids[-1], *drafted], self._clock()
-        chunk = Chunk(slot, sequence.position, len(ids), len(ids))
-        params = sequence.sampling(drafted, len(ids))
-        rows = self._executor.step(ids, [chunk], DECODE, [params] if params else None)
         before, accepted = len(sequence.ids), 0
-        for logits in rows:
-            self._lookup.push(token := sequence.take(logits))
-            if accepted == len(drafted) or token != drafted[accepted]:
-                break
-            accepted += 1
-            if sequence.finish:
-                break
+        with closing(self._rows(slot, ids)) as rows:
+            for logits in rows:
+                self._lookup.push(token := sequence.take(logits))
+                if accepted == len(drafted) or token != drafted[accepted]:
+                    break
+                accepted += 1
+                if sequence.finish:
+                    break
         seconds, self._known = self._clock() - proposed, len(sequence.ids)
         if not drafted:
             self._pacer.note_plain(seconds)
@@ -71,6 +73,16 @@ class Speculator:
         sequence.speculation = Acceptance(
             sorted({*so_far.sources, source}), so_far.passes + 1, total, kept, kept / total
         )
+
+    def _rows(self, slot: int, ids: list[int]) -> Generator[np.ndarray, None, None]:
+        sequence = self.sequence
+        params = sequence.sampling(ids[1:], len(ids))
+        sampling = [params] if params else None
+        if len(ids) > LONGEST_DRAFT + 1:
+            yield from ahead.rows_ahead(self._executor, ids, slot, sequence.position, sampling)
+        else:
+            chunk = Chunk(slot, sequence.position, len(ids), len(ids))
+            yield from self._executor.step(ids, [chunk], DECODE, sampling)
 
     def _propose(self) -> tuple[str, list[int]]:
         sequence, lookup = self.sequence, self._lookup
@@ -90,4 +102,6 @@ class Speculator:
             if count and draft_gain > gain:
                 drafted = self._draft.propose(lookup.tokens, count, sequence.sampler, len(sequence.ids))
                 return "draft", [min(token, self._executor.vocabulary - 1) for token in drafted]
+        elif length and ahead.should_pay(length, lookup, sequence, self._executor):
+            length = min(sequence.remaining - 1, ahead.LONGEST)
         return "lookup", lookup.propose(length)
