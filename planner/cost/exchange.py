@@ -27,7 +27,7 @@ def traffic(layers: Sequence[Layer], passes: Passes, members: int, alike: bool) 
     """`alike`: the members round alike, and so need no exchange to agree on a router's choice."""
 
     def of_layer(layer: Layer) -> list[tuple[float, float]]:
-        found = []
+        found: list[tuple[float, float]] = []
         for step, _ in passes:
             sums = layer.exchanges if alike else layer.agreements + layer.exchanges
             each = [_all_reduce(size.at(step), members) for size in sums]
