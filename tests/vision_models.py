@@ -140,7 +140,8 @@ def _qwen2_vl():
 def _qwen2_5_vl():
     text = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
     tower = {key: size for key, size in _PATCHES.items() if key != "num_position_embeddings"}
-    return _qwen(hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, text, tower | {"window_size": 16, "fullatt_block_indexes": [1]})
+    tower |= {"window_size": 16, "fullatt_block_indexes": [1]}
+    return _qwen(hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, text, tower)
 
 
 FAMILIES = {
