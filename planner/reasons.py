@@ -203,7 +203,8 @@ def _shortfalls(nearest: Layout, predictor: Predictor) -> Iterator[str]:
 
 def _unrunnable(nearest: Layout, predictor: Predictor) -> Iterator[str]:
     stages = dict.fromkeys(stage for route in routes_of(nearest) for stage in route)
-    for name, start, stop in ((name, *span) for site, *span in stages for name in devices_of(site)):
+    members = ((name, start, stop) for site, start, stop in stages for name in devices_of(site))
+    for name, start, stop in members:
         lacks = predictor.target.devices[name].lacks
         if layer := next((each for each in predictor.profile.layers[start:stop] if each.kinds & lacks), None):
             yield (

@@ -148,7 +148,7 @@ class _Reserve:
             layers = self._parts.of(stage.members)
             memory = MemoryModel(profile, target, target.workload.max_context or 0, [layers])
         found = memory.footprints([[(stage.site, stage.start, stage.stop)]], self._main.overlap)
-        held = []
+        held: list[tuple[str, Footprint, Sequence[Layer]]] = []
         for rank, (name, own) in enumerate(layers.items()):  # with what a process shares with earlier members
             engine = found[name].engine + memory.shared_bytes(name, stage.devices[:rank])
             held.append((name, found[name]._replace(engine=engine), own[stage.start : stage.stop]))

@@ -59,7 +59,7 @@ def load_head(model: Task, weights: bool) -> MtpHead:
 def _one_mtp_layer(config: Any) -> Iterator[None]:
     """Where a config does not say, that layer has full attention, and the last block's feed-forward."""
     stated = {key: getattr(config, key, None) for key in ("mtp_layer_types", "mtp_mlp_layer_types")}
-    settings = {
+    settings: dict[str, Any] = {
         "num_mtp_layers": 1,
         "mtp_layer_types": (stated["mtp_layer_types"] or ["full_attention"])[:1],
         "mtp_mlp_layer_types": (stated["mtp_mlp_layer_types"] or [])[:1]

@@ -30,10 +30,10 @@ def allocate(
     steps = []
     for weight, storage in storages.items():
         for narrow, wide in pairwise(storage.formats):
-            added = storage.bytes(wide) - storage.bytes(narrow)
+            more = storage.bytes(wide) - storage.bytes(narrow)
             gain = known[weight].harm(STORED[narrow]) - known[weight].harm(STORED[wide])
-            worth = gain / (added * storage.active) if added > 0 else float("inf")
-            steps.append((worth, weight, narrow, wide, copies[weight] * added))
+            worth = gain / (more * storage.active) if more > 0 else float("inf")
+            steps.append((worth, weight, narrow, wide, copies[weight] * more))
     for _, weight, narrow, wide, added in sorted(steps, key=lambda step: -step[0]):
         read = added * storages[weight].active
         if chosen[weight] == narrow and added <= spare and read <= spare_read:

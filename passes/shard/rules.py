@@ -163,7 +163,8 @@ def _whole_heads(wanted: Sharding, heads: int, kv_heads: int) -> tuple[np.ndarra
     """Each member's heads, its KV heads, and its result. A kernel needs as many heads for each KV head."""
     members = len(wanted.held)
     own = wanted.held.reshape(members, kv_heads, heads // kv_heads, -1).any(3)
-    groups, counts = own.any(2), own.sum(2)
+    counts: np.ndarray = own.sum(2)
+    groups = counts > 0
     uneven = ((counts != counts.max(1, keepdims=True)) & groups).any(1)
     own = (own | (groups & uneven[:, None])[..., None]).reshape(members, heads)
     return own, groups, replace(wanted, held=own.repeat(wanted.length // heads, 1))

@@ -40,7 +40,7 @@ def seed_at(node: Node, shares: Sequence[float], scale_group: ScaleGroup) -> See
         return _by_experts(node, shares)
     table: Any = node.args[0] if is_call(node, aten.embedding.default) else None
     if is_constant(table) and value(table).dtype == torch.float32 and (rows := by_rows(table, 0, shares)):
-        args = Portion(table, rows), Renumbered(node.args[1], rows)
+        args = Portion(table, rows), Renumbered(node.all_input_nodes[1], rows)
         return Seed(ShardedCall(node.target, args, None), Grain(rows.length, 1, 1))
     return None
 

@@ -188,7 +188,8 @@ def _read(k: Kernel, x: Buffer, layout: Layout, order: _Sorted, repeats: int) ->
         return rotated.Rounded._make(_gathered(k, rotated.round_rows(k, x, None, layout, 1), order, repeats))
     items, size = matmul.items_of(k, x, None, layout, None)
     items = replace(x, shape=(math.prod(x.shape[:-1]), size)) if items is x else items
-    return matmul.as_rows(k, *_gathered(k, [items], order, repeats), size, layout, x.shape[-1])
+    (rows,) = _gathered(k, [items], order, repeats)
+    return matmul.as_rows(k, rows, size, layout, x.shape[-1])
 
 
 def _gathered(k: Kernel, sources: Sequence[Buffer], order: _Sorted, repeats: int) -> list[Buffer]:

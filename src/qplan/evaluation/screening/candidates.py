@@ -121,5 +121,5 @@ def _planned(
         else:
             prediction, stages = planned.decision.prediction, planned.decision.plan.stages
             notes += remarks(prediction, planned.costs, planned.target, len(stages) > 1)
-            devices = tuple(dict.fromkeys(name for stage in stages for name in stage.members))
+            devices = tuple(dict.fromkeys(name for stage in stages for name in stage.devices))
             yield ScreenedModel(source.name, weights, score, prediction, devices)
