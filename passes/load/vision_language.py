@@ -83,9 +83,8 @@ def with_tower(text: CausalLM, found: Processors, checked: bool) -> VisionLM:
             if text.chat_template:
                 processor.check_chat(vision, found.whole, _runners_tokenizer(text).encode_chat, place)
     fields = {field.name: getattr(text, field.name) for field in dataclasses.fields(text)}
-    return VisionLM(
-        **fields | {"towers": None}, vision=vision, image_processor=found.images, whole_processor=found.whole
-    )
+    fields["towers"] = None
+    return VisionLM(**fields, vision=vision, image_processor=found.images, whole_processor=found.whole)
 
 
 def _features_shape(model: Any, tiling: processor.Tiling, place: str) -> tuple[int, ...]:
@@ -120,9 +119,9 @@ def _runners_tokenizer(text: CausalLM) -> Tokenizer:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_text(content or "", encoding="utf-8")
-        return Tokenizer(
-            Path(folder), DecoderEntry(text.vocabulary, 1, 1, 1, 1, (), *files, text.special_tokens)
-        )  # type: ignore[call-arg, arg-type]
+        tokenizer, template = files
+        entry = DecoderEntry(text.vocabulary, 1, 1, 1, 1, (), tokenizer, template, text.special_tokens)
+        return Tokenizer(Path(folder), entry)
 
 
 @contextlib.contextmanager

@@ -126,7 +126,7 @@ def _masked_windows(encoder: Any, places: Tensor) -> Iterator[Mapping[str, Any]]
     rows, columns = (places // (encoder.window_size // merge // encoder.patch_size * merge)).unbind(1)
     within = (rows[:, None] == rows) & (columns[:, None] == columns)
     masks: list[Tensor | None] = [within]
-    attend = F.scaled_dot_product_attention
+    attend: Any = F.scaled_dot_product_attention
 
     def choose(_: object, __: object, given: Mapping[str, Any]) -> None:
         masks[0] = within if given["cu_seqlens"] is bounds else None

@@ -48,7 +48,8 @@ class VisionLMRunner(CausalLMRunner):
         own, size = self.vision.token_id, self.vision.planned_size
         shown = tiles.grid_of(self.vision, *size).tokens
         texts = ([token - 1 if token == own else token for token in ids[shown:]] for ids in prompts)
-        return [_Sample([own] * shown + x, pictures.made_up(*size, i)) for i, x in enumerate(texts)], tokens
+        images = (pictures.made_up(size[0], size[1], seed) for seed in range(len(prompts)))
+        return [_Sample([own] * shown + x, image) for x, image in zip(texts, images, strict=True)], tokens
 
     def run_known_input(self, executor: Executor, inputs: Arrays) -> Arrays:
         features = executor.forward(tiles.tower_inputs(self.vision, inputs[KNOWN_TILE]))[FEATURES].copy()
@@ -56,7 +57,7 @@ class VisionLMRunner(CausalLMRunner):
 
     def _prompt_with(self, prompt: Prompt, images: Sequence[Any]) -> ModelPrompt:
         if isinstance(prompt, _Sample):
-            prompt, images = prompt.ids, [prompt.image]
+            return self.with_pictures(prompt.ids, self.read_pictures([prompt.image]))
         if isinstance(prompt, Sequence) and len(prompt) and isinstance(prompt[0], Mapping):
             return self._chat(prompt, images)
         if not images:
@@ -83,7 +84,7 @@ def _with_image_parts(messages: Sequence[Any], images: Sequence[Any]) -> tuple[l
 
     A part holds its image, or takes the next of `images`. With no such parts, they open the last user turn.
     """
-    bare, found, given = [], [], list(images)
+    bare, found, given = [], list[Any](), list(images)
     for message in messages:
         if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list | tuple):
             message = {**message, "content": [_bare(part, found, given) for part in parts]}

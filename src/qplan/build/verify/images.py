@@ -106,8 +106,8 @@ def verify_images(
     if tower.program.quantised:
         lost = np.linalg.norm(due - case.seen.features) / np.linalg.norm(case.seen.features)
         checked += f" (the tower's stored weights move its features by {lost:.1%})"
-    error, tolerance = max([*results, (text.error or 0, text.tolerance)], key=lambda each: each[0] / each[1])
-    return replace(text, checked=checked, error=error, tolerance=tolerance)
+    worst, tolerance = max([*results, (text.error or 0, text.tolerance)], key=lambda each: each[0] / each[1])
+    return replace(text, checked=checked, error=worst, tolerance=tolerance)
 
 
 def _stepped(pipeline: Loaded, ids: list[int], tokens: ImageTokens) -> list[LogitsRow]:
