@@ -38,6 +38,7 @@ def preparation(images: Any, place: str) -> dict[str, Any]:
     return {
         "tiling": tiling,
         "filter": Image.Resampling(images.resample).name.lower(),
+        "converts": bool(images.do_convert_rgb),
         "scale": float(images.rescale_factor) if images.do_rescale else 1.0,
         "mean": np.broadcast_to(np.array(mean, float), 3).tolist(),
         "std": np.broadcast_to(np.array(std, float), 3).tolist(),
@@ -90,7 +91,7 @@ def check_pixels(vision: VisionEntry, images: Any, place: str) -> None:
     """Raises unless the runner makes the processor's pixels, of images of several sizes and kinds."""
     unbounded = dataclasses.replace(vision, tile_tokens=2**30) if _is_patched(vision) else vision
     with tempfile.TemporaryDirectory() as folder:
-        for what, image in _probes(Path(folder), bool(images.do_convert_rgb)):
+        for what, image in _probes(Path(folder), vision.converts):
             with quiet():
                 expected = images(images.fetch_images(image), return_tensors="np")
             (picture,) = pictures.read_pictures(unbounded, [image], 2**30)
@@ -118,6 +119,8 @@ def _probes(folder: Path, converts: bool) -> Iterator[tuple[str, Any]]:
     tall.putalpha(tall.getchannel("R"))
     tall.transpose(Image.Transpose.TRANSPOSE).save(path := folder / "turned.png", exif=exif)
     yield "a file with transparency and an EXIF orientation", str(path)
+    square.quantize(8).save(path := folder / "keyed.png", transparency=0)
+    yield "a file with a transparent colour in its palette", str(path)
 
 
 def eager_inputs(

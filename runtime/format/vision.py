@@ -53,6 +53,7 @@ class VisionEntry:
     token_id: int  # of each token that takes a row of features
     tile_tokens: Size  # the most, where tiles differ
     width: Size  # of a row of features
+    converts: bool = True  # its processor lays what is transparent on white
     bidirectional: bool = False  # a tile's tokens all attend to each other
     multimodal_rope: bool = False  # they have positions in time, height and width
     placeholder: str = ""  # the text that marks an image in a prompt; empty without a tokenizer

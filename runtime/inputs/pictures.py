@@ -37,7 +37,8 @@ def read_pictures(vision: VisionEntry, images: Iterable[Any], max_context: int) 
                     f" {max_context}; give fewer, or compile with a larger workload.max_context or a smaller"
                     " workload.image_tokens"
                 )
-            rgb = _on_white(opened) if opened is image else _upright(opened)
+            rgb = opened if opened is image else _upright(opened)
+            rgb = _on_white(rgb) if vision.converts or opened is image else rgb
             grid = _checked_grid(vision, rgb, place)
             pictures.append(Picture(grid, tiles.cut(vision, rgb, grid)))
     return pictures
@@ -91,12 +92,12 @@ def _checked_grid(vision: VisionEntry, image: Any, place: str) -> Grid:
 
 
 def _upright(image: Any) -> Any:
-    """As transformers opens a file: turned as its EXIF says, and with any transparency dropped."""
+    """As transformers opens a file: turned as its EXIF says, with no alpha channel, but any colour key."""
     return require("PIL.ImageOps").exif_transpose(image).convert("RGB")
 
 
 def _on_white(image: Any) -> Any:
-    """As transformers takes one of Pillow's images."""
+    """As a processor converts an image to RGB."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     library = require("PIL.Image")
