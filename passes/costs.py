@@ -142,7 +142,7 @@ def profile(
                 attention_flops=_scaled(program, (flops(n) for n in nodes if is_call(n, *_UNCACHED))).fixed,
             )
         )
-    if not (indivisible := obstacle(program, workload)) and divides:
+    if not (indivisible := obstacle(program)) and divides:
         scale_group = expected_scale_groups(program, workload, precisions)
         result = with_divisions(
             result, program, layers, scale_group, (flops, moved), functools.partial(_scaled, program)

@@ -26,17 +26,13 @@ _Measure = Callable[[Node], Dim]
 _HALVES = (0.5, 0.5)  # the same things are divided for any shares
 
 
-def obstacle(program: Program, workload: Workload) -> str | None:
+def obstacle(program: Program) -> str | None:
     """Why no group can run this model."""
     if program.tower:
         return "it reads images, unless you add --text-only"
     if program.encoder_input:
         return "it has an encoder ahead of its decoder"
-    if not program.autoregressive:
-        return "it is not a decoder"
-    return (
-        "its activations are integers, which partial sums are not" if workload.integer_activations else None
-    )
+    return None if program.autoregressive else "it is not a decoder"
 
 
 def with_divisions(

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 from itertools import groupby
 
+from qplan.data.groups import devices_of
 from qplan.data.pins import Pin, PinOption
 from qplan.data.plan import Search
 from qplan.data.profile import Encoding, Profile
@@ -73,6 +74,8 @@ def checked(given: PinOption, devices: Collection[str], layer_count: int) -> Pin
             close = difflib.get_close_matches(name, devices, n=1)
             cure = f"did you mean {close[0]}?" if close else f"use {', '.join(devices)}"
             raise refuse(f"the target has no device {name}; {cure}")
+    if any(len({*devices_of(site)}) < len(devices_of(site)) for site, _ in pin):
+        raise refuse("a device appears twice in a group; name each member once")
     if not repeats_only_at_ends([site for site, _ in pin]):
         raise refuse("a device appears twice; only the two ends may share one, as in a,b,a or a+b,c,a+b")
     least = sum(layers or 1 for _, layers in pin)

@@ -144,7 +144,7 @@ class DirectLinks:
 
     def _do_without(self, error: WiringError) -> None:
         """A plan without groups needs only the port of ZeroMQ, which may be all that is forwarded."""
-        cure = "if a firewall is in the way, open that port"
+        cure = "keep that port free of other programs, and open in any firewall"
         if self._has_groups:
             raise self.network.lose(error.host, f"{error}, and a group needs it; {cure}")
         _log.warning("host %s: %s, so each token takes longer; %s", error.host, error, cure)

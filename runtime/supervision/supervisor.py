@@ -270,11 +270,12 @@ class Supervisor(Executor):
     def _stranded(self, cause: str) -> LostError:
         down = self._resources.down()
         lost = [stage for stage in self.stages if stage.device in down]
-        cure = "start it with `run.py worker`" + (
+        cure = "if it is not running, start it with `run.py worker`" + (
             "" if self._policy.plans[1:] else ", or compile with survive_failures"
         )
         what = " and ".join(stage.place for stage in lost) or "a stage"
-        return LostError(f"{what} is down, and no standby plan can run: {cause}; {cure}", list(down))
+        verb = "are" if lost[1:] else "is"
+        return LostError(f"{what} {verb} down, and no standby plan can run: {cause}; {cure}", list(down))
 
     def _replayed(self, chunks: Sequence[Chunk]) -> Pipeline:
         """The current plan, with its cache rebuilt as far as each chunk needs."""
