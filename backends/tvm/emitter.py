@@ -104,7 +104,7 @@ def _machine_library(executable: Any, isa: Isa, folder: Path, name: str) -> dict
 
 
 def _native_library(
-    module: Any, isa: Isa, folder: Path, name: str, in_group: bool
+    module: Any, isa: Isa, folder: Path, name: str, in_group: bool = False
 ) -> tuple[dict[str, Any], sequence.CallSequence]:
     """The kernels, the generated C that calls them, and the thread pool, in one file."""
     target = tvm.target.Target(isa.target)
