@@ -33,6 +33,9 @@ class Scripted:
     def can_resume(self, slot, position):
         return True
 
+    def hidden_rows(self, slot):
+        return None
+
     def step(self, ids, chunks, phase, sampling=None):
         (chunk,) = chunks
         if phase == "decode":
