@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from qplan.data.file_format import FLOATS, FileFormat, joined
 from qplan.passes.matmul import MatmulRows, tiled_gradient, tiled_linear
-from qplan.passes.rows import Rows, reshaped, rows_at_once
+from qplan.passes.rows import RowReader, reshaped, rows_at_once
 
 aten = torch.ops.aten
 _ALIASES = {aten.alias.default, aten.detach.default, aten.clone.default}
@@ -206,7 +206,7 @@ def _by_rows(func: Any, args: Any, shape: torch.Size) -> Callable[[], MatmulRows
         return lambda: rows_of(parts[0])[(row := rest[1] % len(parts[0])) : row + 1][0]
     if func is aten.stack.default and not any(rest):
         dtype = functools.cache(lambda: functools.reduce(torch.promote_types, map(stored_type, parts)))
-        return lambda: Rows(shape, lambda rows: torch.stack([*map(as_stored, parts[rows])]).to(dtype()))
+        return lambda: RowReader(shape, lambda rows: torch.stack([*map(as_stored, parts[rows])]).to(dtype()))
     if func is aten.permute.default:
         axes = rest[0][1:]
     elif func is aten.transpose.int:
@@ -219,10 +219,10 @@ def _by_rows(func: Any, args: Any, shape: torch.Size) -> Callable[[], MatmulRows
     def opener() -> MatmulRows:
         opened = [rows_of(part) for part in parts]
         if func in (aten.cat.default, aten.stack.default):
-            return Rows(shape, lambda rows: func([each[rows] for each in opened], *rest))
+            return RowReader(shape, lambda rows: func([each[rows] for each in opened], *rest))
         if isinstance(opened[0], Tensor):
             return func(opened[0], *rest)
-        return Rows(shape, lambda rows: func(opened[0][rows], *rest))
+        return RowReader(shape, lambda rows: func(opened[0][rows], *rest))
 
     return opener
 

@@ -16,7 +16,7 @@ def rows_at_once(shape: Sequence[int]) -> int:
     return -(-_VALUES_AT_ONCE // max(1, math.prod(shape[1:])))
 
 
-class Rows:
+class RowReader:
     """`read` gives a run of them."""
 
     def __init__(self, shape: Sequence[int], read: Callable[[slice], Tensor]) -> None:
@@ -57,4 +57,4 @@ def reshaped(source: MatmulRows, shape: Sequence[int]) -> MatmulRows:
             last[0] = low, high, flat
         return flat[start - low : stop - low].reshape(-1, *shape[1:])
 
-    return Rows(shape, read)
+    return RowReader(shape, read)

@@ -6,7 +6,7 @@ import platform
 import numpy as np
 
 from qplan.backends.tvm.linking import link_stage
-from qplan.runtime.engines.group import Group
+from qplan.runtime.engines.group import LocalGroup
 from qplan.runtime.format.manifest import Manifest, StageEntry, Tensor
 
 # Its weights are its rank, and then each member's width. It sums its own row of `parts`, and gathers the
@@ -44,7 +44,7 @@ def group_of(tmp_path_factory, size, ranks=None, **options):
     folder, library = _built(tmp_path_factory.getbasetemp() / "toy-group")
     manifest = _manifest(library, size)
     here = [manifest.stages[rank].name for rank in ranks or range(size)]
-    return Group(manifest, manifest.stages[0], here, folder, 1, **options)
+    return LocalGroup(manifest, manifest.stages[0], here, folder, 1, **options)
 
 
 def _manifest(library, size):

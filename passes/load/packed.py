@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qplan.data.file_format import FileFormat
 from qplan.passes.lazy import FileEncoding, LazyWeight
-from qplan.passes.rows import Rows
+from qplan.passes.rows import RowReader
 
 
 class Packed(ABC):
@@ -27,7 +27,7 @@ class Packed(ABC):
 
 def packed_weight(shape: tuple[int, ...], form: FileFormat, opener: Callable[[], Packed]) -> LazyWeight:
     def lazy(part: str, encoding: FileEncoding | None = None) -> LazyWeight:
-        return LazyWeight(shape, lambda: Rows(shape, getattr(opener(), part)), encoding)
+        return LazyWeight(shape, lambda: RowReader(shape, getattr(opener(), part)), encoding)
 
     return lazy("values", FileEncoding(form, (lazy("quants"), lazy("scales")) if form.exact else ()))
 

@@ -138,7 +138,7 @@ class VisionLM(CausalLM):
             )
 
     @property
-    def _planned(self) -> tiles.Grid:
+    def _planned(self) -> tiles.TileGrid:
         return tiles.grid_of(self.vision, *self.vision.planned_size)
 
     def _within(self, stated: int | None) -> Self:

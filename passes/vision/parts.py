@@ -8,7 +8,7 @@ from qplan.passes.layers import LayerNodes
 from qplan.passes.program import Program
 
 
-class Part(NamedTuple):
+class ProgramPart(NamedTuple):
     """What a stage is lowered from. The tower's layers come first, so they keep their numbers."""
 
     program: Program
@@ -16,11 +16,13 @@ class Part(NamedTuple):
     workload: Workload
 
 
-def part_at(program: Program, layers: tuple[LayerNodes, ...], workload: Workload, start: int) -> Part:
+def part_at(program: Program, layers: tuple[LayerNodes, ...], workload: Workload, start: int) -> ProgramPart:
     """For a stage that begins at the layer `start`. Any other model is its own one part."""
     if program.tower and layers[start].encodes:
-        return Part(program.tower, tuple(each for each in layers if each.encodes), tower_workload(workload))
-    return Part(program, layers, workload)
+        return ProgramPart(
+            program.tower, tuple(each for each in layers if each.encodes), tower_workload(workload)
+        )
+    return ProgramPart(program, layers, workload)
 
 
 def tower_workload(workload: Workload) -> Workload:

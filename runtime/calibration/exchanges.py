@@ -10,7 +10,7 @@ import struct
 import time
 from collections import deque
 
-from ..engines.exchange import Link
+from ..engines.exchange import DirectLink
 from ..engines.group import SPIN_S
 from ..hosts.channels import CLOSED, DAMAGED, ChannelError
 from ..hosts.ciphers import Cipher
@@ -23,7 +23,7 @@ _SILENCE_S = 20.0
 class Exchanger:
     """One end. The one that calls `trip` sets the sizes, and the other calls `follow`."""
 
-    def __init__(self, link: Link, cipher: Cipher) -> None:
+    def __init__(self, link: DirectLink, cipher: Cipher) -> None:
         self._link, self._cipher, self._size = link, cipher, _SIZE.size
         self._sent = self._received = 0  # records
         self._buffer = memoryview(bytearray(_RECORD_BYTES + cipher.tag_bytes))

@@ -13,7 +13,7 @@ KEY_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Link:
+class DirectLink:
     """A connected socket. One that leaves the process has the addresses of a cipher's functions, and keys."""
 
     socket: socket.socket
@@ -39,7 +39,7 @@ class BrokenLinkError(Exception):
 class Exchange:
     """It owns the sockets. One thread may use it, and any may ask `is_waiting` or `cut` it."""
 
-    def __init__(self, library: ctypes.CDLL, links: Sequence[Link | None], spin_s: float) -> None:
+    def __init__(self, library: ctypes.CDLL, links: Sequence[DirectLink | None], spin_s: float) -> None:
         """`links` are by rank, with None at the member's own."""
         self._library, self._sockets = _declared(library), [link.socket for link in links if link]
         table = (_CLink * len(links))(*(_for_c(link) if link else _CLink() for link in links))
@@ -81,7 +81,7 @@ def shut(end: socket.socket) -> None:
         end.shutdown(socket.SHUT_RDWR)
 
 
-def _for_c(link: Link) -> _CLink:
+def _for_c(link: DirectLink) -> _CLink:
     keys = ((ctypes.c_uint8 * KEY_BYTES).from_buffer_copy(key) for key in (link.send_key, link.receive_key))
     return _CLink(link.socket.fileno(), link.tag_bytes, link.encrypt, link.decrypt, *keys)
 

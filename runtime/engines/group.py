@@ -27,13 +27,13 @@ from . import open_engine
 from .base import Arrays, Chunk, Engine, State, gist
 from .commands import FORK, FREE, STEP, Command, Commands
 from .conv_state import ConvStateEngine
-from .exchange import Exchange, Link
+from .exchange import DirectLink, Exchange
 
 if TYPE_CHECKING:
     from .tvm_library import TvmEngine
 
 T = TypeVar("T")
-Links = Mapping[tuple[str, str], Link]  # by the stage at this end, and the one at the other
+Links = Mapping[tuple[str, str], DirectLink]  # by the stage at this end, and the one at the other
 # Encloses a follower's work on a command, and may refuse it.
 Guard = Callable[[StageEntry, Command], contextlib.AbstractContextManager[Any]]
 # Longer than members usually differ by, and than the runner takes between two tokens.
@@ -49,18 +49,18 @@ def open_stage(manifest: Manifest, stage: StageEntry, folder: Path, slots: int) 
     """The engine of a stage that runs wholly in this process, with the rest of its group if it leads one."""
     if not stage.members:
         return open_engine(stage, folder, slots, manifest.max_context)
-    return GroupEngine(Group(manifest, stage, stage.members, folder, slots))
+    return GroupEngine(LocalGroup(manifest, stage, stage.members, folder, slots))
 
 
 def groups_on(
     manifest: Manifest, here: Collection[str], folder: Path, slots: int, guard: Guard = _unguarded
-) -> list[Group]:
+) -> list[LocalGroup]:
     """Opens the members that are among the stages named in `here`."""
     leaders = (each for each in manifest.stages if not each.rank and not {*each.members}.isdisjoint(here))
-    return [Group(manifest, leader, here, folder, slots, guard) for leader in leaders]
+    return [LocalGroup(manifest, leader, here, folder, slots, guard) for leader in leaders]
 
 
-class Group:
+class LocalGroup:
     """Those members of one group that are in this process. With all of them, it links them by itself."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Group:
         self.unlink()
         ends = dict(links)
         for one, other in combinations([self.members[rank].name for rank in self.engines], 2):
-            ends[one, other], ends[other, one] = map(Link, socket.socketpair())
+            ends[one, other], ends[other, one] = map(DirectLink, socket.socketpair())
         exchanges = {
             rank: Exchange(
                 _core(engine).library,
@@ -194,7 +194,7 @@ class GroupEngine(Engine):
 
     def __init__(
         self,
-        group: Group,
+        group: LocalGroup,
         around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> None:
         """`around` encloses each call."""

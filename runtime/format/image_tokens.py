@@ -15,7 +15,7 @@ from .vision import FEATURES, VisionEntry
 
 
 @dataclass(eq=False)
-class Tile:
+class ImageTile:
     """What one pass of the tower reads."""
 
     digest: bytes  # of its pixels
@@ -31,7 +31,7 @@ class Tile:
 
 
 class ImageToken(FedToken):
-    tile: Tile
+    tile: ImageTile
     row: int
     ahead: int
     rope: tuple[int, int, int]
@@ -73,7 +73,7 @@ def input_shapes(vision: VisionEntry) -> dict[str, tuple[int, ...]]:
     return shapes | ({AHEAD: (1, 1)} if vision.bidirectional else {})
 
 
-def placed(vision: VisionEntry, ids: Sequence[int], tiles: Sequence[tuple[Tile, int]]) -> ImageTokens:
+def placed(vision: VisionEntry, ids: Sequence[int], tiles: Sequence[tuple[ImageTile, int]]) -> ImageTokens:
     """Gives the tiles, each with its number of columns, to a prompt's image tokens in order."""
     places = [position for position, token in enumerate(ids) if token == vision.token_id]
     if len(places) != (wanted := sum(tile.tokens for tile, _ in tiles)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..engines.base import Arrays
-from ..format.image_tokens import Tile
+from ..format.image_tokens import ImageTile
 from ..format.phases import DECODE, PREFILL
 from .decode_pass import DecodePass
 from .pipelined_prefill import piece_tokens
@@ -28,7 +28,7 @@ class _InFlight:
     is_awaited: bool = False  # by the rest of that prefill
 
 
-def _take_tile(tile: Tile, outputs: Arrays) -> list[TokenSequence]:
+def _take_tile(tile: ImageTile, outputs: Arrays) -> list[TokenSequence]:
     tile.take(outputs)
     return []
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..engines import Chunk
-from ..format.image_tokens import Tile, piece_end, with_images
+from ..format.image_tokens import ImageTile, piece_end, with_images
 from ..sampling_params import ChunkSampling
 from .sequence import Choice, Logprobs, OpenToken, TokenSequence
 
@@ -51,7 +51,7 @@ class Prefill:
     def left(self) -> int:
         return len(self.prompt.ids) - self.position
 
-    def next_tile(self) -> Tile | None:
+    def next_tile(self) -> ImageTile | None:
         """One that the tower has yet to read. Those of a cached prefix are never needed."""
         tiles = (token.tile for at, token in self.sequence.request.images.items() if at >= self.position)
         return next((tile for tile in tiles if tile.features is None), None)

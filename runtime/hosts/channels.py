@@ -4,7 +4,7 @@ import struct
 import threading
 from collections.abc import Sequence
 
-from ..engines.exchange import Link, shut
+from ..engines.exchange import DirectLink, shut
 from .ciphers import Cipher
 from .frames import MOST_BYTES, PART_BYTES
 
@@ -19,7 +19,7 @@ class ChannelError(Exception):
 class Channel:
     """Each part of a frame is one record. Both calls block, until `cut`."""
 
-    def __init__(self, link: Link, cipher: Cipher) -> None:
+    def __init__(self, link: DirectLink, cipher: Cipher) -> None:
         self.socket, self._link, self._cipher = link.socket, link, cipher
         self._sent = self._received = 0  # records
         self._sending = threading.Lock()  # two records must never get one number

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from ..engines.exchange import Link
-from ..engines.group import Group
+from ..engines.exchange import DirectLink
+from ..engines.group import LocalGroup
 from ..errors import BundleError, StageError
 from .channels import Channel
 from .ciphers import Cipher
@@ -16,9 +16,9 @@ class Circuit:
     def __init__(
         self,
         host: str | None,
-        links: Mapping[Wire, Link],
+        links: Mapping[Wire, DirectLink],
         cipher: Cipher,
-        groups: Iterable[Group],
+        groups: Iterable[LocalGroup],
         on_fault: Callable[[StageError], object],
     ) -> None:
         ends = {wire.ends_from(host): link for wire, link in links.items()}

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from ..engines.base import Arrays
-from ..engines.group import Group
+from ..engines.group import LocalGroup
 from ..errors import BundleError, StageError
 from ..format.manifest import Manifest
 from . import ciphers, frames
@@ -32,7 +32,7 @@ _log = logging.getLogger("qplan")
 class DirectLinks:
     """They are made when a generation first needs them, and cut when its jobs are aborted."""
 
-    def __init__(self, manifest: Manifest, network: Network, groups: Sequence[Group]) -> None:
+    def __init__(self, manifest: Manifest, network: Network, groups: Sequence[LocalGroup]) -> None:
         """`groups` are those that have members both here and on workers."""
         assert manifest.deployment
         self.network, self._groups = network, groups

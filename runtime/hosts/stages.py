@@ -15,7 +15,7 @@ import numpy as np
 from ..engines import Chunk, Engine, open_engine
 from ..engines.base import DERIVED, Arrays, optional_inputs
 from ..engines.commands import STEP, Command
-from ..engines.group import Group, GroupEngine, groups_on
+from ..engines.group import GroupEngine, LocalGroup, groups_on
 from ..errors import LostError, StageError, not_finite
 from ..executor import encoding, hidden_states
 from ..executor.base import check_ids
@@ -55,7 +55,7 @@ class HostStages:
             lambda route: read_by(map(self._all.__getitem__, route))
         )
         self._engines: dict[str, Engine] = {}  # those that a frame may name, which no follower is
-        self.groups: list[Group] = []
+        self.groups: list[LocalGroup] = []
         # A pass of an earlier generation may still be running, in another thread.
         self._locks = {name: threading.Lock() for name in self.own}
         self.slots, self._is_stopping = 0, False

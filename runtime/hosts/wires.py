@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
-from ..engines.exchange import KEY_BYTES, Link
+from ..engines.exchange import KEY_BYTES, DirectLink
 from ..errors import BundleError
 from ..executor.encoding import route_of
 from ..format.manifest import Manifest, PlanEntry
@@ -91,7 +91,7 @@ class Wiring:
             except (OSError, BundleError) as error:
                 raise WiringError(self._host, f"it cannot listen on {address} ({_cause(error)})") from error
 
-    def connect(self, addresses: Mapping[str, str], wait_s: float) -> dict[Wire, Link]:
+    def connect(self, addresses: Mapping[str, str], wait_s: float) -> dict[Wire, DirectLink]:
         """Dials the hosts at these addresses, and then waits for its own callers.
 
         After a failure, the links that it has made stay open until `close`, so that no other end blames it.
@@ -126,7 +126,7 @@ class Wiring:
             str(self._host), f"no call from {absent} reached its port {listener.getsockname()[1]}"
         )
 
-    def _link(self, wire: Wire, end: socket.socket, secret: bytes) -> Link:
+    def _link(self, wire: Wire, end: socket.socket, secret: bytes) -> DirectLink:
         end.setblocking(True)
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
@@ -135,7 +135,7 @@ class Wiring:
         keys = secret[_TICKET_BYTES:-KEY_BYTES], secret[-KEY_BYTES:]
         send_key, receive_key = keys if wire.dialler.host == self._host else keys[::-1]
         encrypt, decrypt = self._cipher.addresses
-        return Link(end, self._cipher.tag_bytes, encrypt, decrypt, send_key, receive_key)
+        return DirectLink(end, self._cipher.tag_bytes, encrypt, decrypt, send_key, receive_key)
 
 
 def _dialled(host: str, address: str, ticket: bytes, wait_s: float) -> socket.socket:

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import BundleError, ContextError, require
-from ..format.image_tokens import ImageTokens, Tile, placed
+from ..format.image_tokens import ImageTile, ImageTokens, placed
 from ..format.vision import VisionEntry
 from . import tiles
 from .images import MOST_PIXELS, reading
-from .tiles import Grid
+from .tiles import TileGrid
 
 _WHITE = (255, 255, 255, 255)
 _MOST_ASPECT = 200  # beyond it, processors refuse an image or leave nothing of it
 
 
 class Picture(NamedTuple):
-    grid: Grid
+    grid: TileGrid
     tiles: list[np.ndarray]
 
 
@@ -63,7 +63,7 @@ def image_tokens(vision: VisionEntry, ids: Sequence[int], pixels: Iterable[np.nd
         digest = hashlib.sha256(repr(tile.shape).encode() + tile.tobytes()).digest()
         rows, columns = tiles.token_grid(vision, tile)
         found.append(
-            (Tile(digest, rows * columns, functools.partial(tiles.tower_inputs, vision, tile)), columns)
+            (ImageTile(digest, rows * columns, functools.partial(tiles.tower_inputs, vision, tile)), columns)
         )
     return placed(vision, ids, found)
 
@@ -77,7 +77,7 @@ def made_up(height: int, width: int, seed: int = 0) -> Any:
     )
 
 
-def _checked_grid(vision: VisionEntry, image: Any, place: str) -> Grid:
+def _checked_grid(vision: VisionEntry, image: Any, place: str) -> TileGrid:
     grid, size = tiles.grid_of(vision, image.height, image.width), f"{image.width}×{image.height}"
     if max(image.size) > _MOST_ASPECT * min(image.size) or math.prod(grid.sizes[0]) > MOST_PIXELS:
         raise BundleError(f"{place}: at {size} it is too narrow; crop it, or pad it")

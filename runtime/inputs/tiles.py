@@ -12,7 +12,7 @@ from ..format.vision import PatchedImage, TiledImage, VisionEntry, WholeImage
 PIXELS, PLACES, FRACTIONS = "pixels", "places", "fractions"
 
 
-class Grid(NamedTuple):
+class TileGrid(NamedTuple):
     """What becomes of an image of some size."""
 
     sizes: list[tuple[int, int]]  # the height and width to which it is resized, in turn
@@ -34,22 +34,22 @@ class Grid(NamedTuple):
         return self.tiles * self.tile_tokens
 
 
-def grid_of(vision: VisionEntry, height: int, width: int) -> Grid:
+def grid_of(vision: VisionEntry, height: int, width: int) -> TileGrid:
     tiling = vision.tiling
     if isinstance(tiling, WholeImage):
         short = min(height, width)
         high, wide = (
             tiling.resize if tiling.resize[1:] else (tiling.resize[0] * x // short for x in (height, width))
         )
-        return Grid([(high, wide)], 1, 1, vision.tile_tokens)
+        return TileGrid([(high, wide)], 1, 1, vision.tile_tokens)
     if isinstance(tiling, PatchedImage):
         size = _in_cells(tiling, height, width)
-        return Grid([size], 1, 1, math.prod(size) // (tiling.patch * tiling.merge) ** 2)
+        return TileGrid([size], 1, 1, math.prod(size) // (tiling.patch * tiling.merge) ** 2)
     scaled, (rows, columns) = _in_squares(tiling, height, width)
-    return Grid([scaled, (rows * tiling.side, columns * tiling.side)], rows, columns, vision.tile_tokens)
+    return TileGrid([scaled, (rows * tiling.side, columns * tiling.side)], rows, columns, vision.tile_tokens)
 
 
-def cut(vision: VisionEntry, image: Any, grid: Grid) -> list[np.ndarray]:
+def cut(vision: VisionEntry, image: Any, grid: TileGrid) -> list[np.ndarray]:
     """The tiles of one of Pillow's RGB images, each uint8[height, width, 3]."""
     tiling, resampling = vision.tiling, require("PIL.Image").Resampling[vision.filter.upper()]
     for height, width in grid.sizes:

@@ -11,7 +11,7 @@ import pytest
 from fleet import loopback
 from toy_groups import assert_same, group_of, request
 
-from qplan.runtime.engines.exchange import Link, shut
+from qplan.runtime.engines.exchange import DirectLink, shut
 from qplan.runtime.engines.group import GroupEngine
 from qplan.runtime.errors import LostError
 from qplan.runtime.hosts import ciphers, frames, wires
@@ -25,7 +25,7 @@ WIRE = Wire(End(None), End("left"))
 def linked(near, far, cipher):
     keys = random.randbytes(32), random.randbytes(32)
     common = cipher.tag_bytes, *cipher.addresses
-    return Link(near, *common, *keys), Link(far, *common, *keys[::-1])
+    return DirectLink(near, *common, *keys), DirectLink(far, *common, *keys[::-1])
 
 
 @contextlib.contextmanager

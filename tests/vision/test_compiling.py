@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from qplan.errors import MismatchError, QplanError
 from qplan.passes.load import load
 from qplan.passes.vision.processor import eager_inputs
-from qplan.runtime.format.image_tokens import Tile, piece_end, placed
+from qplan.runtime.format.image_tokens import ImageTile, piece_end, placed
 from qplan.runtime.inputs import pictures
 
 
@@ -89,7 +89,7 @@ def test_a_limit_on_an_images_tokens_is_the_processors_size(family, most, size, 
 def test_no_piece_of_a_prompt_parts_tokens_that_attend_to_each_other(task, gaps, most):
     vision = task("gemma3").vision
     ids = [x for gap in gaps for x in [*[vision.token_id] * 16, *[9] * gap]]
-    tokens, start = placed(vision, ids, [(Tile(b"", 16, dict), 16) for _ in gaps]), 0
+    tokens, start = placed(vision, ids, [(ImageTile(b"", 16, dict), 16) for _ in gaps]), 0
     while start < len(ids):
         stop = min(start + most, len(ids))
         stop = piece_end(start, stop, tokens.get(stop - 1))

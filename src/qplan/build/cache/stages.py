@@ -18,7 +18,7 @@ from qplan.passes.effective_precision import effective_precisions
 from qplan.passes.hook import Hook
 from qplan.passes.program import ancestors
 from qplan.passes.text import program_text
-from qplan.passes.vision.parts import Part, part_at
+from qplan.passes.vision.parts import ProgramPart, part_at
 from qplan.runtime.format.records import build
 
 # Only the planner reads these. Any other field of a device is part of its stages' keys.
@@ -86,7 +86,7 @@ class StageCache:
             self._job.store.put("stage", key, dataclasses.asdict(emitted), files, sha256)
 
     def _key(
-        self, stage: PlannedStage, device: Device, alike: bool, part: Part, phases: Collection[str]
+        self, stage: PlannedStage, device: Device, alike: bool, part: ProgramPart, phases: Collection[str]
     ) -> str:
         program, layers, workload = part.program, part.layers[stage.start : stage.stop], part.workload
         own = [node for layer in layers for node in layer.nodes]
