@@ -270,9 +270,15 @@ def test_health_finds_a_stage_that_was_lost_while_idle(server, client, monkeypat
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, 400, "messages[0].tool_call_id"),
         (
             CHAT,
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             400,
             "messages[0].content[0].type",
+        ),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "messages[0].content[0].image_url",
         ),
         (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages"),
         (CHAT, {"messages": HELLO, "n": True}, 400, "n"),
