@@ -145,7 +145,7 @@ def test_phases_and_the_runners_own_device_mix_with_workers(
             found, expected = (each.generate_batch(PROMPTS, **OPTIONS) for each in (mixed, alone))
         assert (ids(found), ["of another release" in line for line in log]) == (ids(expected), [True])
         fleet.kill("far")
-        with pytest.raises(BundleError, match=r"stage x\.0-.* is down, and no standby.*host far \(127"):
+        with pytest.raises(BundleError, match=r"stage x\.0-.* are down, and no standby.*host far \(127"):
             mixed.generate([3])
         fleet.mend()
         assert mixed.generate([3], **OPTIONS).ids == alone.generate([3], **OPTIONS).ids
