@@ -18,7 +18,7 @@ from qplan.data.formats import BITS_RANGE, FORMATS, GROUP, FormatName, bits_of
 from qplan.data.target import Workload
 from qplan.data.weights import Deferred, QuantisedWeight
 from qplan.passes.lazy import encoding_of, in_pieces
-from qplan.passes.ops import EXPERTS, aten
+from qplan.passes.ops import LINEAR, aten
 from qplan.passes.program import Program, ancestors, is_call, shape, value
 
 # Each value of their result is a value of their first argument.
@@ -107,7 +107,7 @@ def fate_of(weight: Node, workload: Workload) -> str:
 def is_beside_kept(readers: Collection[Node], workload: Workload) -> bool:
     """Whether their input also meets a matrix whose integers are kept, which bears no scaling."""
     others = (x for reader in readers for source in reader.all_input_nodes[:1] for x in source.users)
-    linear = (x for x in others if is_call(x, aten.linear.default, *EXPERTS))
+    linear = (x for x in others if is_call(x, *LINEAR))
     kept = (kept_format(x.args[1], workload) for x in linear)  # type: ignore[arg-type]
     return any(name and FORMATS[name].integer for name in kept)
 

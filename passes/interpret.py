@@ -20,7 +20,7 @@ Call = Callable[[Node, list[Any], dict[str, Any]], Any]  # computes a node from 
 _NUMBER = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _IMPLEMENTATIONS = {**ops.IMPLEMENTATIONS, ops.aten.linear.default: lazy.linear}
 _READ_IN_PARTS: dict[object, int] = {
-    **dict.fromkeys((ops.aten.linear.default, *ops.EXPERTS), 1),
+    **dict.fromkeys(ops.LINEAR, 1),
     ops.aten.embedding.default: 0,
 }
 

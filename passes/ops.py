@@ -197,6 +197,7 @@ expert_sum = torch.ops.qplan.expert_sum.default
 recurrent = torch.ops.qplan.recurrent.default
 traced_linear = torch.ops.qplan.traced_linear.default
 EXPERTS = (expert_linear, expert_sum)
+LINEAR = (aten.linear.default, *EXPERTS)  # they multiply their input's last axis by rows of a matrix
 RECURRENT = (linear_attention, causal_conv)  # each updates a state of fixed size in place
 STATEFUL = (cached_attention, conv_state, *RECURRENT)
 

@@ -15,7 +15,7 @@ from qplan.data.weights import CACHE_QUANT_MAX, HALF_CHAIN, RUN
 from qplan.passes import ops
 from qplan.passes.interpret import Call, call
 from qplan.passes.program import Program, is_call
-from qplan.passes.quantise.matrices import LINEAR, is_matmul
+from qplan.passes.quantise.matrices import is_matmul
 from qplan.passes.quantised_weight import rotate
 
 _JITTER = 0.05
@@ -52,9 +52,9 @@ def as_engines_round(
             if quantised and quantised.rotated:
                 args[0] = rotate(rounded(rotate(args[0]), quantised.group, 127), back=True)
             elif quantised and quantised.format.integer:
-                channels = -1 if is_call(node, *LINEAR) else 1
+                channels = -1 if is_call(node, *ops.LINEAR) else 1
                 args[0] = rounded(args[0].movedim(channels, -1), GROUP, 127).movedim(-1, channels)
-            elif quantised and is_call(node, *LINEAR) and not quantised.has_outliers:
+            elif quantised and is_call(node, *ops.LINEAR) and not quantised.has_outliers:
                 args[0] = rounded(args[0], RUN, 32767, order=2)
                 if node in half_sums:
                     args[0] = args[0] * (

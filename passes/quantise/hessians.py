@@ -13,7 +13,7 @@ from torch.fx import Node
 from qplan.passes.interpret import Inputs, call, walk
 from qplan.passes.lazy import rows_of
 from qplan.passes.matmul import rough_type, tiled_linear
-from qplan.passes.ops import EXPERTS, aten, expert_sum
+from qplan.passes.ops import LINEAR, aten, expert_sum
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape
 
 MOST_COLUMNS = 32768  # the Cholesky factor of a Hessian this wide takes 2 GiB
@@ -73,7 +73,7 @@ def hessians(
             weight = reader.args[1] if _has_rows(reader) and reader.args[0] is node else None
             if not isinstance(weight, Node) or weight not in waiting:
                 continue
-            if is_call(reader, aten.linear.default, *EXPERTS):
+            if is_call(reader, *LINEAR):
                 found = shared = shared or _joined([x.reshape(-1, x.shape[-1]) for x in results])
                 if is_call(reader, expert_sum):
                     found = replace(found, owners=choices[arguments(reader)["chosen"]])
@@ -100,7 +100,7 @@ def roughly(node: Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def _has_rows(node: Node) -> bool:
     """Whether every row of its matrix, or of each expert's, meets the same inputs."""
-    plain = is_call(node, aten.linear.default, *EXPERTS) or (
+    plain = is_call(node, *LINEAR) or (
         is_call(node, aten.convolution.default) and arguments(node)["groups"] == 1
     )
     if not plain or is_constant(node.args[0]) or not is_constant(weight := node.args[1]):

@@ -14,13 +14,12 @@ from qplan.data.target import Workload
 from qplan.data.weights import QuantisedWeight
 from qplan.passes.file_weights import asked_of, kept_format
 from qplan.passes.lazy import as_stored
-from qplan.passes.ops import EXPERTS, aten
+from qplan.passes.ops import LINEAR, aten
 from qplan.passes.program import Program, arguments, is_call, is_constant, shape, value
 from qplan.passes.quantise.experts import active_share, is_router
 
 # Of a matrix's largest magnitude. Outside, float16 values and scales overflow or lose their digits.
 RANGE = (2.0**-12, 65504.0)
-LINEAR = (aten.linear.default, *EXPERTS)  # they multiply their input's last axis by rows of a matrix
 _ARGUMENT: dict[object, int] = {
     **dict.fromkeys(LINEAR, 1),
     aten.convolution.default: 1,
